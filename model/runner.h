@@ -2,7 +2,8 @@
  * One thread at a time may use a runner. */
 #pragma once
 
-#include "kernels/backend.h"
+#include "kernels/group.h"
+#include "model/layout.h"
 
 typedef struct lt_runner lt_runner;
 
@@ -38,6 +39,11 @@ typedef struct lt_runner_options {
     bool synthetic_weights;
     int32_t synthetic_layers;
     lt_lasting_memory *lasting; /* or NULL. An adopted pool keeps the content of all pages but its last. */
+
+    /* With several ranks, all open a runner with the same options, and each with its own group, which outlives the
+     * runner. They end up with the same sizes in lt_runner_info, and adopt their pools either all or none. */
+    lt_layout layout;
+    lt_group *group;
 
     /* Called one at a time, from any thread, during lt_runner_open. `progress` returns false to give up (-ECANCELED).
      */
@@ -117,7 +123,10 @@ enum { LT_STEPS_IN_FLIGHT = 2 };
 
 /* Queues a step, copying all it needs; the CPU back end runs it before returning. Steps run in order, so a page or slot
  * that an earlier step uses may be handed to another sequence in a later one. The step ends by making
- * `drafts` drafts for each sequence that samples. Any failure is final. */
+ * `drafts` drafts for each sequence that samples. Any failure is final.
+ * Every rank of a group submits and collects every step. Under data-parallel attention each brings its own sequences,
+ * or none, and the call waits for the other ranks' calls. Otherwise all bring the same, and only rank 0 samples, has
+ * results and needs slots set up. */
 int lt_runner_submit(lt_runner *runner, const lt_step_sequence *sequences, int32_t count, int32_t drafts,
                      lt_error *error);
 
