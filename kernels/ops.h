@@ -253,6 +253,13 @@ typedef struct lt_route_params {
     int32_t groups, top_groups;
     float scale; /* applied after normalising */
     lt_routing routing;
+
+    bool sqrt_softplus; /* scores are sqrt(ln(1 + e^z)) instead */
+    /* With a table, a row's routed experts are table[token[row]], in that order, and the scores only weigh them. Its
+     * entries are below router.rows. An expert that a row names again keeps the sum of the weights in its first place,
+     * and each later place goes to the lowest expert that the row does not use yet, with weight 0. */
+    const int32_t *table; /* [vocab][routed picks] or NULL */
+    const int32_t *token;
 } lt_route_params;
 
 /* out[pick] = weight[pick] * down_e (silu(gate_e x) * up_e x). Picks of padding rows are unspecified. */
@@ -378,6 +385,12 @@ typedef struct lt_pack_fp4_params {
     int32_t index, first_band;
 } lt_pack_fp4_params;
 
+/* Defined in hyper.h. */
+struct lt_hyper_start_params;
+struct lt_hyper_mix_params;
+struct lt_hyper_head_params;
+struct lt_hyper_draft_params;
+
 typedef struct lt_ops {
     void (*begin_step)(lt_backend *, const lt_begin_step_params *);
     void (*embed)(lt_backend *, const lt_embed_params *);
@@ -403,4 +416,8 @@ typedef struct lt_ops {
     void (*randomise)(lt_backend *, const lt_randomise_params *);
     void (*quantise)(lt_backend *, const lt_quantise_params *);
     void (*pack_fp4)(lt_backend *, const lt_pack_fp4_params *);
+    void (*hyper_start)(lt_backend *, const struct lt_hyper_start_params *);
+    void (*hyper_mix)(lt_backend *, const struct lt_hyper_mix_params *);
+    void (*hyper_head)(lt_backend *, const struct lt_hyper_head_params *);
+    void (*hyper_draft)(lt_backend *, const struct lt_hyper_draft_params *);
 } lt_ops;

@@ -7,7 +7,13 @@
 #include "base/error.h"
 #include "model/rope.h"
 
-typedef enum lt_attention_kind { LT_LATENT_ATTENTION, LT_GROUPED_ATTENTION } lt_attention_kind;
+/* LT_COMPRESSED_ATTENTION marks DeepSeek-V4, which has a forward pass of its own. */
+typedef enum lt_attention_kind { LT_LATENT_ATTENTION, LT_GROUPED_ATTENTION, LT_COMPRESSED_ATTENTION } lt_attention_kind;
+
+enum { LT_MAX_LAYERS = 1024 };
+
+/* V4's compression ratios beside 0. Layers of the first have an indexer, and blocks that overlap. */
+enum { LT_INDEXED_RATIO = 4, LT_HEAVY_RATIO = 128 };
 
 /* Dimensions keep their config.json names. Those that a family lacks are 0. */
 typedef struct lt_model_config {
@@ -35,6 +41,16 @@ typedef struct lt_model_config {
     int32_t first_k_dense_replace, n_group, topk_group;
     bool sigmoid_scores, router_bias, norm_topk_prob;
     float routed_scaling_factor;
+
+    /* V4 only. It also has q_lora_rank, head_dim, qk_rope_head_dim and the indexer's three dimensions. */
+    uint8_t compress_ratios[LT_MAX_LAYERS + 1]; /* 0 for the drafter, which follows the last layer */
+    lt_rope compress_rope;                      /* of the layers that compress; `rope` is that of the others */
+    int32_t sliding_window, o_groups, o_lora_rank;
+    int32_t num_hash_layers, hc_sinkhorn_iters;
+    float hc_eps, swiglu_limit;
+    bool sqrt_softplus_scores;
+    bool fp4_experts; /* announced: routed experts in FP4 with power-of-two scales */
+    bool dspark;      /* the checkpoint's drafter is DSpark, which is not used; num_nextn_predict_layers is then 0 */
 } lt_model_config;
 
 /* Refuses, by name, every setting that would change the results and is not implemented. */
@@ -42,6 +58,10 @@ int lt_model_config_read(const char *model_dir, lt_model_config *config, lt_erro
 
 /* What attention scores are multiplied by before the softmax. */
 float lt_model_softmax_scale(const lt_model_config *config);
+
+static inline bool lt_is_v4(const lt_model_config *config) {
+    return config->attention == LT_COMPRESSED_ATTENTION;
+}
 
 static inline bool lt_layer_has_experts(const lt_model_config *config, int32_t layer) {
     return config->n_routed_experts > 0 && layer >= config->first_k_dense_replace;

@@ -24,6 +24,9 @@ enum { LT_SCALAR_WORK = 8 };
 /* out = weight * x / rms(x); `out` may be `x`. */
 void lt_cpu_rms_norm(const float *x, const float *weight, float eps, int32_t dim, float *out);
 
+/* In place. */
+void lt_cpu_softmax(float *values, int32_t count);
+
 /* RoPE in place, by one row of lt_rope_angles_params' angles. */
 void lt_cpu_rotate(float *x, int32_t dim, bool interleaved, const float *angles);
 
@@ -37,6 +40,10 @@ void lt_cpu_embed(lt_backend *backend, const lt_embed_params *p);
 void lt_cpu_rope_angles(lt_backend *backend, const lt_rope_angles_params *p);
 void lt_cpu_add_norm(lt_backend *backend, const lt_add_norm_params *p);
 void lt_cpu_norm(lt_backend *backend, const lt_norm_params *p);
+void lt_cpu_hyper_start(lt_backend *backend, const struct lt_hyper_start_params *p);
+void lt_cpu_hyper_mix(lt_backend *backend, const struct lt_hyper_mix_params *p);
+void lt_cpu_hyper_head(lt_backend *backend, const struct lt_hyper_head_params *p);
+void lt_cpu_hyper_draft(lt_backend *backend, const struct lt_hyper_draft_params *p);
 void lt_cpu_linear(lt_backend *backend, const lt_linear_params *p);
 void lt_cpu_mla_store(lt_backend *backend, const lt_mla_store_params *p);
 void lt_cpu_mla_plan(lt_backend *backend, const lt_mla_plan_params *p);

@@ -7,7 +7,7 @@
 
 enum { BLOCK_ROWS = 12 };
 
-static void softmax(float *values, int32_t count) {
+void lt_cpu_softmax(float *values, int32_t count) {
     float largest = -INFINITY;
     float sum = 0;
     for (int32_t i = 0; i < count; i++)
@@ -45,18 +45,20 @@ static void exclude_weak_groups(const lt_route_params *p, float *keys) {
             keys[e] = -INFINITY;
 }
 
-/* `scores` arrives holding the router's products. */
-static void route_row(const lt_route_params *p, float *scores, int32_t *expert, float *weight) {
-    int32_t routed = p->router.rows;
-    int32_t shared = p->routing.experts - routed;
-    int32_t chosen = p->routing.picks - shared;
-    if (p->sigmoid) {
-        for (int32_t e = 0; e < routed; e++)
-            scores[e] = 1 / (1 + expf(-scores[e]));
+static void make_scores(const lt_route_params *p, float *z) {
+    if (p->sqrt_softplus) {
+        for (int32_t e = 0; e < p->router.rows; e++)
+            z[e] = sqrtf(fmaxf(z[e], 0) + log1pf(expf(-fabsf(z[e]))));
+    } else if (p->sigmoid) {
+        for (int32_t e = 0; e < p->router.rows; e++)
+            z[e] = 1 / (1 + expf(-z[e]));
     } else {
-        softmax(scores, routed);
+        lt_cpu_softmax(z, p->router.rows);
     }
+}
 
+static void choose_by_key(const lt_route_params *p, const float *scores, int32_t chosen, int32_t *expert) {
+    int32_t routed = p->router.rows;
     float keys[LT_MAX_EXPERTS] = {0};
     for (int32_t e = 0; e < routed; e++)
         keys[e] = isnan(scores[e]) ? -INFINITY : scores[e] + (p->bias ? p->bias[e] : 0);
@@ -64,13 +66,47 @@ static void route_row(const lt_route_params *p, float *scores, int32_t *expert, 
         exclude_weak_groups(p, keys);
 
     bool taken[LT_MAX_EXPERTS] = {0};
-    float sum = 0;
-    for (int32_t j = 0; j < chosen; j++) {
+    for (int32_t j = 0; j < chosen; j++)
         expert[j] = take_best(keys, taken, routed);
-        sum += scores[expert[j]];
+}
+
+/* An expert's list has room for one pick from each row. */
+static void merge_repeats(int32_t chosen, int32_t *expert, float *weight) {
+    bool used[LT_MAX_EXPERTS] = {0};
+    for (int32_t j = 0; j < chosen; j++)
+        used[expert[j]] = true;
+    int32_t unused = 0;
+    for (int32_t j = 1; j < chosen; j++) {
+        int32_t first = 0;
+        while (expert[first] != expert[j])
+            first++;
+        if (first == j)
+            continue;
+        while (used[unused])
+            unused++;
+        weight[first] += weight[j];
+        weight[j] = 0;
+        expert[j] = unused++;
     }
+}
+
+/* `scores` arrives holding the router's products. */
+static void route_row(const lt_route_params *p, int32_t row, float *scores, int32_t *expert, float *weight) {
+    int32_t routed = p->router.rows;
+    int32_t shared = p->routing.experts - routed;
+    int32_t chosen = p->routing.picks - shared;
+    make_scores(p, scores);
+    if (p->table)
+        memcpy(expert, p->table + (size_t)p->token[row] * chosen, sizeof *expert * chosen);
+    else
+        choose_by_key(p, scores, chosen, expert);
+    float sum = 0;
+    for (int32_t j = 0; j < chosen; j++)
+        sum += scores[expert[j]];
     for (int32_t j = 0; j < chosen; j++)
         weight[j] = p->scale * (p->normalise ? scores[expert[j]] / (sum + 1e-20F) : scores[expert[j]]);
+    if (p->table)
+        merge_repeats(chosen, expert, weight);
     for (int32_t j = 0; j < shared; j++) {
         expert[chosen + j] = routed + j;
         weight[chosen + j] = 1;
@@ -93,7 +129,7 @@ static void route_block(const lt_route_params *p, int32_t first_row) {
         int32_t *expert = p->routing.expert + (first_row + i) * p->routing.picks;
         float *weight = p->routing.weight + (first_row + i) * p->routing.picks;
         if (p->cache_row[first_row + i] >= 0) {
-            route_row(p, scores[i], expert, weight);
+            route_row(p, first_row + i, scores[i], expert, weight);
             continue;
         }
         for (int32_t j = 0; j < p->routing.picks; j++) {

@@ -72,6 +72,10 @@ __device__ __forceinline__ float from_rank(uint32_t rank) {
     return __uint_as_float(rank & 0x80000000 ? rank & 0x7FFFFFFF : ~rank);
 }
 
+__device__ __forceinline__ float sqrt_softplus(float z) {
+    return sqrtf(fmaxf(z, 0) + log1pf(expf(-fabsf(z))));
+}
+
 // One row's experts across a warp: entry i of a lane is expert 32 i + lane.
 template <int kEach>
 struct Candidates {
@@ -95,10 +99,12 @@ struct Candidates {
         largest = warp_max(largest);
 #pragma unroll
         for (int i = 0; i < kEach; i++) {
-            score[i] = p.sigmoid ? 1 / (1 + expf(-score[i])) : expf(score[i] - largest);
+            score[i] = p.sqrt_softplus ? sqrt_softplus(score[i])
+                       : p.sigmoid     ? 1 / (1 + expf(-score[i]))
+                                       : expf(score[i] - largest);
             total += score[i];
         }
-        total = p.sigmoid ? 1 : warp_sum(total);
+        total = p.sigmoid || p.sqrt_softplus ? 1 : warp_sum(total);
 #pragma unroll
         for (int i = 0; i < kEach; i++) {
             score[i] /= total;
@@ -140,35 +146,51 @@ struct Candidates {
             rank[i] = kept >> (expert(i) / size % 32) & 1 ? rank[i] : kOut;
     }
 
-    // Takes the best expert out of the running and returns it with its score.
-    __device__ __forceinline__ int take(float &its_score) {
-        int chosen = best([](int) { return true; }).expert;
+    // Takes an expert out of the running and returns its score.
+    __device__ __forceinline__ float take(int chosen) {
         float own = 0;
 #pragma unroll
         for (int i = 0; i < kEach; i++)
             if (expert(i) == chosen)
                 own = score[i], rank[i] = kOut;
-        its_score = __shfl_sync(kAllLanes, own, chosen % 32);
-        return chosen;
+        return __shfl_sync(kAllLanes, own, chosen % 32);
     }
 };
 
+// An expert's list has room for one pick from each row. Fewer than 32 experts are in use when one is wanted.
+__device__ __forceinline__ void merge_repeats(int routed, int &expert, float &weight) {
+    int lane = threadIdx.x % 32, first = __ffs(__match_any_sync(kAllLanes, expert)) - 1;
+    uint32_t used = __reduce_or_sync(kAllLanes, lane < routed && expert < 32 ? 1u << expert : 0);
+    for (uint32_t repeats = __ballot_sync(kAllLanes, first != lane); repeats; repeats &= repeats - 1) {
+        int j = __ffs(repeats) - 1, unused = __ffs(~used) - 1;
+        float moved = __shfl_sync(kAllLanes, weight, j);
+        if (lane == __shfl_sync(kAllLanes, first, j))
+            weight += moved;
+        if (lane == j)
+            expert = unused, weight = 0;
+        used |= 1u << unused;
+    }
+}
+
 // Lane j returns the row's j-th pick.
 template <int kEach>
-__device__ __forceinline__ int pick(const lt_route_params &p, Candidates<kEach> candidates, float &weight) {
+__device__ __forceinline__ int pick(const lt_route_params &p, int row, Candidates<kEach> candidates, float &weight) {
     int lane = threadIdx.x % 32, routed = p.routing.picks - (p.routing.experts - p.router.rows);
     int expert = p.router.rows + lane - routed;
     float total = 0;
+    int listed = p.table && lane < routed && p.cache_row[row] >= 0 ? p.table[p.token[row] * routed + lane] : 0;
     if (p.groups > 1)
         candidates.keep_best_groups(p);
     for (int j = 0; j < routed; j++) {
-        float score;
-        int chosen = candidates.take(score);
+        int chosen = p.table ? __shfl_sync(kAllLanes, listed, j) : candidates.best([](int) { return true; }).expert;
+        float score = candidates.take(chosen);
         total += score;
         if (lane == j)
             expert = chosen, weight = score;
     }
     weight = lane >= routed ? 1 : p.scale * (p.normalise ? weight / (total + 1e-20f) : weight);
+    if (p.table)
+        merge_repeats(routed, expert, weight);
     return expert;
 }
 
@@ -191,7 +213,7 @@ __global__ __launch_bounds__(32 * kMostWarps) void pick_kernel(lt_route_params p
     if (row < p.rows) {
         bool real = p.cache_row[row] >= 0;
         float weight = 0;
-        int expert = pick(p, Candidates<kEach>(p, logits + row * p.router.rows, bias), weight);
+        int expert = pick(p, row, Candidates<kEach>(p, logits + row * p.router.rows, bias), weight);
         int at = row * p.routing.picks + lane;
         if (lane < p.routing.picks) {
             p.routing.expert[at] = real ? expert : -1, p.routing.weight[at] = real ? weight : 0;
