@@ -16,7 +16,12 @@
  * (here, in the loader or in a back end's own order), and the second with any change to what a KV page holds. */
 enum { LT_WEIGHT_LAYOUT_VERSION = 1, LT_KV_LAYOUT_VERSION = 1 };
 
-typedef enum lt_dtype { LT_F32, LT_BF16, LT_FP8 /* E4M3 */, LT_FP4 /* NVFP4, for weights only */ } lt_dtype;
+/* The two 4-bit types are for weights only. */
+typedef enum lt_dtype { LT_F32, LT_BF16, LT_FP8 /* E4M3 */, LT_FP4 /* NVFP4 */, LT_MXFP4 /* V4's experts */ } lt_dtype;
+
+LT_INLINE int32_t lt_is_4bit(lt_dtype dtype) {
+    return dtype == LT_FP4 || dtype == LT_MXFP4;
+}
 
 LT_INLINE int32_t lt_dtype_bytes(lt_dtype dtype) {
     return dtype == LT_F32 ? 4 : dtype == LT_BF16 ? 2 : 1;
@@ -34,15 +39,18 @@ enum { LT_SCALE_BLOCK = 128 };
 /* `count` row-major matrices, one after the other (heads or experts; otherwise 1). Both pointers are 16-byte aligned.
  * An FP8 weight is data[i][row][col] * scales[i][row / 128][col / 128].
  * An NVFP4 weight is an E2M1 value, times the E4M3 scale of its 16 columns, times the global scale of its band of 128
- * rows, scales[i][row / 128]. `data` holds the first two, lt_fp4_bytes for each matrix, in an order of the back end's
- * choosing: only pack_fp4, quantise and randomise write it. Each half of a gated matrix has whole bands. */
+ * rows, scales[i][row / 128]. `data` holds the first two, lt_matrix_bytes for each matrix, in an order of the back
+ * end's choosing: only pack_fp4, quantise and randomise write it. Each half of a gated matrix has whole bands.
+ * An MXFP4 weight is an E2M1 value times the E8M0 scale of its 32 columns. It is stored like NVFP4, except that
+ * scales[i][row / 128] is the back end's own note on a band, which pack_fp4 and randomise write. */
 typedef struct lt_matrix {
     void *data;     /* [count][rows][cols] */
     float *scales;  /* [count][lt_scale_rows][lt_scale_stride]; NULL for BF16 */
-    lt_dtype dtype; /* LT_BF16, LT_FP8 or LT_FP4 */
+    lt_dtype dtype; /* any but LT_F32 */
     int32_t count, rows;
-    int32_t cols;        /* a multiple of 16 */
+    int32_t cols;        /* a multiple of 16, and in MXFP4 of 32 */
     float *input_scales; /* [count], in NVFP4 only: the global scale for rounding this matrix's input to NVFP4 */
+    float limit;         /* if not 0, a gated product gives silu(min(gate, limit)) * clamp(up, -limit, limit) */
 } lt_matrix;
 
 LT_INLINE int32_t lt_scale_rows(int32_t rows) {
@@ -54,11 +62,23 @@ LT_INLINE int32_t lt_scale_stride(int32_t cols) {
     return LT_ROUND_UP(LT_CEIL_DIV(cols, LT_SCALE_BLOCK), 4);
 }
 
-enum { LT_FP4_GROUP = 16 };
+enum { LT_FP4_GROUP = 16, LT_MXFP4_GROUP = 32 };
 
-/* Rows and columns are padded to whole blocks. */
+/* The columns that share a scale byte in a 4-bit type. */
+LT_INLINE int32_t lt_fp4_group(lt_dtype dtype) {
+    return dtype == LT_MXFP4 ? LT_MXFP4_GROUP : LT_FP4_GROUP;
+}
+
+/* What one matrix takes of `data`. In the 4-bit types, rows and columns are padded to whole blocks. */
+LT_INLINE size_t lt_matrix_bytes(lt_dtype dtype, int32_t rows, int32_t cols) {
+    if (!lt_is_4bit(dtype))
+        return (size_t)rows * cols * lt_dtype_bytes(dtype);
+    size_t values = (size_t)LT_ROUND_UP(rows, LT_SCALE_BLOCK) * LT_ROUND_UP(cols, LT_SCALE_BLOCK);
+    return values / 2 + values / lt_fp4_group(dtype);
+}
+
 LT_INLINE size_t lt_fp4_bytes(int32_t rows, int32_t cols) {
-    return (size_t)LT_ROUND_UP(rows, LT_SCALE_BLOCK) * LT_ROUND_UP(cols, LT_SCALE_BLOCK) / LT_FP4_GROUP * 9;
+    return lt_matrix_bytes(LT_FP4, rows, cols);
 }
 
 /* ---- KV pages. A cache row is page * LT_PAGE_TOKENS + the token's place in its page. ---- */

@@ -1,4 +1,5 @@
-/* Rounding to NVFP4 as ModelOpt does it, for weights and activations alike. It needs no back end. */
+/* The 4-bit numbers, and rounding to NVFP4 as ModelOpt does it, for weights and activations alike. It needs no back
+ * end. */
 #pragma once
 
 #include <math.h>
@@ -23,6 +24,21 @@ LT_INLINE uint32_t lt_to_e2m1(float value) {
 LT_INLINE float lt_from_e2m1(uint32_t code) {
     float halves = (float)(0xC8643210U >> (code & 7) * 4 & 15);
     return halves * (code & 8 ? -0.5F : 0.5F);
+}
+
+enum { LT_E8M0_BIAS = 127, LT_E8M0_NAN = 0xFF };
+
+LT_INLINE float lt_from_e8m0(uint8_t code) {
+    return code == LT_E8M0_NAN ? NAN : ldexpf(1, code - LT_E8M0_BIAS);
+}
+
+/* Random MXFP4 weights take every code equally often, and the upper of two neighbouring scales so often that their
+ * deviation comes out as asked. `chance` is uniform from 0 to 1. */
+LT_INLINE uint8_t lt_random_e8m0(float deviation, float chance) {
+    const float deviation_of_codes = 2.926175F;
+    int exponent;
+    float ratio = 2 * frexpf(LT_MAX(deviation / deviation_of_codes, 0x1p-126F), &exponent);
+    return (uint8_t)(LT_E8M0_BIAS + exponent - 1 + (3 * chance < ratio * ratio - 1));
 }
 
 /* A group's scale, before it is rounded to E4M3. */

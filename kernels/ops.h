@@ -94,7 +94,7 @@ typedef struct lt_norm_params {
 
 /* For each of weight.count matrices i:  out[row][i] = W_i x[row][i] + bias.
  * A gated matrix holds gate rows and then as many up rows (in FP8, a multiple of 128 each), and gives
- * silu(gate x) * (up x), half as wide. */
+ * silu(gate x) * (up x), half as wide, under the matrix's `limit`. */
 typedef struct lt_linear_params {
     int32_t rows;
     lt_matrix weight;
@@ -374,12 +374,12 @@ typedef struct lt_quantise_params {
     lt_matrix from, to;
 } lt_quantise_params;
 
-/* Takes NVFP4 rows as checkpoints store them into matrix `index` of `to`, from the start of a band on, and zeroes what
- * is left of the bands that they reach. The caller writes the global scales. */
+/* Takes NVFP4 or MXFP4 rows as checkpoints store them into matrix `index` of `to`, from the start of a band on, and
+ * zeroes what is left of the bands that they reach. The caller writes NVFP4's global scales. */
 typedef struct lt_pack_fp4_params {
     int32_t rows, cols;
     const uint8_t *values;              /* [rows][cols / 2], the even column in the low nibble */
-    const uint8_t *scales;              /* [rows][cols / 16] */
+    const uint8_t *scales;              /* [rows][cols / lt_fp4_group] */
     int64_t value_stride, scale_stride; /* in bytes, multiples of 8 and of 1 */
     lt_matrix to;
     int32_t index, first_band;

@@ -11,8 +11,9 @@ size_t lt_cpu_linear_workspace(const lt_backend *backend, const lt_op_limits *li
 }
 
 static bool rounds_input(const lt_backend *backend, const lt_matrix *weight) {
-    return (backend->options.activations == LT_ACTIVATIONS_FP8 && weight->dtype == LT_FP8) ||
-           (backend->options.activations == LT_ACTIVATIONS_NVFP4 && weight->dtype == LT_FP4);
+    if (backend->options.activations == LT_ACTIVATIONS_FP8)
+        return weight->dtype == LT_FP8 || weight->dtype == LT_MXFP4;
+    return backend->options.activations == LT_ACTIVATIONS_NVFP4 && weight->dtype == LT_FP4;
 }
 
 /* Gives each value as FP8 would hold it, with a scale per 128 channels. */
@@ -34,7 +35,7 @@ static void round_to_fp4(const float *x, int32_t cols, float input_scale, float 
     }
 }
 
-/* Rounds an input of matrix `index` to that matrix's type. `out` may be `x`. */
+/* Rounds an input of matrix `index` to NVFP4 if that is the matrix's type, or else to FP8. `out` may be `x`. */
 static void round_row(const lt_matrix *weight, int32_t index, const float *x, float *out) {
     if (weight->dtype == LT_FP4)
         round_to_fp4(x, weight->cols, weight->input_scales[index], out);
@@ -54,6 +55,15 @@ static int32_t output_width(const lt_matrix *weight, bool gated) {
     return gated ? weight->rows / 2 : weight->rows;
 }
 
+/* NaN stays NaN. */
+static float gate(float gate_sum, float up_sum, float limit) {
+    if (limit > 0) {
+        gate_sum = gate_sum > limit ? limit : gate_sum;
+        up_sum = fabsf(up_sum) > limit ? copysignf(limit, up_sum) : up_sum;
+    }
+    return gate_sum / (1 + expf(-gate_sum)) * up_sum;
+}
+
 /* Fills the tile with the outputs from `first` on, and returns how many each row has. */
 static int32_t project(const lt_matrix *weight, int32_t index, bool gated, int32_t first, const lt_tile_inputs *x,
                        lt_tile tile) {
@@ -65,7 +75,7 @@ static int32_t project(const lt_matrix *weight, int32_t index, bool gated, int32
         lt_cpu_multiply_tile(weight, index, width + first, count, x, up);
         for (int32_t i = 0; i < x->count; i++)
             for (int32_t j = 0; j < count; j++)
-                tile[i][j] = tile[i][j] / (1 + expf(-tile[i][j])) * up[i][j];
+                tile[i][j] = gate(tile[i][j], up[i][j], weight->limit);
     }
     return count;
 }

@@ -140,10 +140,24 @@ INLINED void widen_fp4(const lt_matrix *m, int32_t index, int32_t row, int32_t c
     }
 }
 
+INLINED void widen_mxfp4(const lt_matrix *m, int32_t index, int32_t row, int32_t column, int32_t length, float *out) {
+    lt_fp4_row stored = lt_cpu_fp4_row(m, index, row);
+    for (int32_t first = 0; first < length; first += LT_MXFP4_GROUP) {
+        uint32_t code = stored.scales[(column + first) / LT_MXFP4_GROUP];
+        float scale = code > 0 && code < LT_E8M0_NAN ? lt_bits_float(code << 23) : lt_from_e8m0(code);
+        for (int32_t k = first; k < first + LT_MXFP4_GROUP; k += LANES)
+            store(out + k, scale * load_e2m1(stored.values + (column + k) / 2));
+    }
+}
+
 /* Widens part of one row of a matrix, and prefetches the next group's. `column` starts a scale block. */
 INLINED void widen_weights(const lt_matrix *m, int32_t index, int32_t row, int32_t column, int32_t length, float *out) {
     if (m->dtype == LT_FP4) {
         widen_fp4(m, index, row, column, length, out);
+        return;
+    }
+    if (m->dtype == LT_MXFP4) {
+        widen_mxfp4(m, index, row, column, length, out);
         return;
     }
     size_t at = ((size_t)index * m->rows + row) * m->cols + column;

@@ -14,15 +14,16 @@ typedef struct lt_tile_inputs {
     const float *row[LT_TILE_INPUTS];
 } lt_tile_inputs;
 
-/* A row of an NVFP4 matrix: its values and then its scales, both as in a checkpoint and padded to whole blocks. */
+/* A row of a 4-bit matrix: its values and then its scales, both as in a checkpoint and padded to whole blocks. */
 typedef struct lt_fp4_row {
     uint8_t *values, *scales;
 } lt_fp4_row;
 
 static inline lt_fp4_row lt_cpu_fp4_row(const lt_matrix *m, int64_t index, int32_t row) {
-    size_t groups = LT_ROUND_UP(m->cols, LT_SCALE_BLOCK) / LT_FP4_GROUP;
-    uint8_t *values = (uint8_t *)m->data + index * lt_fp4_bytes(m->rows, m->cols) + row * groups * 9;
-    return (lt_fp4_row){values, values + groups * 8};
+    size_t cols = LT_ROUND_UP(m->cols, LT_SCALE_BLOCK);
+    uint8_t *values = (uint8_t *)m->data + index * lt_matrix_bytes(m->dtype, m->rows, m->cols) +
+                      row * (cols / 2 + cols / lt_fp4_group(m->dtype));
+    return (lt_fp4_row){values, values + cols / 2};
 }
 
 /* out = scale * stored. */

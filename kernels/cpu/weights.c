@@ -1,12 +1,15 @@
-/* Makes weights on the device: random ones, FP8 and NVFP4 ones from BF16, and NVFP4 ones from a checkpoint. */
+/* Makes weights on the device: random ones, FP8 and NVFP4 ones from BF16, and 4-bit ones from a checkpoint. */
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/loops.h"
 #include "kernels/cpu/numbers.h"
 
+static uint64_t random_bits(uint64_t stream, int64_t index) {
+    return lt_mix64(stream + (uint64_t)index * 0x9E3779B97F4A7C15ULL);
+}
+
 /* Uniform in (-1, 1). */
 static float uniform(uint64_t stream, int64_t index) {
-    uint64_t bits = lt_mix64(stream + (uint64_t)index * 0x9E3779B97F4A7C15ULL);
-    return ((float)(uint32_t)(bits >> 41) + 0.5F) * 0x1p-22F - 1;
+    return ((float)(uint32_t)(random_bits(stream, index) >> 41) + 0.5F) * 0x1p-22F - 1;
 }
 
 static void randomise_fp4(const lt_matrix *m, uint64_t stream, float bound) {
@@ -28,6 +31,20 @@ static void randomise_fp4(const lt_matrix *m, uint64_t stream, float bound) {
     }
 }
 
+static void randomise_mxfp4(const lt_matrix *m, uint64_t stream, float deviation) {
+    int64_t lines = (int64_t)m->count * m->rows;
+#pragma omp parallel for if (lt_cpu_worth_threads(lines * m->cols))
+    for (int64_t line = 0; line < lines; line++) {
+        lt_fp4_row to = lt_cpu_fp4_row(m, line / m->rows, (int32_t)(line % m->rows));
+        for (int32_t col = 0; col < m->cols; col += LT_MXFP4_GROUP) {
+            int64_t at = line * m->cols + col;
+            uint64_t codes[2] = {random_bits(stream, at), random_bits(stream, at + 1)};
+            memcpy(to.values + col / 2, codes, sizeof codes);
+            to.scales[col / LT_MXFP4_GROUP] = lt_random_e8m0(deviation, fabsf(uniform(stream, at + 2)));
+        }
+    }
+}
+
 void lt_cpu_randomise(lt_backend *backend, const lt_randomise_params *p) {
     (void)backend;
     const lt_matrix *m = &p->matrix;
@@ -35,6 +52,10 @@ void lt_cpu_randomise(lt_backend *backend, const lt_randomise_params *p) {
     uint64_t stream = lt_mix64(p->seed);
     if (m->dtype == LT_FP4) {
         randomise_fp4(m, stream, bound);
+        return;
+    }
+    if (m->dtype == LT_MXFP4) {
+        randomise_mxfp4(m, stream, p->deviation);
         return;
     }
     if (m->dtype == LT_FP8) {
@@ -89,10 +110,10 @@ void lt_cpu_pack_fp4(lt_backend *backend, const lt_pack_fp4_params *p) {
     (void)backend;
     int32_t rows = LT_ROUND_UP(p->rows, LT_SCALE_BLOCK);
     int32_t first_row = p->first_band * LT_SCALE_BLOCK;
-    memset(lt_cpu_fp4_row(&p->to, p->index, first_row).values, 0, lt_fp4_bytes(rows, p->to.cols));
+    memset(lt_cpu_fp4_row(&p->to, p->index, first_row).values, 0, lt_matrix_bytes(p->to.dtype, rows, p->to.cols));
     for (int32_t row = 0; row < p->rows; row++) {
         lt_fp4_row to = lt_cpu_fp4_row(&p->to, p->index, first_row + row);
         memcpy(to.values, p->values + row * p->value_stride, p->cols / 2);
-        memcpy(to.scales, p->scales + row * p->scale_stride, p->cols / LT_FP4_GROUP);
+        memcpy(to.scales, p->scales + row * p->scale_stride, p->cols / lt_fp4_group(p->to.dtype));
     }
 }
