@@ -50,6 +50,7 @@ typedef struct lt_begin_step_params {
     /* [sequences] or NULL: whether the first row is in a shared page already. Its cache_row is then `spare_row`. */
     const bool *repeats;
     int32_t spare_row;
+    int32_t page_tokens; /* 0 for LT_PAGE_TOKENS */
 } lt_begin_step_params;
 
 /* ---- Dense steps ---- */
@@ -207,7 +208,10 @@ typedef struct lt_index_store_params {
 typedef struct lt_index_window {
     int32_t first_row, rows;
     float *scores;  /* [rows][stride] */
-    int32_t stride; /* whole pages, enough for the longest sequence */
+    int32_t stride; /* a multiple of LT_PAGE_TOKENS, enough for the keys of the longest sequence */
+    /* 0 for a key per token. In V4 it is 4: a row sees (position + 1) / 4 keys, a page holds 32, and rows that see at
+     * most top_k have no scores and no list. Below, "position" then means the number of a key. */
+    int32_t ratio;
 } lt_index_window;
 
 /* scores[row][t] = the sum over heads of weight * max(0, query . key t), for t up to the row's position. Other entries,
@@ -391,6 +395,12 @@ struct lt_hyper_mix_params;
 struct lt_hyper_head_params;
 struct lt_hyper_draft_params;
 
+/* Defined in v4_attention.h. */
+struct lt_v4_plan_params;
+struct lt_v4_store_params;
+struct lt_v4_attention_params;
+struct lt_v4_snapshots_params;
+
 typedef struct lt_ops {
     void (*begin_step)(lt_backend *, const lt_begin_step_params *);
     void (*embed)(lt_backend *, const lt_embed_params *);
@@ -420,4 +430,8 @@ typedef struct lt_ops {
     void (*hyper_mix)(lt_backend *, const struct lt_hyper_mix_params *);
     void (*hyper_head)(lt_backend *, const struct lt_hyper_head_params *);
     void (*hyper_draft)(lt_backend *, const struct lt_hyper_draft_params *);
+    void (*v4_plan)(lt_backend *, const struct lt_v4_plan_params *);
+    void (*v4_store)(lt_backend *, const struct lt_v4_store_params *);
+    void (*v4_attention)(lt_backend *, const struct lt_v4_attention_params *);
+    void (*v4_snapshots)(lt_backend *, const struct lt_v4_snapshots_params *);
 } lt_ops;

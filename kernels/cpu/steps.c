@@ -7,6 +7,7 @@
 void lt_cpu_begin_step(lt_backend *backend, const lt_begin_step_params *p) {
     (void)backend;
     const lt_batch *batch = &p->batch;
+    int32_t page_tokens = p->page_tokens ? p->page_tokens : LT_PAGE_TOKENS;
     int32_t real_rows = 0;
     for (int32_t s = 0; s < batch->sequences; s++) {
         lt_sequence *sequence = &batch->sequence[s];
@@ -17,11 +18,11 @@ void lt_cpu_begin_step(lt_backend *backend, const lt_begin_step_params *p) {
         for (int32_t i = 0; i < sequence->rows; i++) {
             int32_t row = sequence->first_row + i;
             int32_t position = sequence->position + i;
-            int32_t page = batch->pages[sequence->first_page + position / LT_PAGE_TOKENS];
+            int32_t page = batch->pages[sequence->first_page + position / page_tokens];
             if (batch->token[row] == LT_FROM_SLOT)
                 batch->token[row] = p->slots[sequence->slot].token[p->first_token + i];
             batch->position[row] = position;
-            batch->cache_row[row] = page * LT_PAGE_TOKENS + position % LT_PAGE_TOKENS;
+            batch->cache_row[row] = page * page_tokens + position % page_tokens;
         }
         if (p->repeats && p->repeats[s])
             batch->cache_row[sequence->first_row] = p->spare_row;

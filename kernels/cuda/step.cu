@@ -19,15 +19,16 @@ __device__ void resolve_sequence(const lt_begin_step_params &p, int index) {
         if (threadIdx.x == 0)
             batch.sequence[index].position = sequence.position;
     }
+    int page_tokens = p.page_tokens ? p.page_tokens : LT_PAGE_TOKENS;
     for (int i = threadIdx.x; i < sequence.rows; i += kThreads) {
         int row = sequence.first_row + i, position = sequence.position + i;
         int token = batch.token[row];
-        int page = batch.pages[sequence.first_page + position / LT_PAGE_TOKENS];
+        int page = batch.pages[sequence.first_page + position / page_tokens];
         if (token == LT_FROM_SLOT)
             batch.token[row] = p.slots[sequence.slot].token[p.first_token + i];
         batch.position[row] = position;
         bool repeats = i == 0 && p.repeats && p.repeats[index];
-        batch.cache_row[row] = repeats ? p.spare_row : page * LT_PAGE_TOKENS + position % LT_PAGE_TOKENS;
+        batch.cache_row[row] = repeats ? p.spare_row : page * page_tokens + position % page_tokens;
     }
 }
 

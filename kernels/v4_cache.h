@@ -1,0 +1,120 @@
+/* How one layer of DeepSeek-V4's cache lies in memory.
+ *
+ * Pages hold only the compressed entries and their indexer keys. Each slot has two rings, indexed by position: the
+ * window's keys, and the compressors' state after each of the latest tokens. So nothing needs undoing after rejected
+ * drafts, and nothing needs clearing for a new sequence. */
+#pragma once
+
+#include "kernels/formats.h"
+
+enum {
+    LT_V4_PAGE_TOKENS = 128,
+    LT_V4_INDEXED_RATIO = 4, /* such layers have an indexer, and their blocks overlap */
+    /* A slot can go on from position p, or be saved there, for as long as it has stored no position beyond
+     * p + LT_V4_SLACK - 2. */
+    LT_V4_SLACK = 12,
+    /* A snapshot at p lets a sequence go on from p, or from p - 1 if the drafter needs that token's final state. */
+    LT_V4_SNAPSHOT_STATES = 2
+};
+
+typedef struct lt_v4_cache {
+    lt_dtype dtype;
+    int32_t head_dim, rope_dim; /* multiples of 16, head_dim at most 512; the last rope_dim values are rotated */
+    int32_t window;
+    int32_t ratio;     /* tokens for each entry: 0 (none), 4 or 128 */
+    int32_t index_dim; /* a power of two from 32 to 256, at least rope_dim; read only at ratio 4 */
+    /* Set by lt_v4_place. The entry that the token in a cache row completes is number cache_row / ratio. */
+    char *entries, *index_keys, *slots;
+} lt_v4_cache;
+
+/* ---- A key, be it the window's or an entry. In F32 and BF16 it is head_dim plain values. In FP8 it is the unrotated
+ * values in E4M3, the rotated ones in 16 bits, and a scale that multiplies both. ---- */
+
+LT_INLINE int32_t lt_v4_plain_dim(lt_v4_cache cache) {
+    return cache.head_dim - cache.rope_dim;
+}
+
+LT_INLINE int32_t lt_v4_scale_offset(lt_v4_cache cache) {
+    return lt_v4_plain_dim(cache) + 2 * cache.rope_dim;
+}
+
+LT_INLINE int32_t lt_v4_key_bytes(lt_v4_cache cache) {
+    return cache.dtype == LT_FP8 ? lt_v4_scale_offset(cache) + 16 : cache.head_dim * lt_dtype_bytes(cache.dtype);
+}
+
+/* ---- Pages ---- */
+
+/* Indexer keys lie as V3.2's do, so two of V4's pages share each tile of 64. */
+LT_INLINE lt_index_cache lt_v4_index_cache(lt_v4_cache cache) {
+    lt_index_cache keys = {cache.index_keys, cache.dtype, cache.index_dim};
+    return keys;
+}
+
+LT_INLINE size_t lt_v4_page_entry_bytes(lt_v4_cache cache) {
+    return cache.ratio ? (size_t)LT_V4_PAGE_TOKENS / cache.ratio * lt_v4_key_bytes(cache) : 0;
+}
+
+LT_INLINE size_t lt_v4_page_index_bytes(lt_v4_cache cache) {
+    return cache.ratio == LT_V4_INDEXED_RATIO ? (size_t)lt_index_page_bytes(lt_v4_index_cache(cache)) / 2 : 0;
+}
+
+LT_INLINE size_t lt_v4_page_bytes(lt_v4_cache cache) {
+    return lt_v4_page_entry_bytes(cache) + lt_v4_page_index_bytes(cache);
+}
+
+/* ---- Slots ---- */
+
+/* A compressor's softmax runs on from token to token, so an open block takes two floats for each channel: the mean so
+ * far and the logarithm of its weight. At ratio 4 two entries are open, in each of two compressors. */
+LT_INLINE int32_t lt_v4_state_bytes(lt_v4_cache cache) {
+    int32_t channels = cache.ratio == LT_V4_INDEXED_RATIO ? 2 * (cache.head_dim + cache.index_dim) : cache.head_dim;
+    return cache.ratio ? channels * 2 * (int32_t)sizeof(float) : 0;
+}
+
+LT_INLINE int32_t lt_v4_ring_keys(lt_v4_cache cache) {
+    return cache.window + LT_V4_SLACK;
+}
+
+LT_INLINE size_t lt_v4_slot_bytes(lt_v4_cache cache) {
+    return (size_t)lt_v4_ring_keys(cache) * lt_v4_key_bytes(cache) + (size_t)LT_V4_SLACK * lt_v4_state_bytes(cache);
+}
+
+LT_INLINE char *lt_v4_ring_key(lt_v4_cache cache, int32_t slot, int32_t position) {
+    return cache.slots + slot * lt_v4_slot_bytes(cache) +
+           (size_t)(position % lt_v4_ring_keys(cache)) * lt_v4_key_bytes(cache);
+}
+
+/* The state after the token at a position. */
+LT_INLINE char *lt_v4_ring_state(lt_v4_cache cache, int32_t slot, int32_t position) {
+    return cache.slots + (slot + 1) * lt_v4_slot_bytes(cache) -
+           (size_t)(LT_V4_SLACK - position % LT_V4_SLACK) * lt_v4_state_bytes(cache);
+}
+
+/* This layer's part of a snapshot: the window's keys and then the states, both by rising position. */
+LT_INLINE size_t lt_v4_snapshot_bytes(lt_v4_cache cache) {
+    return (size_t)cache.window * lt_v4_key_bytes(cache) + (size_t)LT_V4_SNAPSHOT_STATES * lt_v4_state_bytes(cache);
+}
+
+/* ---- The whole layer. Its bytes are those of its pages, rounded up to an even number, and of its slots. ---- */
+
+LT_INLINE size_t lt_v4_layer_bytes(lt_v4_cache cache, int32_t pages, int32_t slots) {
+    return LT_ROUND_UP(pages, 2) * lt_v4_page_bytes(cache) + slots * lt_v4_slot_bytes(cache);
+}
+
+/* `memory` is 16-byte aligned, and so is its end. The slots come last. */
+LT_INLINE lt_v4_cache lt_v4_place(lt_v4_cache cache, char *memory, int32_t pages) {
+    cache.index_keys = memory;
+    cache.entries = memory + LT_ROUND_UP(pages, 2) * lt_v4_page_index_bytes(cache);
+    cache.slots = memory + lt_v4_layer_bytes(cache, pages, 0);
+    return cache;
+}
+
+/* ---- What the indexer sees, under lt_index_window's ratio ---- */
+
+LT_INLINE int32_t lt_keys_seen(int32_t position, int32_t ratio) {
+    return ratio ? (position + 1) / ratio : position + 1;
+}
+
+LT_INLINE int32_t lt_page_keys(int32_t ratio) {
+    return ratio ? LT_V4_PAGE_TOKENS / ratio : LT_PAGE_TOKENS;
+}
