@@ -83,6 +83,15 @@ __device__ __forceinline__ void copy_tile(void *to, const void *tensor_map, int 
         : "memory");
 }
 
+__device__ __forceinline__ void copy_box(void *to, const void *tensor_map, int column, int row, int plane,
+                                         Barrier &landed) {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::
+            "r"(shared_address(to)),
+        "l"(tensor_map), "r"(column), "r"(row), "r"(plane), "r"(shared_address(&landed))
+        : "memory");
+}
+
 // Data that is read once is the first to leave L2, so that it does not push out code and activations.
 __device__ __forceinline__ uint64_t cache_policy(bool read_once) {
     uint64_t first, normal;
@@ -120,6 +129,30 @@ __device__ __forceinline__ void sync_whole_cluster() {
     asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
 }
 
+// Keeps this block's shared memory in place until the whole cluster has come here.
+__device__ __forceinline__ void outlast_cluster_reads() {
+    asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+}
+
+// From the same place in the shared memory of another block of the cluster.
+__device__ __forceinline__ float4 load_from_block(const float *own, int block) {
+    float4 value;
+    asm volatile("{\n.reg .b32 remote;\nmapa.shared::cluster.u32 remote, %4, %5;\n"
+                 "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote];\n}"
+                 : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+                 : "r"(shared_address(own)), "r"(block));
+    return value;
+}
+
+__device__ __forceinline__ void prefetch_map(const void *tensor_map) {
+    asm volatile("prefetch.tensormap [%0];" ::"l"(tensor_map));
+}
+
+__device__ __forceinline__ void prefetch_tile(const void *tensor_map, int column, int row) {
+    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(tensor_map), "r"(column), "r"(row)
+                 : "memory");
+}
+
 __device__ __forceinline__ void prefetch_bulk(const void *from, int bytes) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
@@ -128,6 +161,10 @@ __device__ __forceinline__ void store_matrices(uint32_t row, uint32_t a, uint32_
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(a), "r"(b), "r"(c),
                  "r"(d)
                  : "memory");
+}
+
+__device__ __forceinline__ void sync_threads(int barrier_id, int threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier_id), "r"(threads) : "memory");
 }
 
 __device__ __forceinline__ void sync_warpgroup(int barrier_id) {
