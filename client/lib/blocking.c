@@ -4,63 +4,88 @@
 #include <string.h>
 
 #include "client/lib/client.h"
+#include "client/lib/conversation.h"
 #include "client/lib/error.h"
 #include "client/lib/event.h"
 #include "client/lib/request.h"
 #include "ipc/message.h"
 
-/* On success *reply is the final event, of the kind expected, and the caller frees it. */
-static int round_trip(latent_client *client, Lt__Request *request, lt_client_call call, Lt__Event__KindCase expected,
-                      Lt__Event **reply, latent_error *error) {
-    lt_client_outcome outcome = {0};
-    call.outcome = &outcome;
+struct latent_vocabulary {
+    Lt__Event *reply;
+};
+
+static int get_ready(latent_client *client, latent_error *error) {
     int result = lt_client_check_outside_callback(client, error);
-    if (result)
-        return result;
-    lt_client_follow_restart(client);
-    result = lt_client_start(client, request, call, error);
-    if (result)
-        return result;
+    if (!result)
+        lt_client_follow_restart(client);
+    return result;
+}
+
+/* On success *reply is the final event, of the kind expected, and the caller frees it. */
+static int await(latent_client *client, const lt_client_outcome *outcome, Lt__Event__KindCase expected,
+                 Lt__Event **reply, latent_error *error) {
     /* A wait fails only for a signal or a lost connection, and the latter ends every call. */
-    while (!outcome.done)
+    while (!outcome->done)
         latent_wait(client, -1, NULL);
-    if (outcome.error.number)
-        return lt_client_error_copy(error, &outcome.error);
-    if (outcome.reply->kind_case != expected) {
-        lt_message_free(outcome.reply);
+    if (outcome->error.number)
+        return lt_client_error_copy(error, &outcome->error);
+    if (outcome->reply->kind_case != expected) {
+        lt_message_free(outcome->reply);
         return lt_client_fail(error, -EPROTO, "latentd gave the wrong kind of answer");
     }
-    *reply = outcome.reply;
+    *reply = outcome->reply;
     return 0;
+}
+
+static int round_trip(latent_client *client, Lt__Request *request, Lt__Event__KindCase expected, Lt__Event **reply,
+                      latent_error *error) {
+    lt_client_outcome outcome = {0};
+    int result = lt_client_start(client, request, (lt_client_call){.outcome = &outcome}, error);
+    return result ? result : await(client, &outcome, expected, reply, error);
 }
 
 int latent_generate(latent_client *client, const latent_request *request, latent_callback *callback, void *user,
                     latent_error *error) {
-    Lt__Request wire = LT__REQUEST__INIT;
-    wire.kind_case = LT__REQUEST__KIND_GENERATE;
-    int result = lt_client_request_message(request, &wire.generate, error);
-    if (result)
-        return result;
+    lt_client_outcome outcome = {0};
+    lt_client_call call = {.callback = callback, .user = user, .outcome = &outcome};
     Lt__Event *reply = NULL;
-    lt_client_call call = {.callback = callback, .user = user};
-    result = round_trip(client, &wire, call, LT__EVENT__KIND_FINISH, &reply, error);
+    int result = get_ready(client, error);
+    if (!result)
+        result = lt_client_generate(client, request, call, NULL, error);
+    if (!result)
+        result = await(client, &outcome, LT__EVENT__KIND_FINISH, &reply, error);
     lt_message_free(reply);
+    return result;
+}
+
+static int ask_for_tokens(latent_client *client, const latent_request *request, Lt__Event **reply,
+                          latent_error *error) {
+    Lt__Generate *generate;
+    int result = lt_client_request_message(request, &generate, error);
+    if (result || (result = get_ready(client, error)))
+        return result;
+    const latent_conversation *conversation = lt_client_request_conversation(request);
+    Lt__Input input = *generate->input;
+    Lt__Chat whole = LT__CHAT__INIT;
+    if (conversation) {
+        if ((result = lt_conversation_join(conversation, input.chat, 0, &whole, error)))
+            return result;
+        input.chat = &whole;
+    }
+    Lt__Tokenize tokenize = LT__TOKENIZE__INIT;
+    tokenize.input = &input;
+    Lt__Request wire = LT__REQUEST__INIT;
+    wire.kind_case = LT__REQUEST__KIND_TOKENIZE;
+    wire.tokenize = &tokenize;
+    result = round_trip(client, &wire, LT__EVENT__KIND_TOKENIZED, reply, error);
+    free(whole.messages);
     return result;
 }
 
 int latent_tokenize(latent_client *client, const latent_request *request, int32_t **tokens, size_t *count,
                     latent_error *error) {
-    Lt__Generate *generate;
-    int result = lt_client_request_message(request, &generate, error);
-    if (result)
-        return result;
-    Lt__Tokenize tokenize = LT__TOKENIZE__INIT;
-    tokenize.input = generate->input;
-    Lt__Request wire = LT__REQUEST__INIT;
-    wire.kind_case = LT__REQUEST__KIND_TOKENIZE;
-    wire.tokenize = &tokenize;
     Lt__Event *reply = NULL;
-    result = round_trip(client, &wire, (lt_client_call){0}, LT__EVENT__KIND_TOKENIZED, &reply, error);
+    int result = ask_for_tokens(client, request, &reply, error);
     if (!reply)
         return result;
 
@@ -82,7 +107,9 @@ int latent_get_status(latent_client *client, const latent_status **status, laten
     wire.kind_case = LT__REQUEST__KIND_STATUS;
     wire.status = &question;
     Lt__Event *reply = NULL;
-    int result = round_trip(client, &wire, (lt_client_call){0}, LT__EVENT__KIND_STATUS, &reply, error);
+    int result = get_ready(client, error);
+    if (!result)
+        result = round_trip(client, &wire, LT__EVENT__KIND_STATUS, &reply, error);
     if (!reply)
         return result;
     lt_message_free(client->status_reply);
@@ -90,4 +117,40 @@ int latent_get_status(latent_client *client, const latent_status **status, laten
     client->status = lt_client_status_from_wire(reply->status);
     *status = &client->status;
     return 0;
+}
+
+int latent_get_vocabulary(latent_client *client, latent_vocabulary **vocabulary, latent_error *error) {
+    Lt__GetVocabulary question = LT__GET_VOCABULARY__INIT;
+    Lt__Request wire = LT__REQUEST__INIT;
+    wire.kind_case = LT__REQUEST__KIND_VOCABULARY;
+    wire.vocabulary = &question;
+    latent_vocabulary *fresh = calloc(1, sizeof *fresh);
+    if (!fresh)
+        return lt_client_fail(error, -ENOMEM, "out of memory");
+    int result = get_ready(client, error);
+    if (!result)
+        result = round_trip(client, &wire, LT__EVENT__KIND_VOCABULARY, &fresh->reply, error);
+    if (result)
+        free(fresh);
+    else
+        *vocabulary = fresh;
+    return result;
+}
+
+void latent_vocabulary_free(latent_vocabulary *vocabulary) {
+    if (vocabulary)
+        lt_message_free(vocabulary->reply);
+    free(vocabulary);
+}
+
+const char *latent_vocabulary_token(const latent_vocabulary *vocabulary, int32_t token, size_t *size) {
+    const Lt__Vocabulary *list = vocabulary->reply->vocabulary;
+    *size = 0;
+    if (token < 0 || (size_t)token >= list->n_ends)
+        return "";
+    size_t start = token ? list->ends[token - 1] : 0, end = list->ends[token];
+    if (start >= end || end > list->text.len)
+        return "";
+    *size = end - start;
+    return (const char *)list->text.data + start;
 }

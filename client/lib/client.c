@@ -12,6 +12,7 @@
 #include "base/integer.h"
 #include "base/version.h"
 #include "client/lib/connect.h"
+#include "client/lib/conversation.h"
 #include "client/lib/error.h"
 #include "client/lib/event.h"
 #include "client/lib/request.h"
@@ -61,6 +62,7 @@ int latent_connect(const latent_options *options, latent_client **client, latent
 void latent_close(latent_client *client) {
     if (!client)
         return;
+    lt_conversations_orphan(client);
     close(client->socket);
     lt_channel_destroy(&client->channel);
     lt_message_free(client->status_reply);
@@ -112,7 +114,7 @@ static int compare_call(const void *key, const void *element) {
     return (wanted > id) - (wanted < id);
 }
 
-static lt_client_call *find_call(const latent_client *client, uint64_t id) {
+lt_client_call *lt_client_find_call(const latent_client *client, uint64_t id) {
     if (client->call_count == 0)
         return NULL;
     return bsearch(&id, client->calls, client->call_count, sizeof *client->calls, compare_call);
@@ -138,21 +140,38 @@ int lt_client_start(latent_client *client, Lt__Request *request, lt_client_call 
     return 0;
 }
 
-int latent_submit(latent_client *client, const latent_request *request, latent_callback *callback, void *user,
-                  uint64_t *request_id, latent_error *error) {
+int lt_client_generate(latent_client *client, const latent_request *request, lt_client_call call, uint64_t *id,
+                       latent_error *error) {
     Lt__Request wire = LT__REQUEST__INIT;
     wire.kind_case = LT__REQUEST__KIND_GENERATE;
-    client->has_submitted = true;
     int result = lt_client_request_message(request, &wire.generate, error);
-    if (!result)
-        result = lt_client_start(client, &wire, (lt_client_call){.callback = callback, .user = user}, error);
-    if (!result && request_id)
-        *request_id = wire.id;
+    if (result)
+        return result;
+    call.conversation = lt_client_request_conversation(request);
+    result = call.conversation ? lt_conversation_start_turn(client, &wire, call, error)
+                               : lt_client_start(client, &wire, call, error);
+    if (!result && id)
+        *id = wire.id;
     return result;
 }
 
+int latent_submit(latent_client *client, const latent_request *request, latent_callback *callback, void *user,
+                  uint64_t *request_id, latent_error *error) {
+    client->has_submitted = true;
+    return lt_client_generate(client, request, (lt_client_call){.callback = callback, .user = user}, request_id, error);
+}
+
+void lt_client_tell(latent_client *client, const Lt__Request *request) {
+    if (client->lost.number)
+        return;
+    int result = lt_channel_send(&client->channel, &request->base);
+    if (result)
+        lose_connection(client, result);
+    ring_if_owed(client);
+}
+
 void latent_cancel(latent_client *client, uint64_t request_id) {
-    lt_client_call *call = find_call(client, request_id);
+    lt_client_call *call = lt_client_find_call(client, request_id);
     if (!call || call->cancelled || client->lost.number)
         return;
     call->cancelled = true;
@@ -161,10 +180,7 @@ void latent_cancel(latent_client *client, uint64_t request_id) {
     wire.id = request_id;
     wire.kind_case = LT__REQUEST__KIND_CANCEL;
     wire.cancel = &cancel;
-    int result = lt_channel_send(&client->channel, &wire.base);
-    if (result)
-        lose_connection(client, result);
-    ring_if_owed(client);
+    lt_client_tell(client, &wire);
 }
 
 /* `event` is NULL for the answers that only blocking calls ask for. Takes `reply`, which may be NULL. */
@@ -173,6 +189,12 @@ static void end_call(latent_client *client, lt_client_call *entry, const latent_
     lt_client_call call = *entry;
     client->call_count--;
     memmove(entry, entry + 1, (size_t)(client->calls + client->call_count - entry) * sizeof *entry);
+    latent_event no_memory;
+    latent_error cause;
+    if (call.conversation && lt_conversation_end_turn(call.conversation, reply, &cause) < 0) {
+        no_memory = lt_client_error_event(call.id, &cause);
+        event = &no_memory;
+    }
     if (event && event->error && event->error->number == -EAGAIN)
         client->daemon_is_leaving = true;
     if (event && call.callback)
@@ -191,7 +213,8 @@ static void end_call(latent_client *client, lt_client_call *entry, const latent_
 
 static bool is_final(const Lt__Event *wire) {
     return wire->kind_case == LT__EVENT__KIND_FINISH || wire->kind_case == LT__EVENT__KIND_ERROR ||
-           wire->kind_case == LT__EVENT__KIND_TOKENIZED || wire->kind_case == LT__EVENT__KIND_STATUS;
+           wire->kind_case == LT__EVENT__KIND_TOKENIZED || wire->kind_case == LT__EVENT__KIND_STATUS ||
+           wire->kind_case == LT__EVENT__KIND_VOCABULARY;
 }
 
 static int deliver(latent_client *client, const uint8_t *bytes, size_t size) {
@@ -202,7 +225,7 @@ static int deliver(latent_client *client, const uint8_t *bytes, size_t size) {
     Lt__Event *wire = (Lt__Event *)message;
     lt_client_event view;
     int viewed = lt_client_event_from_wire(&view, wire);
-    lt_client_call *call = viewed < 0 ? NULL : find_call(client, wire->id);
+    lt_client_call *call = viewed < 0 ? NULL : lt_client_find_call(client, wire->id);
     if (call && is_final(wire)) {
         end_call(client, call, viewed ? &view.event : NULL, wire);
         return 0;
@@ -279,6 +302,7 @@ int latent_reconnect(latent_client *client, latent_error *error) {
     client->channel = channel;
     client->lost = (latent_error){0};
     client->daemon_is_leaving = false;
+    lt_conversations_unhold(client);
     return 0;
 }
 

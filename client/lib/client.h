@@ -2,6 +2,7 @@
 #pragma once
 
 #include <latent/client.h>
+#include <sys/queue.h>
 
 #include "ipc/channel.h"
 #include "proto/latent.pb-c.h"
@@ -18,7 +19,8 @@ typedef struct lt_client_call {
     uint64_t id;
     latent_callback *callback; /* may be NULL */
     void *user;
-    lt_client_outcome *outcome; /* may be NULL */
+    lt_client_outcome *outcome;        /* may be NULL */
+    latent_conversation *conversation; /* of a turn */
     bool cancelled;
 } lt_client_call;
 
@@ -35,10 +37,21 @@ struct latent_client {
     latent_error lost;      /* why the connection is unusable, once its number is set */
     latent_status status;
     Lt__Event *status_reply; /* holds the strings of `status` */
+    LIST_HEAD(, latent_conversation) conversations;
 };
 
 /* Gives the request its id, and sends it. */
 int lt_client_start(latent_client *client, Lt__Request *request, lt_client_call call, latent_error *error);
+
+/* The same for a request to generate, which may be a turn. `id` may be NULL. */
+int lt_client_generate(latent_client *client, const latent_request *request, lt_client_call call, uint64_t *id,
+                       latent_error *error);
+
+/* Sends a request that gets no answer. A failure loses the connection. */
+void lt_client_tell(latent_client *client, const Lt__Request *request);
+
+/* NULL if no such request is in flight. */
+lt_client_call *lt_client_find_call(const latent_client *client, uint64_t id);
 
 /* Reconnects if the daemon has gone or is going, and nobody can be watching the descriptor. */
 void lt_client_follow_restart(latent_client *client);

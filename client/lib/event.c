@@ -55,6 +55,8 @@ static const char *finish_reason_name(Lt__FinishReason reason) {
         return "length";
     case LT__FINISH_REASON__CANCELLED:
         return "cancelled";
+    case LT__FINISH_REASON__TOOL_CALLS:
+        return "tool_calls";
     default: /* a newer daemon's reasons too */
         return "stop";
     }
@@ -79,6 +81,12 @@ int lt_client_event_from_wire(lt_client_event *view, const Lt__Event *wire) {
     case LT__EVENT__KIND_TOKENS:
         view->event = blank_event(LATENT_EVENT_TOKENS, wire->id);
         return view_tokens(&view->event, wire->tokens);
+    case LT__EVENT__KIND_TOOL_CALL:
+        view->event = blank_event(LATENT_EVENT_TOOL_CALL, wire->id);
+        view->tool_call = (latent_tool_call){text_of(wire->tool_call->id), text_of(wire->tool_call->name),
+                                             text_of(wire->tool_call->arguments), wire->tool_call->arguments.len};
+        view->event.tool_call = &view->tool_call;
+        return 1;
     case LT__EVENT__KIND_FINISH:
         view->event = blank_event(LATENT_EVENT_FINISH, wire->id);
         return view_finish(view, wire->finish);

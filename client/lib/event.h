@@ -10,6 +10,7 @@ typedef struct lt_client_event {
     latent_event event;
     latent_usage usage;
     latent_error error;
+    latent_tool_call tool_call;
 } lt_client_event;
 
 /* Returns 1, or 0 for a kind that is no latent_event, or -EPROTO if the lengths of its arrays disagree. */

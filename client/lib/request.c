@@ -11,7 +11,8 @@
 struct latent_request {
     Lt__Generate *generate;
     bool has_thinking, thinking; /* kept here too, since they may be set before the kind of input is known */
-    latent_error failure;        /* once a setter has failed, the others do nothing */
+    latent_conversation *conversation;
+    latent_error failure; /* once a setter has failed, the others do nothing */
 };
 
 static bool usable(const latent_request *request) {
@@ -89,8 +90,29 @@ int lt_client_request_message(const latent_request *request, Lt__Generate **gene
         return lt_client_fail(error, -EINVAL, "a request needs messages, a prompt, a text or tokens");
     if (request->thinking && request->generate->input->kind_case != LT__INPUT__KIND_CHAT)
         return lt_client_fail(error, -EINVAL, "thinking applies only to messages");
+    if (request->conversation && request->generate->input->kind_case != LT__INPUT__KIND_CHAT)
+        return lt_client_fail(error, -EINVAL, "a conversation's turn needs messages");
     *generate = request->generate;
     return 0;
+}
+
+latent_conversation *lt_client_request_conversation(const latent_request *request) {
+    return request->conversation;
+}
+
+void latent_request_set_conversation(latent_request *request, latent_conversation *conversation) {
+    if (usable(request))
+        request->conversation = conversation;
+}
+
+static void add_bytes(latent_request *request, const char *name, ProtobufCBinaryData **list, size_t *count,
+                      const char *text, size_t size) {
+    ProtobufCBinaryData *items = grow(request, *list, *count, sizeof *items);
+    if (!items)
+        return;
+    *list = items;
+    items[*count] = (ProtobufCBinaryData){0};
+    set_bytes(request, name, &items[(*count)++], text, size);
 }
 
 /* NULL if the request has failed, or has an input of another kind. */
@@ -134,17 +156,97 @@ void latent_request_add_message(latent_request *request, const char *role, const
     set_bytes(request, "content", &message->content, content, size);
 }
 
-void latent_request_set_reasoning(latent_request *request, const char *reasoning, size_t size) {
+/* The message added last, for setting its `field`; NULL after a failure. */
+static Lt__ChatMessage *last_message(latent_request *request, const char *field) {
     const Lt__Chat *chat = choose_chat(request);
-    if (!chat)
+    if (chat && chat->n_messages == 0)
+        lt_client_error_set(&request->failure, -EINVAL, "%s needs a message to belong to", field);
+    return chat && chat->n_messages > 0 ? chat->messages[chat->n_messages - 1] : NULL;
+}
+
+static Lt__MessageDetails *last_details(latent_request *request, const char *field) {
+    Lt__ChatMessage *message = last_message(request, field);
+    if (message && !message->details)
+        message->details = new_message(request, &lt__message_details__descriptor);
+    return message ? message->details : NULL;
+}
+
+void latent_request_set_reasoning(latent_request *request, const char *reasoning, size_t size) {
+    Lt__ChatMessage *message = last_message(request, "reasoning_content");
+    if (!message)
         return;
-    if (chat->n_messages == 0) {
-        lt_client_error_set(&request->failure, -EINVAL, "reasoning_content needs a message to belong to");
-        return;
-    }
-    Lt__ChatMessage *message = chat->messages[chat->n_messages - 1];
     message->has_reasoning_content = true;
     set_bytes(request, "reasoning_content", &message->reasoning_content, reasoning, size);
+}
+
+void latent_request_set_task(latent_request *request, const char *task) {
+    Lt__MessageDetails *details = last_details(request, "task");
+    if (!details)
+        return;
+    details->has_task = true;
+    set_bytes(request, "task", &details->task, task, task ? LATENT_STRLEN : 0);
+}
+
+void latent_request_set_tool_call_id(latent_request *request, const char *id) {
+    Lt__MessageDetails *details = last_details(request, "tool_call_id");
+    if (!details)
+        return;
+    details->has_tool_call_id = true;
+    set_bytes(request, "tool_call_id", &details->tool_call_id, id, id ? LATENT_STRLEN : 0);
+}
+
+void latent_request_add_tool_call(latent_request *request, const char *id, const char *name, const char *arguments,
+                                  size_t size) {
+    Lt__MessageDetails *details = last_details(request, "a tool call");
+    Lt__ToolCall **calls = details ? grow(request, details->tool_calls, details->n_tool_calls, sizeof(void *)) : NULL;
+    if (!calls)
+        return;
+    details->tool_calls = calls;
+    Lt__ToolCall *call = new_message(request, &lt__tool_call__descriptor);
+    if (!call)
+        return;
+    calls[details->n_tool_calls++] = call;
+    set_bytes(request, "a call's id", &call->id, id, id ? LATENT_STRLEN : 0);
+    set_bytes(request, "a call's name", &call->name, name, LATENT_STRLEN);
+    set_bytes(request, "a call's arguments", &call->arguments, arguments, size);
+}
+
+void latent_request_add_message_tool(latent_request *request, const char *function, size_t size) {
+    Lt__MessageDetails *details = last_details(request, "a message's tool");
+    if (details)
+        add_bytes(request, "a tool", &details->tools, &details->n_tools, function, size);
+}
+
+void latent_request_add_tool(latent_request *request, const char *function, size_t size) {
+    Lt__Chat *chat = choose_chat(request);
+    if (chat)
+        add_bytes(request, "a tool", &chat->tools, &chat->n_tools, function, size);
+}
+
+void latent_request_set_tool_choice(latent_request *request, latent_tool_choice choice, const char *name) {
+    Lt__Chat *chat = choose_chat(request);
+    if (!chat)
+        return;
+    chat->has_tool_choice = true;
+    chat->tool_choice = (Lt__ToolChoice)choice; /* the values are the wire's */
+    chat->has_tool_name = name != NULL;
+    set_bytes(request, "tool_choice", &chat->tool_name, name, name ? LATENT_STRLEN : 0);
+}
+
+void latent_request_set_parallel_tool_calls(latent_request *request, bool parallel) {
+    Lt__Chat *chat = choose_chat(request);
+    if (!chat)
+        return;
+    chat->has_parallel_tool_calls = true;
+    chat->parallel_tool_calls = parallel;
+}
+
+void latent_request_set_reasoning_effort(latent_request *request, const char *effort) {
+    Lt__Chat *chat = choose_chat(request);
+    if (!chat)
+        return;
+    chat->has_reasoning_effort = effort != NULL;
+    set_bytes(request, "reasoning_effort", &chat->reasoning_effort, effort, effort ? LATENT_STRLEN : 0);
 }
 
 void latent_request_set_thinking(latent_request *request, bool thinking) {
@@ -197,15 +299,15 @@ void latent_request_add_logit_bias(latent_request *request, int32_t token, float
 }
 
 void latent_request_add_stop(latent_request *request, const char *stop, size_t size) {
+    if (usable(request))
+        add_bytes(request, "stop", &request->generate->stop, &request->generate->n_stop, stop, size);
+}
+
+void latent_request_set_json_schema(latent_request *request, const char *schema, size_t size) {
     if (!usable(request))
         return;
-    Lt__Generate *generate = request->generate;
-    ProtobufCBinaryData *stops = grow(request, generate->stop, generate->n_stop, sizeof *stops);
-    if (!stops)
-        return;
-    generate->stop = stops;
-    stops[generate->n_stop] = (ProtobufCBinaryData){0};
-    set_bytes(request, "stop", &stops[generate->n_stop++], stop, size);
+    request->generate->has_json_schema = true;
+    set_bytes(request, "json_schema", &request->generate->json_schema, schema, size);
 }
 
 void latent_request_add_stop_token(latent_request *request, int32_t token) {

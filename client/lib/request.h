@@ -7,3 +7,6 @@
 
 /* Lends the request's message, or reports what went wrong while it was being built. */
 int lt_client_request_message(const latent_request *request, Lt__Generate **generate, latent_error *error);
+
+/* NULL unless the request is a turn. */
+latent_conversation *lt_client_request_conversation(const latent_request *request);

@@ -3,8 +3,8 @@
  * Calls that can fail return 0 or a negative errno, and fill the latent_error if one is given. A client belongs to one
  * thread at a time. The library prints nothing, starts no thread and installs no signal handler.
  *
- * Later releases only add functions, enum values, and fields at the end of latent_options, latent_event and
- * latent_status. Ignore event types that you do not know. */
+ * Later releases only add functions, enum values, and fields at the end of latent_options, latent_event,
+ * latent_tool_call and latent_status. Ignore event types that you do not know. */
 #pragma once
 
 #include <stdbool.h>
@@ -74,17 +74,46 @@ void latent_request_free(latent_request *request);
 
 /* The input is one of: messages, a prompt, a text, or tokens. */
 
-/* `role` is "system", "user" or "assistant". Control markers in the content stay text. A last message from the
- * assistant is continued. */
+/* `role` is "system", "user", "assistant", "tool", "developer" or V4's "latest_reminder". Control markers in the
+ * content stay text. A last message from the assistant is continued. */
 void latent_request_add_message(latent_request *request, const char *role, const char *content, size_t size);
 /* The reasoning_content of the message added last. */
 void latent_request_set_reasoning(latent_request *request, const char *reasoning, size_t size);
 void latent_request_set_thinking(latent_request *request, bool thinking);
+/* "none", "minimal", "low", "medium", "high", "xhigh" or "max". It counts while thinking, in formats that have it. */
+void latent_request_set_reasoning_effort(latent_request *request, const char *effort);
+/* V4's task for the message added last: "action", "query", "authority", "domain", "title" or "read_url". */
+void latent_request_set_task(latent_request *request, const char *task);
 /* No chat format: control markers are recognised, and a BOS goes first if the model wants one. */
 void latent_request_set_prompt(latent_request *request, const char *prompt, size_t size);
 /* Like a prompt, but with no BOS added. */
 void latent_request_set_text(latent_request *request, const char *text, size_t size);
 void latent_request_set_tokens(latent_request *request, const int32_t *tokens, size_t count);
+
+/* Tools go with messages. */
+
+typedef enum latent_tool_choice {
+    LATENT_TOOLS_AUTO = 0,
+    LATENT_TOOLS_NONE = 1, /* as if the request had no tools */
+    LATENT_TOOLS_REQUIRED = 2
+} latent_tool_choice;
+
+/* `function` is OpenAI's object of that name, as JSON: {"name": ..., "description": ..., "parameters": ...}. */
+void latent_request_add_tool(latent_request *request, const char *function, size_t size);
+/* The same, but declared by the message added last, which is a system or developer message. For V4. */
+void latent_request_add_message_tool(latent_request *request, const char *function, size_t size);
+/* `name` is NULL, or with LATENT_TOOLS_REQUIRED the one tool to call. */
+void latent_request_set_tool_choice(latent_request *request, latent_tool_choice choice, const char *name);
+/* With false, the reply ends at its first call. */
+void latent_request_set_parallel_tool_calls(latent_request *request, bool parallel);
+/* A call that the message added last, an assistant's, made. `arguments` is a JSON object. */
+void latent_request_add_tool_call(latent_request *request, const char *id, const char *name, const char *arguments,
+                                  size_t size);
+/* The call that the message added last, a tool's, answers. */
+void latent_request_set_tool_call_id(latent_request *request, const char *id);
+
+/* The answer must satisfy this schema, given as JSON. */
+void latent_request_set_json_schema(latent_request *request, const char *schema, size_t size);
 
 /* Unset, the reply may run to the context limit. 0 only scores the prompt. */
 void latent_request_set_max_tokens(latent_request *request, int32_t max_tokens);
@@ -114,14 +143,57 @@ void latent_request_set_priority(latent_request *request, latent_priority priori
 /* A name that divides the caller's uid further: tenants share no cached prefix. */
 void latent_request_set_tenant(latent_request *request, const char *tenant, size_t size);
 
-/* Events. A request gets at most one PROMPT, then any number of TOKENS, then exactly one FINISH or ERROR. */
+/* Conversations. The daemon remembers the earlier turns, so a turn sends and tokenizes only its own messages, and
+ * earlier replies stay the very tokens that were sampled. The library keeps a copy, which it sends by itself when the
+ * daemon has restarted or had no room. */
+
+typedef struct latent_conversation latent_conversation;
+
+/* NULL if memory runs out. It serves this client alone, and may be saved and freed after latent_close. */
+latent_conversation *latent_conversation_new(latent_client *client);
+/* Cancels a turn in flight. Accepts NULL. */
+void latent_conversation_free(latent_conversation *conversation);
+
+/* Makes the request a turn: its messages follow the conversation's, and at FINISH they join it, with the reply. A turn
+ * that fails, or is cut before any answer, changes nothing. Tools stay declared until a turn declares others. One turn
+ * may be in flight at a time. NULL makes the request an ordinary one again. */
+void latent_request_set_conversation(latent_request *request, latent_conversation *conversation);
+
+/* The number of messages, replies included. */
+size_t latent_conversation_length(const latent_conversation *conversation);
+/* A message's content, followed by a NUL, or NULL past the end. It lasts until the conversation changes. `role` and
+ * `size` may be NULL. */
+const char *latent_conversation_message(const latent_conversation *conversation, size_t index, const char **role,
+                                        size_t *size);
+
+/* These two fail while a turn is in flight. The first keeps the first `length` messages. The second replaces the system
+ * message that opens the conversation, puts one there, or with NULL removes it. */
+int latent_conversation_truncate(latent_conversation *conversation, size_t length, latent_error *error);
+int latent_conversation_set_system(latent_conversation *conversation, const char *text, size_t size,
+                                   latent_error *error);
+
+/* The bytes of a versioned file that holds the messages, the tools and the sampled tokens. Release them with free(). */
+int latent_conversation_save(const latent_conversation *conversation, void **bytes, size_t *size, latent_error *error);
+int latent_conversation_load(latent_client *client, const void *bytes, size_t size, latent_conversation **conversation,
+                             latent_error *error);
+
+/* Events. A request gets at most one PROMPT, then any number of TOKENS and TOOL_CALL, then exactly one FINISH or
+ * ERROR. */
 
 typedef enum latent_event_type {
     LATENT_EVENT_PROMPT = 1,
     LATENT_EVENT_TOKENS = 2,
     LATENT_EVENT_FINISH = 3,
-    LATENT_EVENT_ERROR = 4
+    LATENT_EVENT_ERROR = 4,
+    LATENT_EVENT_TOOL_CALL = 5
 } latent_event_type;
+
+/* A whole call, sent as soon as its markup has closed. The strings end with a NUL. */
+typedef struct latent_tool_call {
+    const char *id, *name;
+    const char *arguments; /* always a JSON object */
+    size_t arguments_size;
+} latent_tool_call;
 
 typedef struct latent_usage {
     uint32_t prompt_tokens, completion_tokens, cached_tokens, drafted_tokens, accepted_tokens;
@@ -151,9 +223,11 @@ typedef struct latent_event {
     const float *top_logprobs;
     size_t top_count;
 
-    const char *finish_reason; /* FINISH: "stop", "length" or "cancelled" */
+    const char *finish_reason; /* FINISH: "stop", "length", "tool_calls" or "cancelled" */
     const latent_usage *usage; /* FINISH */
     const latent_error *error; /* ERROR */
+
+    const latent_tool_call *tool_call; /* TOOL_CALL */
 } latent_event;
 
 /* Returns 0 to go on, or anything else to cancel the request. It may call latent_submit and latent_cancel. */
@@ -168,6 +242,14 @@ int latent_generate(latent_client *client, const latent_request *request, latent
 /* The ids of the request's input. Release *tokens with free(). */
 int latent_tokenize(latent_client *client, const latent_request *request, int32_t **tokens, size_t *count,
                     latent_error *error);
+
+/* The text of every token of the daemon's model: about a megabyte, so fetch it once for a connection. It fails with
+ * `unavailable` while the model loads. */
+typedef struct latent_vocabulary latent_vocabulary;
+int latent_get_vocabulary(latent_client *client, latent_vocabulary **vocabulary, latent_error *error);
+void latent_vocabulary_free(latent_vocabulary *vocabulary);
+/* A token's bytes, which need not be whole UTF-8 and are not followed by a NUL. An id without text has none. */
+const char *latent_vocabulary_token(const latent_vocabulary *vocabulary, int32_t token, size_t *size);
 
 /* counts[i] values were at most bounds[i] and above the bound before; counts[bound_count] were above them all. The
  * arrays are NULL if the daemon keeps no such histogram. */
