@@ -70,6 +70,33 @@ typedef struct lt_v4_attention_params {
     void *out;        /* [rows][heads][head_dim] */
 } lt_v4_attention_params;
 
+/* ---- Where keys lie during a step, for the back ends ---- */
+
+/* The ring takes a chunk's last keys. A row that finds no room there puts its key in its place in `spilled`, and a row
+ * that does moves the ring's old key to that place. */
+LT_INLINE const char *lt_v4_window_key(lt_v4_cache cache, const void *spilled, lt_sequence sequence, int32_t position) {
+    int32_t ring = lt_v4_ring_keys(cache), last = sequence.position + sequence.rows - 1;
+    if (position > last - ring)
+        return lt_v4_ring_key(cache, sequence.slot, position);
+    int32_t owner = position >= sequence.position ? position : last - (last - position) % ring;
+    return (const char *)spilled + (size_t)(sequence.first_row + owner - sequence.position) * lt_v4_key_bytes(cache);
+}
+
+/* What a row attends to: keys of the window, by rising position, and then entries. */
+typedef struct lt_v4_view {
+    int32_t window_keys, entries;
+    bool listed;
+} lt_v4_view;
+
+LT_INLINE lt_v4_view lt_v4_view_at(lt_v4_cache cache, int32_t top_k, int32_t position) {
+    int32_t visible = cache.ratio ? (position + 1) / cache.ratio : 0;
+    bool listed = top_k > 0 && visible > top_k;
+    lt_v4_view view = {LT_MIN(position + 1, cache.window), listed ? top_k : visible, listed};
+    return view;
+}
+
+/* ---- Snapshots ---- */
+
 typedef struct lt_v4_copy {
     int32_t slot;     /* -1 for padding */
     int32_t position; /* the tokens that the snapshot stands for; any number above 0 */

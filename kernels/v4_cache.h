@@ -9,17 +9,20 @@
 
 enum {
     LT_V4_PAGE_TOKENS = 128,
+    LT_V4_MAX_DIM = 512,
+    LT_V4_FP4_GROUP = 32,
     LT_V4_INDEXED_RATIO = 4, /* such layers have an indexer, and their blocks overlap */
     /* A slot can go on from position p, or be saved there, for as long as it has stored no position beyond
      * p + LT_V4_SLACK - 2. */
     LT_V4_SLACK = 12,
+    LT_V4_RING_STATES = LT_V4_SLACK + 1,
     /* A snapshot at p lets a sequence go on from p, or from p - 1 if the drafter needs that token's final state. */
     LT_V4_SNAPSHOT_STATES = 2
 };
 
 typedef struct lt_v4_cache {
     lt_dtype dtype;
-    int32_t head_dim, rope_dim; /* multiples of 16, head_dim at most 512; the last rope_dim values are rotated */
+    int32_t head_dim, rope_dim; /* multiples of 16, at most LT_V4_MAX_DIM; the last rope_dim values are rotated */
     int32_t window;
     int32_t ratio;     /* tokens for each entry: 0 (none), 4 or 128 */
     int32_t index_dim; /* a power of two from 32 to 256, at least rope_dim; read only at ratio 4 */
@@ -28,7 +31,14 @@ typedef struct lt_v4_cache {
 } lt_v4_cache;
 
 /* ---- A key, be it the window's or an entry. In F32 and BF16 it is head_dim plain values. In FP8 it is the unrotated
- * values in E4M3, the rotated ones in 16 bits, and a scale that multiplies both. ---- */
+ * values in E4M3, the rotated ones in BF16, and a scale that multiplies both. ---- */
+
+/* The model gives every 64 values a power-of-two scale. E4M3 being a floating-point type, the largest of those scales
+ * gives the same values, except for any that are 2^14 times smaller than the key's largest. It also keeps the rotated
+ * values within the range of F16. */
+LT_INLINE float lt_v4_unrounded_scale(float largest_plain, float largest_rotated) {
+    return lt_fp8_scale(LT_MAX(largest_plain, largest_rotated / 64));
+}
 
 LT_INLINE int32_t lt_v4_plain_dim(lt_v4_cache cache) {
     return cache.head_dim - cache.rope_dim;
@@ -64,11 +74,15 @@ LT_INLINE size_t lt_v4_page_bytes(lt_v4_cache cache) {
 
 /* ---- Slots ---- */
 
-/* A compressor's softmax runs on from token to token, so an open block takes two floats for each channel: the mean so
- * far and the logarithm of its weight. At ratio 4 two entries are open, in each of two compressors. */
+/* One channel of an open entry. The softmax runs on from token to token, so the tokens themselves need not be kept. */
+typedef struct lt_v4_mean {
+    float value, log_weight;
+} lt_v4_mean;
+
+/* A state has a mean for each of the compressor's channels and then, at ratio 4, for each of the indexer's. */
 LT_INLINE int32_t lt_v4_state_bytes(lt_v4_cache cache) {
     int32_t channels = cache.ratio == LT_V4_INDEXED_RATIO ? 2 * (cache.head_dim + cache.index_dim) : cache.head_dim;
-    return cache.ratio ? channels * 2 * (int32_t)sizeof(float) : 0;
+    return cache.ratio ? channels * (int32_t)sizeof(lt_v4_mean) : 0;
 }
 
 LT_INLINE int32_t lt_v4_ring_keys(lt_v4_cache cache) {
@@ -76,7 +90,8 @@ LT_INLINE int32_t lt_v4_ring_keys(lt_v4_cache cache) {
 }
 
 LT_INLINE size_t lt_v4_slot_bytes(lt_v4_cache cache) {
-    return (size_t)lt_v4_ring_keys(cache) * lt_v4_key_bytes(cache) + (size_t)LT_V4_SLACK * lt_v4_state_bytes(cache);
+    return (size_t)lt_v4_ring_keys(cache) * lt_v4_key_bytes(cache) +
+           (size_t)LT_V4_RING_STATES * lt_v4_state_bytes(cache);
 }
 
 LT_INLINE char *lt_v4_ring_key(lt_v4_cache cache, int32_t slot, int32_t position) {
@@ -87,7 +102,7 @@ LT_INLINE char *lt_v4_ring_key(lt_v4_cache cache, int32_t slot, int32_t position
 /* The state after the token at a position. */
 LT_INLINE char *lt_v4_ring_state(lt_v4_cache cache, int32_t slot, int32_t position) {
     return cache.slots + (slot + 1) * lt_v4_slot_bytes(cache) -
-           (size_t)(LT_V4_SLACK - position % LT_V4_SLACK) * lt_v4_state_bytes(cache);
+           (size_t)(LT_V4_RING_STATES - position % LT_V4_RING_STATES) * lt_v4_state_bytes(cache);
 }
 
 /* This layer's part of a snapshot: the window's keys and then the states, both by rising position. */

@@ -1,7 +1,9 @@
 /* The indexer: its keys and queries, their scores, and the choice of the best. */
-#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/indexer.h"
+
 #include "kernels/cpu/loops.h"
 #include "kernels/cpu/numbers.h"
+#include "kernels/v4_cache.h"
 
 enum { MAX_DIM = 256 };
 
@@ -18,11 +20,15 @@ static char *query_page(const lt_indexer *indexer, int32_t row, int32_t head) {
            head / LT_PAGE_TOKENS * lt_index_page_bytes(indexer->cache);
 }
 
-static const int32_t *page_table_of(const lt_batch *batch, int32_t row) {
+const lt_sequence *lt_cpu_sequence_of(const lt_batch *batch, int32_t row) {
     const lt_sequence *sequence = batch->sequence;
     while (row >= sequence->first_row + sequence->rows)
         sequence++;
-    return batch->pages + sequence->first_page;
+    return sequence;
+}
+
+static const int32_t *page_table_of(const lt_batch *batch, int32_t row) {
+    return batch->pages + lt_cpu_sequence_of(batch, row)->first_page;
 }
 
 /* ---- Storing ---- */
@@ -39,7 +45,7 @@ static void layer_norm(const lt_index_store_params *p, const float *x, float *ou
         out[i] += p->norm_bias[i];
 }
 
-static void hadamard(float *x, int32_t dim) {
+void lt_cpu_hadamard(float *x, int32_t dim) {
     for (int32_t step = 1; step < dim; step *= 2) {
         for (int32_t i = 0; i < dim; i++) {
             if (i & step) {
@@ -53,34 +59,41 @@ static void hadamard(float *x, int32_t dim) {
         x[i] /= sqrtf((float)dim);
 }
 
-static float raise_to_power_of_two(float value) {
-    return lt_bits_float((lt_float_bits(value) + 0x7FFFFF) & 0x7F800000);
-}
-
-static void store_vector(const lt_index_store_params *p, int32_t row, float *x, float weight, char *page,
-                         int32_t place) {
-    lt_index_cache cache = p->indexer.cache;
-    lt_cpu_rotate(x, p->rope_dim, p->interleaved, p->angles + (size_t)row * p->rope_dim);
-    hadamard(x, cache.dim);
-    float scale = cache.dtype == LT_FP8 ? raise_to_power_of_two(lt_fp8_scale(lt_largest_magnitude(x, cache.dim))) : 1;
+static void store_vector(lt_index_cache cache, const float *x, float weight, char *page, int32_t place) {
+    float largest = lt_largest_magnitude(x, cache.dim);
+    float scale = cache.dtype == LT_FP8 ? lt_raise_to_power_of_two(lt_fp8_scale(largest)) : 1;
     for (int32_t i = 0; i < cache.dim; i++)
         lt_store_value(page + lt_plane_offset(place, i * lt_dtype_bytes(cache.dtype)), cache.dtype, x[i] / scale);
     *scale_of(cache, page, place) = scale * weight;
 }
 
+void lt_cpu_put_index_key(lt_index_cache cache, int32_t cache_row, const float *x) {
+    store_vector(cache, x, 1, page_of(cache, cache_row / LT_PAGE_TOKENS), cache_row % LT_PAGE_TOKENS);
+}
+
+void lt_cpu_put_index_query(const lt_indexer *indexer, int32_t row, int32_t head, const float *x, float weight) {
+    store_vector(indexer->cache, x, weight / sqrtf((float)(indexer->heads * indexer->cache.dim)),
+                 query_page(indexer, row, head), head % LT_PAGE_TOKENS);
+}
+
+static void transform(const lt_index_store_params *p, int32_t row, float *x) {
+    lt_cpu_rotate(x, p->rope_dim, p->interleaved, p->angles + (size_t)row * p->rope_dim);
+    lt_cpu_hadamard(x, p->indexer.cache.dim);
+}
+
 static void store_row(const lt_index_store_params *p, int32_t row) {
     const lt_indexer *indexer = &p->indexer;
     int32_t dim = indexer->cache.dim;
-    int32_t cache_row = p->batch.cache_row[row];
     float x[MAX_DIM] = {0};
     layer_norm(p, (const float *)p->key + row * p->key_stride, x);
-    store_vector(p, row, x, 1, page_of(indexer->cache, cache_row / LT_PAGE_TOKENS), cache_row % LT_PAGE_TOKENS);
+    transform(p, row, x);
+    lt_cpu_put_index_key(indexer->cache, p->batch.cache_row[row], x);
     if (p->batch.position[row] < indexer->top_k)
         return;
     for (int32_t head = 0; head < indexer->heads; head++) {
         memcpy(x, (const float *)p->query + row * p->query_stride + head * dim, dim * sizeof(float));
-        float weight = p->head_weight[row * indexer->heads + head] / sqrtf((float)(indexer->heads * dim));
-        store_vector(p, row, x, weight, query_page(indexer, row, head), head % LT_PAGE_TOKENS);
+        transform(p, row, x);
+        lt_cpu_put_index_query(indexer, row, head, x, p->head_weight[row * indexer->heads + head]);
     }
 }
 
@@ -120,12 +133,15 @@ static void add_heads(const lt_index_scores_params *p, int32_t row, int32_t firs
         queries.row[head] = widened + head * cache.dim;
 
     const int32_t *pages = page_table_of(&p->batch, row);
-    for (int32_t first = 0; first <= p->batch.position[row]; first += LT_PAGE_TOKENS) {
-        int32_t tokens = LT_MIN(p->batch.position[row] + 1 - first, LT_PAGE_TOKENS);
-        char *page = page_of(cache, pages[first / LT_PAGE_TOKENS]);
-        const float *scales = scale_of(cache, page, 0);
+    int32_t seen = lt_keys_seen(p->batch.position[row], p->window.ratio);
+    int32_t page_keys = lt_page_keys(p->window.ratio);
+    for (int32_t first = 0; first < seen; first += page_keys) {
+        int32_t tokens = LT_MIN(seen - first, page_keys);
+        int32_t cache_row = pages[first / page_keys] * page_keys;
+        char *page = page_of(cache, cache_row / LT_PAGE_TOKENS);
+        const float *scales = scale_of(cache, page, cache_row % LT_PAGE_TOKENS);
         lt_tile products = {0};
-        widen_vectors(cache, page, 0, tokens, keys);
+        widen_vectors(cache, page, cache_row % LT_PAGE_TOKENS, tokens, keys);
         lt_cpu_add_dots(keys, tokens, cache.dim, &queries, 0, products);
         for (int32_t head = 0; head < queries.count; head++)
             for (int32_t t = 0; t < tokens; t++)
@@ -136,7 +152,7 @@ static void add_heads(const lt_index_scores_params *p, int32_t row, int32_t firs
 static bool window_is_worth_threads(const lt_batch *batch, const lt_index_window *window, int32_t work_each) {
     int64_t pairs = 0;
     for (int32_t i = 0; i < window->rows; i++)
-        pairs += batch->position[window->first_row + i];
+        pairs += lt_keys_seen(batch->position[window->first_row + i], window->ratio);
     return lt_cpu_worth_threads(pairs * work_each);
 }
 
@@ -146,10 +162,11 @@ void lt_cpu_index_scores(lt_backend *backend, const lt_index_scores_params *p) {
 #pragma omp parallel for schedule(dynamic) if (threads)
     for (int32_t i = 0; i < p->window.rows; i++) {
         int32_t row = p->window.first_row + i;
-        if (p->batch.position[row] < p->indexer.top_k)
+        int32_t seen = lt_keys_seen(p->batch.position[row], p->window.ratio);
+        if (seen <= p->indexer.top_k)
             continue;
         float *scores = p->window.scores + (size_t)i * p->window.stride;
-        memset(scores, 0, (p->batch.position[row] + 1) * sizeof *scores);
+        memset(scores, 0, seen * sizeof *scores);
         for (int32_t head = 0; head < p->indexer.heads; head += HEAD_GROUP)
             add_heads(p, row, head, scores);
     }
@@ -164,7 +181,8 @@ static uint32_t rank_of(float score) {
 }
 
 /* Finds the rank of the last one chosen a byte at a time, and then takes all above it and the first that equal it. */
-static void choose(const float *scores, int32_t count, const int32_t *pages, int32_t wanted, int32_t *out) {
+static void choose(const float *scores, int32_t count, const int32_t *pages, int32_t page_keys, int32_t wanted,
+                   int32_t *out) {
     uint32_t threshold = 0;
     for (int32_t shift = 24; shift >= 0; shift -= 8) {
         int32_t histogram[256] = {0};
@@ -180,7 +198,7 @@ static void choose(const float *scores, int32_t count, const int32_t *pages, int
     }
     for (int32_t t = 0; t < count; t++)
         if (rank_of(scores[t]) > threshold || (rank_of(scores[t]) == threshold && wanted-- > 0))
-            *out++ = pages[t / LT_PAGE_TOKENS] * LT_PAGE_TOKENS + t % LT_PAGE_TOKENS;
+            *out++ = pages[t / page_keys] * page_keys + t % page_keys;
 }
 
 void lt_cpu_index_choose(lt_backend *backend, const lt_index_choose_params *p) {
@@ -190,8 +208,9 @@ void lt_cpu_index_choose(lt_backend *backend, const lt_index_choose_params *p) {
 #pragma omp parallel for schedule(dynamic) if (threads)
     for (int32_t i = 0; i < p->window.rows; i++) {
         int32_t row = p->window.first_row + i;
-        if (p->batch.position[row] >= top_k)
-            choose(p->window.scores + (size_t)i * p->window.stride, p->batch.position[row] + 1,
-                   page_table_of(&p->batch, row), top_k, p->choice.cache_row + (size_t)row * top_k);
+        int32_t seen = lt_keys_seen(p->batch.position[row], p->window.ratio);
+        if (seen > top_k)
+            choose(p->window.scores + (size_t)i * p->window.stride, seen, page_table_of(&p->batch, row),
+                   lt_page_keys(p->window.ratio), top_k, p->choice.cache_row + (size_t)row * top_k);
     }
 }

@@ -55,6 +55,10 @@ static inline void lt_store_value(void *to, lt_dtype dtype, float value) {
         *(uint8_t *)to = lt_to_fp8(value);
 }
 
+static inline float lt_raise_to_power_of_two(float value) {
+    return lt_bits_float((lt_float_bits(value) + 0x7FFFFF) & 0x7F800000);
+}
+
 /* NaN is passed over. */
 static inline float lt_largest_magnitude(const float *values, int32_t count) {
     float largest = 0;
