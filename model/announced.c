@@ -63,6 +63,8 @@ int lt_source_assume(lt_source *source, const char *model_dir, lt_error *error) 
             tensor->format = tensor[-1].format;
         else if (config->nvfp4 && !is_listed(not_fp4, tensor))
             tensor->format = LT_FP4;
+        else if (config->fp4_experts && tensor->expert == 0)
+            tensor->format = LT_MXFP4;
         else if (config->block_fp8 && !is_listed(not_fp8, tensor))
             tensor->format = LT_FP8;
     }

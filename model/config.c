@@ -10,12 +10,13 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "kernels/ops.h"
+#include "kernels/hyper.h"
 #include "model/text/files.h"
 
 /* These keep every product of dimensions within its integer type. */
-enum { MAX_LAYERS = 1024, MAX_HEADS = 1024, MAX_HEAD_DIM = 4096, MAX_WIDTH = 1 << 18, MAX_VOCAB = 1 << 22 };
+enum { MAX_HEADS = 1024, MAX_HEAD_DIM = 4096, MAX_WIDTH = 1 << 18, MAX_VOCAB = 1 << 22 };
 enum { MAX_POSITIONS = 1 << 24, MAX_GROUPED_HEAD_DIM = 256, MAX_INDEX_HEAD_DIM = 256, DIM_MULTIPLE = 16 };
+enum { MAX_V4_HEAD_DIM = 512, V4_ROPE_DIM = 64 };
 enum { REQUIRED = -1 };
 
 /* The first fault is kept and later reads return harmless values, so that a run of keys needs one check. */
@@ -110,12 +111,21 @@ static void read_block_fp8(reader *r, const json_t *quantisation, lt_model_confi
         json_number_value(json_array_get(block, 1)) != LT_SCALE_BLOCK)
         refuse(r, -ENOTSUP, "FP8 is supported only with weight_block_size [%d, %d]", LT_SCALE_BLOCK, LT_SCALE_BLOCK);
     c->block_fp8 = true;
+    if (member(quantisation, "moe_quant_algo")) {
+        expect_text(r, quantisation, "moe_quant_algo", "NVFP4");
+        c->nvfp4 = true;
+    }
 }
 
 static void read_modelopt(reader *r, const json_t *quantisation, lt_model_config *c) {
     if (!member(quantisation, "quant_algo"))
         refuse(r, -EINVAL, "quant_algo is missing");
-    expect_text(r, quantisation, "quant_algo", "NVFP4");
+    /* NVIDIA's V4 releases keep DeepSeek's formats beside NVFP4, and list the modules that have it. */
+    json_t *listed = member(quantisation, "quantized_layers");
+    if (!lt_is_v4(c) || !listed || strcmp(text(r, quantisation, "quant_algo", ""), "MIXED_PRECISION") != 0)
+        expect_text(r, quantisation, "quant_algo", "NVFP4");
+    for (void *at = json_object_iter(listed); at; at = json_object_iter_next(listed, at))
+        expect_text(r, json_object_iter_value(at), "quant_algo", "NVFP4");
     if (real(r, quantisation, "group_size", LT_FP4_GROUP) != LT_FP4_GROUP)
         refuse(r, -ENOTSUP, "NVFP4 is supported only with group_size %d", LT_FP4_GROUP);
     c->nvfp4 = true;
@@ -156,7 +166,7 @@ static void read_rope(reader *r, const json_t *root, lt_model_config *c) {
     const json_t *keys = section(r, root, member(root, "rope_scaling") ? "rope_scaling" : "rope_parameters");
     double theta = real(r, member(root, "rope_parameters"), "rope_theta", real(r, root, "rope_theta", 10000));
     lt_rope *rope = &c->rope;
-    rope->dim = c->attention == LT_LATENT_ATTENTION ? c->qk_rope_head_dim : c->head_dim;
+    rope->dim = c->attention == LT_GROUPED_ATTENTION ? c->head_dim : c->qk_rope_head_dim;
     rope->theta = real(r, keys, "rope_theta", theta);
     if (rope->theta <= 1)
         refuse(r, -EINVAL, "rope_theta must be greater than 1");
@@ -206,12 +216,27 @@ static void read_router(reader *r, const json_t *root, const char *default_metho
         refuse(r, -EINVAL, "num_experts_per_tok is %d, but only %d experts compete", c->num_experts_per_tok,
                c->topk_group * group_size);
 
-    const char *scoring = text(r, root, "scoring_func", c->router_bias ? "sigmoid" : "softmax");
+    const char *scoring = text(r, root, "scoring_func",
+                               lt_is_v4(c)      ? "sqrtsoftplus"
+                               : c->router_bias ? "sigmoid"
+                                                : "softmax");
     c->sigmoid_scores = strcmp(scoring, "sigmoid") == 0;
-    if (!c->sigmoid_scores && strcmp(scoring, "softmax") != 0)
+    c->sqrt_softplus_scores = lt_is_v4(c) && strcmp(scoring, "sqrtsoftplus") == 0;
+    if (!c->sigmoid_scores && !c->sqrt_softplus_scores && strcmp(scoring, "softmax") != 0)
         refuse(r, -ENOTSUP, "scoring_func \"%s\" is not supported", scoring);
     c->norm_topk_prob = flag(r, root, "norm_topk_prob", c->router_bias);
     c->routed_scaling_factor = (float)real(r, root, "routed_scaling_factor", 1);
+}
+
+static void read_experts(reader *r, const json_t *root, const char *default_method, lt_model_config *c) {
+    int32_t room = LT_MIN(LT_MAX_EXPERTS - c->n_routed_experts, LT_MAX_PICKS - 1);
+    c->n_shared_experts = whole(r, root, "n_shared_experts", 0, 0, room);
+    c->num_experts_per_tok = whole(r, root, "num_experts_per_tok", REQUIRED, 1, LT_MAX_PICKS - c->n_shared_experts);
+    c->moe_intermediate_size = dimension(r, root, "moe_intermediate_size", REQUIRED, MAX_WIDTH);
+    c->first_k_dense_replace = whole(r, root, "first_k_dense_replace", 0, 0, LT_MAX_LAYERS);
+    if (real(r, root, "moe_layer_freq", 1) != 1)
+        refuse(r, -ENOTSUP, "a moe_layer_freq other than 1 is not supported");
+    read_router(r, root, default_method, c);
 }
 
 static void read_deepseek(reader *r, const json_t *root, const char *default_method, lt_model_config *c) {
@@ -226,16 +251,8 @@ static void read_deepseek(reader *r, const json_t *root, const char *default_met
     expect_off(r, root, "attention_bias");
 
     c->n_routed_experts = whole(r, root, "n_routed_experts", 0, 0, LT_MAX_EXPERTS);
-    if (!c->n_routed_experts)
-        return;
-    int32_t room = LT_MIN(LT_MAX_EXPERTS - c->n_routed_experts, LT_MAX_PICKS - 1);
-    c->n_shared_experts = whole(r, root, "n_shared_experts", 0, 0, room);
-    c->num_experts_per_tok = whole(r, root, "num_experts_per_tok", REQUIRED, 1, LT_MAX_PICKS - c->n_shared_experts);
-    c->moe_intermediate_size = dimension(r, root, "moe_intermediate_size", REQUIRED, MAX_WIDTH);
-    c->first_k_dense_replace = whole(r, root, "first_k_dense_replace", 0, 0, MAX_LAYERS);
-    if (real(r, root, "moe_layer_freq", 1) != 1)
-        refuse(r, -ENOTSUP, "a moe_layer_freq other than 1 is not supported");
-    read_router(r, root, default_method, c);
+    if (c->n_routed_experts)
+        read_experts(r, root, default_method, c);
 }
 
 static void read_deepseek_v2(reader *r, const json_t *root, lt_model_config *c) {
@@ -250,20 +267,92 @@ static void read_deepseek_v3(reader *r, const json_t *root, lt_model_config *c) 
     read_deepseek(r, root, "noaux_tc", c);
 }
 
-static void read_deepseek_v32(reader *r, const json_t *root, lt_model_config *c) {
-    read_deepseek_v3(r, root, c);
-    if (!c->q_lora_rank)
-        refuse(r, -EINVAL, "q_lora_rank is missing: the indexer reads the query latent");
+static void read_indexer(reader *r, const json_t *root, lt_model_config *c) {
     c->index_n_heads = whole(r, root, "index_n_heads", REQUIRED, 1, MAX_HEADS);
     c->index_head_dim = dimension(r, root, "index_head_dim", REQUIRED, MAX_INDEX_HEAD_DIM);
     if (c->index_head_dim & (c->index_head_dim - 1) || c->index_head_dim < c->qk_rope_head_dim)
         refuse(r, -ENOTSUP, "index_head_dim %d is not supported: it must be a power of two, at least qk_rope_head_dim",
                c->index_head_dim);
     c->index_topk = whole(r, root, "index_topk", REQUIRED, 1, MAX_POSITIONS);
+}
+
+static void read_deepseek_v32(reader *r, const json_t *root, lt_model_config *c) {
+    read_deepseek_v3(r, root, c);
+    if (!c->q_lora_rank)
+        refuse(r, -EINVAL, "q_lora_rank is missing: the indexer reads the query latent");
+    read_indexer(r, root, c);
     c->indexer_rope_interleave = flag(r, root, "indexer_rope_interleave", false);
     if (member(root, "indexer_types"))
         refuse(r, -ENOTSUP, "indexer_types is not supported: every layer must have an indexer of its own");
     c->f32_norms = true;
+}
+
+/* The list runs past the last layer, with a 0 for each of the drafter's. */
+static void read_ratios(reader *r, const json_t *root, lt_model_config *c) {
+    const json_t *ratios = member(root, "compress_ratios");
+    if (json_array_size(ratios) < (size_t)c->num_hidden_layers)
+        refuse(r, -EINVAL, "compress_ratios must list a ratio for each of the %d layers", c->num_hidden_layers);
+    for (size_t i = 0; i < json_array_size(ratios); i++) {
+        double ratio = json_number_value(json_array_get(ratios, i));
+        if (!json_is_number(json_array_get(ratios, i)) ||
+            (ratio != 0 && ratio != LT_INDEXED_RATIO && ratio != LT_HEAVY_RATIO))
+            refuse(r, -ENOTSUP, "entry %zu of compress_ratios is not supported (0, %d and %d are)", i, LT_INDEXED_RATIO,
+                   LT_HEAVY_RATIO);
+        else if (i < (size_t)c->num_hidden_layers)
+            c->compress_ratios[i] = (uint8_t)ratio;
+        else if (ratio != 0 && i - c->num_hidden_layers < (size_t)c->num_nextn_predict_layers)
+            refuse(r, -ENOTSUP, "an MTP layer that compresses is not supported (entry %zu of compress_ratios)", i);
+    }
+}
+
+static void read_compressed_attention(reader *r, const json_t *root, lt_model_config *c) {
+    c->q_lora_rank = dimension(r, root, "q_lora_rank", REQUIRED, MAX_WIDTH);
+    c->head_dim = dimension(r, root, "head_dim", REQUIRED, MAX_V4_HEAD_DIM);
+    c->qk_rope_head_dim = dimension(r, root, "qk_rope_head_dim", REQUIRED, MAX_V4_HEAD_DIM);
+    if (c->qk_rope_head_dim != V4_ROPE_DIM || c->head_dim <= V4_ROPE_DIM || c->head_dim % V4_ROPE_DIM)
+        refuse(r, -ENOTSUP, "qk_rope_head_dim must be %d, and head_dim a larger multiple of it", V4_ROPE_DIM);
+    if (whole(r, root, "num_key_value_heads", 1, 1, MAX_HEADS) != 1)
+        refuse(r, -ENOTSUP, "a num_key_value_heads other than 1 is not supported");
+    c->sliding_window = whole(r, root, "sliding_window", REQUIRED, 1, LT_HEAVY_RATIO);
+    c->o_lora_rank = dimension(r, root, "o_lora_rank", REQUIRED, MAX_HEAD_DIM);
+    c->o_groups = whole(r, root, "o_groups", REQUIRED, 1, MAX_HEADS);
+    if (c->num_attention_heads % c->o_groups)
+        refuse(r, -EINVAL, "o_groups %d does not divide num_attention_heads %d", c->o_groups, c->num_attention_heads);
+    expect_off(r, root, "attention_bias");
+    read_indexer(r, root, c);
+    read_ratios(r, root, c);
+}
+
+static void read_deepseek_v4(reader *r, const json_t *root, lt_model_config *c) {
+    c->attention = LT_COMPRESSED_ATTENTION;
+    c->dspark = whole(r, root, "dspark_block_size", 0, 0, MAX_POSITIONS) > 0;
+    c->num_nextn_predict_layers = c->dspark ? 0 : whole(r, root, "num_nextn_predict_layers", 0, 0, 8);
+    read_compressed_attention(r, root, c);
+
+    if (real(r, root, "hc_mult", LT_STREAMS) != LT_STREAMS)
+        refuse(r, -ENOTSUP, "an hc_mult other than %d is not supported", LT_STREAMS);
+    c->hc_sinkhorn_iters = whole(r, root, "hc_sinkhorn_iters", 20, 1, 1000);
+    c->hc_eps = (float)real(r, root, "hc_eps", 1e-6);
+
+    c->n_routed_experts = whole(r, root, "n_routed_experts", REQUIRED, 1, LT_MAX_EXPERTS);
+    read_experts(r, root, "noaux_tc", c);
+    if (c->first_k_dense_replace)
+        refuse(r, -ENOTSUP, "first_k_dense_replace is not supported: V4 has no dense layers");
+    c->num_hash_layers = LT_MIN(whole(r, root, "num_hash_layers", 0, 0, LT_MAX_LAYERS), c->num_hidden_layers);
+    c->swiglu_limit = (float)real(r, root, "swiglu_limit", 0);
+    /* The first configs of V4-Pro leave expert_dtype out. */
+    c->fp4_experts =
+        strcmp(text(r, root, "expert_dtype", member(root, "quantization_config") ? "fp4" : ""), "fp4") == 0;
+}
+
+/* The scaling that config.json gives belongs to the layers that compress, and changes only their frequencies. */
+static void split_rope(reader *r, const json_t *root, lt_model_config *c) {
+    c->compress_rope = c->rope;
+    c->compress_rope.theta = real(r, root, "compress_rope_theta", REQUIRED);
+    c->compress_rope.attention_factor = 1;
+    if (c->compress_rope.theta <= 1)
+        refuse(r, -EINVAL, "compress_rope_theta must be greater than 1");
+    c->rope = (lt_rope){.kind = LT_ROPE_PLAIN, .dim = c->rope.dim, .theta = c->rope.theta};
 }
 
 static void read_dense(reader *r, const json_t *root, int32_t default_head_dim, lt_model_config *c) {
@@ -306,6 +395,7 @@ static const struct family {
     {"deepseek_v2", read_deepseek_v2},
     {"deepseek_v3", read_deepseek_v3},
     {"deepseek_v32", read_deepseek_v32},
+    {"deepseek_v4", read_deepseek_v4},
     {"llama", read_llama},
     {"qwen2", read_qwen2},
     {"qwen3", read_qwen3},
@@ -317,6 +407,8 @@ static const struct family *find_family(reader *r, const json_t *root) {
         refuse(r, -EINVAL, "model_type is missing");
         return NULL;
     }
+    if (strcmp(model_type, "deepseek_v41") == 0)
+        refuse(r, -ENOTSUP, "model_type \"deepseek_v41\" is not supported: V4.1 is another architecture than V4");
     char known[128] = "";
     for (size_t i = 0; i < LT_COUNT(families); i++) {
         if (strcmp(model_type, families[i].model_type) == 0)
@@ -335,8 +427,9 @@ static void read_model(reader *r, const json_t *root, lt_model_config *c) {
     c->model_type = family->model_type;
     c->vocab_size = whole(r, root, "vocab_size", REQUIRED, 1, MAX_VOCAB);
     c->hidden_size = dimension(r, root, "hidden_size", REQUIRED, MAX_WIDTH);
-    c->intermediate_size = dimension(r, root, "intermediate_size", REQUIRED, MAX_WIDTH);
-    c->num_hidden_layers = whole(r, root, "num_hidden_layers", REQUIRED, 1, MAX_LAYERS);
+    if (family->read != read_deepseek_v4)
+        c->intermediate_size = dimension(r, root, "intermediate_size", REQUIRED, MAX_WIDTH);
+    c->num_hidden_layers = whole(r, root, "num_hidden_layers", REQUIRED, 1, LT_MAX_LAYERS);
     c->num_attention_heads = whole(r, root, "num_attention_heads", REQUIRED, 1, MAX_HEADS);
     c->max_position_embeddings = whole(r, root, "max_position_embeddings", REQUIRED, 2, MAX_POSITIONS);
     c->rms_norm_eps = (float)real(r, root, "rms_norm_eps", 1e-6);
@@ -345,6 +438,8 @@ static void read_model(reader *r, const json_t *root, lt_model_config *c) {
     expect_off(r, root, "mlp_bias");
     family->read(r, root, c);
     read_rope(r, root, c);
+    if (lt_is_v4(c))
+        split_rope(r, root, c);
     read_quantisation(r, root, c);
 }
 
@@ -379,7 +474,7 @@ int lt_model_config_read(const char *model_dir, lt_model_config *config, lt_erro
 }
 
 float lt_model_softmax_scale(const lt_model_config *config) {
-    if (config->attention == LT_GROUPED_ATTENTION)
+    if (config->attention != LT_LATENT_ATTENTION)
         return (float)(1 / sqrt(config->head_dim));
     return (float)(lt_rope_score_gain(&config->rope) / sqrt(config->qk_nope_head_dim + config->qk_rope_head_dim));
 }

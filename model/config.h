@@ -63,6 +63,11 @@ static inline bool lt_is_v4(const lt_model_config *config) {
     return config->attention == LT_COMPRESSED_ATTENTION;
 }
 
+/* What a compressor makes of a token, for its values and again for its gates. Overlapping blocks take two sets. */
+static inline int32_t lt_compressor_channels(int32_t ratio, int32_t width) {
+    return ratio == LT_INDEXED_RATIO ? 2 * width : ratio ? width : 0;
+}
+
 static inline bool lt_layer_has_experts(const lt_model_config *config, int32_t layer) {
     return config->n_routed_experts > 0 && layer >= config->first_k_dense_replace;
 }

@@ -42,6 +42,30 @@ typedef enum lt_role {
     LT_ROUTER,
     LT_ROUTER_BIAS,
 
+    /* V4 only. A hyper-connection's three tensors keep this order, and so do a compressor's four. */
+    LT_ATTENTION_HYPER_FN,
+    LT_ATTENTION_HYPER_BASE,
+    LT_ATTENTION_HYPER_SCALE,
+    LT_FFN_HYPER_FN,
+    LT_FFN_HYPER_BASE,
+    LT_FFN_HYPER_SCALE,
+    LT_HEAD_HYPER_FN,
+    LT_HEAD_HYPER_BASE,
+    LT_HEAD_HYPER_SCALE,
+    LT_COMPRESS_VALUE,
+    LT_COMPRESS_GATE,
+    LT_COMPRESS_POSITION,
+    LT_COMPRESS_NORM,
+    LT_INDEX_COMPRESS_VALUE,
+    LT_INDEX_COMPRESS_GATE,
+    LT_INDEX_COMPRESS_POSITION,
+    LT_INDEX_COMPRESS_NORM,
+    LT_SINKS,
+    LT_O_A_PROJ,
+    LT_EXPERT_TABLE,
+    LT_DRAFT_EMBEDDING_PROJ,
+    LT_DRAFT_HIDDEN_PROJ,
+
     LT_DRAFT_EMBEDDING,
     LT_DRAFT_EMBEDDING_NORM,
     LT_DRAFT_HIDDEN_NORM,
@@ -55,9 +79,11 @@ enum { LT_ROLES = LT_DRAFT_HEAD + 1 };
 /* What a tensor is, which settles its published type. */
 typedef enum lt_tensor_kind {
     LT_NORM_VECTOR,  /* BF16, but F32 in V3.2 */
-    LT_BIAS_VECTOR,  /* BF16, but F32 in a router or an indexer */
+    LT_BIAS_VECTOR,  /* BF16, but F32 in a router, an indexer or V4 */
     LT_PLAIN_MATRIX, /* BF16 */
-    LT_LINEAR,       /* BF16, or block FP8 or NVFP4, with further tensors of scales */
+    LT_LINEAR,       /* BF16, or block FP8, NVFP4 or MXFP4, with further tensors of scales */
+    LT_EXACT_MATRIX, /* F32 */
+    LT_ID_TABLE,     /* I64; 32-bit integers on the device, which take the place of F32 values */
 } lt_tensor_kind;
 
 /* How tensor parallelism divides a tensor among ranks. A vector's entries count as columns. */
@@ -71,6 +97,8 @@ typedef struct lt_tensor {
     lt_tensor_kind kind;
     lt_split split;
     int32_t layer, expert;
+    bool v4_name;       /* whether it is named as V4 names its tensors */
+    int32_t draft;      /* 1 in the first MTP layer, and so on; 0 in the main model */
     int32_t rows, cols; /* a vector has one row */
     int32_t lead;       /* how far back in the inventory the first part of its stacked matrix is; 0 if this is it */
     lt_dtype format;    /* of a matrix as published; LT_BF16 stands for F16 and F32 too */
@@ -79,6 +107,7 @@ typedef struct lt_tensor {
     /* Set by lt_source_match. The two scalars are NVFP4's, and the second may be absent. */
     const lt_stored *stored, *scales, *global_scale, *input_scale;
     bool reciprocal_scales; /* whether the scalars divide instead of multiplying */
+    int32_t id_limit;       /* a table's entries are below this */
 } lt_tensor;
 
 typedef struct lt_inventory {
@@ -105,6 +134,11 @@ lt_tensor_name lt_name_of(const lt_tensor *tensor);
 /* For a matrix: its name without ".weight", and with ".`part`" in its place. */
 lt_tensor_name lt_name_of_module(const lt_tensor *tensor);
 lt_tensor_name lt_name_of_part(const lt_tensor *tensor, const char *part);
+
+/* The part that holds block FP8's or MXFP4's scales. */
+static inline const char *lt_block_scale_part(const lt_tensor *tensor) {
+    return tensor->v4_name ? "scale" : "weight_scale_inv";
+}
 
 static inline bool lt_is_vector(const lt_tensor *tensor) {
     return tensor->kind == LT_NORM_VECTOR || tensor->kind == LT_BIAS_VECTOR;

@@ -79,8 +79,8 @@ static lt_dtype staged_dtype(const lt_tensor *tensor) {
 }
 
 static size_t staged_bytes(const lt_tensor *tensor, const lt_piece *piece) {
-    if (tensor->dtype == LT_FP4)
-        return (size_t)piece->rows * (piece->cols / 2 + piece->cols / LT_FP4_GROUP);
+    if (lt_is_4bit(tensor->dtype))
+        return (size_t)piece->rows * (piece->cols / 2 + piece->cols / lt_fp4_group(tensor->dtype));
     return (size_t)lt_target_rows(piece) * piece->to.cols * lt_dtype_bytes(staged_dtype(tensor));
 }
 
@@ -97,7 +97,7 @@ static void measure(loader *l) {
         l->total_bytes += stored_bytes(&j);
         l->staging_bytes = LT_MAX(l->staging_bytes, LT_ROUND_UP(staged_bytes(tensor, &largest), 256));
         l->scratch_bytes = LT_MAX(l->scratch_bytes, LT_ROUND_UP(lt_scratch_bytes(tensor, rows), 256));
-        l->converts |= tensor->dtype == LT_FP4 || lt_is_rounded(tensor);
+        l->converts |= lt_is_4bit(tensor->dtype) || lt_is_rounded(tensor);
     }
 }
 
@@ -136,7 +136,7 @@ static int pack(worker *w, const lt_piece *chunk, lt_error *error) {
                                                           .values = values,
                                                           .scales = values + (size_t)chunk->rows * chunk->cols / 2,
                                                           .value_stride = chunk->cols / 2,
-                                                          .scale_stride = chunk->cols / LT_FP4_GROUP,
+                                                          .scale_stride = chunk->cols / lt_fp4_group(chunk->to.dtype),
                                                           .to = chunk->to,
                                                           .index = chunk->index,
                                                           .first_band = chunk->first_row / LT_SCALE_BLOCK});
@@ -153,7 +153,7 @@ static int upload_fp4_chunk(worker *w, const lt_tensor *tensor, const lt_piece *
         status = backend->device->upload(backend, w->device_staging, w->staging, staged_bytes(tensor, chunk), error);
     if (!status)
         status = pack(w, chunk, error);
-    if (status)
+    if (status || tensor->dtype == LT_MXFP4)
         return status;
     float *scales = w->staging;
     int32_t bands = lt_scale_rows(chunk->rows);
@@ -164,6 +164,8 @@ static int upload_fp4_chunk(worker *w, const lt_tensor *tensor, const lt_piece *
 }
 
 static int upload_fp4(worker *w, const lt_tensor *tensor, const lt_piece *piece, lt_error *error) {
+    if (tensor->dtype == LT_MXFP4)
+        return upload_fp4_chunk(w, tensor, piece, 1, error);
     loader *l = w->loader;
     float global_scale = 0;
     float input_scale = 0;
@@ -190,7 +192,7 @@ static void *work(void *argument) {
     while (!l->status && next_job(l, &l->next, &j)) {
         pthread_mutex_unlock(&l->lock);
         lt_error cause;
-        int status = (j.tensor->dtype == LT_FP4 ? upload_fp4 : upload_values)(w, j.tensor, &j.piece, &cause);
+        int status = (lt_is_4bit(j.tensor->dtype) ? upload_fp4 : upload_values)(w, j.tensor, &j.piece, &cause);
         pthread_mutex_lock(&l->lock);
         l->done_bytes += stored_bytes(&j);
         if (l->status)

@@ -3,11 +3,14 @@
 
 #include <errno.h>
 
-/* Heads and shared experts are cut out of one stored matrix. Where a cut would cross a scale block, or, for the heads
- * that are transposed, run along NVFP4's groups, the parts could keep the format only by being rounded again. */
+/* Heads, their groups and shared experts are cut out of one stored matrix. Where a cut would cross a scale block, or,
+ * for the heads that are transposed, run along NVFP4's groups, the parts could keep the format only by being rounded
+ * again. */
 static bool can_be_cut(const lt_model_config *c, const lt_tensor *tensor, lt_dtype dtype) {
     if (tensor->role == LT_KV_B_PROJ)
         return dtype == LT_FP8 && c->qk_nope_head_dim % LT_SCALE_BLOCK == 0 && c->v_head_dim % LT_SCALE_BLOCK == 0;
+    if (tensor->role == LT_O_A_PROJ)
+        return dtype == LT_FP8 && c->o_lora_rank % LT_SCALE_BLOCK == 0;
     if (tensor->expert == LT_SHARED_EXPERTS && c->n_shared_experts > 1)
         return dtype == LT_FP4 || c->moe_intermediate_size % LT_SCALE_BLOCK == 0;
     return true;
@@ -15,10 +18,12 @@ static bool can_be_cut(const lt_model_config *c, const lt_tensor *tensor, lt_dty
 
 static lt_dtype device_dtype(const lt_model_config *config, const lt_tensor *tensor, lt_quantize quantize) {
     if (tensor->kind != LT_LINEAR)
-        return lt_is_vector(tensor) ? LT_F32 : LT_BF16;
+        return tensor->kind == LT_PLAIN_MATRIX ? LT_BF16 : LT_F32;
     lt_dtype dtype = tensor->format;
-    if (quantize != LT_QUANTIZE_OFF && dtype != LT_FP4)
-        dtype = quantize == LT_QUANTIZE_NVFP4 && tensor->expert != LT_NO_EXPERT ? LT_FP4 : LT_FP8;
+    /* V4 was trained with FP4 in its routed experts alone. */
+    bool takes_fp4 = tensor->expert >= 0 || (tensor->expert == LT_SHARED_EXPERTS && !lt_is_v4(config));
+    if (quantize != LT_QUANTIZE_OFF && !lt_is_4bit(dtype))
+        dtype = quantize == LT_QUANTIZE_NVFP4 && takes_fp4 ? LT_FP4 : LT_FP8;
     return can_be_cut(config, tensor, dtype) ? dtype : LT_BF16;
 }
 
@@ -31,7 +36,7 @@ static const lt_tensor *partner_of(const lt_tensor *tensor) {
 }
 
 static int check_partners(const lt_source *source, lt_error *error) {
-    static const char *const names[] = {[LT_BF16] = "BF16", [LT_FP8] = "FP8", [LT_FP4] = "NVFP4"};
+    static const char *const names[] = {[LT_BF16] = "BF16", [LT_FP8] = "FP8", [LT_FP4] = "NVFP4", [LT_MXFP4] = "FP4"};
     for (size_t i = 0; i < source->loaded_count; i++) {
         const lt_tensor *tensor = &source->inventory.tensors[i];
         const lt_tensor *partner = partner_of(tensor);
@@ -63,8 +68,22 @@ bool lt_source_is_rounded(const lt_source *source) {
 }
 
 const char *lt_source_formats(const lt_source *source) {
-    static const char *const names[] = {"",      "BF16",           "FP8",           "FP8 and BF16",
-                                        "NVFP4", "NVFP4 and BF16", "NVFP4 and FP8", "NVFP4, FP8 and BF16"};
+    static const char *const names[] = {"",
+                                        "BF16",
+                                        "FP8",
+                                        "FP8 and BF16",
+                                        "NVFP4",
+                                        "NVFP4 and BF16",
+                                        "NVFP4 and FP8",
+                                        "NVFP4, FP8 and BF16",
+                                        "FP4",
+                                        "FP4 and BF16",
+                                        "FP4 and FP8",
+                                        "FP4, FP8 and BF16",
+                                        "NVFP4 and FP4",
+                                        "NVFP4, FP4 and BF16",
+                                        "NVFP4, FP4 and FP8",
+                                        "NVFP4, FP4, FP8 and BF16"};
     unsigned found = 0;
     for (size_t i = 0; i < source->loaded_count; i++)
         if (source->inventory.tensors[i].kind == LT_LINEAR)
@@ -90,6 +109,8 @@ static void keep_layers(lt_source *source, int32_t layers) {
     inventory->count = kept;
     if (lt_layer_has_experts(config, config->num_hidden_layers))
         config->first_k_dense_replace = LT_MIN(config->first_k_dense_replace, layers);
+    config->num_hash_layers = LT_MIN(config->num_hash_layers, layers);
+    config->compress_ratios[layers] = 0;
     config->num_hidden_layers = layers;
 }
 
@@ -116,6 +137,9 @@ int lt_source_open(lt_source *source, const lt_runner_options *options, const lt
                                             : lt_source_match(source, options->model_dir, reporter, error);
     if (status)
         return status;
+    if (source->config.dspark)
+        lt_report(reporter,
+                  "the checkpoint's DSpark drafter stays unloaded: it is not supported, so nothing is drafted");
     if (source->has_drafter && !options->drafter)
         lt_report(reporter, "the MTP layer stays unloaded: drafting is off");
     status = lt_source_plan(source, options->quantize, source->has_drafter && options->drafter, error);

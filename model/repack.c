@@ -2,6 +2,7 @@
 #include "model/repack.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <stdlib.h>
 
 #include "kernels/cpu/numbers.h"
@@ -18,6 +19,8 @@ static float from_f16(uint16_t half) {
 static float float_at(const void *values, lt_stored_type type, size_t index) {
     if (type == LT_STORED_F32)
         return ((const float *)values)[index];
+    if (type == LT_STORED_E8M0)
+        return lt_from_e8m0(((const uint8_t *)values)[index]);
     uint16_t half = ((const uint16_t *)values)[index];
     return type == LT_STORED_BF16 ? lt_from_bf16(half) : from_f16(half);
 }
@@ -34,14 +37,14 @@ static size_t row_bytes(const lt_tensor *tensor) {
     return tensor->stored->bytes / (size_t)tensor->rows;
 }
 
-/* Of a row in NVFP4, or of a band in FP8. */
+/* Of a row in a 4-bit type, or of a band in FP8. */
 static size_t scale_row_bytes(const lt_tensor *tensor) {
     return tensor->scales ? tensor->scales->bytes / (size_t)tensor->scales->shape[0] : 0;
 }
 
 size_t lt_scratch_bytes(const lt_tensor *tensor, int32_t rows) {
     /* A run of rows may begin inside a band, and so reach one more. */
-    size_t scale_rows = (size_t)(tensor->format == LT_FP4 ? rows : lt_scale_rows(rows) + 1);
+    size_t scale_rows = (size_t)(lt_is_4bit(tensor->format) ? rows : lt_scale_rows(rows) + 1);
     return row_bytes(tensor) * (size_t)rows + scale_row_bytes(tensor) * scale_rows;
 }
 
@@ -90,7 +93,7 @@ static int read_slab(const lt_tensor *tensor, int32_t first, int32_t rows, void 
     int status = lt_stored_read(tensor->stored, first * s->row_bytes, rows * s->row_bytes, s->values, error);
     if (status || !tensor->scales)
         return status;
-    int32_t span = tensor->format == LT_FP4 ? 1 : LT_SCALE_BLOCK;
+    int32_t span = lt_is_4bit(tensor->format) ? 1 : LT_SCALE_BLOCK;
     size_t begin = s->scale_row_bytes * (size_t)(first / span);
     size_t end = s->scale_row_bytes * (size_t)LT_CEIL_DIV(first + rows, span);
     status = lt_stored_read(tensor->scales, begin, end - begin, s->scales, error);
@@ -145,6 +148,19 @@ static void convert_values(const slab *s, const lt_piece *piece, lt_dtype dtype,
     }
 }
 
+/* Kernels index with these unchecked. */
+static int narrow_ids(const slab *s, const lt_piece *piece, int32_t *out, lt_error *error) {
+    const lt_tensor *tensor = s->tensor;
+    for (size_t i = 0; i < (size_t)piece->rows * piece->cols; i++) {
+        int64_t id = ((const int64_t *)s->values)[i];
+        if (id < 0 || id >= tensor->id_limit)
+            return lt_fail(error, -EINVAL, "tensor %s in %s names expert %" PRId64 ", but there are %d",
+                           tensor->stored->name, tensor->stored->shard->name, id, tensor->id_limit);
+        out[i] = (int32_t)id;
+    }
+    return 0;
+}
+
 int lt_repack_values(const lt_tensor *tensor, const lt_piece *piece, lt_dtype dtype, void *scratch, void *out,
                      lt_error *error) {
     bool same = same_type(tensor->stored->type, dtype);
@@ -155,6 +171,8 @@ int lt_repack_values(const lt_tensor *tensor, const lt_piece *piece, lt_dtype dt
     int status = read_slab(tensor, piece->row, piece->rows, scratch, &s, error);
     if (status)
         return status;
+    if (tensor->kind == LT_ID_TABLE)
+        return narrow_ids(&s, piece, out, error);
     size_t size = (size_t)lt_dtype_bytes(dtype);
     memset(out, 0, size * lt_target_rows(piece) * piece->to.cols);
     if (same)
@@ -181,7 +199,7 @@ int lt_repack_scales(const lt_tensor *tensor, const lt_piece *piece, float *out,
     return status;
 }
 
-/* ---- NVFP4 ---- */
+/* ---- The 4-bit types ---- */
 
 /* Magnitudes order as their bits do, with NaN above infinity, and integers compare in vectors. */
 static uint32_t largest_bits(const slab *s, int32_t rows, uint32_t largest) {
@@ -215,15 +233,36 @@ int lt_global_scale(const lt_tensor *tensor, void *scratch, float *scale, lt_err
     return 0;
 }
 
+/* Gives false for a scale that is NaN, or a float that no byte stands for. */
+static bool copy_e8m0(const uint8_t *from, lt_stored_type type, size_t first, size_t count, uint8_t *out) {
+    if (type == LT_STORED_E8M0)
+        return !memchr(memcpy(out, from + first, count), 0xFF, count);
+    bool exact = true;
+    for (size_t i = 0; i < count; i++) {
+        float scale = float_at(from, type, first + i);
+        out[i] = (uint8_t)(lt_float_bits(scale) >> 23);
+        exact &= out[i] != 0xFF && lt_from_e8m0(out[i]) == scale;
+    }
+    return exact;
+}
+
 int lt_repack_fp4(const lt_tensor *tensor, const lt_piece *piece, float global_scale, void *scratch, uint8_t *out,
                   lt_error *error) {
     slab s;
     int status = read_slab(tensor, piece->row, piece->rows, scratch, &s, error);
     size_t value_bytes = (size_t)piece->cols / 2;
-    size_t scale_bytes = (size_t)piece->cols / GROUP;
+    size_t scale_bytes = (size_t)piece->cols / lt_fp4_group(tensor->dtype);
     for (int32_t r = 0; r < piece->rows && !status; r++) {
         uint8_t *codes = out + r * value_bytes;
         uint8_t *scales = out + piece->rows * value_bytes + r * scale_bytes;
+        if (tensor->format == LT_MXFP4) {
+            memcpy(codes, s.values + r * s.row_bytes + piece->col / 2, value_bytes);
+            if (!copy_e8m0(s.scales + r * s.scale_row_bytes, tensor->scales->type, piece->col / LT_MXFP4_GROUP,
+                           scale_bytes, scales))
+                status = lt_fail(error, -EINVAL, "tensor %s in %s holds a scale that is not a power of two",
+                                 tensor->scales->name, tensor->scales->shard->name);
+            continue;
+        }
         if (tensor->format == LT_FP4) {
             memcpy(codes, s.values + r * s.row_bytes + piece->col / 2, value_bytes);
             memcpy(scales, s.scales + r * s.scale_row_bytes + piece->col / GROUP, scale_bytes);

@@ -28,7 +28,7 @@ int lt_global_scale(const lt_tensor *tensor, void *scratch, float *scale, lt_err
 /* Gives 0 for a tensor that has not been calibrated. */
 int lt_input_scale(const lt_tensor *tensor, float *scale, lt_error *error);
 
-/* Fills `out` with the piece in NVFP4 as checkpoints have it: values [rows][cols / 2], then scales [rows][cols / 16].
- * A tensor in another format is rounded under `global_scale`. */
+/* Fills `out` with the piece in its 4-bit type as checkpoints have it: values [rows][cols / 2], then scale bytes
+ * [rows][cols / lt_fp4_group]. A tensor in a wider format is rounded to NVFP4 under `global_scale`. */
 int lt_repack_fp4(const lt_tensor *tensor, const lt_piece *piece, float global_scale, void *scratch, uint8_t *out,
                   lt_error *error);

@@ -22,8 +22,9 @@ static const struct {
     const char *name;
     size_t bytes;
 } types[] = {
-    [LT_STORED_F32] = {"F32", 4},     [LT_STORED_BF16] = {"BF16", 2}, [LT_STORED_F16] = {"F16", 2},
-    [LT_STORED_FP8] = {"F8_E4M3", 1}, [LT_STORED_U8] = {"U8", 1},     [LT_STORED_OTHER] = {"", 0},
+    [LT_STORED_F32] = {"F32", 4},     [LT_STORED_BF16] = {"BF16", 2},    [LT_STORED_F16] = {"F16", 2},
+    [LT_STORED_FP8] = {"F8_E4M3", 1}, [LT_STORED_U8] = {"U8", 1},        [LT_STORED_I8] = {"I8", 1},
+    [LT_STORED_I64] = {"I64", 8},     [LT_STORED_E8M0] = {"F8_E8M0", 1}, [LT_STORED_OTHER] = {"", 0},
 };
 
 const char *lt_stored_type_name(lt_stored_type type) {

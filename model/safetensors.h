@@ -12,6 +12,9 @@ typedef enum lt_stored_type {
     LT_STORED_F16,
     LT_STORED_FP8,
     LT_STORED_U8,
+    LT_STORED_I8,
+    LT_STORED_I64,
+    LT_STORED_E8M0,
     LT_STORED_OTHER,
 } lt_stored_type;
 

@@ -74,11 +74,27 @@ static int claim(matcher *m, lt_tensor_name name, expectation want, const lt_sto
     return 0;
 }
 
+/* Repacks of V4 may have floats for its scale bytes, and V3's name for them. */
+static int claim_block_scales(matcher *m, lt_tensor *t, int32_t rows, int32_t cols) {
+    const char *part = find_part(m->source, t, "weight_scale_inv") ? "weight_scale_inv" : lt_block_scale_part(t);
+    const lt_stored *scales = find_part(m->source, t, part);
+    lt_stored_type type = scales && scales->type == LT_STORED_E8M0 ? LT_STORED_E8M0 : ANY_FLOAT;
+    return claim(m, lt_name_of_part(t, part), (expectation){type, 2, {rows, cols}}, &t->scales);
+}
+
+static int match_mxfp4(matcher *m, lt_tensor *t) {
+    t->format = LT_MXFP4;
+    if (t->cols % LT_MXFP4_GROUP)
+        return lt_fail(m->error, -EINVAL, "tensor %s is in FP4, but its %d columns are not a multiple of %d",
+                       lt_name_of(t).text, t->cols, LT_MXFP4_GROUP);
+    int status = claim(m, lt_name_of(t), (expectation){LT_STORED_I8, 2, {t->rows, t->cols / 2}}, &t->stored);
+    return status ? status : claim_block_scales(m, t, t->rows, t->cols / LT_MXFP4_GROUP);
+}
+
 static int match_fp8(matcher *m, lt_tensor *t) {
     t->format = LT_FP8;
-    expectation blocks = {ANY_FLOAT, 2, {lt_scale_rows(t->rows), lt_scale_rows(t->cols)}};
     int status = claim(m, lt_name_of(t), (expectation){LT_STORED_FP8, 2, {t->rows, t->cols}}, &t->stored);
-    return status ? status : claim(m, lt_name_of_part(t, "weight_scale_inv"), blocks, &t->scales);
+    return status ? status : claim_block_scales(m, t, lt_scale_rows(t->rows), lt_scale_rows(t->cols));
 }
 
 static int match_fp4(matcher *m, lt_tensor *t, const fp4_names *names) {
@@ -103,11 +119,17 @@ static int match_tensor(matcher *m, lt_tensor *t) {
     const lt_source *source = m->source;
     if (lt_is_vector(t))
         return claim(m, lt_name_of(t), (expectation){ANY_FLOAT, 1, {t->cols}}, &t->stored);
+    if (t->kind == LT_EXACT_MATRIX || t->kind == LT_ID_TABLE)
+        return claim(m, lt_name_of(t),
+                     (expectation){t->kind == LT_ID_TABLE ? LT_STORED_I64 : ANY_FLOAT, 2, {t->rows, t->cols}},
+                     &t->stored);
     const lt_stored *weight = find_part(source, t, "weight");
     lt_stored_type type = weight && t->kind == LT_LINEAR ? weight->type : LT_STORED_OTHER;
     if (find_part(source, t, compressed_tensors.values) || find_part(source, t, compressed_tensors.global_scale))
         return match_fp4(m, t, &compressed_tensors);
-    if (find_part(source, t, "weight_scale_inv"))
+    if (type == LT_STORED_I8 && t->v4_name && t->expert >= 0)
+        return match_mxfp4(m, t);
+    if (find_part(source, t, lt_block_scale_part(t)))
         return match_fp8(m, t);
     if (type == LT_STORED_U8 || find_part(source, t, modelopt.global_scale))
         return match_fp4(m, t, &modelopt);
@@ -151,7 +173,7 @@ static int refuse_leftovers(matcher *m, const lt_reporter *reporter) {
             tables++;
         else if (fnmatch("*.self_attn*.[kv]_scale", stored->name, 0) == 0)
             cache_scales++;
-        else
+        else if (!m->source->config.dspark || fnmatch("mtp.*", stored->name, 0) != 0)
             return lt_fail(m->error, -EINVAL, "tensor %s in %s is unexpected: config.json implies no such tensor",
                            stored->name, stored->shard->name);
     }
@@ -169,7 +191,8 @@ static void report_rounding(const lt_inventory *inventory, const lt_reporter *re
     for (size_t i = 0; i < inventory->main_count; i++) {
         const lt_tensor *tensor = &inventory->tensors[i];
         lt_stored_type type = tensor->stored->type;
-        if (!lt_is_vector(tensor) && (type == LT_STORED_F16 || type == LT_STORED_F32) && count++ == 0)
+        if (!lt_is_vector(tensor) && tensor->kind != LT_EXACT_MATRIX &&
+            (type == LT_STORED_F16 || type == LT_STORED_F32) && count++ == 0)
             first = tensor->stored;
     }
     if (first)
@@ -181,7 +204,9 @@ int lt_source_match(lt_source *source, const char *model_dir, const lt_reporter 
     int status = lt_checkpoint_open(model_dir, &source->checkpoint, error);
     if (status)
         return status;
-    if (is_stored(source, &(lt_tensor){.role = LT_LM_HEAD, .layer = LT_NO_LAYER, .expert = LT_NO_EXPERT}))
+    const lt_tensor head = {
+        .role = LT_LM_HEAD, .layer = LT_NO_LAYER, .expert = LT_NO_EXPERT, .v4_name = lt_is_v4(&source->config)};
+    if (is_stored(source, &head))
         source->config.tie_word_embeddings = false;
     status = lt_inventory_make(&source->config, &source->inventory, error);
     if (status)

@@ -27,14 +27,13 @@ static float *take_vector(layout *l, int64_t length) {
 
 static lt_matrix take_matrix(layout *l, lt_dtype dtype, int32_t count, int32_t rows, int32_t cols) {
     lt_matrix matrix = {.dtype = dtype, .count = count, .rows = rows, .cols = cols};
-    size_t bytes = dtype == LT_FP4 ? lt_fp4_bytes(rows, cols) : (size_t)rows * cols * lt_dtype_bytes(dtype);
-    matrix.data = lt_arena_take(&l->arena, bytes * count);
+    matrix.data = lt_arena_take(&l->arena, lt_matrix_bytes(dtype, rows, cols) * count);
     if (dtype == LT_FP8)
         matrix.scales = take_vector(l, (int64_t)count * lt_scale_rows(rows) * lt_scale_stride(cols));
-    if (dtype == LT_FP4) {
+    if (lt_is_4bit(dtype))
         matrix.scales = take_vector(l, (int64_t)count * lt_scale_rows(rows));
+    if (dtype == LT_FP4)
         matrix.input_scales = take_vector(l, count);
-    }
     return matrix;
 }
 
@@ -86,11 +85,60 @@ static void take_grouped_attention(layout *l, lt_layer_weights *layer) {
         layer->o_bias = take_vector(l, c->hidden_size);
 }
 
-static void take_ffn(layout *l, bool experts, lt_layer_weights *layer) {
+static lt_hyper_weights take_hyper(layout *l, int32_t numbers) {
+    lt_hyper_weights hyper;
+    hyper.fn = take_vector(l, (int64_t)numbers * LT_STREAMS * l->config->hidden_size);
+    hyper.base = take_vector(l, numbers);
+    hyper.scale = take_vector(l, 3);
+    return hyper;
+}
+
+/* Its projections take the next `*rows` of their matrix. */
+static lt_compressor_weights take_compressor(layout *l, int32_t ratio, int32_t width, int32_t *rows) {
+    int32_t channels = lt_compressor_channels(ratio, width);
+    lt_compressor_weights compressor = {.value_row = *rows, .gate_row = *rows + channels};
+    compressor.position_bias = take_vector(l, (int64_t)ratio * channels);
+    compressor.norm = take_vector(l, width);
+    *rows += 2 * channels;
+    return compressor;
+}
+
+static void take_compressed_attention(layout *l, int32_t ratio, lt_layer_weights *layer) {
     const lt_model_config *c = l->config;
+    lt_weights *weights = l->weights;
+    int32_t query_width = c->num_attention_heads * c->head_dim;
+    layer->attention_hyper = take_hyper(l, LT_HYPER_NUMBERS);
+    weights->key_row = padded(l, c->q_lora_rank);
+    weights->index_query_row = padded(l, query_width);
+    layer->qkv = take_matrix(l, l->dtype[LT_KV_A_PROJ], 1, weights->key_row + c->head_dim, c->hidden_size);
+    layer->q_norm = take_vector(l, c->q_lora_rank);
+    layer->k_norm = take_vector(l, c->head_dim);
+
+    int32_t query_rows = query_width, compress_rows = 0;
+    if (ratio)
+        layer->compressor = take_compressor(l, ratio, c->head_dim, &compress_rows);
+    if (ratio == LT_INDEXED_RATIO) {
+        layer->index_compressor = take_compressor(l, ratio, c->index_head_dim, &compress_rows);
+        layer->index_weight_row = compress_rows;
+        compress_rows += LT_ROUND_UP(c->index_n_heads, 16);
+        query_rows = weights->index_query_row + c->index_n_heads * c->index_head_dim;
+    }
+    layer->compress = take_matrix(l, LT_BF16, 1, compress_rows, c->hidden_size);
+    layer->q_b = take_matrix(l, l->dtype[LT_Q_B_PROJ], 1, query_rows, c->q_lora_rank);
+    layer->sinks = take_vector(l, c->num_attention_heads);
+    layer->o_a = take_matrix(l, l->dtype[LT_O_A_PROJ], c->o_groups, c->o_lora_rank, query_width / c->o_groups);
+    layer->o = take_matrix(l, l->dtype[LT_O_PROJ], 1, c->hidden_size, c->o_groups * c->o_lora_rank);
+    layer->ffn_hyper = take_hyper(l, LT_HYPER_NUMBERS);
+}
+
+static void take_ffn(layout *l, int32_t index, lt_layer_weights *layer) {
+    const lt_model_config *c = l->config;
+    bool experts = lt_layer_has_experts(c, index);
     if (experts)
         layer->router = take_matrix(l, LT_BF16, 1, c->n_routed_experts, c->hidden_size);
-    if (experts && c->router_bias)
+    if (index < c->num_hash_layers)
+        layer->expert_table = lt_arena_take(&l->arena, sizeof(int32_t) * c->vocab_size * c->num_experts_per_tok);
+    else if (experts && c->router_bias)
         layer->router_bias = take_vector(l, c->n_routed_experts);
     int32_t apart = experts && l->shared_dtype != l->dtype[LT_DOWN_PROJ] ? c->n_shared_experts : 0;
     int32_t count = experts ? c->n_routed_experts + c->n_shared_experts - apart : 1;
@@ -101,6 +149,7 @@ static void take_ffn(layout *l, bool experts, lt_layer_weights *layer) {
         layer->shared_gate_up = take_matrix(l, l->shared_dtype, apart, 2 * width, c->hidden_size);
         layer->shared_down = take_matrix(l, l->shared_dtype, apart, c->hidden_size, width);
     }
+    layer->gate_up.limit = layer->shared_gate_up.limit = c->swiglu_limit;
 }
 
 static void take_layer(layout *l, int32_t index) {
@@ -109,10 +158,12 @@ static void take_layer(layout *l, int32_t index) {
     layer->attention_norm = take_vector(l, c->hidden_size);
     if (c->attention == LT_LATENT_ATTENTION)
         take_latent_attention(l, layer);
+    else if (lt_is_v4(c))
+        take_compressed_attention(l, c->compress_ratios[index], layer);
     else
         take_grouped_attention(l, layer);
     layer->ffn_norm = take_vector(l, c->hidden_size);
-    take_ffn(l, lt_layer_has_experts(c, index), layer);
+    take_ffn(l, index, layer);
 }
 
 static void take_layers(layout *l, const lt_source *source) {
@@ -129,7 +180,13 @@ static void take_drafter(layout *l, lt_draft_weights *draft) {
     int32_t hidden = l->config->hidden_size;
     draft->embedding_norm = take_vector(l, hidden);
     draft->hidden_norm = take_vector(l, hidden);
-    draft->projection = take_matrix(l, LT_BF16, 1, hidden, 2 * hidden);
+    if (lt_is_v4(l->config)) {
+        draft->embedding_projection = take_matrix(l, l->dtype[LT_DRAFT_EMBEDDING_PROJ], 1, hidden, hidden);
+        draft->hidden_projection = take_matrix(l, l->dtype[LT_DRAFT_HIDDEN_PROJ], 1, hidden, hidden);
+        draft->head_hyper = take_hyper(l, LT_STREAMS);
+    } else {
+        draft->projection = take_matrix(l, LT_BF16, 1, hidden, 2 * hidden);
+    }
     draft->final_norm = take_vector(l, hidden);
 }
 
@@ -146,6 +203,10 @@ int lt_weights_lay_out(lt_weights *weights, const lt_source *source, void *memor
     for (size_t i = 0; i < source->loaded_count; i++)
         l.on_bands |= source->inventory.tensors[i].dtype >= LT_FP8;
     weights->rope_frequency = take_vector(&l, c->rope.dim / 2);
+    if (lt_is_v4(c)) {
+        weights->compress_frequency = take_vector(&l, c->compress_rope.dim / 2);
+        weights->head_hyper = take_hyper(&l, LT_STREAMS);
+    }
     weights->embedding = take_matrix(&l, LT_BF16, 1, c->vocab_size, c->hidden_size);
     take_layers(&l, source);
     weights->final_norm = take_vector(&l, c->hidden_size);
@@ -160,138 +221,4 @@ int lt_weights_lay_out(lt_weights *weights, const lt_source *source, void *memor
 void lt_weights_free(lt_weights *weights) {
     free(weights->layers);
     *weights = (lt_weights){0};
-}
-
-/* ---- Pieces ---- */
-
-lt_matrix lt_target_of(const lt_piece *piece) {
-    lt_matrix matrix = piece->to;
-    size_t row = (size_t)piece->index * matrix.rows + piece->first_row;
-    size_t scale_row = (size_t)piece->index * lt_scale_rows(matrix.rows) + piece->first_row / LT_SCALE_BLOCK;
-    matrix.data = (char *)matrix.data + row * matrix.cols * lt_dtype_bytes(matrix.dtype);
-    if (matrix.scales)
-        matrix.scales += scale_row * lt_scale_stride(matrix.cols);
-    matrix.count = 1;
-    matrix.rows = lt_target_rows(piece);
-    return matrix;
-}
-
-static lt_piece as_rows(const lt_tensor *tensor, lt_matrix matrix, int32_t first) {
-    return (lt_piece){.rows = tensor->rows, .cols = tensor->cols, .to = matrix, .first_row = first};
-}
-
-static lt_piece as_vector(const lt_tensor *tensor, float *vector) {
-    return as_rows(tensor, (lt_matrix){.data = vector, .dtype = LT_F32, .rows = 1, .cols = tensor->cols}, 0);
-}
-
-/* Even pieces are a head's keys, and odd ones its values. */
-static lt_piece absorbed_piece(const lt_layer_weights *layer, const lt_model_config *c, int32_t index) {
-    int32_t head = index / 2;
-    bool key = index % 2 == 0;
-    return (lt_piece){.row = head * (c->qk_nope_head_dim + c->v_head_dim) + (key ? 0 : c->qk_nope_head_dim),
-                      .rows = key ? c->qk_nope_head_dim : c->v_head_dim,
-                      .cols = c->kv_lora_rank,
-                      .transposed = key,
-                      .to = key ? layer->absorb_key : layer->absorb_value,
-                      .index = head};
-}
-
-static lt_piece ffn_piece(const lt_layer_weights *layer, const lt_model_config *c, const lt_tensor *tensor,
-                          int32_t index) {
-    bool shared = tensor->expert == LT_SHARED_EXPERTS;
-    bool apart = shared && layer->shared_down.count;
-    int32_t expert = shared ? (apart ? 0 : c->n_routed_experts) + index : LT_MAX(tensor->expert, 0);
-    int32_t width = tensor->expert == LT_NO_EXPERT ? c->intermediate_size : c->moe_intermediate_size;
-    if (tensor->role == LT_DOWN_PROJ)
-        return (lt_piece){.col = index * width,
-                          .rows = c->hidden_size,
-                          .cols = width,
-                          .to = apart ? layer->shared_down : layer->down,
-                          .index = expert};
-    return (lt_piece){.row = index * width,
-                      .rows = width,
-                      .cols = c->hidden_size,
-                      .to = apart ? layer->shared_gate_up : layer->gate_up,
-                      .index = expert,
-                      .first_row = tensor->role == LT_UP_PROJ ? layer->gate_up.rows / 2 : 0};
-}
-
-int32_t lt_piece_count(const lt_model_config *config, const lt_tensor *tensor) {
-    if (tensor->role == LT_DRAFT_EMBEDDING || tensor->role == LT_DRAFT_HEAD)
-        return 0;
-    if (tensor->role == LT_KV_B_PROJ)
-        return 2 * config->num_attention_heads;
-    return tensor->expert == LT_SHARED_EXPERTS ? config->n_shared_experts : 1;
-}
-
-lt_piece lt_piece_of(const lt_weights *weights, const lt_model_config *config, const lt_tensor *tensor, int32_t index) {
-    const lt_layer_weights *layer = &weights->layers[LT_MAX(tensor->layer, 0)];
-    switch (tensor->role) {
-    case LT_EMBEDDING:
-        return as_rows(tensor, weights->embedding, 0);
-    case LT_FINAL_NORM:
-        return as_vector(tensor, weights->final_norm);
-    case LT_LM_HEAD:
-        return as_rows(tensor, weights->lm_head, 0);
-    case LT_ATTENTION_NORM:
-        return as_vector(tensor, layer->attention_norm);
-    case LT_Q_PROJ:
-    case LT_Q_A_PROJ:
-        return as_rows(tensor, layer->qkv, 0);
-    case LT_K_PROJ:
-    case LT_KV_A_PROJ:
-        return as_rows(tensor, layer->qkv, weights->key_row);
-    case LT_V_PROJ:
-        return as_rows(tensor, layer->qkv, weights->value_row);
-    case LT_Q_BIAS:
-        return as_vector(tensor, layer->qkv_bias);
-    case LT_K_BIAS:
-        return as_vector(tensor, layer->qkv_bias + weights->key_row);
-    case LT_V_BIAS:
-        return as_vector(tensor, layer->qkv_bias + weights->value_row);
-    case LT_Q_NORM:
-    case LT_Q_A_NORM:
-        return as_vector(tensor, layer->q_norm);
-    case LT_K_NORM:
-    case LT_KV_A_NORM:
-        return as_vector(tensor, layer->k_norm);
-    case LT_Q_B_PROJ:
-        return as_rows(tensor, layer->q_b, 0);
-    case LT_KV_B_PROJ:
-        return absorbed_piece(layer, config, index);
-    case LT_O_PROJ:
-        return as_rows(tensor, layer->o, 0);
-    case LT_O_BIAS:
-        return as_vector(tensor, layer->o_bias);
-    case LT_INDEX_Q_PROJ:
-        return as_rows(tensor, layer->q_b, weights->index_query_row);
-    case LT_INDEX_K_PROJ:
-        return as_rows(tensor, layer->qkv, weights->index_key_row);
-    case LT_INDEX_K_NORM:
-        return as_vector(tensor, layer->index_norm);
-    case LT_INDEX_K_BIAS:
-        return as_vector(tensor, layer->index_norm_bias);
-    case LT_INDEX_WEIGHTS:
-        return as_rows(tensor, layer->index_weights, 0);
-    case LT_FFN_NORM:
-        return as_vector(tensor, layer->ffn_norm);
-    case LT_GATE_PROJ:
-    case LT_UP_PROJ:
-    case LT_DOWN_PROJ:
-        return ffn_piece(layer, config, tensor, index);
-    case LT_ROUTER:
-        return as_rows(tensor, layer->router, 0);
-    case LT_ROUTER_BIAS:
-        return as_vector(tensor, layer->router_bias);
-    case LT_DRAFT_EMBEDDING_NORM:
-        return as_vector(tensor, weights->draft.embedding_norm);
-    case LT_DRAFT_HIDDEN_NORM:
-        return as_vector(tensor, weights->draft.hidden_norm);
-    case LT_DRAFT_PROJ:
-        return as_rows(tensor, weights->draft.projection, 0);
-    case LT_DRAFT_FINAL_NORM:
-        return as_vector(tensor, weights->draft.final_norm);
-    default: /* copies, which have no pieces */
-        return (lt_piece){0};
-    }
 }

@@ -1,8 +1,15 @@
 /* How a model's weights lie on the device, and where each stored tensor goes. */
 #pragma once
 
-#include "kernels/formats.h"
+#include "kernels/hyper.h"
 #include "model/source.h"
+
+/* One of V4's compressors. Its two projections lie in its layer's `compress`. */
+typedef struct lt_compressor_weights {
+    int32_t value_row, gate_row;
+    float *position_bias; /* ape: [ratio][lt_compressor_channels] */
+    float *norm;
+} lt_compressor_weights;
 
 /* Whatever a model lacks is zeroed. */
 typedef struct lt_layer_weights {
@@ -24,6 +31,15 @@ typedef struct lt_layer_weights {
     float *router_bias;
     lt_matrix gate_up, down;               /* one FFN, or the routed experts and then the shared ones */
     lt_matrix shared_gate_up, shared_down; /* the shared experts instead, if their type is not the routed ones' */
+
+    /* V4 only. Its wq_a and wkv are in `qkv`, both wq_b in `q_b`, and wo_b is `o`. */
+    lt_hyper_weights attention_hyper, ffn_hyper;
+    lt_matrix compress; /* BF16: the compressors' projections, and from index_weight_row on weights_proj */
+    lt_compressor_weights compressor, index_compressor;
+    int32_t index_weight_row;
+    float *sinks;          /* one for each head */
+    lt_matrix o_a;         /* one matrix for each group of heads */
+    int32_t *expert_table; /* as in lt_route_params */
 } lt_layer_weights;
 
 /* What the MTP layer has beyond an ordinary one. It shares the model's embedding and head. */
@@ -31,19 +47,25 @@ typedef struct lt_draft_weights {
     float *embedding_norm, *hidden_norm; /* enorm and hnorm */
     lt_matrix projection;                /* eh_proj, BF16 [hidden][2 * hidden]: the embedding's columns come first */
     float *final_norm;                   /* shared_head.norm */
+
+    lt_matrix embedding_projection, hidden_projection; /* V4's e_proj and h_proj, in place of `projection` */
+    lt_hyper_weights head_hyper;
 } lt_draft_weights;
 
 typedef struct lt_weights {
     lt_matrix embedding, lm_head;
     float *final_norm;
     float *rope_frequency;
-    lt_layer_weights *layers; /* [layer_count], on the host */
-    int32_t layer_count;      /* num_hidden_layers, and one more with a drafter */
-    bool drafter;             /* whether the last layer is the MTP layer */
+    float *compress_frequency;   /* V4: of compress_rope */
+    lt_hyper_weights head_hyper; /* V4 */
+    lt_layer_weights *layers;    /* [layer_count], on the host */
+    int32_t layer_count;         /* num_hidden_layers, and one more with a drafter */
+    bool drafter;                /* whether the last layer is the MTP layer */
     lt_draft_weights draft;
 
     /* In `qkv` the queries (or their latent) come first; then, from these rows, the keys (or the KV latent with its
-     * rotary key) and the values. They are the same in every layer, as are the shapes of the matrices. */
+     * rotary key) and the values. They are the same in every layer, as are, except in V4, the shapes of the matrices.
+     */
     int32_t key_row, value_row;
     int32_t index_key_row, index_query_row; /* where the indexer's wk starts in `qkv`, and its wq_b in `q_b` */
     size_t bytes;

@@ -57,7 +57,7 @@ static parts parts_of(const lt_tensor *t) {
         add_copy(&p, t->input_scale);
     } else if (t->dtype == LT_FP8) {
         add_new(&p, lt_name_of(t), LT_STORED_FP8, t->rows, t->cols);
-        add_new(&p, lt_name_of_part(t, "weight_scale_inv"), LT_STORED_F32, lt_scale_rows(t->rows),
+        add_new(&p, lt_name_of_part(t, lt_block_scale_part(t)), LT_STORED_F32, lt_scale_rows(t->rows),
                 lt_scale_rows(t->cols));
     } else {
         add_new(&p, lt_name_of(t), LT_STORED_U8, t->rows, t->cols / 2);

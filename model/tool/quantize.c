@@ -83,7 +83,7 @@ static int write_json(const task *t, const char *name, json_t *document, lt_erro
 
 /* The head, and the linear layers that are written in a format from `low` to `high`. */
 static json_t *modules_in(const lt_source *source, lt_dtype low, lt_dtype high) {
-    json_t *names = json_pack("[s]", "lm_head");
+    json_t *names = json_pack("[s]", lt_is_v4(&source->config) ? "head" : "lm_head");
     for (size_t i = 0; i < source->inventory.count; i++) {
         const lt_tensor *tensor = &source->inventory.tensors[i];
         lt_dtype format = LT_MAX(tensor->format, tensor->dtype);
@@ -106,7 +106,8 @@ static int write_config(const task *t, lt_error *error) {
     json_t *blocks = json_pack("{s:s, s:s, s:s, s:[ii], s:o}", "quant_method", "fp8", "fmt", "e4m3",
                                "activation_scheme", "dynamic", "weight_block_size", LT_SCALE_BLOCK, LT_SCALE_BLOCK,
                                "modules_to_not_convert", modules_in(&t->source, LT_BF16, LT_BF16));
-    if (json_object_set_new(config, "quantization_config", blocks)) {
+    if (json_object_set_new(config, "quantization_config", blocks) ||
+        (lt_is_v4(&t->source.config) && json_object_set_new(config, "expert_dtype", json_string("fp8")))) {
         json_decref(config);
         config = NULL;
     }
@@ -219,8 +220,9 @@ static int plan(task *t, lt_error *error) {
     if (status)
         return status;
     for (size_t i = 0; i < t->source.inventory.count; i++)
-        if (t->source.inventory.tensors[i].format == LT_FP4)
-            return lt_fail(error, -ENOTSUP, "%s is in NVFP4 already", t->from);
+        if (lt_is_4bit(t->source.inventory.tensors[i].format))
+            return lt_fail(error, -ENOTSUP, "%s is in %s already", t->from,
+                           t->source.inventory.tensors[i].format == LT_FP4 ? "NVFP4" : "FP4");
     if (t->format == LT_QUANTIZE_NVFP4 && !t->source.config.n_routed_experts)
         return lt_fail(error, -ENOTSUP, "only experts take NVFP4, and %s has none: use --format fp8", t->from);
     status = lt_source_plan(&t->source, t->format, t->source.has_drafter, error);
