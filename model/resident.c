@@ -45,15 +45,14 @@ static int allocate_all(lt_resident *r, const lt_source *source, lt_lasting_memo
     return lt_weights_lay_out(&model->weights, source, r->weight_memory, error);
 }
 
-static int upload_frequencies(const lt_model *model, lt_error *error) {
-    int32_t pairs = model->config.rope.dim / 2;
+static int upload_frequencies(lt_backend *backend, const lt_rope *rope, float *to, lt_error *error) {
+    int32_t pairs = rope->dim / 2;
     float *frequency = malloc(sizeof *frequency * pairs);
     if (!frequency)
         return lt_fail(error, -ENOMEM, "out of memory");
     for (int32_t i = 0; i < pairs; i++)
-        frequency[i] = lt_rope_frequency(&model->config.rope, i);
-    int status = model->backend->device->upload(model->backend, model->weights.rope_frequency, frequency,
-                                                sizeof *frequency * pairs, error);
+        frequency[i] = lt_rope_frequency(rope, i);
+    int status = backend->device->upload(backend, to, frequency, sizeof *frequency * pairs, error);
     free(frequency);
     return status;
 }
@@ -82,7 +81,9 @@ static int bring_up(lt_resident *r, const lt_source *source, const lt_runner_opt
 
     if (options->lasting && options->lasting->weights.was_adopted)
         return backend->device->seal(backend, r->weight_memory, error);
-    status = upload_frequencies(model, error);
+    status = upload_frequencies(backend, &model->config.rope, model->weights.rope_frequency, error);
+    if (!status && lt_is_v4(&model->config))
+        status = upload_frequencies(backend, &model->config.compress_rope, model->weights.compress_frequency, error);
     if (!status)
         status = options->synthetic_weights ? lt_synthesise_weights(backend, source, &model->weights, options, error)
                                             : lt_load_weights(backend, source, &model->weights, options, error);
