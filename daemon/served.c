@@ -72,6 +72,7 @@ static int open_runner(lt_served *served, const lt_config *config, lt_lasting_me
         .fixed_drafts = config->mtp == LT_MTP_AUTO ? 0 : config->mtp,
         .synthetic_weights = config->synthetic_weights,
         .synthetic_layers = config->synthetic_layers,
+        .no_snapshots = !config->prefix_cache,
         .lasting = lasting,
         .log = log_runner_line,
         .progress = progress,
@@ -84,7 +85,7 @@ static int open_runner(lt_served *served, const lt_config *config, lt_lasting_me
 
     lt_runner_info *info = &served->info;
     *info = *lt_runner_describe(served->runner);
-    info->max_context = (int32_t)LT_MIN(info->max_context, (int64_t)info->pages * LT_PAGE_TOKENS);
+    info->max_context = (int32_t)LT_MIN(info->max_context, (int64_t)info->pages * info->page_tokens);
     /* On a GPU, graphs and libraries take memory that the runner does not count. */
     size_t free_after = backend->device->free_bytes(backend);
     uint64_t measured = backend->is_gpu && free_before > free_after ? free_before - free_after : 0;

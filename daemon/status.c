@@ -21,8 +21,8 @@ static void describe_served(Lt__Status *status, const lt_served *served, lt_sche
     status->device_bytes_used = served->device_bytes_used;
     status->running = stats.running;
     status->queued += stats.waiting;
-    status->kv_tokens_total = (uint64_t)info->pages * LT_PAGE_TOKENS;
-    status->kv_tokens_held = (uint64_t)stats.held_pages * LT_PAGE_TOKENS;
+    status->kv_tokens_total = (uint64_t)info->pages * info->page_tokens;
+    status->kv_tokens_held = (uint64_t)stats.held_pages * info->page_tokens;
     status->has_drafts = status->has_drafted_tokens = status->has_accepted_tokens = true;
     status->drafts = stats.drafts;
     status->drafted_tokens = stats.drafted_tokens;

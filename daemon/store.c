@@ -202,7 +202,7 @@ static void restore_cache(const entry *pool, lt_pages *cache) {
     }
     int32_t count = lt_pages_restore(cache, file + sizeof(description), (size_t)end - sizeof(description));
     munmap(file, (size_t)end);
-    lt_log(LOG_INFO, "reusing the kept prefix cache: %d tokens", count * LT_PAGE_TOKENS);
+    lt_log(LOG_INFO, "reusing the kept prefix cache: %d tokens", count * lt_pages_tokens(cache));
 }
 
 void lt_store_settle(lt_store *store, lt_pages *cache) {

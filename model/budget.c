@@ -17,7 +17,7 @@ typedef struct defaults {
 static const defaults gpu_defaults = {.slots = 256, .prefill_chunk = 8192, .logit_rows = 256, .kv_tokens = 1 << 24};
 static const defaults cpu_defaults = {.slots = 32, .prefill_chunk = 256, .logit_rows = 32, .kv_tokens = 1 << 16};
 
-enum { CHUNK_STEP = 256, MAX_PAGES = INT32_MAX / LT_PAGE_TOKENS - 1 };
+enum { CHUNK_STEP = 256, FEWEST_SLOTS = 8 };
 
 static const defaults *defaults_of(const lt_model *model) {
     return model->backend->is_gpu ? &gpu_defaults : &cpu_defaults;
@@ -114,8 +114,27 @@ static void set_chunk(lt_model *model, lt_runner_info *info, int32_t chunk) {
     info->work_bytes = lt_work_lay_out(model, info, NULL).bytes;
 }
 
+/* As attention_parity, over all of V4's layers. Only the indexer and the layers of the heavy ratio see more and more.
+ */
+static int32_t compressed_parity(const lt_model_config *c) {
+    int64_t hidden = c->hidden_size, queries = (int64_t)c->num_attention_heads * c->head_dim;
+    int64_t layer = 3 * hidden * c->moe_intermediate_size * (c->num_experts_per_tok + c->n_shared_experts) +
+                    c->q_lora_rank * (hidden + queries) + c->o_lora_rank * (queries + c->o_groups * hidden) +
+                    2 * queries * c->sliding_window;
+    int64_t products = 0, page = 0; /* the latter for a page of earlier tokens */
+    for (int32_t i = 0; i < c->num_hidden_layers; i++) {
+        int32_t ratio = c->compress_ratios[i];
+        int64_t pair = ratio == LT_INDEXED_RATIO ? (int64_t)c->index_n_heads * c->index_head_dim : 2 * queries;
+        products += layer + (ratio == LT_INDEXED_RATIO ? 2 * queries * c->index_topk : 0);
+        page += ratio ? LT_V4_PAGE_TOKENS / ratio * pair : 0;
+    }
+    return page ? (int32_t)LT_MIN(LT_CEIL_DIV(products * LT_V4_PAGE_TOKENS, page), INT32_MAX) : INT32_MAX;
+}
+
 /* By multiplications in a layer: those of a token's products, over those for each earlier token that it attends to. */
 static int32_t attention_parity(const lt_model_config *c) {
+    if (lt_is_v4(c))
+        return compressed_parity(c);
     int64_t hidden = c->hidden_size, heads = c->num_attention_heads;
     int64_t inner = (int64_t)c->moe_intermediate_size * (c->num_experts_per_tok + c->n_shared_experts);
     int64_t products = 3 * hidden * (c->n_routed_experts ? inner : c->intermediate_size);
@@ -137,6 +156,7 @@ static int32_t attention_parity(const lt_model_config *c) {
 }
 
 static int check_options(const lt_model *model, const lt_runner_options *o, lt_error *error) {
+    int32_t page_tokens = lt_kv_page_tokens(&model->config), most_tokens = (INT32_MAX / page_tokens - 1) * page_tokens;
     if (o->kv_dtype == LT_F32 && model->backend->is_gpu)
         return lt_fail(error, -EINVAL, "--kv-dtype f32 works only on the CPU");
     if (o->fixed_drafts < 0 || o->fixed_drafts > LT_MAX_DRAFTS)
@@ -147,12 +167,12 @@ static int check_options(const lt_model *model, const lt_runner_options *o, lt_e
         return lt_fail(error, -EINVAL, "--max-batch must be from 1 to %d", LT_MAX_BATCH);
     if (o->prefill_chunk < 0 || o->prefill_chunk > LT_MAX_PREFILL_CHUNK)
         return lt_fail(error, -EINVAL, "--prefill-chunk must be from 1 to %d", LT_MAX_PREFILL_CHUNK);
-    if (o->kv_tokens < 0 || o->kv_tokens > (int64_t)MAX_PAGES * LT_PAGE_TOKENS)
-        return lt_fail(error, -EINVAL, "--kv-tokens must be from 1 to %d", MAX_PAGES * LT_PAGE_TOKENS);
+    if (o->kv_tokens < 0 || o->kv_tokens > most_tokens)
+        return lt_fail(error, -EINVAL, "--kv-tokens must be from 1 to %d", most_tokens);
     if (o->max_context < 0 || o->max_context > model->config.max_position_embeddings)
         return lt_fail(error, -EINVAL, "--max-context %d is beyond the model's limit of %d tokens", o->max_context,
                        model->config.max_position_embeddings);
-    if (o->kv_tokens && o->max_context > LT_ROUND_UP(o->kv_tokens, LT_PAGE_TOKENS))
+    if (o->kv_tokens && o->max_context > LT_ROUND_UP(o->kv_tokens, page_tokens))
         return lt_fail(error, -EINVAL, "--max-context %d does not fit in --kv-tokens %" PRId64, o->max_context,
                        o->kv_tokens);
     return 0;
@@ -163,11 +183,27 @@ static uint64_t left_of(uint64_t have, uint64_t spend) {
 }
 
 static int64_t choose_pages(const lt_model *model, const lt_runner_options *options, uint64_t affordable) {
+    int32_t page_tokens = lt_kv_page_tokens(&model->config);
     if (options->kv_tokens)
-        return LT_CEIL_DIV(options->kv_tokens, LT_PAGE_TOKENS);
+        return LT_CEIL_DIV(options->kv_tokens, page_tokens);
     int64_t share = (int64_t)(model->backend->is_gpu ? affordable : affordable / 2);
-    int64_t pages = LT_MIN(share, defaults_of(model)->kv_tokens / LT_PAGE_TOKENS);
-    return LT_MAX(pages, LT_CEIL_DIV(LT_MAX(options->max_context, 1), LT_PAGE_TOKENS));
+    int64_t pages = LT_MIN(share, defaults_of(model)->kv_tokens / page_tokens);
+    return LT_MAX(pages, LT_CEIL_DIV(LT_MAX(options->max_context, 1), page_tokens));
+}
+
+/* V4's slots take memory, and on a tight device many of them are worth less than the pages that they would displace.
+ * An adopted pool keeps the number that it was made for. */
+static int32_t choose_slots(const lt_model *model, const lt_runner_options *options, uint64_t spare) {
+    if (options->max_batch)
+        return options->max_batch;
+    bool has_pool = options->lasting && options->lasting->pool.was_adopted;
+    lt_kv_pool pool = model->kv;
+    pool.pages = has_pool ? options->lasting->pool.pages + (model->weights.drafter ? 1 : 0) : 0;
+    pool.slots = defaults_of(model)->slots;
+    uint64_t limit = has_pool ? options->lasting->pool.bytes : spare / 4;
+    while (pool.slots > FEWEST_SLOTS && lt_kv_pool_bytes(&model->config, pool) > limit)
+        pool.slots /= 2;
+    return pool.slots;
 }
 
 static int refuse(const lt_model *model, const lt_runner_info *info, uint64_t reserve, uint64_t free_bytes,
@@ -183,7 +219,7 @@ static int refuse(const lt_model *model, const lt_runner_info *info, uint64_t re
                    " tokens), and %s is free%s",
                    model->backend->name, lt_size(info->weight_bytes + work + info->kv_bytes).text,
                    lt_size(info->weight_bytes).text, lt_size(work).text, lt_size(info->kv_bytes).text,
-                   (int64_t)info->pages * LT_PAGE_TOKENS, lt_size(free_bytes).text, advice);
+                   (int64_t)info->pages * info->page_tokens, lt_size(free_bytes).text, advice);
 }
 
 int lt_budget(lt_model *model, const lt_runner_options *options, lt_runner_info *info, lt_error *error) {
@@ -200,31 +236,36 @@ int lt_budget(lt_model *model, const lt_runner_options *options, lt_runner_info 
     uint64_t reserve = model->backend->is_gpu ? LT_GPU_RESERVE_BYTES : 0;
     uint64_t spare = left_of(free_bytes, model->weights.bytes + reserve);
 
+    model->kv = (lt_kv_pool){
+        .dtype = options->kv_dtype, .layers = model->weights.layer_count, .has_snapshots = !options->no_snapshots};
+    model->kv.slots = choose_slots(model, options, spare);
     *info = (lt_runner_info){.model_type = c->model_type,
                              .vocab = c->vocab_size,
                              .max_context = options->max_context ? options->max_context : c->max_position_embeddings,
-                             .slots = options->max_batch ? options->max_batch : usual->slots,
+                             .slots = model->kv.slots,
+                             .page_tokens = lt_kv_page_tokens(c),
                              .attention_parity = attention_parity(c),
                              .weight_bytes = model->weights.bytes};
     if (model->weights.drafter)
         info->max_drafts = options->fixed_drafts ? options->fixed_drafts : LT_MAX_DRAFTS;
-    model->kv = (lt_kv_pool){.dtype = options->kv_dtype};
     /* On a tight device, long chunks are worth less than the KV cache that they would displace. */
     uint64_t work_limit = LT_MIN(LT_GPU_WORK_BYTES, spare / 2);
     set_chunk(model, info, options->prefill_chunk ? options->prefill_chunk : usual->prefill_chunk);
     while (!options->prefill_chunk && info->work_bytes > work_limit && info->prefill_chunk > CHUNK_STEP)
         set_chunk(model, info, (info->prefill_chunk - 1) / CHUNK_STEP * CHUNK_STEP);
 
-    uint64_t page_bytes = lt_kv_page_bytes(c, options->kv_dtype) * model->weights.layer_count;
     int32_t spare_pages = info->max_drafts > 0;
-    uint64_t affordable = left_of(left_of(spare, info->work_bytes) / page_bytes, spare_pages);
+    uint64_t affordable = left_of(lt_kv_pages_within(c, model->kv, left_of(spare, info->work_bytes)), spare_pages);
     info->pages = has_pool ? lasting->pool.pages : (int32_t)choose_pages(model, options, affordable);
-    info->kv_bytes = page_bytes * (info->pages + spare_pages);
+    model->kv.pages = info->pages + spare_pages;
+    info->kv_bytes = lt_kv_pool_bytes(c, model->kv);
     if (!has_pool && (uint64_t)info->pages > affordable)
         return refuse(model, info, reserve, free_bytes, error);
 
-    info->max_context = LT_MIN(info->max_context, info->pages * LT_PAGE_TOKENS);
+    info->max_context = LT_MIN(info->max_context, info->pages * info->page_tokens);
     set_chunk(model, info, info->prefill_chunk);
-    model->kv.pages = info->pages + spare_pages;
+    info->snapshots = lt_kv_snapshots(c, model->kv);
+    /* The drafter stores up to max_drafts positions beyond the step's last row. */
+    info->snapshot_lag = info->snapshots ? LT_V4_SLACK - 1 - info->max_drafts : 0;
     return 0;
 }

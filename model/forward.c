@@ -16,7 +16,8 @@ lt_pass lt_begin_pass(const lt_model *model, lt_batch batch, int32_t first_token
                                                          .slots = b->slots,
                                                          .first_token = first_token,
                                                          .repeats = repeats,
-                                                         .spare_row = (model->kv.pages - 1) * LT_PAGE_TOKENS});
+                                                         .spare_row = (model->kv.pages - 1) * lt_kv_page_tokens(c),
+                                                         .page_tokens = lt_kv_page_tokens(c)});
     p.ops->rope_angles(p.backend, &(lt_rope_angles_params){.rows = batch.rows,
                                                            .pairs = c->rope.dim / 2,
                                                            .position = b->position,

@@ -3,6 +3,7 @@
 
 #include "kernels/backend.h"
 #include "model/arena.h"
+#include "model/kv_pool.h"
 #include "model/step.h"
 #include "model/weights.h"
 
@@ -42,14 +43,6 @@ typedef struct lt_buffers {
     float *bias;
 } lt_buffers;
 
-/* Each layer has `pages` pages of its own, in one allocation. With a drafter, the last page is a spare one that no
- * sequence owns. It takes the rows whose stored values do not matter. */
-typedef struct lt_kv_pool {
-    char *memory;
-    lt_dtype dtype;
-    int32_t pages;
-} lt_kv_pool;
-
 typedef struct lt_model {
     lt_backend *backend;
     lt_model_config config;
@@ -66,9 +59,11 @@ void lt_forward(const lt_model *model, const lt_step *step);
  * where they end. */
 size_t lt_indexer_lay_out(lt_model *model, lt_arena *arena);
 
-/* Of one page of one layer. */
-size_t lt_kv_page_bytes(const lt_model_config *config, lt_dtype dtype);
-
 lt_mla_cache lt_latent_cache(const lt_model *model, int32_t layer);
 lt_index_cache lt_indexer_cache(const lt_model *model, int32_t layer);
 lt_gqa_cache lt_grouped_cache(const lt_model *model, int32_t layer);
+/* Until the pool is allocated, it gives only the shape. */
+lt_v4_cache lt_compressed_cache(const lt_model *model, int32_t layer);
+
+/* Queues copies between slots and snapshots, from a list in device memory. */
+void lt_copy_snapshots(const lt_model *model, const lt_v4_copy *copy, int32_t copies);

@@ -50,9 +50,12 @@ static uint64_t weights_fingerprint(const lt_model *model, const lt_source *sour
 
 /* The limits are part of it because the pool was sized to fit beside the work buffers that they need. */
 static uint64_t pool_fingerprint(uint64_t weights, const lt_model *model, const lt_runner_options *options) {
-    return MIX(weights, LT_KV_LAYOUT_VERSION, options->kv_dtype,
-               (int64_t)lt_kv_page_bytes(&model->config, options->kv_dtype), options->kv_tokens, options->max_context,
-               options->max_batch, options->prefill_chunk, options->fixed_drafts);
+    uint64_t hash = MIX(weights, LT_KV_LAYOUT_VERSION, options->kv_dtype,
+                        (int64_t)lt_kv_costs_of(&model->config, options->kv_dtype, 1).page, options->kv_tokens,
+                        options->max_context, options->max_batch, options->prefill_chunk, options->fixed_drafts);
+    lt_kv_costs all = lt_kv_costs_of(&model->config, options->kv_dtype, model->weights.layer_count);
+    return all.slot ? MIX(hash, (int64_t)all.page, (int64_t)all.slot, (int64_t)all.snapshot, options->no_snapshots)
+                    : hash;
 }
 
 /* Adds the size of a dropped allocation to `*dropped_bytes`; 1 if that is not known. */

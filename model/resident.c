@@ -74,7 +74,7 @@ static int bring_up(lt_resident *r, const lt_source *source, const lt_runner_opt
     lt_report(reporter, "%s on %s: %s weights %s, work buffers %s, KV cache %s for %" PRId64 " tokens",
               r->info.model_type, backend->name, lt_source_formats(source), lt_size(r->info.weight_bytes).text,
               lt_size(r->info.work_bytes).text, lt_size(r->info.kv_bytes).text,
-              (int64_t)r->info.pages * LT_PAGE_TOKENS);
+              (int64_t)r->info.pages * r->info.page_tokens);
 
     if (backend->notice[0])
         lt_report(reporter, "%s", backend->notice);

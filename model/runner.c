@@ -69,12 +69,13 @@ static void queue_step(lt_runner *runner, const lt_step_sequence *sequences, int
     lt_step_pack(&host, &resident->info, sequences, count, staged->results);
 
     backend->device->copy_in(backend, resident->work.step_input, staged->input, host.input_bytes);
-    if (graph) {
+    lt_step device = on_device(runner, shape);
+    lt_copy_snapshots(&resident->model, device.restore, shape.restores);
+    if (graph)
         backend->device->launch_graph(backend, graph);
-    } else {
-        lt_step device = on_device(runner, shape);
+    else
         lt_forward(&resident->model, &device);
-    }
+    lt_copy_snapshots(&resident->model, device.save, shape.saves);
     if (host.output_bytes)
         backend->device->copy_out(backend, staged->output, resident->work.step_output, host.output_bytes);
     backend->device->set_fence(backend, turn);

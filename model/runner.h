@@ -38,6 +38,7 @@ typedef struct lt_runner_options {
     int32_t fixed_drafts; /* the number that every step asks for, which needs an MTP layer; 0 if it varies */
     bool synthetic_weights;
     int32_t synthetic_layers;
+    bool no_snapshots;          /* for a caller that keeps no prefix cache */
     lt_lasting_memory *lasting; /* or NULL. An adopted pool keeps the content of all pages but its last. */
 
     /* With several ranks, all open a runner with the same options, and each with its own group, which outlives the
@@ -59,10 +60,16 @@ typedef struct lt_runner_info {
     int32_t step_rows; /* the most query tokens in a step, all sequences together; at least slots * (1 + max_drafts) */
     int32_t prefill_chunk;    /* the most query tokens of one sequence in a step */
     int32_t max_drafts;       /* 0 without a drafter */
-    int32_t pages;            /* ids 0 to pages - 1, of LT_PAGE_TOKENS tokens */
+    int32_t pages;            /* ids 0 to pages - 1 */
+    int32_t page_tokens;      /* a multiple of LT_PAGE_TOKENS */
     int32_t attention_parity; /* the position at which a prompt's token costs twice what its first does */
     uint64_t weight_bytes, kv_bytes, work_bytes;
     bool tuned_attention;
+
+    /* V4 keeps part of a sequence's state in its slot, so a sequence can start after shared pages only from a snapshot
+     * of that part. Both are 0 for other models. */
+    int32_t snapshots;    /* ids 0 to snapshots - 1; at least two for each slot */
+    int32_t snapshot_lag; /* how far behind a step's end a snapshot may lie; at least 2 * (1 + max_drafts) */
 } lt_runner_info;
 
 /* Returns once a token can be served. The back end must outlive the runner. */
@@ -87,6 +94,11 @@ typedef struct lt_slot_setup {
  * already submitted. */
 int lt_runner_setup_slot(lt_runner *runner, int32_t slot, const lt_slot_setup *setup, lt_error *error);
 
+/* A slot's state after `position` tokens, which are whole pages. A position of 0 stands for none. */
+typedef struct lt_snapshot {
+    int32_t id, position;
+} lt_snapshot;
+
 typedef struct lt_step_sequence {
     int32_t slot;
     int32_t rows;
@@ -106,6 +118,11 @@ typedef struct lt_step_sequence {
     bool follows_shared;    /* the position before was computed by another sequence */
     int32_t previous_token; /* with follows_shared */
     int32_t next_token;     /* without `sampling` */
+
+    /* Into the slot before the step, at `position`. With snapshots, follows_shared needs it. */
+    lt_snapshot restore;
+    /* From the slot after the step. It holds nothing of use if rejected drafts leave the slot short of its position. */
+    lt_snapshot save;
 } lt_step_sequence;
 
 /* How many drafts the sequence checks. */

@@ -25,6 +25,10 @@ lt_step lt_step_lay_out(lt_step_shape shape, void *input, void *output) {
         pass->sample = lt_arena_take(&in, sizeof *pass->sample * (shape.drafts ? shape.checks : 0));
     }
     step.pages = lt_arena_take(&in, sizeof *step.pages * shape.pages);
+    if (shape.restores || shape.saves) {
+        step.restore = lt_arena_take(&in, sizeof *step.restore * shape.restores);
+        step.save = lt_arena_take(&in, sizeof *step.save * shape.saves);
+    }
     step.input_bytes = in.used;
 
     lt_arena out = {.base = output};
@@ -36,13 +40,13 @@ lt_step lt_step_lay_out(lt_step_shape shape, void *input, void *output) {
 }
 
 static int32_t longest_table(const lt_runner_info *info) {
-    return LT_CEIL_DIV(info->max_context, LT_PAGE_TOKENS);
+    return LT_CEIL_DIV(info->max_context, info->page_tokens);
 }
 
 /* A sequence that continues from its slot has its position on the device, so it takes all its pages along. */
 static int32_t pages_used(const lt_runner_info *info, const lt_step_sequence *s) {
     int32_t reach = s->tokens ? s->position + s->rows + info->max_drafts : info->max_context;
-    return LT_MIN(s->page_count, LT_CEIL_DIV(LT_MIN(reach, info->max_context), LT_PAGE_TOKENS));
+    return LT_MIN(s->page_count, LT_CEIL_DIV(LT_MIN(reach, info->max_context), info->page_tokens));
 }
 
 /* The drafter's row for a position is made from the final state of the position before. After shared pages that state
@@ -67,6 +71,8 @@ lt_step_shape lt_step_largest(const lt_runner_info *info) {
                            .scores = info->step_rows,
                            .draft_rows = extra * rows,
                            .drafts = info->max_drafts,
+                           .restores = info->snapshots ? info->slots : 0,
+                           .saves = info->snapshots ? info->slots : 0,
                            .pages = (int64_t)info->slots * (longest_table(info) + extra)};
 }
 
@@ -75,6 +81,22 @@ static bool all_below(const int32_t *ids, int32_t count, int32_t limit) {
     for (int32_t i = 0; i < count; i++)
         outside |= (uint32_t)ids[i] >= (uint32_t)limit;
     return !outside;
+}
+
+static bool is_in_pool(const lt_runner_info *info, lt_snapshot snapshot) {
+    return snapshot.position == 0 || (snapshot.position > 0 && snapshot.position % info->page_tokens == 0 &&
+                                      snapshot.id >= 0 && snapshot.id < info->snapshots);
+}
+
+static const char *find_snapshot_fault(const lt_runner_info *info, const lt_step_sequence *s) {
+    if (!is_in_pool(info, s->restore) || !is_in_pool(info, s->save))
+        return "a snapshot is out of range";
+    if (info->snapshots && s->restore.position != (s->follows_shared ? s->position : 0))
+        return "it does not start where its snapshot ends";
+    int32_t lag = s->position + s->rows - s->save.position;
+    if (s->tokens && s->save.position && (lag < 0 || lag > info->snapshot_lag))
+        return "its slot does not hold the snapshot to be saved";
+    return NULL;
 }
 
 static const char *find_fault(const lt_runner_info *info, const lt_step_sequence *s) {
@@ -91,7 +113,7 @@ static const char *find_fault(const lt_runner_info *info, const lt_step_sequence
     if ((s->tokens && !all_below(s->tokens, s->rows, info->vocab)) ||
         !all_below((const int32_t[]){s->previous_token, s->next_token}, 2, info->vocab))
         return "a token is outside the vocabulary";
-    if (s->page_count < (s->tokens ? LT_CEIL_DIV(s->position + s->rows, LT_PAGE_TOKENS) : 1))
+    if (s->page_count < (s->tokens ? LT_CEIL_DIV(s->position + s->rows, info->page_tokens) : 1))
         return "it has too few pages";
     if (!all_below(s->pages, pages_used(info, s), info->pages))
         return "a page is outside the pool";
@@ -99,7 +121,7 @@ static const char *find_fault(const lt_runner_info *info, const lt_step_sequence
         return "a target is out of range";
     if (s->sampling && (s->sampling->top_logprobs < 0 || s->sampling->top_logprobs > LT_MAX_TOP_LOGPROBS))
         return "its top_logprobs is out of range";
-    return NULL;
+    return find_snapshot_fault(info, s);
 }
 
 static void count_sequence(lt_step_shape *sum, const lt_runner_info *info, const lt_step_sequence *s) {
@@ -111,6 +133,8 @@ static void count_sequence(lt_step_shape *sum, const lt_runner_info *info, const
     sum->samples += s->sampling ? 1 + lt_checked_drafts(s) : 0;
     sum->scores += s->target_count;
     sum->draft_rows += info->max_drafts ? draft_rows : 0;
+    sum->restores += s->restore.position > 0;
+    sum->saves += s->save.position > 0;
     sum->pages += pages_used(info, s) + (info->max_drafts > 0);
 }
 
@@ -159,6 +183,13 @@ static void pack_rows(const lt_step *step, const lt_runner_info *info, const lt_
     /* Drafts past a sequence's limit are never checked, but they are made: in the spare page. */
     if (info->max_drafts)
         step->pages[at.pages + pages] = info->pages;
+}
+
+static void pack_snapshots(const lt_step *step, const lt_step_sequence *s, lt_step_shape at) {
+    if (s->restore.position)
+        step->restore[at.restores] = (lt_v4_copy){s->slot, s->restore.position, s->restore.id, .restores = true};
+    if (s->save.position)
+        step->save[at.saves] = (lt_v4_copy){s->slot, s->save.position, s->save.id, .restores = false};
 }
 
 static void pack_samples(const lt_step *step, const lt_step_sequence *s, lt_step_shape at, lt_step_shape end) {
@@ -234,6 +265,7 @@ void lt_step_pack(const lt_step *step, const lt_runner_info *info, const lt_step
         lt_step_shape at = end;
         count_sequence(&end, info, s);
         pack_rows(step, info, s, at);
+        pack_snapshots(step, s, at);
         if (info->max_drafts)
             pack_draft_rows(step, s, at, end);
         results[i] = (lt_step_result){.scored = s->target_count ? step->scored + at.scores : NULL};

@@ -1,6 +1,7 @@
 /* A step's description, packed so that one copy takes it to the device, and its results, which one copy brings back. */
 #pragma once
 
+#include "kernels/v4_attention.h"
 #include "model/runner.h"
 
 typedef struct lt_step_shape {
@@ -9,7 +10,8 @@ typedef struct lt_step_shape {
     int32_t samples, scores;
     int32_t draft_rows; /* of the drafter's first pass; 0 without a drafter */
     int32_t drafts;     /* to be made for each check */
-    int64_t pages;      /* entries of all the page tables together */
+    int32_t restores, saves;
+    int64_t pages; /* entries of all the page tables together */
 } lt_step_shape;
 
 /* One pass of the drafter, which makes one draft for each check. The first has the step's sequences, one position
@@ -34,7 +36,9 @@ typedef struct lt_step {
     int32_t *score_target;  /* [scores] */
     int32_t *draft_source;  /* [draft_rows]: the row whose final state is used, or -1 */
     lt_draft_pass draft[LT_MAX_DRAFTS];
-    int32_t *pages; /* last, so that their number moves nothing else */
+    /* These come last, so that their numbers move nothing that a graph uses. */
+    int32_t *pages;
+    lt_v4_copy *restore, *save; /* [restores] and [saves]: the runner's, before and after the forward pass */
     size_t input_bytes;
 
     int32_t *accepted;   /* [checks] */

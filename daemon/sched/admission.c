@@ -36,18 +36,13 @@ static void start_running(lt_scheduler *scheduler, lt_sequence_state *sequence) 
     sequence->drafts = 0;
 }
 
-static void drop_pages(lt_scheduler *scheduler, lt_sequence_state *sequence) {
-    lt_pages_release(scheduler->pages, sequence->pages, sequence->page_count);
-    sequence->page_count = sequence->cached_pages = sequence->planned = 0;
-}
-
 static void stop_running(lt_scheduler *scheduler, lt_sequence_state *sequence) {
     TAILQ_REMOVE(&scheduler->running, sequence, queue_link);
     lt_shares_hold(sequence, -1, -sequence->page_count);
     scheduler->free_slots[scheduler->options.slots - scheduler->stats.running--] = sequence->slot;
     scheduler->vacancies++;
     sequence->slot = LT_NO_SLOT;
-    drop_pages(scheduler, sequence);
+    lt_drop_pages(scheduler, sequence);
 }
 
 static void preempt(lt_scheduler *scheduler, lt_sequence_state *sequence) {
@@ -88,27 +83,12 @@ void lt_scheduler_pause(lt_scheduler *scheduler, lt_sequence_state *sequence, bo
 static int32_t missing_pages(const lt_scheduler *scheduler, const lt_sequence_state *sequence) {
     int32_t ready = lt_ready_rows(sequence), limit = sequence->task.prompt_tokens + sequence->task.max_tokens;
     int64_t reach = (int64_t)sequence->planned + ready + (ready ? 2 * scheduler->options.max_drafts : 0);
-    return (int32_t)LT_CEIL_DIV(LT_MIN(reach, limit), LT_PAGE_TOKENS) - sequence->page_count;
+    return (int32_t)LT_CEIL_DIV(LT_MIN(reach, limit), scheduler->options.page_tokens) - sequence->page_count;
 }
 
 static void take_pages(lt_scheduler *scheduler, lt_sequence_state *sequence, int32_t count) {
     for (int32_t i = 0; i < count; i++)
         sequence->pages[sequence->page_count++] = lt_pages_take(scheduler->pages);
-}
-
-static void take_cached_prefix(lt_scheduler *scheduler, lt_sequence_state *sequence) {
-    /* Pages hold no logits, so every position whose logits are still needed has to run. */
-    bool scoring = sequence->progress.scored < lt_sequence_targets(sequence);
-    int32_t limit = scoring ? sequence->progress.scored : lt_sequence_length(sequence) - 1;
-    while (sequence->planned + LT_PAGE_TOKENS <= limit) {
-        int32_t page = lt_pages_find(scheduler->pages, &sequence->task.scope, lt_last_cached_page(sequence),
-                                     sequence->tokens + sequence->planned);
-        if (page == LT_NO_PAGE)
-            break;
-        sequence->pages[sequence->page_count++] = page;
-        sequence->cached_pages++;
-        sequence->planned += LT_PAGE_TOKENS;
-    }
 }
 
 /* ---- Giving way ---- */
@@ -176,7 +156,7 @@ static bool make_room(lt_scheduler *scheduler, const lt_sequence_state *newcomer
     for (int32_t i = 0; i < count; i++) {
         victims[i]->is_victim = false;
         lt_shares_hold(victims[i], 1, victims[i]->page_count);
-        lt_pages_regain(scheduler->pages, victims[i]->pages, victims[i]->page_count);
+        lt_pages_hold(scheduler->pages, victims[i]->pages, victims[i]->page_count);
     }
     for (int32_t i = 0; is_enough && i < count; i++)
         preempt(scheduler, victims[i]);
@@ -217,10 +197,10 @@ static bool admit(lt_scheduler *scheduler, lt_sequence_state *sequence) {
     if (sequence->steps > 0 || sequence->preempted_round == scheduler->rounds ||
         !is_worth_a_lookup(scheduler, sequence))
         return false;
-    take_cached_prefix(scheduler, sequence);
+    lt_take_cached_prefix(scheduler, sequence);
     int32_t missing = missing_pages(scheduler, sequence);
     if (!make_room(scheduler, sequence, missing)) {
-        drop_pages(scheduler, sequence);
+        lt_drop_pages(scheduler, sequence);
         sequence->refused_vacancies = scheduler->vacancies;
         sequence->retry_step = scheduler->plans_made + STEPS_BETWEEN_LOOKUPS;
         return false;

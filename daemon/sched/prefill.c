@@ -119,7 +119,8 @@ void lt_divide_prefill(lt_scheduler *scheduler, int32_t count, int32_t spare_row
         if (used > 0 && used <= budget / 8 && wanted_work(scheduler, sequence) > left)
             left = budget / 4 - used;
         double affordable = fmax(rows_for(scheduler, sequence, left), FEWEST_ROWS);
-        sequence->granted_rows = (int32_t)fmin(LT_MIN(wanted, spare_rows), affordable);
+        sequence->granted_rows =
+            lt_cut_for_snapshot(scheduler, sequence, (int32_t)fmin(LT_MIN(wanted, spare_rows), affordable));
         double work = work_of(scheduler, sequence, sequence->granted_rows);
         settle_claim(scheduler, sequence, work);
         used += work;

@@ -11,11 +11,14 @@ lt_scheduler *lt_scheduler_new(const lt_scheduler_options *options) {
     if (!scheduler)
         return NULL;
     scheduler->options = *options;
+    scheduler->options.page_tokens = options->page_tokens ? options->page_tokens : LT_PAGE_TOKENS;
+    scheduler->options.snapshots = options->prefix_cache ? options->snapshots : 0;
     scheduler->draft_policy.most = options->max_drafts;
     TAILQ_INIT(&scheduler->running);
     TAILQ_INIT(&scheduler->news);
     lt_shares_init(&scheduler->shares, options->slots, options->pages);
-    scheduler->pages = lt_pages_new(options->pages, options->hash_seed);
+    scheduler->pages =
+        lt_pages_new(options->pages, scheduler->options.page_tokens, scheduler->options.snapshots, options->hash_seed);
     scheduler->free_slots = calloc(options->slots, sizeof(int32_t));
     scheduler->scratch = calloc(options->slots, sizeof(lt_sequence_state *));
     bool complete = scheduler->pages && scheduler->free_slots && scheduler->scratch;
@@ -93,7 +96,7 @@ static void end(lt_scheduler *scheduler, lt_sequence_state *sequence, lt_outcome
 
 void lt_scheduler_add(lt_scheduler *scheduler, lt_sequence_state *sequence) {
     assert(sequence->task.prompt_tokens + sequence->task.max_tokens <=
-           (int64_t)scheduler->options.pages * LT_PAGE_TOKENS);
+           (int64_t)scheduler->options.pages * scheduler->options.page_tokens);
     sequence->arrival = scheduler->arrivals++;
     sequence->advanced_step = scheduler->plans_made;
     if (sequence->task.max_tokens == 0 && lt_sequence_targets(sequence) == 0)
@@ -129,7 +132,7 @@ static int32_t drafts_to_check(const lt_plan *plan, const lt_sequence_state *seq
     return made ? LT_MIN(made, room) : 0;
 }
 
-static void plan_rows(lt_plan *plan, lt_sequence_state *sequence, int32_t rows) {
+static void plan_rows(lt_scheduler *scheduler, lt_plan *plan, lt_sequence_state *sequence, int32_t rows) {
     int32_t position = sequence->planned, targets = lt_sequence_targets(sequence);
     bool samples = sequence->task.max_tokens > 0 && rows == lt_ready_rows(sequence);
     bool follows_shared = sequence->slot_is_fresh && position > 0;
@@ -152,6 +155,8 @@ static void plan_rows(lt_plan *plan, lt_sequence_state *sequence, int32_t rows) 
         .previous_token = follows_shared ? sequence->tokens[position - 1] : 0,
         .next_token = samples ? 0 : sequence->tokens[position + rows],
     };
+    if (scheduler->options.snapshots)
+        lt_plan_snapshots(scheduler, sequence, &plan->inputs[plan->count - 1]);
     sequence->slot_is_fresh = false;
     sequence->slot_has_token = samples;
     sequence->drafts = samples ? plan->drafts : 0;
@@ -171,13 +176,12 @@ static int32_t choose_drafts(lt_scheduler *scheduler) {
     return scheduler->options.max_drafts;
 }
 
-const lt_plan *lt_scheduler_plan(lt_scheduler *scheduler) {
+/* Among the sequences that lt_assign_room has left running. */
+static const lt_plan *plan_step(lt_scheduler *scheduler, int32_t drafts) {
     assert(scheduler->plans_made - scheduler->plans_completed < LT_STEPS_IN_FLIGHT);
-    lt_assign_room(scheduler);
-
     lt_plan *plan = &scheduler->plans[scheduler->plans_made % LT_STEPS_IN_FLIGHT];
     plan->count = plan->setup_count = 0;
-    plan->drafts = choose_drafts(scheduler);
+    plan->drafts = drafts;
 
     int32_t spare_rows = scheduler->options.step_rows, prompts = 0;
     lt_sequence_state *sequence;
@@ -192,7 +196,7 @@ const lt_plan *lt_scheduler_plan(lt_scheduler *scheduler) {
         lt_divide_prefill(scheduler, prompts, spare_rows);
     TAILQ_FOREACH(sequence, &scheduler->running, queue_link) {
         if (sequence->granted_rows > 0)
-            plan_rows(plan, sequence, sequence->granted_rows);
+            plan_rows(scheduler, plan, sequence, sequence->granted_rows);
     }
     if (plan->count == 0)
         return NULL;
@@ -201,15 +205,17 @@ const lt_plan *lt_scheduler_plan(lt_scheduler *scheduler) {
     return plan;
 }
 
-/* ---- Results ---- */
-
-static void publish_pages(lt_scheduler *scheduler, lt_sequence_state *sequence, int32_t sound_tokens) {
-    for (; sequence->cached_pages < sound_tokens / LT_PAGE_TOKENS; sequence->cached_pages++) {
-        int32_t *page = &sequence->pages[sequence->cached_pages];
-        *page = lt_pages_publish(scheduler->pages, &sequence->task.scope, lt_last_cached_page(sequence),
-                                 sequence->tokens + sequence->cached_pages * LT_PAGE_TOKENS, *page);
-    }
+const lt_plan *lt_scheduler_plan(lt_scheduler *scheduler) {
+    lt_assign_room(scheduler);
+    return plan_step(scheduler, choose_drafts(scheduler));
 }
+
+const lt_plan *lt_scheduler_plan_with(lt_scheduler *scheduler, int32_t drafts) {
+    lt_assign_room(scheduler);
+    return plan_step(scheduler, drafts);
+}
+
+/* ---- Results ---- */
 
 static void settle_drafts(lt_scheduler *scheduler, lt_sequence_state *sequence, int32_t drafts, int32_t accepted) {
     if (sequence->slot != LT_NO_SLOT)
@@ -248,8 +254,8 @@ static void complete_sequence(lt_scheduler *scheduler, lt_sequence_state *sequen
     lt_outcome outcome = lt_sequence_record(sequence, input, result);
     /* A NaN in a page would have reached these logits, so only now are the pages known to be fit for others. */
     if (scheduler->options.prefix_cache && outcome != LT_OUTCOME_NOT_FINITE && sequence->slot != LT_NO_SLOT)
-        publish_pages(scheduler, sequence,
-                      input->sampling ? lt_sequence_length(sequence) - 1 : input->position + input->target_count);
+        lt_publish_pages(scheduler, sequence,
+                         input->sampling ? lt_sequence_length(sequence) - 1 : input->position + input->target_count);
     if (outcome)
         end(scheduler, sequence, outcome);
     else

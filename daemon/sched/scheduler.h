@@ -17,9 +17,11 @@ typedef struct lt_scheduler_options {
     int32_t slots, step_rows, prefill_chunk, pages; /* as in lt_runner_info */
     bool prefix_cache;
     uint64_t hash_seed;
-    int32_t max_drafts;       /* as in lt_runner_info */
-    bool adapts_drafts;       /* or else every step makes max_drafts */
-    int32_t attention_parity; /* as in lt_runner_info; 0 takes attention to be free */
+    int32_t max_drafts;              /* as in lt_runner_info */
+    bool adapts_drafts;              /* or else every step makes max_drafts */
+    int32_t attention_parity;        /* as in lt_runner_info; 0 takes attention to be free */
+    int32_t page_tokens;             /* as in lt_runner_info; 0 for LT_PAGE_TOKENS */
+    int32_t snapshots, snapshot_lag; /* as in lt_runner_info; a model that has them needs them for a prefix cache */
 } lt_scheduler_options;
 
 /* NULL when memory runs out. Sequences always belong to the caller. */
@@ -28,6 +30,9 @@ void lt_scheduler_free(lt_scheduler *scheduler);
 
 /* For saving and restoring the prefix cache; NULL if that is off. */
 lt_pages *lt_scheduler_cache(lt_scheduler *scheduler);
+
+/* How many of a new sequence's tokens the prefix cache would supply now. It changes nothing. */
+int32_t lt_scheduler_cached_tokens(const lt_scheduler *scheduler, const lt_sequence_state *sequence);
 
 /* The sequence must have been made for a context that the pool can hold, and must live until news of its release. */
 void lt_scheduler_add(lt_scheduler *scheduler, lt_sequence_state *sequence);
@@ -54,6 +59,8 @@ typedef struct lt_plan {
 /* The next step, or NULL if nothing can run before something else happens. Fewer than LT_STEPS_IN_FLIGHT must be in
  * flight. Submit it before the next plan or completion; the other calls leave it and all it points to intact. */
 const lt_plan *lt_scheduler_plan(lt_scheduler *scheduler);
+/* The same, but the caller says how many drafts the step makes: 0 to max_drafts. */
+const lt_plan *lt_scheduler_plan_with(lt_scheduler *scheduler, int32_t drafts);
 
 /* Takes in the results of the oldest step in flight, and how long it had the device. */
 void lt_scheduler_complete(lt_scheduler *scheduler, const lt_step_result *results, double seconds);

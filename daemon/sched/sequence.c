@@ -29,7 +29,7 @@ int lt_sequence_new(const lt_task *task, int32_t max_context, lt_sequence_state 
     /* Room for the longest reply costs only address space until it is written, and no step then has to allocate. */
     size_t reply = fresh->task.max_tokens, total = task->prompt_tokens + reply;
     fresh->tokens = malloc(total * sizeof *fresh->tokens);
-    fresh->pages = malloc(LT_CEIL_DIV(total, LT_PAGE_TOKENS) * sizeof *fresh->pages);
+    fresh->pages = malloc(LT_CEIL_DIV(total, LT_PAGE_TOKENS) * sizeof *fresh->pages); /* no model's pages are smaller */
     fresh->logprobs = malloc((reply + 1) * sizeof *fresh->logprobs);
     fresh->origins = malloc((reply + 1) * sizeof *fresh->origins);
     fresh->top = malloc((reply * task->sampling.top_logprobs + 1) * sizeof *fresh->top);

@@ -53,7 +53,8 @@ enum { LT_PRIORITY_LEVEL, LT_USER_LEVEL, LT_TENANT_LEVEL, LT_LANE_LEVEL, LT_LEVE
 typedef struct lt_sequence_state {
     lt_task task;
     void *owner;
-    bool paused; /* once added, through lt_scheduler_pause */
+    int32_t rank; /* whose pool it is in; the engine's */
+    bool paused;  /* once added, through lt_scheduler_pause */
 
     /* Results are only appended and never move, so another thread may read as far as the lt_progress it was given. */
     int32_t *tokens; /* the prompt, then the reply */
@@ -78,7 +79,12 @@ typedef struct lt_sequence_state {
     int32_t awaited;      /* tokens that steps in flight will draw, at most */
     int32_t drafts;       /* that the steps planned so far leave in the slot */
     int32_t steps;        /* in flight with this sequence */
-    bool slot_has_token;  /* a step has sampled in this slot, so the next can continue from it */
+    int32_t saved;        /* prefix.c's: no snapshot is due up to this position */
+    int32_t kept;         /* the position of its latest snapshot that was meant to stay */
+    int32_t fork;         /* where it left the cached pages, at its latest admission */
+    int32_t goal;         /* the start of the page that its last token was in then */
+    bool pins_snapshot;
+    bool slot_has_token; /* a step has sampled in this slot, so the next can continue from it */
     bool was_admitted, slot_is_fresh, has_news, is_victim;
     TAILQ_ENTRY(lt_sequence_state) queue_link, news_link;
 } lt_sequence_state;

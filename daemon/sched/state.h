@@ -44,15 +44,6 @@ static inline int32_t lt_ready_rows(const lt_sequence_state *sequence) {
     return lt_sequence_length(sequence) + sequence->awaited - sequence->planned;
 }
 
-static inline int32_t lt_wanted_rows(const lt_scheduler *scheduler, const lt_sequence_state *sequence) {
-    int32_t ready = lt_ready_rows(sequence);
-    return LT_MIN(ready, scheduler->options.prefill_chunk);
-}
-
-static inline int32_t lt_last_cached_page(const lt_sequence_state *sequence) {
-    return sequence->cached_pages ? sequence->pages[sequence->cached_pages - 1] : LT_NO_PAGE;
-}
-
 /* admission.c */
 
 void lt_start_waiting(lt_scheduler *scheduler, lt_sequence_state *sequence);
@@ -62,6 +53,28 @@ void lt_withdraw(lt_scheduler *scheduler, lt_sequence_state *sequence);
 
 /* Settles who runs in the next step, and gives each of them its pages. */
 void lt_assign_room(lt_scheduler *scheduler);
+
+/* prefix.c */
+
+/* Gives a sequence without pages those that the prefix cache has for it, and sets `planned` to their end. */
+void lt_take_cached_prefix(lt_scheduler *scheduler, lt_sequence_state *sequence);
+
+/* Lets go of all its pages. */
+void lt_drop_pages(lt_scheduler *scheduler, lt_sequence_state *sequence);
+
+/* Enters the full pages among so many of its tokens in the prefix cache. */
+void lt_publish_pages(lt_scheduler *scheduler, lt_sequence_state *sequence, int32_t sound_tokens);
+
+/* `rows`, or fewer if they would run too far past a position at which a snapshot is due. */
+int32_t lt_cut_for_snapshot(const lt_scheduler *scheduler, const lt_sequence_state *sequence, int32_t rows);
+
+static inline int32_t lt_wanted_rows(const lt_scheduler *scheduler, const lt_sequence_state *sequence) {
+    int32_t ready = lt_ready_rows(sequence);
+    return lt_cut_for_snapshot(scheduler, sequence, LT_MIN(ready, scheduler->options.prefill_chunk));
+}
+
+/* Sets `restore` and `save` of the sequence's part in a step, before the sequence itself takes note of that. */
+void lt_plan_snapshots(lt_scheduler *scheduler, lt_sequence_state *sequence, lt_step_sequence *input);
 
 /* prefill.c */
 

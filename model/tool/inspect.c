@@ -76,7 +76,7 @@ static int examine(const char *dir, findings *f, lt_error *error) {
 }
 
 static uint64_t kv_bytes_per_token(const lt_model_config *config, lt_dtype dtype) {
-    return lt_kv_page_bytes(config, dtype) / LT_PAGE_TOKENS * config->num_hidden_layers;
+    return lt_kv_costs_of(config, dtype, config->num_hidden_layers).page / lt_kv_page_tokens(config);
 }
 
 static int print_json(const findings *f, lt_error *error) {

@@ -20,7 +20,7 @@ static int32_t fill(lt_pages *pages, int32_t parent, const int32_t *tokens) {
 /* A pool of one page has one bucket, so every key collides. */
 static void a_hit_compares_the_whole_key(void **state) {
     (void)state;
-    lt_pages *pages = lt_pages_new(1, 7);
+    lt_pages *pages = lt_pages_new(1, LT_PAGE_TOKENS, 0, 7);
     int32_t page = fill(pages, LT_NO_PAGE, ones);
     const int32_t last_differs[LT_PAGE_TOKENS] = {1, [LT_PAGE_TOKENS - 1] = 9};
     assert_int_equal(lt_pages_find(pages, &owner, LT_NO_PAGE, last_differs), LT_NO_PAGE);
@@ -35,7 +35,7 @@ static void a_hit_compares_the_whole_key(void **state) {
 
 static void eviction_takes_empty_pages_then_the_oldest_tail(void **state) {
     (void)state;
-    lt_pages *pages = lt_pages_new(5, 7);
+    lt_pages *pages = lt_pages_new(5, LT_PAGE_TOKENS, 0, 7);
     int32_t held = fill(pages, LT_NO_PAGE, threes);
     int32_t touched = fill(pages, LT_NO_PAGE, twos);
     int32_t chain[2] = {fill(pages, LT_NO_PAGE, ones)};
@@ -43,6 +43,7 @@ static void eviction_takes_empty_pages_then_the_oldest_tail(void **state) {
     lt_pages_release(pages, &touched, 1);
     lt_pages_release(pages, chain, 2);
     assert_int_equal(lt_pages_find(pages, &owner, LT_NO_PAGE, twos), touched);
+    lt_pages_hold(pages, &touched, 1);
     lt_pages_release(pages, &touched, 1);
 
     assert_int_equal(lt_pages_available(pages), 4);
@@ -58,7 +59,7 @@ static void eviction_takes_empty_pages_then_the_oldest_tail(void **state) {
 
 static void a_recycled_page_does_not_inherit_children(void **state) {
     (void)state;
-    lt_pages *pages = lt_pages_new(2, 7);
+    lt_pages *pages = lt_pages_new(2, LT_PAGE_TOKENS, 0, 7);
     int32_t parent = fill(pages, LT_NO_PAGE, ones);
     fill(pages, parent, twos);
     lt_pages_release(pages, &parent, 1);
@@ -69,7 +70,7 @@ static void a_recycled_page_does_not_inherit_children(void **state) {
 
 static void equal_pages_merge(void **state) {
     (void)state;
-    lt_pages *pages = lt_pages_new(2, 7);
+    lt_pages *pages = lt_pages_new(2, LT_PAGE_TOKENS, 0, 7);
     int32_t first = fill(pages, LT_NO_PAGE, ones);
     assert_int_equal(fill(pages, LT_NO_PAGE, ones), first);
     lt_pages_release(pages, &first, 1);
@@ -81,7 +82,7 @@ static void equal_pages_merge(void **state) {
 
 static void a_restored_cache_keeps_its_chains_but_not_the_last_page(void **state) {
     (void)state;
-    lt_pages *pages = lt_pages_new(4, 7);
+    lt_pages *pages = lt_pages_new(4, LT_PAGE_TOKENS, 0, 7);
     int32_t held = fill(pages, LT_NO_PAGE, threes);
     int32_t chain[3] = {fill(pages, LT_NO_PAGE, ones)};
     chain[1] = fill(pages, chain[0], twos);
@@ -92,7 +93,7 @@ static void a_restored_cache_keeps_its_chains_but_not_the_last_page(void **state
     void *saved = lt_pages_save(pages, &bytes);
     lt_pages_free(pages);
 
-    pages = lt_pages_new(4, 8);
+    pages = lt_pages_new(4, LT_PAGE_TOKENS, 0, 8);
     assert_int_equal(lt_pages_restore(pages, saved, bytes), 3);
     assert_int_equal(lt_pages_restore(pages, saved, bytes), 0);
     free(saved);

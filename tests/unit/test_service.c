@@ -28,6 +28,7 @@ static const lt_runner_info info = {
     .step_rows = 64,
     .prefill_chunk = 64,
     .pages = CONTEXT / LT_PAGE_TOKENS,
+    .page_tokens = LT_PAGE_TOKENS,
 };
 
 /* What the test and the daemon's threads share. */
