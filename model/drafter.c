@@ -18,7 +18,7 @@ static void take_input(lt_pass *p, const int32_t *source) {
     lt_project_to_residual(p, weights->draft.projection, NULL, p->buffers->joined);
 }
 
-static lt_pass begin(const lt_model *model, const lt_step *step, int32_t index) {
+lt_pass lt_begin_draft_pass(const lt_model *model, const lt_step *step, int32_t index) {
     const lt_step_shape *shape = &step->shape;
     const lt_batch batch = {.rows = index ? shape->checks : shape->draft_rows,
                             .sequences = index ? shape->checks : shape->sequences,
@@ -26,7 +26,11 @@ static lt_pass begin(const lt_model *model, const lt_step *step, int32_t index) 
                             .sequence = step->draft[index].sequence,
                             .pages = step->pages,
                             .token = step->draft[index].token};
-    lt_pass p = lt_begin_pass(model, batch, index, NULL);
+    return lt_begin_pass(model, batch, index, NULL);
+}
+
+static lt_pass begin(const lt_model *model, const lt_step *step, int32_t index) {
+    lt_pass p = lt_begin_draft_pass(model, step, index);
     take_input(&p, index ? NULL : step->draft_source);
     return p;
 }

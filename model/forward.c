@@ -51,16 +51,16 @@ void lt_draw(const lt_pass *p, const lt_sample_row *row, int32_t rows, lt_sample
 }
 
 /* Computes as many of the `left` rows as the logits hold, and returns their number. */
-static int32_t compute_logits(const lt_pass *p, const int32_t *gather, int32_t left) {
+static int32_t compute_logits(const lt_pass *p, lt_final_states *final_states, const int32_t *gather, int32_t left) {
     int32_t rows = LT_MIN(left, p->model->limits.logit_rows);
-    lt_add_norm(p, p->model->weights.final_norm, gather, rows);
+    final_states(p, gather, rows);
     lt_run_head(p, rows);
     return rows;
 }
 
-static void score(const lt_pass *p, const lt_step *step) {
+static void score(const lt_pass *p, const lt_step *step, lt_final_states *final_states) {
     for (int32_t first = 0; first < step->shape.scores;) {
-        int32_t rows = compute_logits(p, step->score_source + first, step->shape.scores - first);
+        int32_t rows = compute_logits(p, final_states, step->score_source + first, step->shape.scores - first);
         p->ops->score(p->backend, &(lt_score_params){.rows = rows,
                                                      .vocab = p->config->vocab_size,
                                                      .logits = p->buffers->logits,
@@ -70,9 +70,9 @@ static void score(const lt_pass *p, const lt_step *step) {
     }
 }
 
-static void sample(const lt_pass *p, const lt_step *step) {
+static void sample(const lt_pass *p, const lt_step *step, lt_final_states *final_states) {
     for (int32_t first = 0; first < step->shape.samples;) {
-        int32_t rows = compute_logits(p, step->sample_source + first, step->shape.samples - first);
+        int32_t rows = compute_logits(p, final_states, step->sample_source + first, step->shape.samples - first);
         lt_draw(p, step->sample + first, rows, step->sampled + first);
         first += rows;
     }
@@ -89,7 +89,20 @@ static void sample(const lt_pass *p, const lt_step *step) {
                                                    .last_row = p->buffers->last_row});
 }
 
-void lt_forward(const lt_model *model, const lt_step *step) {
+void lt_answer(const lt_pass *p, const lt_step *step, lt_final_states *final_states) {
+    score(p, step, final_states);
+    if (step->shape.checks)
+        sample(p, step, final_states);
+}
+
+void lt_embed(const lt_pass *p) {
+    p->ops->embed(p->backend, &(lt_embed_params){.rows = p->batch.rows,
+                                                 .token = p->batch.token,
+                                                 .table = p->model->weights.embedding,
+                                                 .out = p->buffers->residual});
+}
+
+lt_pass lt_begin_main_pass(const lt_model *model, const lt_step *step) {
     const lt_batch batch = {.rows = step->shape.rows,
                             .sequences = step->shape.sequences,
                             .max_sequence_rows = step->shape.max_sequence_rows,
@@ -97,16 +110,20 @@ void lt_forward(const lt_model *model, const lt_step *step) {
                             .pages = step->pages,
                             .token = step->token};
     lt_pass p = lt_begin_pass(model, batch, 0, step->repeats);
-    p.ops->embed(p.backend, &(lt_embed_params){.rows = batch.rows,
-                                               .token = batch.token,
-                                               .table = model->weights.embedding,
-                                               .out = model->buffers.residual});
+    lt_embed(&p);
+    return p;
+}
+
+static void normalise_residual(const lt_pass *p, const int32_t *gather, int32_t rows) {
+    lt_add_norm(p, p->model->weights.final_norm, gather, rows);
+}
+
+void lt_forward(const lt_model *model, const lt_step *step) {
+    lt_pass p = lt_begin_main_pass(model, step);
     lt_plan_attention(&p);
     for (int32_t layer = 0; layer < model->config.num_hidden_layers; layer++)
         lt_run_layer(&p, layer);
-    score(&p, step);
-    if (step->shape.checks)
-        sample(&p, step);
+    lt_answer(&p, step, normalise_residual);
     if (step->shape.draft_rows)
         lt_run_drafter(&p, step);
 }

@@ -55,7 +55,7 @@ static void run_experts(const lt_pass *p, lt_matrix gate_up, lt_matrix down, int
                                                      .out = p->buffers->inner});
 }
 
-static void expert_ffn(lt_pass *p, const lt_layer_weights *w) {
+void lt_run_experts(lt_pass *p, const lt_layer_weights *w) {
     const lt_model_config *c = p->config;
     const lt_buffers *b = p->buffers;
     p->ops->route(p->backend, &(lt_route_params){.rows = p->batch.rows,
@@ -68,7 +68,10 @@ static void expert_ffn(lt_pass *p, const lt_layer_weights *w) {
                                                  .groups = c->n_group,
                                                  .top_groups = c->topk_group,
                                                  .scale = c->routed_scaling_factor,
-                                                 .routing = b->routing});
+                                                 .routing = b->routing,
+                                                 .sqrt_softplus = c->sqrt_softplus_scores,
+                                                 .table = w->expert_table,
+                                                 .token = p->batch.token});
     run_experts(p, w->gate_up, w->down, 0);
     if (w->shared_down.count)
         run_experts(p, w->shared_gate_up, w->shared_down, w->down.count);
@@ -83,7 +86,7 @@ void lt_run_layer(lt_pass *p, int32_t layer) {
 
     lt_add_norm(p, w->ffn_norm, NULL, p->batch.rows);
     if (lt_layer_has_experts(p->config, layer))
-        expert_ffn(p, w);
+        lt_run_experts(p, w);
     else
         dense_ffn(p, w);
 }

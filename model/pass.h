@@ -20,6 +20,14 @@ typedef struct lt_pass {
  * those of lt_begin_step_params. */
 lt_pass lt_begin_pass(const lt_model *model, lt_batch batch, int32_t first_token, const bool *repeats);
 
+/* The step's own batch, with its embeddings in buffers->residual. */
+lt_pass lt_begin_main_pass(const lt_model *model, const lt_step *step);
+/* The batch of one of the step's drafting passes. */
+lt_pass lt_begin_draft_pass(const lt_model *model, const lt_step *step, int32_t index);
+
+/* Into buffers->residual. */
+void lt_embed(const lt_pass *p);
+
 static inline void *lt_advance(const lt_pass *p, void *activations, int32_t elements) {
     return (char *)activations + (size_t)elements * lt_dtype_bytes(p->backend->act);
 }
@@ -29,6 +37,12 @@ void lt_project_to_residual(lt_pass *p, lt_matrix weight, const float *bias, con
 
 /* Into buffers->normed. */
 void lt_add_norm(const lt_pass *p, const float *weight, const int32_t *gather, int32_t rows);
+
+/* Puts the final states of some of the batch's rows into buffers->normed. */
+typedef void lt_final_states(const lt_pass *p, const int32_t *gather, int32_t rows);
+
+/* After the last layer: the step's scores and samples, and the acceptance of its drafts. */
+void lt_answer(const lt_pass *p, const lt_step *step, lt_final_states *final_states);
 
 /* From buffers->normed to buffers->logits. */
 void lt_run_head(const lt_pass *p, int32_t rows);
@@ -49,6 +63,9 @@ static inline bool lt_is_sparse(const lt_pass *p) {
 /* The indexer's parts of the two halves: from buffers->normed, qkv and query to its cache, and on to its choice. */
 void lt_store_index(const lt_pass *p, int32_t layer);
 void lt_choose_positions(const lt_pass *p, int32_t layer);
+
+/* From buffers->normed to the pass's addends. */
+void lt_run_experts(lt_pass *p, const lt_layer_weights *w);
 
 void lt_run_layer(lt_pass *p, int32_t layer);
 
