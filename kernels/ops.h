@@ -242,6 +242,7 @@ typedef struct lt_routing {
     int32_t *count;         /* [experts] */
     int32_t *members;       /* [experts][rows]: the first count[e] entries are e's picks, in no fixed order */
     int32_t shared;         /* a hint for `experts`: so many at the end are sure to be picked */
+    int32_t spread;         /* another: if not 0, all but one pick in so many are other ranks', and have expert -1 */
 } lt_routing;
 
 /* Scores are the softmax or the sigmoid of router x, taken in float32. Keys are the scores plus the bias, and ties go
