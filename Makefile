@@ -32,7 +32,8 @@ link_inputs = $(filter %.o %.a,$^)
 
 PROTO_SOURCES := $(patsubst %.proto,$(BUILD)/gen/%.pb-c.c,$(wildcard proto/*.proto))
 base_SOURCES := $(wildcard base/*.c)
-kernels_SOURCES := $(wildcard kernels/cpu/*.c) $(if $(CUDA_NVCC),$(wildcard kernels/cuda/*.cu),kernels/no_cuda.c)
+kernels_SOURCES := kernels/group.c $(wildcard kernels/cpu/*.c) \
+	$(if $(CUDA_NVCC),$(wildcard kernels/cuda/*.cu),kernels/no_cuda.c)
 model_SOURCES := $(filter-out model/tool/%,$(wildcard model/*.c model/*/*.c))
 ipc_SOURCES := $(wildcard ipc/*.c) $(PROTO_SOURCES)
 daemon_SOURCES := $(filter-out daemon/main.c,$(wildcard daemon/*.c daemon/*/*.c))

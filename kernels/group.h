@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/backend.h"
+#include "kernels/exchange.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -24,6 +25,64 @@ void lt_group_abort(lt_group *group);
 
 /* After the runner and before the back end. It waits for no other rank. */
 void lt_group_close(lt_group *group);
+
+/* ---- For the model ---- */
+
+/* How many rows each rank has of a tensor in which they follow each other. */
+typedef struct lt_rank_rows {
+    int32_t of[LT_MAX_RANKS];
+} lt_rank_rows;
+
+static inline lt_rank_rows lt_rows_alike(int32_t rows) {
+    lt_rank_rows alike;
+    for (int32_t rank = 0; rank < LT_MAX_RANKS; rank++)
+        alike.of[rank] = rows;
+    return alike;
+}
+
+static inline int32_t lt_rows_before(const lt_rank_rows *rows, int32_t rank) {
+    int32_t sum = 0;
+    for (int32_t i = 0; i < rank; i++)
+        sum += rows->of[i];
+    return sum;
+}
+
+/* Queued on the back end like its operations, by every rank in the same order. All work in place. */
+typedef struct lt_collectives {
+    /* Once, before the others. It waits for all ranks. */
+    int (*connect)(lt_group *, lt_error *);
+
+    /* Sums act values. With `merges` they are 32-bit words instead, each of which is 0 on all ranks but one. */
+    void (*all_reduce)(lt_group *, void *values, size_t count, bool merges);
+    /* From rank 0. */
+    void (*broadcast)(lt_group *, void *data, size_t bytes);
+    /* Every rank gets the others' rows. Work that is queued between the two calls runs beside the exchange. */
+    void (*begin_all_gather)(lt_group *, void *data, const lt_rank_rows *, size_t row_bytes);
+    void (*end_all_gather)(lt_group *);
+    /* Every rank gets the sums of its own rows of act values. The others are unspecified. */
+    void (*reduce_scatter)(lt_group *, void *values, const lt_rank_rows *, int32_t width);
+} lt_collectives;
+
+typedef enum lt_collective { LT_ALL_REDUCE, LT_BROADCAST, LT_ALL_GATHER, LT_REDUCE_SCATTER } lt_collective;
+
+typedef struct lt_tally {
+    uint64_t calls, bytes; /* of the whole tensors */
+} lt_tally;
+
+struct lt_group {
+    lt_backend *backend;
+    int32_t rank, ranks;
+    bool is_alone;
+    const lt_collectives *collectives;
+    const lt_exchange_ops *ops;
+    lt_tally left_out[LT_REDUCE_SCATTER + 1]; /* by a rank that is alone */
+
+    /* Gives every rank all[ranks][bytes] in host memory, of which each has filled its own row. It waits for them
+     * asleep, for as long as it takes. */
+    int (*share)(lt_group *, void *all, size_t bytes, lt_error *);
+    /* Fails once a rank has been lost or the group aborted. Results are worthless from then on. */
+    int (*check)(lt_group *, lt_error *);
+};
 
 #ifdef __cplusplus
 }

@@ -1,0 +1,82 @@
+/* Collectives between CPU ranks. Everything goes through rank 0, which adds in the order of the ranks. */
+#include <string.h>
+
+#include "kernels/links.h"
+
+enum { PIECE = 4096 };
+
+static void add_words(void *values, const uint32_t *words, size_t count, bool merges) {
+    for (size_t i = 0; i < count; i++) {
+        float value;
+        memcpy(&value, &words[i], sizeof value);
+        if (merges)
+            ((uint32_t *)values)[i] |= words[i];
+        else
+            ((float *)values)[i] += value;
+    }
+}
+
+/* Leaves the sums on rank 0. */
+static void reduce(lt_group *group, float *values, size_t count, bool merges) {
+    lt_links *links = lt_links_of(group);
+    if (group->rank) {
+        lt_send(links, 0, values, sizeof *values * count);
+        return;
+    }
+    for (int32_t rank = 1; rank < group->ranks; rank++) {
+        for (size_t first = 0; first < count; first += PIECE) {
+            uint32_t words[PIECE];
+            size_t some = LT_MIN(count - first, (size_t)PIECE);
+            lt_receive(links, rank, words, sizeof *words * some);
+            add_words(values + first, words, some, merges);
+        }
+    }
+}
+
+static void broadcast(lt_group *group, void *data, size_t bytes) {
+    if (group->rank)
+        lt_receive(lt_links_of(group), 0, data, bytes);
+    for (int32_t rank = 1; !group->rank && rank < group->ranks; rank++)
+        lt_send(lt_links_of(group), rank, data, bytes);
+}
+
+static void all_reduce(lt_group *group, void *values, size_t count, bool merges) {
+    reduce(group, values, count, merges);
+    broadcast(group, values, sizeof(float) * count);
+}
+
+static void reduce_scatter(lt_group *group, void *values, const lt_rank_rows *rows, int32_t width) {
+    reduce(group, values, (size_t)width * lt_rows_before(rows, group->ranks), false);
+    for (int32_t rank = 1; rank < group->ranks; rank++) {
+        float *part = (float *)values + (size_t)width * lt_rows_before(rows, rank);
+        size_t bytes = sizeof *part * width * rows->of[rank];
+        if (group->rank == 0)
+            lt_send(lt_links_of(group), rank, part, bytes);
+        else if (group->rank == rank)
+            lt_receive(lt_links_of(group), 0, part, bytes);
+    }
+}
+
+static void end_all_gather(lt_group *group) {
+    (void)group;
+}
+
+static int meet(lt_group *group, lt_error *error) {
+    char nothing[LT_MAX_RANKS] = {0};
+    return group->share(group, nothing, 1, error);
+}
+
+static const lt_collectives collectives = {
+    .connect = meet,
+    .all_reduce = all_reduce,
+    .broadcast = broadcast,
+    .begin_all_gather = lt_gather_by_sockets,
+    .end_all_gather = end_all_gather,
+    .reduce_scatter = reduce_scatter,
+};
+
+void lt_cpu_equip(lt_links *links) {
+    links->group.ops = &lt_cpu_exchange_ops;
+    if (!links->group.is_alone)
+        links->group.collectives = &collectives;
+}
