@@ -37,7 +37,7 @@ static lt_op_limits find_limits(const lt_model *model, const lt_runner_info *inf
     for (int32_t i = 0; i < model->weights.layer_count; i++) {
         const lt_layer_weights *w = &model->weights.layers[i];
         int32_t attention_cols = LT_MAX(LT_MAX(w->q_b.cols, w->o.cols), LT_MAX(w->absorb_key.cols, c->kv_lora_rank));
-        limits.matrix_cols = LT_MAX(limits.matrix_cols, attention_cols);
+        limits.matrix_cols = LT_MAX(limits.matrix_cols, LT_MAX(attention_cols, w->o_a.cols));
         if (lt_layer_has_experts(c, i)) {
             limits.experts = c->n_routed_experts + c->n_shared_experts;
             limits.picks = c->num_experts_per_tok + c->n_shared_experts;
@@ -88,7 +88,7 @@ lt_work_extras lt_work_lay_out(lt_model *model, const lt_runner_info *info, void
     b->residual = lt_arena_take(&arena, rows * limits->hidden_dim * sizeof(float));
     b->normed = lt_arena_take(&arena, rows * limits->hidden_dim * lt_dtype_bytes(backend->act));
     b->delta = lt_arena_take(&arena, rows * limits->hidden_dim * lt_dtype_bytes(backend->act));
-    lay_out_sublayers(model, &arena);
+    (lt_is_v4(&model->config) ? lt_v4_lay_out : lay_out_sublayers)(model, &arena);
 
     b->routing = (lt_routing){.experts = limits->experts, .picks = limits->picks};
     b->routing.expert = lt_arena_take(&arena, rows * limits->picks * sizeof(int32_t));

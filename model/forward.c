@@ -118,7 +118,7 @@ static void normalise_residual(const lt_pass *p, const int32_t *gather, int32_t 
     lt_add_norm(p, p->model->weights.final_norm, gather, rows);
 }
 
-void lt_forward(const lt_model *model, const lt_step *step) {
+static void forward(const lt_model *model, const lt_step *step) {
     lt_pass p = lt_begin_main_pass(model, step);
     lt_plan_attention(&p);
     for (int32_t layer = 0; layer < model->config.num_hidden_layers; layer++)
@@ -126,4 +126,8 @@ void lt_forward(const lt_model *model, const lt_step *step) {
     lt_answer(&p, step, normalise_residual);
     if (step->shape.draft_rows)
         lt_run_drafter(&p, step);
+}
+
+void lt_forward(const lt_model *model, const lt_step *step) {
+    (lt_is_v4(&model->config) ? lt_v4_forward : forward)(model, step);
 }

@@ -5,6 +5,7 @@
 #include "model/arena.h"
 #include "model/kv_pool.h"
 #include "model/step.h"
+#include "model/v4/forward.h"
 #include "model/weights.h"
 
 /* All zero unless a context can outgrow the indexer's top k. Only the choice lasts until attention. */
@@ -33,6 +34,7 @@ typedef struct lt_buffers {
     void *inner;    /* act [down.cols] of a dense FFN, or [picks][hidden] from experts */
     lt_routing routing;
     lt_index_buffers index;
+    lt_v4_buffers v4;
 
     float *logits; /* [limits.logit_rows][vocab] */
 

@@ -1,4 +1,5 @@
-/* DeepSeek-V3.2's indexer, which chooses the positions that each row attends to. */
+/* DeepSeek-V3.2's indexer, which chooses the positions that each row attends to. V4's shares its buffers and the
+ * choosing. */
 #include "model/pass.h"
 
 #define KEY_NORM_EPS 1e-6F
@@ -11,7 +12,8 @@ size_t lt_indexer_lay_out(lt_model *model, lt_arena *arena) {
     const lt_op_limits *limits = &model->limits;
     lt_index_buffers *b = &model->buffers.index;
     *b = (lt_index_buffers){0};
-    if (c->index_topk == 0 || limits->context_tokens <= c->index_topk)
+    int32_t ratio = lt_is_v4(c) ? LT_INDEXED_RATIO : 0, keys = lt_keys_seen(limits->context_tokens - 1, ratio);
+    if (c->index_topk == 0 || keys <= c->index_topk)
         return 0;
     size_t rows = (size_t)limits->rows;
     lt_index_cache format = {.dtype = model->kv.dtype, .dim = c->index_head_dim};
@@ -20,7 +22,8 @@ size_t lt_indexer_lay_out(lt_model *model, lt_arena *arena) {
     b->head_weight = lt_arena_take(&passing, rows * c->index_n_heads * sizeof(float));
     b->queries = lt_arena_take(&passing, rows * lt_index_query_bytes(format, c->index_n_heads));
     b->window.rows = LT_MIN(limits->rows, model->backend->is_gpu ? GPU_WINDOW_ROWS : CPU_WINDOW_ROWS);
-    b->window.stride = LT_ROUND_UP(limits->context_tokens, LT_PAGE_TOKENS);
+    b->window.stride = LT_ROUND_UP(keys, LT_PAGE_TOKENS);
+    b->window.ratio = ratio;
     b->window.scores = lt_arena_take(&passing, sizeof(float) * b->window.rows * b->window.stride);
     return passing.used;
 }
@@ -59,10 +62,14 @@ void lt_store_index(const lt_pass *p, int32_t layer) {
 }
 
 void lt_choose_positions(const lt_pass *p, int32_t layer) {
+    lt_choose_with(p, indexer_of(p, layer));
+}
+
+void lt_choose_with(const lt_pass *p, lt_indexer indexer) {
     const lt_index_buffers *b = &p->buffers->index;
     for (lt_index_window window = b->window; window.first_row < p->batch.rows; window.first_row += window.rows) {
         window.rows = LT_MIN(window.rows, p->batch.rows - window.first_row);
-        p->ops->index_scores(p->backend, &(lt_index_scores_params){p->batch, indexer_of(p, layer), window});
+        p->ops->index_scores(p->backend, &(lt_index_scores_params){p->batch, indexer, window});
         p->ops->index_choose(p->backend, &(lt_index_choose_params){p->batch, window, b->choice});
     }
 }

@@ -63,6 +63,8 @@ static inline bool lt_is_sparse(const lt_pass *p) {
 /* The indexer's parts of the two halves: from buffers->normed, qkv and query to its cache, and on to its choice. */
 void lt_store_index(const lt_pass *p, int32_t layer);
 void lt_choose_positions(const lt_pass *p, int32_t layer);
+/* The same for any indexer whose queries have been stored. */
+void lt_choose_with(const lt_pass *p, lt_indexer indexer);
 
 /* From buffers->normed to the pass's addends. */
 void lt_run_experts(lt_pass *p, const lt_layer_weights *w);

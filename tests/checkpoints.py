@@ -117,6 +117,68 @@ SPARSE_FAMILIES: dict[str, Json] = {
     name.replace("v3", "v32"): {**config, **_INDEXER} for name, config in FAMILIES.items() if "v3" in name
 }
 
+# The clamp bites, the window slides after 32 tokens, and the indexer drops entries after 67.
+_V4: Json = {
+    **{key: value for key, value in _COMMON.items() if key != "intermediate_size"},
+    "model_type": "deepseek_v4",
+    "num_hidden_layers": 3,
+    "num_nextn_predict_layers": 1,
+    "compress_ratios": [0, 4, 128, 0],
+    "num_key_value_heads": 1,
+    "head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "q_lora_rank": 48,
+    "o_groups": 2,
+    "o_lora_rank": 32,
+    "sliding_window": 32,
+    "index_n_heads": 24,
+    "index_head_dim": 128,
+    "index_topk": 16,
+    "hc_mult": 4,
+    "hc_sinkhorn_iters": 20,
+    "hc_eps": 1e-6,
+    "n_routed_experts": 8,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 3,
+    "num_hash_layers": 1,
+    "moe_intermediate_size": 32,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sqrtsoftplus",
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 1.5,
+    "swiglu_limit": 1.5,
+    "compress_rope_theta": 160000.0,
+    "rope_scaling": {**_YARN, "factor": 16},
+}
+_V4_FP4: Json = {
+    **_V4,
+    "quantization_config": {**FP8, "scale_fmt": "ue8m0"},
+    "expert_dtype": "fp4",
+    "hidden_size": 160,
+    "q_lora_rank": 144,
+    "o_lora_rank": 128,
+    "moe_intermediate_size": 160,
+}
+V4_FAMILIES: dict[str, Json] = {
+    "deepseek_v4": _V4,
+    # As Flash and Pro are published, with partial scale blocks at the edges.
+    "deepseek_v4_fp4": _V4_FP4,
+    # As NVIDIA publishes them: only the main layers' routed experts are in NVFP4.
+    "deepseek_v4_nvfp4": {
+        **_V4_FP4,
+        "quantization_config": _V4_FP4["quantization_config"]
+        | {"quant_algo": "MIXED_PRECISION", "moe_quant_algo": "NVFP4", "group_size": 16}
+        | {"ignore": ["*.attn.*", "*.ffn.shared_experts.*", "head", "mtp.*"]},
+    },
+    # Like Base and the repacks: FP8 experts, scales in F32, and wo_a in BF16.
+    "deepseek_v4_fp8": {
+        **_V4_FP4,
+        "quantization_config": {**FP8, "modules_to_not_convert": ["*.wo_a"]},
+        "expert_dtype": "fp8",
+    },
+}
+_ALL_FAMILIES = FAMILIES | SPARSE_FAMILIES | V4_FAMILIES
+
 
 @dataclass
 class Tensor:
@@ -128,6 +190,7 @@ class Tensor:
 _QUANTILES = [NormalDist().inv_cdf((i + 0.5) / 256) for i in range(256)]
 _E4M3 = [(code & 7) / 512 if code < 8 else (8 + (code & 7)) * 2.0 ** ((code >> 3) - 10) for code in range(127)]
 _FP4_DEVIATION = 440
+_E2M1_DEVIATION = 3
 _FP8_DEVIATION = 100
 _FP8_QUANTILES = bytes(
     min((abs(value - abs(q) * _FP8_DEVIATION), code) for code, value in enumerate(_E4M3))[1] | (128 if q < 0 else 0)
@@ -264,6 +327,116 @@ class _Maker:
         return self.tensors
 
 
+class _V4Maker(_Maker):
+    def norm(self, name: str, size: int) -> None:
+        self.bf16(f"{name}.weight", [size], 0.1, mean=1)
+
+    def exact(self, name: str, shape: list[int], deviation: float) -> None:
+        """F32, by way of BF16 for speed."""
+        self.bf16(name, shape, deviation)
+        high, data = self.tensors[name].data, bytearray(self.random.randbytes(4 * math.prod(shape)))
+        data[2::4], data[3::4] = high[0::2], high[1::2]
+        self.tensors[name] = Tensor("F32", shape, bytes(data))
+
+    def e8m0(self, name: str, shape: list[int], scale: float) -> None:
+        """The two powers of two around `scale`."""
+        low = 127 + math.floor(math.log2(scale))
+        data = self.random.randbytes(math.prod(shape)).translate(bytes(low + b % 2 for b in range(256)))
+        self.tensors[name] = Tensor("F8_E8M0", shape, data)
+
+    def linear(self, name: str, rows: int, cols: int, bias: bool = False) -> None:
+        quantization = self.config.get("quantization_config") or {}
+        routed, blocks = ".experts." in name, [-(-rows // 128), -(-cols // 128)]
+        if not quantization or any(fnmatchcase(name, p) for p in quantization.get("modules_to_not_convert", [])):
+            self.bf16(f"{name}.weight", [rows, cols], cols**-0.5)
+        elif routed and "moe_quant_algo" in quantization and not name.startswith("mtp."):
+            self.nvfp4(name, rows, cols)
+        elif routed and self.config.get("expert_dtype", "fp4") == "fp4":
+            self.tensors[f"{name}.weight"] = Tensor("I8", [rows, cols // 2], self.random.randbytes(rows * cols // 2))
+            self.e8m0(f"{name}.scale", [rows, cols // 32], cols**-0.5 / _E2M1_DEVIATION)
+        else:
+            data = self.random.randbytes(rows * cols).translate(_FP8_QUANTILES)
+            self.tensors[f"{name}.weight"] = Tensor("F8_E4M3", [rows, cols], data)
+            scale = cols**-0.5 / _FP8_DEVIATION
+            if "scale_fmt" in quantization:
+                self.e8m0(f"{name}.scale", blocks, scale)
+            else:
+                self.f32(f"{name}.scale", blocks, 0.5 * scale, 1.5 * scale)
+
+    def hyper(self, prefix: str, numbers: int, scales: int) -> None:
+        width = 4 * self.config["hidden_size"]
+        self.exact(f"{prefix}_fn", [numbers, width], width**-0.5)
+        self.f32(f"{prefix}_base", [numbers], -1, 1)
+        self.f32(f"{prefix}_scale", [scales], 0.5, 1.5)
+
+    def compressor(self, prefix: str, ratio: int, width: int) -> None:
+        hidden, channels = self.config["hidden_size"], width * (2 if ratio == 4 else 1)
+        for name in ("wkv", "wgate"):
+            self.bf16(f"{prefix}.{name}.weight", [channels, hidden], hidden**-0.5)
+        self.exact(f"{prefix}.ape", [ratio, channels], 0.5)
+        self.norm(f"{prefix}.norm", width)
+
+    def attention(self, prefix: str, ratio: int) -> None:
+        c = self.config
+        hidden, heads, dim, rank = c["hidden_size"], c["num_attention_heads"], c["head_dim"], c["q_lora_rank"]
+        self.linear(f"{prefix}.wq_a", rank, hidden)
+        self.norm(f"{prefix}.q_norm", rank)
+        self.linear(f"{prefix}.wq_b", heads * dim, rank)
+        self.linear(f"{prefix}.wkv", dim, hidden)
+        self.norm(f"{prefix}.kv_norm", dim)
+        self.f32(f"{prefix}.attn_sink", [heads], -1, 2)
+        self.linear(f"{prefix}.wo_a", c["o_groups"] * c["o_lora_rank"], heads * dim // c["o_groups"])
+        self.linear(f"{prefix}.wo_b", hidden, c["o_groups"] * c["o_lora_rank"])
+        if ratio:
+            self.compressor(f"{prefix}.compressor", ratio, dim)
+        if ratio == 4:
+            self.compressor(f"{prefix}.indexer.compressor", ratio, c["index_head_dim"])
+            self.linear(f"{prefix}.indexer.wq_b", c["index_n_heads"] * c["index_head_dim"], rank)
+            self.bf16(f"{prefix}.indexer.weights_proj.weight", [c["index_n_heads"], hidden], hidden**-0.5)
+
+    def ffn(self, prefix: str, width: int) -> None:
+        hidden = self.config["hidden_size"]
+        self.linear(f"{prefix}.w1", width, hidden)
+        self.linear(f"{prefix}.w3", width, hidden)
+        self.linear(f"{prefix}.w2", hidden, width)
+
+    def block(self, prefix: str, ratio: int, hashed: bool) -> None:
+        c = self.config
+        hidden, experts, picks = c["hidden_size"], c["n_routed_experts"], c["num_experts_per_tok"]
+        for sublayer in ("attn", "ffn"):
+            self.hyper(f"{prefix}.hc_{sublayer}", 24, 3)
+            self.norm(f"{prefix}.{sublayer}_norm", hidden)
+        self.attention(f"{prefix}.attn", ratio)
+        self.bf16(f"{prefix}.ffn.gate.weight", [experts, hidden], hidden**-0.5)
+        if hashed:
+            table = [e for _ in range(c["vocab_size"]) for e in self.random.sample(range(experts), picks)]
+            data = struct.pack(f"<{len(table)}q", *table)
+            self.tensors[f"{prefix}.ffn.gate.tid2eid"] = Tensor("I64", [c["vocab_size"], picks], data)
+        else:
+            self.f32(f"{prefix}.ffn.gate.bias", [experts], -0.2, 0.2)
+        for expert in range(experts):
+            self.ffn(f"{prefix}.ffn.experts.{expert}", c["moe_intermediate_size"])
+        self.ffn(f"{prefix}.ffn.shared_experts", c["n_shared_experts"] * c["moe_intermediate_size"])
+
+    def model(self) -> dict[str, Tensor]:
+        c = self.config
+        hidden = c["hidden_size"]
+        self.bf16("embed.weight", [c["vocab_size"], hidden], 1)
+        for index in range(c["num_hidden_layers"]):
+            self.block(f"layers.{index}", c["compress_ratios"][index], index < c["num_hash_layers"])
+        self.hyper("hc_head", 4, 1)
+        self.norm("norm", hidden)
+        self.bf16("head.weight", [c["vocab_size"], hidden], 2 * hidden**-0.5)
+        for index in range(c["num_nextn_predict_layers"]):
+            self.block(f"mtp.{index}", 0, False)
+            self.hyper(f"mtp.{index}.hc_head", 4, 1)
+            for name in ("enorm", "hnorm", "norm"):
+                self.norm(f"mtp.{index}.{name}", hidden)
+            for name in ("e_proj", "h_proj"):
+                self.linear(f"mtp.{index}.{name}", hidden, hidden)
+        return self.tensors
+
+
 _DEEPSEEK_CONTROLS = ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜User｜>", "<｜Assistant｜>"]
 _CHATML_CONTROLS = ["<|im_start|>", "<|im_end|>", "<|endoftext|>", "<|pad|>"]
 _OTHER_CONTROLS = ["<think>", "</think>", "<|spare_0|>", "<|spare_1|>"]
@@ -348,14 +521,19 @@ class Checkpoint:
 
     @staticmethod
     def make(family: str, seed: int = 0, **changes: Any) -> Checkpoint:
-        """`family` is a key of FAMILIES or SPARSE_FAMILIES, and `changes` replace keys of its config.json."""
-        config = {**(FAMILIES | SPARSE_FAMILIES)[family], **changes}
-        return Checkpoint(config, _Maker(config, seed).model())
+        """`family` is a key of FAMILIES, SPARSE_FAMILIES or V4_FAMILIES, and `changes` replace keys of its config.json."""
+        config = {**_ALL_FAMILIES[family], **changes}
+        return Checkpoint(config, (_V4Maker if family in V4_FAMILIES else _Maker)(config, seed).model())
 
     def save(self, folder: Path, shards: int = 1) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
-        documents = {"config.json": self.config, **_tokenizer_files("kv_lora_rank" in self.config)}
-        if "quant_algo" in (self.config.get("quantization_config") or {}):
+        documents = {"config.json": self.config, **_tokenizer_files("q_lora_rank" in self.config)}
+        quantization = self.config.get("quantization_config") or {}
+        if "moe_quant_algo" in quantization:
+            layers = {f"layers.{i}.ffn.experts": {"quant_algo": "NVFP4"} for i in range(self.config["num_hidden_layers"])}
+            listing = {"quantized_layers": layers, "exclude_modules": quantization["ignore"]}
+            documents["hf_quant_config.json"] = {"quantization": {"quant_algo": "MIXED_PRECISION", **listing}}
+        elif "quant_algo" in quantization:
             documents["config.json"] = dict(self.config)
             documents["hf_quant_config.json"] = {"quantization": documents["config.json"].pop("quantization_config")}
         if "index_topk" in self.config:
@@ -378,6 +556,6 @@ def write(folder: Path, family: str = "deepseek_v3", seed: int = 0, shards: int 
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3 or sys.argv[1] not in FAMILIES | SPARSE_FAMILIES:
-        sys.exit(f"usage: checkpoints.py {'|'.join(FAMILIES | SPARSE_FAMILIES)} FOLDER")
+    if len(sys.argv) != 3 or sys.argv[1] not in _ALL_FAMILIES:
+        sys.exit(f"usage: checkpoints.py {'|'.join(_ALL_FAMILIES)} FOLDER")
     write(Path(sys.argv[2]), sys.argv[1])
