@@ -60,12 +60,12 @@ static lt_piece some_rows(lt_piece piece, int32_t first, int32_t most) {
 static bool next_job(const loader *l, cursor *at, job *out) {
     const lt_source *source = l->source;
     while (at->tensor < source->loaded_count &&
-           at->piece == lt_piece_count(&source->config, &source->inventory.tensors[at->tensor]))
+           at->piece == lt_piece_count(&source->share, &source->inventory.tensors[at->tensor]))
         *at = (cursor){.tensor = at->tensor + 1};
     if (at->tensor == source->loaded_count)
         return false;
     const lt_tensor *tensor = &source->inventory.tensors[at->tensor];
-    lt_piece piece = lt_piece_of(l->weights, &source->config, tensor, at->piece);
+    lt_piece piece = lt_piece_of(l->weights, &source->share, tensor, at->piece);
     bool whole = piece.transposed || (tensor->dtype == LT_FP4 && lt_is_rounded(tensor));
     *out = (job){tensor, whole ? piece : some_rows(piece, at->row, lt_chunk_rows(tensor))};
     at->row += out->piece.rows;
@@ -169,7 +169,8 @@ static int upload_fp4(worker *w, const lt_tensor *tensor, const lt_piece *piece,
     loader *l = w->loader;
     float global_scale = 0;
     float input_scale = 0;
-    int status = lt_global_scale(tensor, w->scratch, &global_scale, error);
+    int status =
+        lt_global_scale(tensor, l->source->share.layout.ranks > 1 ? piece : NULL, w->scratch, &global_scale, error);
     if (!status)
         status = lt_input_scale(tensor, &input_scale, error);
     for (int32_t row = 0; row < piece->rows && !status; row += lt_chunk_rows(tensor)) {
@@ -240,13 +241,13 @@ static int upload_input_scales(const loader *l, float *staging) {
     size_t uncalibrated = 0;
     for (size_t i = 0; i < source->loaded_count; i++) {
         const lt_tensor *tensor = &source->inventory.tensors[i];
-        if (tensor->dtype != LT_FP4 || tensor->lead)
+        if (tensor->dtype != LT_FP4 || tensor->lead || !lt_piece_count(&source->share, tensor))
             continue;
         matrices++;
         uncalibrated += l->input_scales[i] == 0;
         *staging = l->input_scales[i] == 0 ? LT_DEFAULT_INPUT_SCALE : l->input_scales[i];
-        for (int32_t index = 0; index < lt_piece_count(&source->config, tensor); index++) {
-            lt_piece piece = lt_piece_of(l->weights, &source->config, tensor, index);
+        for (int32_t index = 0; index < lt_piece_count(&source->share, tensor); index++) {
+            lt_piece piece = lt_piece_of(l->weights, &source->share, tensor, index);
             int status = l->backend->device->upload(l->backend, piece.to.input_scales + piece.index, staging,
                                                     sizeof *staging, l->error);
             if (status)

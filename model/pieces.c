@@ -33,24 +33,23 @@ static lt_piece absorbed_piece(const lt_layer_weights *layer, const lt_model_con
                       .index = head};
 }
 
-static lt_piece ffn_piece(const lt_layer_weights *layer, const lt_model_config *c, const lt_tensor *tensor,
+/* A piece for each shared expert, unless they are one FFN. */
+static lt_piece ffn_piece(const lt_layer_weights *layer, const lt_share *share, const lt_tensor *tensor,
                           int32_t index) {
     bool shared = tensor->expert == LT_SHARED_EXPERTS;
     bool apart = shared && layer->shared_down.count;
-    int32_t expert = shared ? (apart ? 0 : c->n_routed_experts) + index : LT_MAX(tensor->expert, 0);
-    int32_t width = tensor->expert == LT_NO_EXPERT ? c->intermediate_size : c->moe_intermediate_size;
-    if (tensor->role == LT_DOWN_PROJ)
-        return (lt_piece){.col = index * width,
-                          .rows = c->hidden_size,
-                          .cols = width,
-                          .to = apart ? layer->shared_down : layer->down,
-                          .index = expert};
-    return (lt_piece){.row = index * width,
-                      .rows = width,
-                      .cols = c->hidden_size,
-                      .to = apart ? layer->shared_gate_up : layer->gate_up,
-                      .index = expert,
-                      .first_row = tensor->role == LT_UP_PROJ ? layer->gate_up.rows / 2 : 0};
+    int32_t start = index * share->config.moe_intermediate_size;
+    lt_piece piece = as_rows(tensor, apart ? layer->shared_gate_up : layer->gate_up, 0);
+    if (tensor->role == LT_DOWN_PROJ) {
+        piece.to = apart ? layer->shared_down : layer->down;
+        piece.col = start;
+    } else {
+        piece.first_row = tensor->role == LT_UP_PROJ ? piece.to.rows / 2 : 0;
+        piece.row = start;
+    }
+    if (tensor->expert != LT_NO_EXPERT)
+        piece.index = shared ? (apart ? 0 : share->experts.count) + index : tensor->expert - share->experts.first;
+    return piece;
 }
 
 /* `part` counts the roles from the first of the kind. */
@@ -98,17 +97,20 @@ static lt_piece v4_piece(const lt_weights *weights, const lt_layer_weights *laye
     }
 }
 
-int32_t lt_piece_count(const lt_model_config *config, const lt_tensor *tensor) {
-    if (tensor->role == LT_DRAFT_EMBEDDING || tensor->role == LT_DRAFT_HEAD)
+int32_t lt_piece_count(const lt_share *share, const lt_tensor *tensor) {
+    const lt_model_config *config = &share->config;
+    if (tensor->role == LT_DRAFT_EMBEDDING || tensor->role == LT_DRAFT_HEAD || lt_part_of(share, tensor).count == 0)
         return 0;
     if (tensor->role == LT_O_A_PROJ)
         return config->o_groups;
     if (tensor->role == LT_KV_B_PROJ)
         return 2 * config->num_attention_heads;
-    return tensor->expert == LT_SHARED_EXPERTS ? config->n_shared_experts : 1;
+    return tensor->expert == LT_SHARED_EXPERTS && !lt_picks_travel(share->layout) ? config->n_shared_experts : 1;
 }
 
-lt_piece lt_piece_of(const lt_weights *weights, const lt_model_config *config, const lt_tensor *tensor, int32_t index) {
+/* For a tensor that has the shape of the rank's part. */
+static lt_piece place(const lt_weights *weights, const lt_share *share, const lt_tensor *tensor, int32_t index) {
+    const lt_model_config *config = &share->config;
     const lt_layer_weights *layer = &weights->layers[LT_MAX(tensor->layer, 0)];
     if (tensor->role >= LT_ATTENTION_HYPER_FN && tensor->role <= LT_DRAFT_HIDDEN_PROJ)
         return v4_piece(weights, layer, tensor, index);
@@ -164,7 +166,7 @@ lt_piece lt_piece_of(const lt_weights *weights, const lt_model_config *config, c
     case LT_GATE_PROJ:
     case LT_UP_PROJ:
     case LT_DOWN_PROJ:
-        return ffn_piece(layer, config, tensor, index);
+        return ffn_piece(layer, share, tensor, index);
     case LT_ROUTER:
         return as_rows(tensor, layer->router, 0);
     case LT_ROUTER_BIAS:
@@ -180,4 +182,14 @@ lt_piece lt_piece_of(const lt_weights *weights, const lt_model_config *config, c
     default: /* copies, which have no pieces */
         return (lt_piece){0};
     }
+}
+
+lt_piece lt_piece_of(const lt_weights *weights, const lt_share *share, const lt_tensor *tensor, int32_t index) {
+    lt_part part = lt_part_of(share, tensor);
+    bool by_columns = tensor->split == LT_SPLIT_COLS;
+    lt_tensor own = *tensor;
+    *(by_columns ? &own.cols : &own.rows) = part.count;
+    lt_piece piece = place(weights, share, &own, index);
+    *(by_columns ? &piece.col : &piece.row) += part.first;
+    return piece;
 }

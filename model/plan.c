@@ -49,6 +49,24 @@ static int check_partners(const lt_source *source, lt_error *error) {
     return 0;
 }
 
+/* A rank's heads can keep their FP8 scales only if they start on a block, or end within the one that they start in. No
+ * published DeepSeek model has others, but for V2-Lite on sixteen ranks. */
+static bool splits_blocks(const lt_share *share, const lt_tensor *tensor) {
+    lt_part part = lt_part_of(share, tensor);
+    int32_t start = part.first % LT_SCALE_BLOCK;
+    return tensor->format == LT_FP8 && tensor->dtype == LT_FP8 && start && start + part.count > LT_SCALE_BLOCK;
+}
+
+/* They take the rest of their stacked matrix with them. */
+static void widen_split_blocks(lt_source *source) {
+    lt_tensor *tensors = source->inventory.tensors, *end = tensors + source->loaded_count;
+    for (lt_tensor *tensor = tensors; tensor < end; tensor++)
+        if (splits_blocks(&source->share, tensor))
+            (tensor - tensor->lead)->dtype = LT_BF16;
+    for (lt_tensor *tensor = tensors; tensor < end; tensor++)
+        tensor->dtype = (tensor - tensor->lead)->dtype;
+}
+
 int lt_source_plan(lt_source *source, lt_quantize quantize, bool drafter, lt_error *error) {
     const lt_inventory *inventory = &source->inventory;
     for (size_t i = 0; i < inventory->count; i++)
@@ -57,7 +75,14 @@ int lt_source_plan(lt_source *source, lt_quantize quantize, bool drafter, lt_err
     while (drafter && count < inventory->count && inventory->tensors[count].layer == source->config.num_hidden_layers)
         count++;
     source->loaded_count = count;
-    return check_partners(source, error);
+    int status = check_partners(source, error);
+    if (!status)
+        status = lt_layout_check(&source->config, source->share.layout, error);
+    if (status)
+        return status;
+    lt_share_divide(&source->share, &source->config, inventory->tensors, count);
+    widen_split_blocks(source);
+    return 0;
 }
 
 bool lt_source_is_rounded(const lt_source *source) {
@@ -142,6 +167,8 @@ int lt_source_open(lt_source *source, const lt_runner_options *options, const lt
                   "the checkpoint's DSpark drafter stays unloaded: it is not supported, so nothing is drafted");
     if (source->has_drafter && !options->drafter)
         lt_report(reporter, "the MTP layer stays unloaded: drafting is off");
+    source->share.layout = options->layout;
+    source->share.rank = options->group ? options->group->rank : 0;
     status = lt_source_plan(source, options->quantize, source->has_drafter && options->drafter, error);
     if (!status && options->quantize != LT_QUANTIZE_OFF && !lt_source_is_rounded(source))
         lt_report(reporter, "--quantize changes nothing: the checkpoint is quantised already");

@@ -18,6 +18,6 @@ bool lt_source_is_rounded(const lt_source *source);
 /* Such as "FP8" or "NVFP4 and BF16": the planned types of the linear layers. */
 const char *lt_source_formats(const lt_source *source);
 
-/* Sets loaded_count and each tensor's dtype; may be repeated. With `drafter`, which needs has_drafter, the first
- * MTP layer is loaded too. */
+/* Sets loaded_count, the share and each tensor's dtype; may be repeated. With `drafter`, which needs has_drafter, the
+ * first MTP layer is loaded too. */
 int lt_source_plan(lt_source *source, lt_quantize quantize, bool drafter, lt_error *error);

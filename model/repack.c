@@ -78,7 +78,7 @@ int lt_input_scale(const lt_tensor *tensor, float *scale, lt_error *error) {
     return status;
 }
 
-/* Stored rows in memory, from `first` on, with their scales. */
+/* Stored rows in memory, from `first` on, with their scales. Only the columns that were asked for are filled. */
 typedef struct slab {
     const lt_tensor *tensor;
     int32_t first;
@@ -87,16 +87,31 @@ typedef struct slab {
     float global_scale;
 } slab;
 
-static int read_slab(const lt_tensor *tensor, int32_t first, int32_t rows, void *scratch, slab *s, lt_error *error) {
-    *s = (slab){tensor, first, row_bytes(tensor), scale_row_bytes(tensor), .values = scratch};
-    s->scales = s->values + s->row_bytes * (size_t)rows;
-    int status = lt_stored_read(tensor->stored, first * s->row_bytes, rows * s->row_bytes, s->values, error);
+/* Reads the piece's columns of its rows to where they lie in whole rows, of `width` bytes. Other ranks' columns are
+ * left in the file, at the price of a call for each row. */
+static int read_columns(const lt_tensor *tensor, const lt_stored *stored, size_t width, const lt_piece *piece,
+                        uint8_t *out, lt_error *error) {
+    if (piece->cols == tensor->cols)
+        return lt_stored_read(stored, piece->row * width, piece->rows * width, out, error);
+    size_t start = width * piece->col / tensor->cols, bytes = width * piece->cols / tensor->cols;
+    int status = 0;
+    for (size_t r = 0; r < (size_t)piece->rows && !status; r++)
+        status = lt_stored_read(stored, (piece->row + r) * width + start, bytes, out + r * width + start, error);
+    return status;
+}
+
+static int read_slab(const lt_tensor *tensor, const lt_piece *piece, void *scratch, slab *s, lt_error *error) {
+    *s = (slab){tensor, piece->row, row_bytes(tensor), scale_row_bytes(tensor), .values = scratch};
+    s->scales = s->values + s->row_bytes * (size_t)piece->rows;
+    int status = read_columns(tensor, tensor->stored, s->row_bytes, piece, s->values, error);
     if (status || !tensor->scales)
         return status;
-    int32_t span = lt_is_4bit(tensor->format) ? 1 : LT_SCALE_BLOCK;
-    size_t begin = s->scale_row_bytes * (size_t)(first / span);
-    size_t end = s->scale_row_bytes * (size_t)LT_CEIL_DIV(first + rows, span);
-    status = lt_stored_read(tensor->scales, begin, end - begin, s->scales, error);
+    if (!lt_is_4bit(tensor->format)) {
+        size_t begin = s->scale_row_bytes * (size_t)(piece->row / LT_SCALE_BLOCK);
+        size_t end = s->scale_row_bytes * (size_t)lt_scale_rows(piece->row + piece->rows);
+        return lt_stored_read(tensor->scales, begin, end - begin, s->scales, error);
+    }
+    status = read_columns(tensor, tensor->scales, s->scale_row_bytes, piece, s->scales, error);
     return status || tensor->format != LT_FP4 ? status : read_global_scale(tensor, &s->global_scale, error);
 }
 
@@ -168,7 +183,7 @@ int lt_repack_values(const lt_tensor *tensor, const lt_piece *piece, lt_dtype dt
         return lt_stored_read(tensor->stored, piece->row * row_bytes(tensor), piece->rows * row_bytes(tensor), out,
                               error);
     slab s;
-    int status = read_slab(tensor, piece->row, piece->rows, scratch, &s, error);
+    int status = read_slab(tensor, piece, scratch, &s, error);
     if (status)
         return status;
     if (tensor->kind == LT_ID_TABLE)
@@ -202,9 +217,9 @@ int lt_repack_scales(const lt_tensor *tensor, const lt_piece *piece, float *out,
 /* ---- The 4-bit types ---- */
 
 /* Magnitudes order as their bits do, with NaN above infinity, and integers compare in vectors. */
-static uint32_t largest_bits(const slab *s, int32_t rows, uint32_t largest) {
-    for (int32_t r = 0; r < rows; r++) {
-        for (int32_t c = 0; c < s->tensor->cols; c += GROUP) {
+static uint32_t largest_bits(const slab *s, const lt_piece *piece, uint32_t largest) {
+    for (int32_t r = 0; r < piece->rows; r++) {
+        for (int32_t c = piece->col; c < piece->col + piece->cols; c += GROUP) {
             float values[GROUP];
             widen(s, r, c, values);
             for (int32_t i = 0; i < GROUP; i++)
@@ -214,17 +229,18 @@ static uint32_t largest_bits(const slab *s, int32_t rows, uint32_t largest) {
     return largest;
 }
 
-int lt_global_scale(const lt_tensor *tensor, void *scratch, float *scale, lt_error *error) {
+int lt_global_scale(const lt_tensor *tensor, const lt_piece *part, void *scratch, float *scale, lt_error *error) {
     if (tensor->format == LT_FP4)
         return read_global_scale(tensor, scale, error);
     uint32_t largest = 0;
-    for (int32_t first = 0; first < tensor->rows; first += lt_chunk_rows(tensor)) {
-        int32_t rows = LT_MIN(lt_chunk_rows(tensor), tensor->rows - first);
+    lt_piece chunk = part ? *part : (lt_piece){.rows = tensor->rows, .cols = tensor->cols};
+    for (int32_t end = chunk.row + chunk.rows; chunk.row < end; chunk.row += chunk.rows) {
+        chunk.rows = LT_MIN(lt_chunk_rows(tensor), end - chunk.row);
         slab s;
-        int status = read_slab(tensor, first, rows, scratch, &s, error);
+        int status = read_slab(tensor, &chunk, scratch, &s, error);
         if (status)
             return status;
-        largest = largest_bits(&s, rows, largest);
+        largest = largest_bits(&s, &chunk, largest);
     }
     *scale = lt_bits_float(largest) / LT_FP4_RANGE;
     if (!isfinite(*scale))
@@ -249,7 +265,7 @@ static bool copy_e8m0(const uint8_t *from, lt_stored_type type, size_t first, si
 int lt_repack_fp4(const lt_tensor *tensor, const lt_piece *piece, float global_scale, void *scratch, uint8_t *out,
                   lt_error *error) {
     slab s;
-    int status = read_slab(tensor, piece->row, piece->rows, scratch, &s, error);
+    int status = read_slab(tensor, piece, scratch, &s, error);
     size_t value_bytes = (size_t)piece->cols / 2;
     size_t scale_bytes = (size_t)piece->cols / lt_fp4_group(tensor->dtype);
     for (int32_t r = 0; r < piece->rows && !status; r++) {

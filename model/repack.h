@@ -19,8 +19,8 @@ int lt_repack_values(const lt_tensor *tensor, const lt_piece *piece, lt_dtype dt
 int lt_repack_scales(const lt_tensor *tensor, const lt_piece *piece, float *out, lt_error *error);
 
 /* What multiplies an NVFP4 tensor's values. For any other tensor, it is what would if the tensor were rounded, which
- * takes a pass over all of it, lt_chunk_rows at a time. */
-int lt_global_scale(const lt_tensor *tensor, void *scratch, float *scale, lt_error *error);
+ * takes a pass over `part`, or with NULL over all of it, lt_chunk_rows at a time. */
+int lt_global_scale(const lt_tensor *tensor, const lt_piece *part, void *scratch, float *scale, lt_error *error);
 
 /* What an NVFP4 matrix's input is rounded under if no part of it has been calibrated: room for values up to 2688. */
 #define LT_DEFAULT_INPUT_SCALE 1.0F

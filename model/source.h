@@ -1,8 +1,8 @@
 /* A model folder: its config, the tensors that the config implies and, once matched, where each one is stored. */
 #pragma once
 
-#include "model/inventory.h"
 #include "model/report.h"
+#include "model/share.h"
 
 typedef struct lt_source {
     lt_model_config config;
@@ -10,6 +10,7 @@ typedef struct lt_source {
     lt_inventory inventory;
     bool has_drafter;    /* whether there is an MTP layer to load */
     size_t loaded_count; /* the inventory's first so many go to the device; set by lt_source_plan */
+    lt_share share;      /* of those tensors; lt_source_plan completes it from its layout and rank */
 } lt_source;
 
 /* Given `config` in an otherwise zeroed source, opens the checkpoint and fills the inventory. A tensor that is missing,

@@ -50,8 +50,9 @@ static int fill_from_host(lt_backend *backend, const lt_tensor *tensor, uint64_t
 static int fill_tensor(lt_backend *backend, const lt_source *source, const lt_weights *weights, const lt_tensor *tensor,
                        lt_error *error) {
     uint64_t seed = lt_mix64(lt_mix64(lt_mix64(tensor->role) + (uint64_t)tensor->layer) + (uint64_t)tensor->expert);
-    for (int32_t i = 0; i < lt_piece_count(&source->config, tensor); i++) {
-        lt_piece piece = lt_piece_of(weights, &source->config, tensor, i);
+    seed += (uint64_t)lt_part_of(&source->share, tensor).first << 32;
+    for (int32_t i = 0; i < lt_piece_count(&source->share, tensor); i++) {
+        lt_piece piece = lt_piece_of(weights, &source->share, tensor, i);
         if (is_made_on_host(tensor))
             return fill_from_host(backend, tensor, seed, piece.to.data, error);
         bool whole = lt_is_4bit(piece.to.dtype); /* it cannot be cut up, so its first piece stands for all */

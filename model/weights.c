@@ -9,7 +9,8 @@
 
 typedef struct layout {
     lt_arena arena;
-    const lt_model_config *config;
+    const lt_share *share;
+    const lt_model_config *config; /* the share's */
     lt_weights *weights;
     bool on_bands;            /* whether any matrix is quantised */
     lt_dtype dtype[LT_ROLES]; /* of the layer in hand */
@@ -131,6 +132,15 @@ static void take_compressed_attention(layout *l, int32_t ratio, lt_layer_weights
     layer->ffn_hyper = take_hyper(l, LT_HYPER_NUMBERS);
 }
 
+/* A rank with no part of a width multiplies by zeros. */
+static void take_gated(layout *l, lt_dtype up_dtype, lt_dtype down_dtype, int32_t count, lt_part part,
+                       lt_matrix *gate_up, lt_matrix *down) {
+    int32_t width = padded(l, LT_MAX(part.count, 16));
+    *gate_up = take_matrix(l, up_dtype, count, 2 * width, l->config->hidden_size);
+    gate_up->limit = l->config->swiglu_limit;
+    *down = take_matrix(l, down_dtype, count, l->config->hidden_size, width);
+}
+
 static void take_ffn(layout *l, int32_t index, lt_layer_weights *layer) {
     const lt_model_config *c = l->config;
     bool experts = lt_layer_has_experts(c, index);
@@ -140,16 +150,15 @@ static void take_ffn(layout *l, int32_t index, lt_layer_weights *layer) {
         layer->expert_table = lt_arena_take(&l->arena, sizeof(int32_t) * c->vocab_size * c->num_experts_per_tok);
     else if (experts && c->router_bias)
         layer->router_bias = take_vector(l, c->n_routed_experts);
-    int32_t apart = experts && l->shared_dtype != l->dtype[LT_DOWN_PROJ] ? c->n_shared_experts : 0;
-    int32_t count = experts ? c->n_routed_experts + c->n_shared_experts - apart : 1;
-    int32_t width = padded(l, experts ? c->moe_intermediate_size : c->intermediate_size);
-    layer->gate_up = take_matrix(l, l->dtype[LT_GATE_PROJ], count, 2 * width, c->hidden_size);
-    layer->down = take_matrix(l, l->dtype[LT_DOWN_PROJ], count, c->hidden_size, width);
-    if (apart) {
-        layer->shared_gate_up = take_matrix(l, l->shared_dtype, apart, 2 * width, c->hidden_size);
-        layer->shared_down = take_matrix(l, l->shared_dtype, apart, c->hidden_size, width);
-    }
-    layer->gate_up.limit = layer->shared_gate_up.limit = c->swiglu_limit;
+    const lt_share *share = l->share;
+    bool as_one = lt_picks_travel(share->layout);
+    int32_t apart = experts && (as_one || l->shared_dtype != l->dtype[LT_DOWN_PROJ]) ? c->n_shared_experts : 0;
+    int32_t count = experts ? share->experts.count + c->n_shared_experts - apart : 1;
+    take_gated(l, l->dtype[LT_GATE_PROJ], l->dtype[LT_DOWN_PROJ], count,
+               experts ? share->expert_width : share->dense_width, &layer->gate_up, &layer->down);
+    if (apart)
+        take_gated(l, l->shared_dtype, l->shared_dtype, as_one ? 1 : apart, share->shared_width, &layer->shared_gate_up,
+                   &layer->shared_down);
 }
 
 static void take_layer(layout *l, int32_t index) {
@@ -191,7 +200,8 @@ static void take_drafter(layout *l, lt_draft_weights *draft) {
 }
 
 int lt_weights_lay_out(lt_weights *weights, const lt_source *source, void *memory, lt_error *error) {
-    const lt_model_config *c = &source->config;
+    const lt_model_config *c = &source->share.config;
+    int32_t vocab = source->share.vocab_rows;
     weights->drafter = source->loaded_count > source->inventory.main_count;
     weights->layer_count = c->num_hidden_layers + weights->drafter;
     if (!weights->layers)
@@ -199,7 +209,7 @@ int lt_weights_lay_out(lt_weights *weights, const lt_source *source, void *memor
     if (!weights->layers)
         return lt_fail(error, -ENOMEM, "out of memory");
 
-    layout l = {.arena.base = memory, .config = c, .weights = weights};
+    layout l = {.arena.base = memory, .share = &source->share, .config = c, .weights = weights};
     for (size_t i = 0; i < source->loaded_count; i++)
         l.on_bands |= source->inventory.tensors[i].dtype >= LT_FP8;
     weights->rope_frequency = take_vector(&l, c->rope.dim / 2);
@@ -207,11 +217,10 @@ int lt_weights_lay_out(lt_weights *weights, const lt_source *source, void *memor
         weights->compress_frequency = take_vector(&l, c->compress_rope.dim / 2);
         weights->head_hyper = take_hyper(&l, LT_STREAMS);
     }
-    weights->embedding = take_matrix(&l, LT_BF16, 1, c->vocab_size, c->hidden_size);
+    weights->embedding = take_matrix(&l, LT_BF16, 1, vocab, c->hidden_size);
     take_layers(&l, source);
     weights->final_norm = take_vector(&l, c->hidden_size);
-    weights->lm_head =
-        c->tie_word_embeddings ? weights->embedding : take_matrix(&l, LT_BF16, 1, c->vocab_size, c->hidden_size);
+    weights->lm_head = c->tie_word_embeddings ? weights->embedding : take_matrix(&l, LT_BF16, 1, vocab, c->hidden_size);
     if (weights->drafter)
         take_drafter(&l, &weights->draft);
     weights->bytes = l.arena.used;

@@ -29,8 +29,9 @@ typedef struct lt_layer_weights {
 
     lt_matrix router;
     float *router_bias;
-    lt_matrix gate_up, down;               /* one FFN, or the routed experts and then the shared ones */
-    lt_matrix shared_gate_up, shared_down; /* the shared experts instead, if their type is not the routed ones' */
+    lt_matrix gate_up, down; /* one FFN, or the routed experts and then the shared ones */
+    /* The shared experts instead, if their type is not the routed ones'. With lt_picks_travel, always, as one FFN. */
+    lt_matrix shared_gate_up, shared_down;
 
     /* V4 only. Its wq_a and wkv are in `qkv`, both wq_b in `q_b`, and wo_b is `o`. */
     lt_hyper_weights attention_hyper, ffn_hyper;
@@ -77,8 +78,8 @@ int lt_weights_lay_out(lt_weights *weights, const lt_source *source, void *memor
 void lt_weights_free(lt_weights *weights);
 
 /* A rectangle of a stored tensor and its place on the device: matrix `index` of `to`, from `first_row` on. `to` may be
- * wider, and is an F32 row for a vector. In a quantised matrix a piece starts on a band, and between FP8 tensors on a
- * scale block of both. */
+ * wider, and is an F32 row for a vector. In a quantised matrix a piece starts on a band, and between FP8 tensors it
+ * starts on a scale block of both or lies within one. */
 typedef struct lt_piece {
     int32_t row, col, rows, cols;
     bool transposed;
@@ -86,8 +87,9 @@ typedef struct lt_piece {
     int32_t index, first_row;
 } lt_piece;
 
-int32_t lt_piece_count(const lt_model_config *config, const lt_tensor *tensor);
-lt_piece lt_piece_of(const lt_weights *weights, const lt_model_config *config, const lt_tensor *tensor, int32_t index);
+/* Pieces cover the rank's share and no more, so a tensor may have none. */
+int32_t lt_piece_count(const lt_share *share, const lt_tensor *tensor);
+lt_piece lt_piece_of(const lt_weights *weights, const lt_share *share, const lt_tensor *tensor, int32_t index);
 
 static inline int32_t lt_target_rows(const lt_piece *piece) {
     return piece->transposed ? piece->cols : piece->rows;

@@ -168,7 +168,7 @@ static int write_fp4(worker *w, const lt_tensor *t, const parts *p, uint64_t off
     size_t scale_bytes = (size_t)t->cols / LT_FP4_GROUP;
     float scalars[] = {0, LT_DEFAULT_INPUT_SCALE};
     uint8_t *out = w->out;
-    int status = lt_global_scale(t, w->scratch, &scalars[0], &w->error);
+    int status = lt_global_scale(t, NULL, w->scratch, &scalars[0], &w->error);
     for (int32_t row = 0; row < t->rows && !status; row += lt_chunk_rows(t)) {
         lt_piece chunk = chunk_of(t, row);
         status = lt_repack_fp4(t, &chunk, scalars[0], w->scratch, out, &w->error);
