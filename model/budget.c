@@ -14,7 +14,8 @@ typedef struct defaults {
 
 /* A GPU's pool is bounded only for tiny models, whose millions of pages would burden the host. A CPU's shares its
  * memory with other programs, and a long step there keeps every other stream waiting. */
-static const defaults gpu_defaults = {.slots = 256, .prefill_chunk = 8192, .logit_rows = 256, .kv_tokens = 1 << 24};
+static const defaults gpu_defaults = {
+    .slots = LT_GPU_SLOTS, .prefill_chunk = 8192, .logit_rows = 256, .kv_tokens = 1 << 24};
 static const defaults cpu_defaults = {.slots = 32, .prefill_chunk = 256, .logit_rows = 32, .kv_tokens = 1 << 16};
 
 enum { CHUNK_STEP = 256, FEWEST_SLOTS = 8 };

@@ -3,6 +3,7 @@
 
 #include "model/forward.h"
 
+enum { LT_GPU_SLOTS = 256 }; /* by default */
 enum { LT_MAX_BATCH = 4096, LT_MAX_PREFILL_CHUNK = 65536 };
 
 /* On a GPU: the most that the work buffers take by default, and what is left to the driver, graphs and cuBLASLt. */

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "kernels/cpu/numbers.h"
+#include "kernels/v4_attention.h"
 #include "model/load.h"
 
 struct lt_finite_check {
@@ -87,6 +88,20 @@ static const char *find(const named *table, size_t count, const void *weight) {
     return NULL;
 }
 
+static const char *find_in_v4_layer(const lt_layer_weights *w, const void *weight) {
+    const named table[] = {
+        {w->attention_norm, "hc_attn and attn_norm"},
+        {w->qkv.data, "attn.wq_a and wkv"},
+        {w->q_norm, "attn.q_norm"},
+        {w->q_b.data, "attn.wq_b"},
+        {w->compress.data, "the compressors' projections"},
+        {w->o_a.data, "attn.wo_a"},
+        {w->o.data, "attn.wo_b"},
+        {w->ffn_norm, "hc_ffn and ffn_norm"},
+    };
+    return find(table, LT_COUNT(table), weight);
+}
+
 /* The name of what `weight` produces. Notes its layer. */
 static const char *locate(lt_backend *backend, const void *weight) {
     lt_finite_check *check = check_of(backend);
@@ -106,7 +121,7 @@ static const char *locate(lt_backend *backend, const void *weight) {
             {w->gate_up.data, "mlp.gate_proj and up_proj"},
             {w->down.data, "mlp.down_proj"},
         };
-        const char *name = find(table, LT_COUNT(table), weight);
+        const char *name = w->o_a.count ? find_in_v4_layer(w, weight) : find(table, LT_COUNT(table), weight);
         if (name)
             return name;
     }
@@ -115,6 +130,7 @@ static const char *locate(lt_backend *backend, const void *weight) {
         {all->final_norm, "model.norm"},
         {all->lm_head.data, "lm_head"},
         {all->draft.projection.data, "the MTP layer's eh_proj"},
+        {all->draft.embedding_projection.data, "the MTP layer's e_proj"},
         {all->draft.final_norm, "the MTP layer's shared_head.norm"},
     };
     const char *name = find(table, LT_COUNT(table), weight);
@@ -144,6 +160,17 @@ static void add_norm(lt_backend *backend, const lt_add_norm_params *p) {
     inspect(backend, locate(backend, p->weight), dense(p->out, backend->act, p->rows, p->dim));
 }
 
+static void hyper_mix(lt_backend *backend, const lt_hyper_mix_params *p) {
+    check_of(backend)->inner->hyper_mix(backend, p);
+    inspect(backend, locate(backend, p->norm_weight), dense(p->out, backend->act, p->rows, p->state.dim));
+}
+
+static void hyper_head(lt_backend *backend, const lt_hyper_head_params *p) {
+    check_of(backend)->inner->hyper_head(backend, p);
+    check_of(backend)->is_gathered = p->gather != NULL;
+    inspect(backend, locate(backend, p->norm_weight), dense(p->out, backend->act, p->rows, p->state.dim));
+}
+
 static void norm(lt_backend *backend, const lt_norm_params *p) {
     check_of(backend)->inner->norm(backend, p);
     inspect(backend, locate(backend, p->weight), (view){p->x, backend->act, p->rows, p->dim, p->x_stride, .count = 1});
@@ -151,6 +178,9 @@ static void norm(lt_backend *backend, const lt_norm_params *p) {
 
 static void linear(lt_backend *backend, const lt_linear_params *p) {
     check_of(backend)->inner->linear(backend, p);
+    /* Its rows are streams and not tokens. The hyper-connection that follows shows what it made. */
+    if (p->weight.data == check_of(backend)->model->weights.draft.hidden_projection.data)
+        return;
     inspect(backend, locate(backend, p->weight.data),
             (view){p->out, p->out_f32 ? LT_F32 : backend->act, p->rows, p->weight.rows / (p->gated ? 2 : 1),
                    p->out_stride, p->weight.count, p->out_matrix_stride});
@@ -163,6 +193,11 @@ static void mla_attention(lt_backend *backend, const lt_mla_attention_params *p)
 
 static void gqa_attention(lt_backend *backend, const lt_gqa_attention_params *p) {
     check_of(backend)->inner->gqa_attention(backend, p);
+    inspect(backend, "attention", dense(p->out, backend->act, p->batch.rows, p->heads * p->cache.head_dim));
+}
+
+static void v4_attention(lt_backend *backend, const lt_v4_attention_params *p) {
+    check_of(backend)->inner->v4_attention(backend, p);
     inspect(backend, "attention", dense(p->out, backend->act, p->batch.rows, p->heads * p->cache.head_dim));
 }
 
@@ -198,6 +233,9 @@ lt_finite_check *lt_finite_check_start(const lt_model *model, lt_reporter report
     check->ops.linear = linear;
     check->ops.mla_attention = mla_attention;
     check->ops.gqa_attention = gqa_attention;
+    check->ops.v4_attention = v4_attention;
+    check->ops.hyper_mix = hyper_mix;
+    check->ops.hyper_head = hyper_head;
     check->ops.route = route;
     check->ops.experts = experts;
     model->backend->ops = &check->ops;

@@ -32,6 +32,7 @@ typedef struct findings {
     lt_totals published;
     const char *formats;
     uint64_t loaded_bytes[LT_COUNT(with_quantize)]; /* on the device, for each value of --quantize */
+    uint64_t drafting_bytes;                        /* the same without --quantize, and with any MTP layer */
 } findings;
 
 static void note(void *context, const char *line) {
@@ -39,9 +40,9 @@ static void note(void *context, const char *line) {
     fprintf(stderr, "latent-model: %s\n", line);
 }
 
-static int device_bytes(lt_source *source, lt_quantize quantize, uint64_t *bytes, lt_error *error) {
+static int device_bytes(lt_source *source, lt_quantize quantize, bool drafter, uint64_t *bytes, lt_error *error) {
     lt_weights weights = {0};
-    int status = lt_source_plan(source, quantize, false, error);
+    int status = lt_source_plan(source, quantize, drafter, error);
     if (!status)
         status = lt_weights_lay_out(&weights, source, NULL, error);
     *bytes = weights.bytes;
@@ -68,10 +69,12 @@ static int examine(const char *dir, findings *f, lt_error *error) {
     } else {
         f->published = lt_inventory_totals(&source->inventory, &source->config);
     }
-    status = device_bytes(source, LT_QUANTIZE_OFF, &f->loaded_bytes[LT_QUANTIZE_OFF], error);
+    status = device_bytes(source, LT_QUANTIZE_OFF, source->has_drafter, &f->drafting_bytes, error);
+    if (!status)
+        status = device_bytes(source, LT_QUANTIZE_OFF, false, &f->loaded_bytes[LT_QUANTIZE_OFF], error);
     f->formats = lt_source_formats(source);
     for (lt_quantize quantize = LT_QUANTIZE_FP8; quantize < LT_COUNT(with_quantize) && !status; quantize++)
-        status = device_bytes(source, quantize, &f->loaded_bytes[quantize], error);
+        status = device_bytes(source, quantize, false, &f->loaded_bytes[quantize], error);
     return status;
 }
 
@@ -79,13 +82,33 @@ static uint64_t kv_bytes_per_token(const lt_model_config *config, lt_dtype dtype
     return lt_kv_costs_of(config, dtype, config->num_hidden_layers).page / lt_kv_page_tokens(config);
 }
 
+static lt_kv_pool default_pool(const lt_model_config *config, lt_dtype dtype) {
+    return (lt_kv_pool){
+        .dtype = dtype, .layers = config->num_hidden_layers, .slots = LT_GPU_SLOTS, .has_snapshots = true};
+}
+
+/* Of the pool that a daemon with default flags needs on a GPU for the model's whole context. */
+static uint64_t full_pool_bytes(const lt_source *source, lt_dtype dtype) {
+    const lt_model_config *c = &source->config;
+    lt_kv_pool pool = default_pool(c, dtype);
+    pool.layers += source->has_drafter;
+    pool.pages = LT_CEIL_DIV(c->max_position_embeddings, lt_kv_page_tokens(c)) + source->has_drafter;
+    return lt_kv_pool_bytes(c, pool);
+}
+
+static uint64_t full_device_bytes(const findings *f) {
+    return f->drafting_bytes + full_pool_bytes(&f->source, LT_FP8) + LT_GPU_WORK_BYTES + LT_GPU_RESERVE_BYTES;
+}
+
 static int print_json(const findings *f, lt_error *error) {
     const lt_model_config *c = &f->source.config;
     json_t *object =
-        json_pack("{s:s, s:I, s:I, s:i, s:I, s:I, s:b}", "model_type", c->model_type, "tensors",
+        json_pack("{s:s, s:I, s:I, s:i, s:I, s:I, s:b, s:I, s:I}", "model_type", c->model_type, "tensors",
                   (json_int_t)f->published.tensors, "weight_bytes", (json_int_t)f->published.bytes, "max_context",
                   c->max_position_embeddings, "kv_bytes_per_token", (json_int_t)kv_bytes_per_token(c, LT_FP8),
-                  "device_weight_bytes", (json_int_t)f->loaded_bytes[LT_QUANTIZE_OFF], "weights_checked", f->checked);
+                  "device_weight_bytes", (json_int_t)f->loaded_bytes[LT_QUANTIZE_OFF], "weights_checked", f->checked,
+                  "full_context_kv_bytes", (json_int_t)full_pool_bytes(&f->source, LT_FP8), "full_context_device_bytes",
+                  (json_int_t)full_device_bytes(f));
     if (!object)
         return lt_fail(error, -ENOMEM, "out of memory");
     json_dumpf(object, stdout, 0);
@@ -96,7 +119,9 @@ static int print_json(const findings *f, lt_error *error) {
 
 static uint64_t tokens_that_fit(const findings *f, uint64_t card_bytes, uint64_t weight_bytes) {
     uint64_t taken = weight_bytes + LT_GPU_WORK_BYTES + LT_GPU_RESERVE_BYTES;
-    return card_bytes > taken ? (card_bytes - taken) / kv_bytes_per_token(&f->source.config, LT_FP8) : 0;
+    const lt_model_config *c = &f->source.config;
+    int32_t pages = card_bytes > taken ? lt_kv_pages_within(c, default_pool(c, LT_FP8), card_bytes - taken) : 0;
+    return (uint64_t)pages * lt_kv_page_tokens(c);
 }
 
 static void print_fit(const findings *f) {
@@ -120,6 +145,27 @@ static void print_fit(const findings *f) {
         puts("It needs several GPUs, which is not supported yet.");
 }
 
+static void print_compressed_attention(const lt_model_config *c) {
+    int32_t layers[LT_HEAVY_RATIO + 1] = {0};
+    for (int32_t i = 0; i < c->num_hidden_layers; i++)
+        layers[c->compress_ratios[i]]++;
+    printf("Attention  a window of %d; %d layers add the best %d entries of %d tokens, and %d all entries of %d\n",
+           c->sliding_window, layers[LT_INDEXED_RATIO], c->index_topk, LT_INDEXED_RATIO, layers[LT_HEAVY_RATIO],
+           LT_HEAVY_RATIO);
+}
+
+/* V4's cache has parts that do not grow with the context. */
+static void print_full_context(const findings *f) {
+    const lt_model_config *c = &f->source.config;
+    lt_kv_costs costs = lt_kv_costs_of(c, LT_FP8, c->num_hidden_layers + f->source.has_drafter);
+    printf("           and %s for each of %d sequences, and %s for each snapshot of the prefix cache\n",
+           lt_size(costs.slot).text, LT_GPU_SLOTS, lt_size(costs.snapshot).text);
+    printf("           %d tokens: %s, in a pool of %s (%s in BF16); %s with weights and working memory\n",
+           c->max_position_embeddings, lt_size(kv_bytes_per_token(c, LT_FP8) * c->max_position_embeddings).text,
+           lt_size(full_pool_bytes(&f->source, LT_FP8)).text, lt_size(full_pool_bytes(&f->source, LT_BF16)).text,
+           lt_size(full_device_bytes(f)).text);
+}
+
 static void print_words(const findings *f) {
     const lt_model_config *c = &f->source.config;
     printf("Model      %s: %d layers, hidden size %d, %d heads, vocabulary %d\n", c->model_type, c->num_hidden_layers,
@@ -127,11 +173,15 @@ static void print_words(const findings *f) {
     if (c->n_routed_experts)
         printf("Experts    %d of %d for each token, and %d shared\n", c->num_experts_per_tok, c->n_routed_experts,
                c->n_shared_experts);
-    if (c->index_topk)
+    if (lt_is_v4(c))
+        print_compressed_attention(c);
+    else if (c->index_topk)
         printf("Attention  sparse: the best %d positions, chosen by %d indexer heads\n", c->index_topk,
                c->index_n_heads);
     if (f->source.has_drafter)
         puts("Drafting   with its MTP layer");
+    if (c->dspark)
+        puts("Drafting   none: the checkpoint's DSpark drafter is not supported");
     printf("Context    %d tokens\n", c->max_position_embeddings);
     printf("Tensors    %" PRIu64 ", %s: %s\n", f->published.tensors, lt_size(f->published.bytes).text,
            f->checked ? "all checked" : "from config.json, since the weights are not here");
@@ -141,6 +191,8 @@ static void print_words(const findings *f) {
             printf(", %s%s", lt_size(f->loaded_bytes[quantize]).text, with_quantize[quantize]);
     printf("\nKV cache   %" PRIu64 " bytes a token in FP8, %" PRIu64 " in BF16\n", kv_bytes_per_token(c, LT_FP8),
            kv_bytes_per_token(c, LT_BF16));
+    if (lt_is_v4(c))
+        print_full_context(f);
     print_fit(f);
 }
 
