@@ -5,6 +5,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "kernels/v4_cache.h"
+
 #define REQUIRE(condition)                                                                                             \
     do {                                                                                                               \
         if (!(condition)) {                                                                                            \
@@ -20,7 +22,13 @@ typedef struct slot_state {
     int32_t drafts;
     uint64_t history, last_step;
     bool poisoned;
+    uint64_t ring[LT_V4_SLACK]; /* by position: the state after it */
+    int32_t furthest;           /* position stored for this sequence, by the drafter too */
 } slot_state;
+
+typedef struct snapshot {
+    uint64_t state, saved_step;
+} snapshot;
 
 typedef struct step_output {
     lt_step_result *results;
@@ -34,6 +42,7 @@ struct fake_model {
     uint64_t *cells;
     uint64_t *draft_cells; /* a right one equals its main cell, but is written from the position before */
     slot_state *slots;
+    snapshot *snapshots;
     step_output outputs[LT_STEPS_IN_FLIGHT];
     uint64_t submitted, collected;
 };
@@ -47,9 +56,10 @@ static void *zeroed(size_t count, size_t size) {
 fake_model *fake_model_new(const lt_runner_info *info) {
     fake_model *model = zeroed(1, sizeof *model);
     model->info = *info;
-    model->cells = zeroed((size_t)info->pages * LT_PAGE_TOKENS, sizeof *model->cells);
-    model->draft_cells = zeroed((size_t)info->pages * LT_PAGE_TOKENS, sizeof *model->cells);
+    model->cells = zeroed((size_t)info->pages * info->page_tokens, sizeof *model->cells);
+    model->draft_cells = zeroed((size_t)info->pages * info->page_tokens, sizeof *model->cells);
     model->slots = zeroed(info->slots, sizeof *model->slots);
+    model->snapshots = zeroed(info->snapshots + 1, sizeof *model->snapshots);
     for (int i = 0; i < LT_STEPS_IN_FLIGHT; i++)
         model->outputs[i] =
             (step_output){zeroed(info->slots, sizeof(lt_step_result)), zeroed(info->step_rows, sizeof(lt_sampled)),
@@ -64,6 +74,7 @@ void fake_model_free(fake_model *model) {
         free(model->outputs[i].accepted);
         free(model->outputs[i].scored);
     }
+    free(model->snapshots);
     free(model->slots);
     free(model->cells);
     free(model->draft_cells);
@@ -126,10 +137,10 @@ void fake_model_poison(fake_model *model, int32_t slot) {
 }
 
 static size_t cell_at(const fake_model *model, const lt_step_sequence *input, int32_t position) {
-    REQUIRE(position < model->info.max_context && position < input->page_count * LT_PAGE_TOKENS);
-    int32_t page = input->pages[position / LT_PAGE_TOKENS];
+    REQUIRE(position < model->info.max_context && position < input->page_count * model->info.page_tokens);
+    int32_t page = input->pages[position / model->info.page_tokens];
     REQUIRE(page >= 0 && page < model->info.pages);
-    return (size_t)page * LT_PAGE_TOKENS + position % LT_PAGE_TOKENS;
+    return (size_t)page * model->info.page_tokens + position % model->info.page_tokens;
 }
 
 static void store_draft_cell(fake_model *model, const lt_step_sequence *input, int32_t position, uint64_t cell) {
@@ -154,13 +165,40 @@ static uint64_t read_prefix(fake_model *model, const lt_step_sequence *input, in
     return state;
 }
 
+static uint64_t *ring_state(slot_state *slot, int32_t position) {
+    return &slot->ring[position % LT_V4_SLACK];
+}
+
+static snapshot *snapshot_of(const fake_model *model, lt_snapshot use) {
+    REQUIRE(use.id >= 0 && use.id < model->info.snapshots && use.position % model->info.page_tokens == 0);
+    return &model->snapshots[use.id];
+}
+
+static void restore(fake_model *model, const lt_step_sequence *input) {
+    slot_state *slot = &model->slots[input->slot];
+    REQUIRE(input->restore.position == (model->info.snapshots && input->follows_shared ? input->position : 0));
+    if (input->restore.position)
+        *ring_state(slot, input->position - 1) = snapshot_of(model, input->restore)->state;
+    if (input->follows_shared || input->position == 0)
+        slot->furthest = 0;
+}
+
+static void save(fake_model *model, const lt_step_sequence *input) {
+    slot_state *slot = &model->slots[input->slot];
+    if (!input->save.position)
+        return;
+    snapshot *to = snapshot_of(model, input->save);
+    REQUIRE(to->saved_step != model->submitted && slot->furthest <= input->save.position + LT_V4_SLACK - 2);
+    *to = (snapshot){*ring_state(slot, input->save.position - 1), model->submitted};
+}
+
 /* Like a real drafter, it leaves wrong cells behind the slot's token. */
 static void make_drafts(fake_model *model, const lt_step_sequence *input, uint64_t state, int32_t drafts) {
     slot_state *slot = &model->slots[input->slot];
     uint64_t history = slot->history;
     slot->drafts = drafts;
     for (int32_t i = 0; i < drafts; i++) {
-        if (i > 0 && slot->position + i < input->page_count * LT_PAGE_TOKENS &&
+        if (i > 0 && slot->position + i < input->page_count * model->info.page_tokens &&
             slot->position + i < model->info.max_context)
             store_draft_cell(model, input, slot->position + i, 0);
         state = absorb(state, cell_for(state, slot->token[i]));
@@ -182,12 +220,15 @@ static int32_t run_sequence(fake_model *model, const lt_step_sequence *input, in
     slot->last_step = model->submitted;
 
     uint64_t state = read_prefix(model, input, start), accepted_state = 0;
+    REQUIRE(!model->info.snapshots || start == 0 || *ring_state(slot, start - 1) == state);
+    int32_t ahead = model->info.max_drafts ? LT_MAX(drafts, 1) : 0;
+    slot->furthest = LT_MAX(slot->furthest, start + input->rows - 1 + ahead);
     int32_t drawn = 0, token = 0;
     bool accepting = input->sampling != NULL;
     for (int32_t row = 0; row < input->rows; row++) {
         uint64_t *cell = &model->cells[cell_at(model, input, start + row)];
         *cell = slot->poisoned ? NAN_CELL : cell_for(state, tokens[row]);
-        state = absorb(state, *cell);
+        state = *ring_state(slot, start + row) = absorb(state, *cell);
         if (row < input->target_count)
             scored[row] = score(state, input->targets[row]);
         int32_t next = row + 1 < input->rows ? tokens[row + 1] : input->next_token;
@@ -215,12 +256,16 @@ void fake_model_submit(fake_model *model, const lt_step_sequence *inputs, int32_
     REQUIRE(count >= 1 && count <= model->info.slots && model->submitted - model->collected < LT_STEPS_IN_FLIGHT);
     REQUIRE(drafts >= 0 && drafts <= model->info.max_drafts);
     step_output *output = &model->outputs[model->submitted++ % LT_STEPS_IN_FLIGHT];
+    for (int32_t i = 0; i < count; i++) {
+        REQUIRE(inputs[i].slot >= 0 && inputs[i].slot < model->info.slots);
+        restore(model, &inputs[i]);
+    }
     for (int32_t i = 0, rows = 0; i < count; rows += inputs[i++].rows) {
         REQUIRE(rows + inputs[i].rows <= model->info.step_rows);
-        REQUIRE(inputs[i].slot >= 0 && inputs[i].slot < model->info.slots);
         output->accepted[i] = run_sequence(model, &inputs[i], drafts, output->sampled + rows, output->scored + rows);
         output->results[i] = (lt_step_result){inputs[i].sampling ? output->sampled + rows : NULL, &output->accepted[i],
                                               output->scored + rows};
+        save(model, &inputs[i]);
     }
 }
 

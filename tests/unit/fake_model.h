@@ -1,6 +1,8 @@
 /* A stand-in for a model, with the runner's steps. Each cache cell holds a hash of its token, and every result depends
  * on all cells before it, so a wrong page or slot changes the reply. It aborts on a step that breaks runner.h, or
- * that leaves a gap in the drafter's cache. Three in four of its drafts are right. */
+ * that leaves a gap in the drafter's cache. Three in four of its drafts are right.
+ *
+ * With snapshots, each slot also has a ring of states as short as V4's, which must agree with the pages. */
 #pragma once
 
 #include "model/runner.h"

@@ -10,6 +10,7 @@
 #include <cmocka.h>
 
 #include "daemon/sched/shares.h"
+#include "kernels/v4_cache.h"
 
 uint32_t rig_below(rig *r, uint64_t bound) {
     return (uint32_t)(lt_mix64(++r->random) % bound);
@@ -20,12 +21,21 @@ rig rig_open_with(lt_scheduler_options o) {
                       .step_rows = o.step_rows,
                       .prefill_chunk = o.prefill_chunk,
                       .max_drafts = o.max_drafts,
-                      .pages = o.pages},
+                      .pages = o.pages,
+                      .page_tokens = o.page_tokens ? o.page_tokens : LT_PAGE_TOKENS,
+                      .snapshots = o.snapshots},
              .depth = 1};
-    r.info.max_context = LT_MIN(o.pages * LT_PAGE_TOKENS, MAX_PROMPT);
+    r.info.max_context = LT_MIN(o.pages * r.info.page_tokens, o.snapshots ? MAX_V4_PROMPT : MAX_PROMPT);
     r.scheduler = lt_scheduler_new(&o);
     r.model = fake_model_new(&r.info);
     return r;
+}
+
+rig rig_open_v4(lt_scheduler_options o, int32_t more_snapshots) {
+    o.page_tokens = LT_V4_PAGE_TOKENS;
+    o.snapshots = 2 * o.slots + more_snapshots;
+    o.snapshot_lag = LT_V4_SLACK - 1 - o.max_drafts;
+    return rig_open_with(o);
 }
 
 rig rig_open(int32_t slots, int32_t step_rows, int32_t chunk, int32_t pages, bool cache) {
@@ -42,7 +52,7 @@ void rig_close(rig *r) {
 const lt_sampling rig_plain = {.top_p = 1, .repetition_penalty = 1};
 
 tracked *rig_add(rig *r, int family, lt_task task) {
-    int32_t prompt[MAX_PROMPT];
+    int32_t prompt[MAX_V4_PROMPT];
     for (int32_t i = 0; i < task.prompt_tokens; i++)
         prompt[i] = (int32_t)(lt_mix64(family * MAX_PROMPT + i) % FAKE_VOCAB);
     task.prompt = task.prompt ? task.prompt : prompt;
@@ -139,6 +149,7 @@ const lt_plan *rig_submit(rig *r) {
     for (int32_t i = 0; i < plan->count; i++) {
         const lt_sequence_state *sequence = plan->sequences[i];
         assert_false(sequence->paused);
+        r->restores += plan->inputs[i].restore.position > 0;
         assert_true(plan->inputs[i].position + plan->inputs[i].rows <
                     sequence->task.prompt_tokens + sequence->task.max_tokens);
         if (r->poison_odds && rig_below(r, r->poison_odds) == 0) {

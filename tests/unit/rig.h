@@ -5,7 +5,7 @@
 #include "daemon/sched/scheduler.h"
 #include "tests/unit/fake_model.h"
 
-enum { MAX_LIVE = 64, MAX_PAGES = 256, MAX_PROMPT = 512 };
+enum { MAX_LIVE = 64, MAX_PAGES = 256, MAX_PROMPT = 512, MAX_V4_PROMPT = 4096 };
 
 typedef struct tracked {
     lt_sequence_state *sequence;
@@ -19,6 +19,7 @@ typedef struct rig {
     fake_model *model;
     int depth, in_flight;
     int steps_with[1 + LT_MAX_DRAFTS];
+    int restores;
     tracked live[MAX_LIVE];
     uint64_t random, poison_odds;
 } rig;
@@ -26,6 +27,8 @@ typedef struct rig {
 extern const lt_sampling rig_plain;
 
 rig rig_open_with(lt_scheduler_options options);
+/* With V4's pages, and so many snapshots more than the fewest allowed. */
+rig rig_open_v4(lt_scheduler_options options, int32_t more_snapshots);
 rig rig_open(int32_t slots, int32_t step_rows, int32_t chunk, int32_t pages, bool cache);
 void rig_close(rig *r);
 

@@ -11,6 +11,21 @@
 
 enum { SEEDS = 50, EVENTS = 10000, USERS = 3, TENANTS = 2 };
 
+/* Goes on from another request's prompt and reply, or leaves them at some point. */
+static void follow_another(rig *r, lt_task *task, int32_t *prompt) {
+    const lt_sequence_state *other = r->live[rig_below(r, 24)].sequence;
+    if (!other)
+        return;
+    int32_t common = lt_sequence_length(other);
+    common = rig_below(r, 2) ? common : (int32_t)rig_below(r, common);
+    int32_t length = common + 1 + (int32_t)rig_below(r, 150);
+    task->prompt_tokens = LT_MIN(length, r->info.max_context - 1);
+    for (int32_t i = 0; i < task->prompt_tokens; i++)
+        prompt[i] = i < common ? other->tokens[i] : (int32_t)rig_below(r, FAKE_VOCAB);
+    task->prompt = prompt;
+    task->scope = other->task.scope;
+}
+
 static void add_random(rig *r) {
     static const int32_t stop = 7;
     lt_task task = {
@@ -31,6 +46,9 @@ static void add_random(rig *r) {
         task.scope.uid = 0;
         task.scope.is_group = true;
     }
+    int32_t prompt[MAX_V4_PROMPT];
+    if (rig_below(r, 2))
+        follow_another(r, &task, prompt);
     rig_add(r, (int)rig_below(r, 2), task);
 }
 
@@ -69,18 +87,30 @@ static void drain_and_close(rig *r) {
     rig_close(r);
 }
 
-/* Returns the totals. */
-static lt_scheduler_stats simulate(bool drafting, int steps_with[1 + LT_MAX_DRAFTS]) {
-    lt_scheduler_stats total = {0};
-    for (uint64_t seed = 0; seed < SEEDS; seed++) {
+typedef struct totals {
+    uint64_t preemptions, drafted_tokens, accepted_tokens;
+    int steps_with[1 + LT_MAX_DRAFTS], restores;
+} totals;
+
+static totals simulate(bool drafting, bool snapshots) {
+    totals total = {0};
+    for (uint64_t seed = 0; seed < (snapshots ? SEEDS / 2 : SEEDS); seed++) {
         rig dice = {.random = seed << 32};
         int32_t slots = 1 + (int32_t)rig_below(&dice, 12), chunk = 1 + (int32_t)rig_below(&dice, 150);
         int32_t step_rows = slots + (int32_t)rig_below(&dice, 200);
         int32_t pages = 1 + (int32_t)rig_below(&dice, seed % 2 ? 8 : 40);
         int32_t drafts = drafting ? 1 + (int32_t)(seed % LT_MAX_DRAFTS) : 0;
-        rig r = rig_open_with((lt_scheduler_options){slots, step_rows + slots * drafts, chunk, pages, seed % 5 != 0, 1,
-                                                     drafts, .adapts_drafts = seed % 7 < 4,
-                                                     .attention_parity = (int32_t)rig_below(&dice, 300)});
+        lt_scheduler_options options = {slots,
+                                        step_rows + slots * drafts,
+                                        chunk,
+                                        pages,
+                                        seed % 5 != 0,
+                                        1,
+                                        drafts,
+                                        .adapts_drafts = seed % 7 < 4,
+                                        .attention_parity = (int32_t)rig_below(&dice, 300)};
+        rig r = snapshots ? rig_open_v4(options, seed % 3 ? 0 : 20) : rig_open_with(options);
+        r.info.max_context = LT_MIN(r.info.max_context, seed % 8 ? MAX_PROMPT : 3 * MAX_PROMPT);
         r.random = dice.random;
         r.depth = seed % 4 == 0 ? 1 : 2;
         r.poison_odds = 500;
@@ -92,7 +122,8 @@ static lt_scheduler_stats simulate(bool drafting, int steps_with[1 + LT_MAX_DRAF
         total.drafted_tokens += stats.drafted_tokens;
         total.accepted_tokens += stats.accepted_tokens;
         for (int i = 0; i <= LT_MAX_DRAFTS; i++)
-            steps_with[i] += r.steps_with[i];
+            total.steps_with[i] += r.steps_with[i];
+        total.restores += r.restores;
         drain_and_close(&r);
     }
     return total;
@@ -100,19 +131,25 @@ static lt_scheduler_stats simulate(bool drafting, int steps_with[1 + LT_MAX_DRAF
 
 static void random_traffic_matches_plain_runs_and_leaks_nothing(void **state) {
     (void)state;
-    int steps_with[1 + LT_MAX_DRAFTS] = {0};
-    lt_scheduler_stats total = simulate(false, steps_with);
+    totals total = simulate(false, false);
     assert_true(total.preemptions > 1000 && total.drafted_tokens == 0);
 }
 
 static void so_does_random_traffic_with_drafts(void **state) {
     (void)state;
-    int steps_with[1 + LT_MAX_DRAFTS] = {0};
-    lt_scheduler_stats total = simulate(true, steps_with);
+    totals total = simulate(true, false);
     assert_true(total.preemptions > 1000);
     assert_in_range(100 * total.accepted_tokens / total.drafted_tokens, 55, 75);
     for (int i = 0; i <= LT_MAX_DRAFTS; i++)
-        assert_true(steps_with[i] > 1000);
+        assert_true(total.steps_with[i] > 1000);
+}
+
+static void and_with_snapshots(void **state) {
+    (void)state;
+    for (int drafting = 0; drafting < 2; drafting++) {
+        totals total = simulate(drafting, true);
+        assert_true(total.preemptions > 500 && total.restores > 500);
+    }
 }
 
 /* ---- Contests: every party replaces each request that ends, and there is never enough for all ---- */
@@ -284,6 +321,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(random_traffic_matches_plain_runs_and_leaks_nothing),
         cmocka_unit_test(so_does_random_traffic_with_drafts),
+        cmocka_unit_test(and_with_snapshots),
         cmocka_unit_test(slots_go_by_uid_and_then_by_tenant),
         cmocka_unit_test(so_do_pages),
         cmocka_unit_test(and_the_rows_for_prompts),
