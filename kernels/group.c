@@ -105,8 +105,9 @@ static void skip_waiting(lt_group *group) {
     (void)group;
 }
 
-static void skip_reduce_scatter(lt_group *group, void *values, const lt_rank_rows *rows, int32_t width) {
+static void skip_reduce_scatter(lt_group *group, void *values, const lt_rank_rows *rows, int32_t width, void *out) {
     (void)values;
+    (void)out;
     leave_out(group, LT_REDUCE_SCATTER,
               (size_t)width * lt_dtype_bytes(group->backend->act) * lt_rows_before(rows, group->ranks));
 }

@@ -47,7 +47,7 @@ static inline int32_t lt_rows_before(const lt_rank_rows *rows, int32_t rank) {
     return sum;
 }
 
-/* Queued on the back end like its operations, by every rank in the same order. All work in place. */
+/* Queued on the back end like its operations, by every rank in the same order. */
 typedef struct lt_collectives {
     /* Once, before the others. It waits for all ranks. */
     int (*connect)(lt_group *, lt_error *);
@@ -59,8 +59,8 @@ typedef struct lt_collectives {
     /* Every rank gets the others' rows. Work that is queued between the two calls runs beside the exchange. */
     void (*begin_all_gather)(lt_group *, void *data, const lt_rank_rows *, size_t row_bytes);
     void (*end_all_gather)(lt_group *);
-    /* Every rank gets the sums of its own rows of act values. The others are unspecified. */
-    void (*reduce_scatter)(lt_group *, void *values, const lt_rank_rows *, int32_t width);
+    /* Every rank gets the sums of its own rows of act values in `out`. It may overwrite `values`. */
+    void (*reduce_scatter)(lt_group *, void *values, const lt_rank_rows *, int32_t width, void *out);
 } lt_collectives;
 
 typedef enum lt_collective { LT_ALL_REDUCE, LT_BROADCAST, LT_ALL_GATHER, LT_REDUCE_SCATTER } lt_collective;

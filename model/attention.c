@@ -134,4 +134,5 @@ void lt_attend(lt_pass *p, int32_t layer) {
     else
         attend_grouped(p, w, layer);
     lt_project_to_residual(p, w->o, w->o_bias, p->buffers->heads);
+    lt_sum_over_ranks(p);
 }

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <inttypes.h>
 
+#include "model/agreement.h"
 #include "model/report.h"
 
 typedef struct defaults {
@@ -19,6 +20,9 @@ static const defaults gpu_defaults = {
 static const defaults cpu_defaults = {.slots = 32, .prefill_chunk = 256, .logit_rows = 32, .kv_tokens = 1 << 16};
 
 enum { CHUNK_STEP = 256, FEWEST_SLOTS = 8 };
+
+/* Under data-parallel attention a step holds a chunk of every rank, so each is this much shorter by default. */
+enum { DP_CHUNK_DIVISOR = 4 };
 
 static const defaults *defaults_of(const lt_model *model) {
     return model->backend->is_gpu ? &gpu_defaults : &cpu_defaults;
@@ -39,15 +43,23 @@ static lt_op_limits find_limits(const lt_model *model, const lt_runner_info *inf
         const lt_layer_weights *w = &model->weights.layers[i];
         int32_t attention_cols = LT_MAX(LT_MAX(w->q_b.cols, w->o.cols), LT_MAX(w->absorb_key.cols, c->kv_lora_rank));
         limits.matrix_cols = LT_MAX(limits.matrix_cols, LT_MAX(attention_cols, w->o_a.cols));
-        if (lt_layer_has_experts(c, i)) {
-            limits.experts = c->n_routed_experts + c->n_shared_experts;
-            limits.picks = c->num_experts_per_tok + c->n_shared_experts;
+        bool has_experts = lt_layer_has_experts(c, i), shared_apart = lt_picks_travel(model->share.layout);
+        if (has_experts) {
+            int32_t shared = shared_apart ? 0 : c->n_shared_experts;
+            limits.experts = c->n_routed_experts + shared;
+            limits.picks = c->num_experts_per_tok + shared;
             limits.expert_dim = w->down.cols;
-        } else {
-            limits.matrix_cols = LT_MAX(limits.matrix_cols, w->down.cols);
-            limits.gated_rows = w->gate_up.rows;
         }
+        int32_t dense_width = !has_experts ? w->down.cols : shared_apart ? w->shared_down.cols : 0;
+        limits.matrix_cols = LT_MAX(limits.matrix_cols, dense_width);
+        limits.gated_rows = LT_MAX(limits.gated_rows, 2 * dense_width);
     }
+    return limits;
+}
+
+lt_op_limits lt_backend_limits(const lt_model *model) {
+    lt_op_limits limits = model->limits;
+    limits.rows = lt_expert_rows(model);
     return limits;
 }
 
@@ -60,7 +72,7 @@ static void lay_out_sublayers(lt_model *model, lt_arena *arena) {
 
     lt_arena ffn = *arena, drafter = *arena;
     b->joined = lt_arena_take(&drafter, column * model->weights.draft.projection.cols);
-    b->inner = lt_arena_take(&ffn, column * LT_MAX(limits->gated_rows / 2, limits->picks * limits->hidden_dim));
+    lt_ffn_lay_out(model, &ffn);
     b->qkv = lt_arena_take(arena, column * w->qkv.rows);
     b->query = lt_arena_take(arena, column * w->q_b.rows);
     size_t indexer_end = lt_indexer_lay_out(model, arena);
@@ -78,7 +90,8 @@ lt_work_extras lt_work_lay_out(lt_model *model, const lt_runner_info *info, void
     lt_arena arena = {.base = memory};
 
     lt_work_extras extras;
-    extras.workspace = lt_arena_take(&arena, backend->device->workspace_bytes(backend, limits));
+    lt_op_limits largest_calls = lt_backend_limits(model);
+    extras.workspace = lt_arena_take(&arena, backend->device->workspace_bytes(backend, &largest_calls));
     lt_step largest = lt_step_lay_out(lt_step_largest(info), NULL, NULL);
     extras.step_input = lt_arena_take(&arena, largest.input_bytes);
     extras.step_output = lt_arena_take(&arena, largest.output_bytes);
@@ -91,13 +104,8 @@ lt_work_extras lt_work_lay_out(lt_model *model, const lt_runner_info *info, void
     b->delta = lt_arena_take(&arena, rows * limits->hidden_dim * lt_dtype_bytes(backend->act));
     (lt_is_v4(&model->config) ? lt_v4_lay_out : lay_out_sublayers)(model, &arena);
 
-    b->routing = (lt_routing){.experts = limits->experts, .picks = limits->picks};
-    b->routing.expert = lt_arena_take(&arena, rows * limits->picks * sizeof(int32_t));
-    b->routing.weight = lt_arena_take(&arena, rows * limits->picks * sizeof(float));
-    b->routing.count = lt_arena_take(&arena, limits->experts * sizeof(int32_t));
-    b->routing.members = lt_arena_take(&arena, rows * limits->experts * sizeof(int32_t));
-
-    b->logits = lt_arena_take(&arena, sizeof(float) * limits->logit_rows * limits->vocab);
+    b->routing = lt_take_routing(&arena, rows, limits->experts, limits->picks);
+    lt_vocabulary_lay_out(model, &arena);
     b->last_row = lt_arena_take(&arena, slots * sizeof(int32_t));
     b->slots = lt_arena_take(&arena, slots * sizeof(lt_slot_state));
     b->seen = lt_arena_take(&arena, slots * limits->vocab * sizeof(uint16_t));
@@ -133,7 +141,12 @@ static int32_t compressed_parity(const lt_model_config *c) {
 }
 
 /* By multiplications in a layer: those of a token's products, over those for each earlier token that it attends to. */
-static int32_t attention_parity(const lt_model_config *c) {
+static int32_t attention_parity(const lt_share *share) {
+    lt_model_config own = share->config; /* as wide as this rank's work on a row is */
+    int32_t parts = lt_divides_attention(share->layout) ? share->layout.ranks : 1;
+    own.intermediate_size /= parts;
+    own.moe_intermediate_size /= parts;
+    const lt_model_config *c = &own;
     if (lt_is_v4(c))
         return compressed_parity(c);
     int64_t hidden = c->hidden_size, heads = c->num_attention_heads;
@@ -207,14 +220,31 @@ static int32_t choose_slots(const lt_model *model, const lt_runner_options *opti
     return pool.slots;
 }
 
+/* On a tight device, long chunks are worth less than the KV cache that they would displace. */
+static int choose_chunk(lt_model *model, const lt_runner_options *options, uint64_t spare, lt_runner_info *info,
+                        lt_error *error) {
+    const lt_layout layout = model->share.layout;
+    uint64_t work_limit = LT_MIN(lt_gpu_work_bytes(layout), spare / 2);
+    int32_t usual = defaults_of(model)->prefill_chunk / (layout.dp_attention ? DP_CHUNK_DIVISOR : 1);
+    set_chunk(model, info, options->prefill_chunk ? options->prefill_chunk : usual);
+    while (!options->prefill_chunk && info->work_bytes > work_limit && info->prefill_chunk > CHUNK_STEP)
+        set_chunk(model, info, (info->prefill_chunk - 1) / CHUNK_STEP * CHUNK_STEP);
+    int64_t chunk = info->prefill_chunk;
+    int status = lt_agree_on_least(model->group, &chunk, error);
+    set_chunk(model, info, (int32_t)chunk);
+    return status;
+}
+
 static int refuse(const lt_model *model, const lt_runner_info *info, uint64_t reserve, uint64_t free_bytes,
                   lt_error *error) {
     uint64_t work = info->work_bytes + reserve;
-    const char *advice = "";
+    const char *advice = NULL;
     if (info->weight_bytes + reserve < free_bytes)
         advice = "; try a smaller --kv-tokens, --max-context, --max-batch or --prefill-chunk";
     else if (model->weights.layers[0].o.dtype == LT_BF16 && info->weight_bytes / 2 < free_bytes)
         advice = "; --quantize fp8 nearly halves the weights";
+    else
+        advice = "; `latent-model inspect` lists the layouts of several GPUs that fit";
     return lt_fail(error, -ENOMEM,
                    "the model does not fit on %s: it needs %s (weights %s, working memory %s, KV cache %s for %" PRId64
                    " tokens), and %s is free%s",
@@ -228,36 +258,41 @@ int lt_budget(lt_model *model, const lt_runner_options *options, lt_runner_info 
     if (status)
         return status;
     const lt_model_config *c = &model->config;
-    const defaults *usual = defaults_of(model);
-    uint64_t free_bytes = model->backend->device->free_bytes(model->backend);
+    const lt_layout layout = model->share.layout;
+    uint64_t free_bytes = 0;
+    if ((status = lt_free_bytes_of_rank(model->backend, model->group, &free_bytes, error)))
+        return status;
     const lt_lasting_memory *lasting = options->lasting;
     bool has_pool = lasting && lasting->pool.was_adopted;
     free_bytes +=
         (lasting && lasting->weights.was_adopted ? lasting->weights.bytes : 0) + (has_pool ? lasting->pool.bytes : 0);
-    uint64_t reserve = model->backend->is_gpu ? LT_GPU_RESERVE_BYTES : 0;
+    uint64_t reserve = model->backend->is_gpu ? lt_gpu_reserve_bytes(layout) : 0;
     uint64_t spare = left_of(free_bytes, model->weights.bytes + reserve);
 
     model->kv = (lt_kv_pool){
         .dtype = options->kv_dtype, .layers = model->weights.layer_count, .has_snapshots = !options->no_snapshots};
-    model->kv.slots = choose_slots(model, options, spare);
+    int64_t slots = choose_slots(model, options, spare);
+    if ((status = lt_agree_on_least(model->group, &slots, error)))
+        return status;
+    model->kv.slots = (int32_t)slots;
     *info = (lt_runner_info){.model_type = c->model_type,
                              .vocab = c->vocab_size,
                              .max_context = options->max_context ? options->max_context : c->max_position_embeddings,
                              .slots = model->kv.slots,
                              .page_tokens = lt_kv_page_tokens(c),
-                             .attention_parity = attention_parity(c),
+                             .attention_parity = attention_parity(&model->share),
                              .weight_bytes = model->weights.bytes};
     if (model->weights.drafter)
         info->max_drafts = options->fixed_drafts ? options->fixed_drafts : LT_MAX_DRAFTS;
-    /* On a tight device, long chunks are worth less than the KV cache that they would displace. */
-    uint64_t work_limit = LT_MIN(LT_GPU_WORK_BYTES, spare / 2);
-    set_chunk(model, info, options->prefill_chunk ? options->prefill_chunk : usual->prefill_chunk);
-    while (!options->prefill_chunk && info->work_bytes > work_limit && info->prefill_chunk > CHUNK_STEP)
-        set_chunk(model, info, (info->prefill_chunk - 1) / CHUNK_STEP * CHUNK_STEP);
+    if ((status = choose_chunk(model, options, spare, info, error)))
+        return status;
 
     int32_t spare_pages = info->max_drafts > 0;
     uint64_t affordable = left_of(lt_kv_pages_within(c, model->kv, left_of(spare, info->work_bytes)), spare_pages);
-    info->pages = has_pool ? lasting->pool.pages : (int32_t)choose_pages(model, options, affordable);
+    int64_t pages = has_pool ? lasting->pool.pages : choose_pages(model, options, affordable);
+    if ((status = lt_agree_on_least(model->group, &pages, error)))
+        return status;
+    info->pages = (int32_t)pages;
     model->kv.pages = info->pages + spare_pages;
     info->kv_bytes = lt_kv_pool_bytes(c, model->kv);
     if (!has_pool && (uint64_t)info->pages > affordable)

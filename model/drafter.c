@@ -5,10 +5,11 @@
 /* The states are in buffers->normed. */
 static void take_input(lt_pass *p, const int32_t *source) {
     const lt_weights *weights = &p->model->weights;
+    lt_embeddings found = lt_look_up(p);
     p->ops->draft_input(p->backend, &(lt_draft_input_params){.rows = p->batch.rows,
-                                                             .token = p->batch.token,
+                                                             .token = found.index,
                                                              .source = source,
-                                                             .table = weights->embedding,
+                                                             .table = found.table,
                                                              .hidden = p->buffers->normed,
                                                              .embedding_norm = weights->draft.embedding_norm,
                                                              .hidden_norm = weights->draft.hidden_norm,
@@ -26,7 +27,10 @@ lt_pass lt_begin_draft_pass(const lt_model *model, const lt_step *step, int32_t 
                             .sequence = step->draft[index].sequence,
                             .pages = step->pages,
                             .token = step->draft[index].token};
-    return lt_begin_pass(model, batch, index, NULL);
+    lt_pass p = lt_begin_pass(model, batch, index, NULL);
+    if (step->ranks)
+        p.rank_rows = index ? &step->ranks->checks : &step->ranks->draft_rows;
+    return p;
 }
 
 static lt_pass begin(const lt_model *model, const lt_step *step, int32_t index) {

@@ -27,29 +27,6 @@ lt_pass lt_begin_pass(const lt_model *model, lt_batch batch, int32_t first_token
     return p;
 }
 
-void lt_run_head(const lt_pass *p, int32_t rows) {
-    const lt_weights *weights = &p->model->weights;
-    p->ops->linear(p->backend, &(lt_linear_params){.rows = rows,
-                                                   .weight = weights->lm_head,
-                                                   .x = p->buffers->normed,
-                                                   .x_stride = weights->lm_head.cols,
-                                                   .out = p->buffers->logits,
-                                                   .out_stride = weights->lm_head.rows,
-                                                   .out_f32 = true});
-}
-
-void lt_draw(const lt_pass *p, const lt_sample_row *row, int32_t rows, lt_sampled *out) {
-    const lt_buffers *b = p->buffers;
-    p->ops->sample(p->backend, &(lt_sample_params){.rows = rows,
-                                                   .vocab = p->config->vocab_size,
-                                                   .logits = b->logits,
-                                                   .row = row,
-                                                   .slots = b->slots,
-                                                   .seen = b->seen,
-                                                   .bias = b->bias,
-                                                   .out = out});
-}
-
 /* Computes as many of the `left` rows as the logits hold, and returns their number. */
 static int32_t compute_logits(const lt_pass *p, lt_final_states *final_states, const int32_t *gather, int32_t left) {
     int32_t rows = LT_MIN(left, p->model->limits.logit_rows);
@@ -61,11 +38,12 @@ static int32_t compute_logits(const lt_pass *p, lt_final_states *final_states, c
 static void score(const lt_pass *p, const lt_step *step, lt_final_states *final_states) {
     for (int32_t first = 0; first < step->shape.scores;) {
         int32_t rows = compute_logits(p, final_states, step->score_source + first, step->shape.scores - first);
-        p->ops->score(p->backend, &(lt_score_params){.rows = rows,
-                                                     .vocab = p->config->vocab_size,
-                                                     .logits = p->buffers->logits,
-                                                     .target = step->score_target + first,
-                                                     .out = step->scored + first});
+        if (lt_has_logits(p))
+            p->ops->score(p->backend, &(lt_score_params){.rows = rows,
+                                                         .vocab = p->config->vocab_size,
+                                                         .logits = p->buffers->logits,
+                                                         .target = step->score_target + first,
+                                                         .out = step->scored + first});
         first += rows;
     }
 }
@@ -95,13 +73,6 @@ void lt_answer(const lt_pass *p, const lt_step *step, lt_final_states *final_sta
         sample(p, step, final_states);
 }
 
-void lt_embed(const lt_pass *p) {
-    p->ops->embed(p->backend, &(lt_embed_params){.rows = p->batch.rows,
-                                                 .token = p->batch.token,
-                                                 .table = p->model->weights.embedding,
-                                                 .out = p->buffers->residual});
-}
-
 lt_pass lt_begin_main_pass(const lt_model *model, const lt_step *step) {
     const lt_batch batch = {.rows = step->shape.rows,
                             .sequences = step->shape.sequences,
@@ -110,6 +81,7 @@ lt_pass lt_begin_main_pass(const lt_model *model, const lt_step *step) {
                             .pages = step->pages,
                             .token = step->token};
     lt_pass p = lt_begin_pass(model, batch, 0, step->repeats);
+    p.rank_rows = step->ranks ? &step->ranks->rows : NULL;
     lt_embed(&p);
     return p;
 }

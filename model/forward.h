@@ -16,13 +16,23 @@ typedef struct lt_index_buffers {
     lt_index_window window; /* at its largest */
 } lt_index_buffers;
 
+/* What several ranks need; unused ones are NULL. The experts' buffers share memory as `inner` does. */
+typedef struct lt_exchange_buffers {
+    lt_routing held;  /* of the rank's own experts, for lt_expert_rows rows */
+    void *received;   /* act [lt_expert_rows][hidden]: their input */
+    char *packets;    /* every rank's rows, on their way to the experts */
+    char *combined;   /* act [hidden] for each of those, on the way back */
+    void *vocabulary; /* the batch's embeddings, or every rank's part of the logits */
+    int32_t *index;   /* [rows]: see lt_look_up_params */
+} lt_exchange_buffers;
+
 /* Types and shapes are given per row; "act" is the back end's working type. */
 typedef struct lt_buffers {
     int32_t *position, *cache_row;
     float *angles;   /* [rope pairs][2] */
     float *residual; /* [hidden] */
     void *normed;    /* act [hidden]: a sublayer's input */
-    void *delta;     /* act [hidden]: its output, unless it has experts */
+    void *delta;     /* act [hidden]: its output, unless it has experts and one rank */
 
     /* Attention's buffers, the FFN's and `joined` are the same memory. */
     void *joined;   /* act [2][hidden]: the drafter's input */
@@ -35,6 +45,7 @@ typedef struct lt_buffers {
     lt_routing routing;
     lt_index_buffers index;
     lt_v4_buffers v4;
+    lt_exchange_buffers exchange;
 
     float *logits; /* [limits.logit_rows][vocab] */
 
@@ -47,7 +58,9 @@ typedef struct lt_buffers {
 
 typedef struct lt_model {
     lt_backend *backend;
-    lt_model_config config;
+    lt_group *group; /* NULL with one rank */
+    lt_share share;
+    lt_model_config config; /* the share's */
     lt_weights weights;
     lt_op_limits limits;
     lt_buffers buffers;
@@ -56,6 +69,14 @@ typedef struct lt_model {
 
 /* Queues the whole step. What it queues depends on the addresses and counts in `step` alone, so it can be a graph. */
 void lt_forward(const lt_model *model, const lt_step *step);
+
+/* The most rows that the experts take at a time. Under data-parallel attention it may exceed limits.rows. */
+int32_t lt_expert_rows(const lt_model *model);
+
+lt_routing lt_take_routing(lt_arena *arena, size_t rows, int32_t experts, int32_t picks);
+/* Take buffers.inner, and buffers.logits, with what ranks need beside each. */
+void lt_ffn_lay_out(lt_model *model, lt_arena *arena);
+void lt_vocabulary_lay_out(lt_model *model, lt_arena *arena);
 
 /* Takes buffers.index.choice from the arena, and lays the indexer's other buffers over whatever is taken next. Returns
  * where they end. */

@@ -8,6 +8,8 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+#include "model/agreement.h"
+
 enum { RETURN_POLL_US = 2000, RETURN_POLLS = 2500 };
 
 #define MIX(hash, ...)                                                                                                 \
@@ -41,6 +43,9 @@ static uint64_t weights_fingerprint(const lt_model *model, const lt_source *sour
     uint64_t hash = XXH3_64bits(backend->uuid, sizeof backend->uuid);
     hash = MIX(hash, LT_WEIGHT_LAYOUT_VERSION, backend->is_gpu, backend->options.portable_kernels,
                backend->options.activations, options->synthetic_weights, (int64_t)model->weights.bytes);
+    const lt_layout layout = model->share.layout;
+    if (layout.ranks > 1)
+        hash = MIX(hash, layout.ranks, layout.expert_parallel, layout.dp_attention, model->share.rank);
     for (size_t i = 0; i < source->loaded_count; i++) {
         const lt_tensor *t = &source->inventory.tensors[i];
         hash = MIX(hash, t->layer, t->expert, t->rows, t->cols, t->dtype, t->stored ? (int64_t)t->stored->offset : 0);
@@ -76,16 +81,37 @@ static void *review(lt_backend *backend, const lt_lasting_memory *memory, lt_las
     return adopted;
 }
 
-void lt_lasting_review(const lt_model *model, const lt_source *source, const lt_runner_options *options, void **weights,
-                       void **pool) {
+/* Rank 0 keeps one record of what the pools hold, so it is true of all of them or of none. */
+static int agree_on_pool(const lt_model *model, lt_lasting_memory *memory, void **pool, uint64_t *dropped_bytes,
+                         lt_error *error) {
+    int64_t least = *pool ? (int64_t)memory->pool.bytes : 0, minus_most = -least;
+    int status = lt_agree_on_least(model->group, &least, error);
+    if (!status)
+        status = lt_agree_on_least(model->group, &minus_most, error);
+    if (status || !*pool || least == -minus_most)
+        return status;
+    model->backend->device->release(model->backend, *pool);
+    *pool = NULL;
+    *dropped_bytes += memory->pool.bytes;
+    memory->pool.was_adopted = false;
+    memory->drop(memory, &memory->pool, "another rank has not kept its pool");
+    return 0;
+}
+
+int lt_lasting_review(const lt_model *model, const lt_source *source, const lt_runner_options *options, void **weights,
+                      void **pool, lt_error *error) {
     lt_backend *backend = model->backend;
     lt_lasting_memory *memory = options->lasting;
     uint64_t free_before = backend->device->free_bytes(backend), dropped = 0;
-    uint64_t fingerprint = weights_fingerprint(model, source, options);
-    *weights = review(backend, memory, &memory->weights, fingerprint, &dropped);
-    if (!*weights && !memory->pool.objection)
-        memory->pool.objection = "the weights that filled it are not reused";
-    *pool = review(backend, memory, &memory->pool, pool_fingerprint(fingerprint, model, options), &dropped);
+    *pool = NULL;
+    if (memory) {
+        uint64_t fingerprint = weights_fingerprint(model, source, options);
+        *weights = review(backend, memory, &memory->weights, fingerprint, &dropped);
+        if (!*weights && !memory->pool.objection)
+            memory->pool.objection = "the weights that filled it are not reused";
+        *pool = review(backend, memory, &memory->pool, pool_fingerprint(fingerprint, model, options), &dropped);
+    }
+    int status = agree_on_pool(model, memory, pool, &dropped, error);
 
     /* The other holder closes its descriptors in the background, and the budget must not count them as in use. */
     for (int i = 0; backend->is_gpu && dropped && i < RETURN_POLLS; i++) {
@@ -93,4 +119,5 @@ void lt_lasting_review(const lt_model *model, const lt_source *source, const lt_
             break;
         usleep(RETURN_POLL_US);
     }
+    return status;
 }

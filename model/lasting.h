@@ -4,7 +4,8 @@
 #include "model/forward.h"
 #include "model/source.h"
 
-/* Given a model with its weights' shapes, sets both fingerprints in options->lasting, and maps each allocation that is
- * still right as `*weights` or `*pool`. The others are dropped, and their memory is free again when it returns. */
-void lt_lasting_review(const lt_model *model, const lt_source *source, const lt_runner_options *options, void **weights,
-                       void **pool);
+/* Given a model with its weights' shapes, sets both fingerprints in options->lasting, if there is one, and maps each
+ * allocation that is still right as `*weights` or `*pool`. The others are dropped, and their memory is free again when
+ * it returns. It fails only if a rank is lost. */
+int lt_lasting_review(const lt_model *model, const lt_source *source, const lt_runner_options *options, void **weights,
+                      void **pool, lt_error *error);

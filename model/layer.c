@@ -1,4 +1,4 @@
-/* A layer with its FFN or its experts, and the products and norms that every part of a pass uses. */
+/* A layer with its dense FFN, and the products and norms that every part of a pass uses. */
 #include "model/pass.h"
 
 void lt_project(const lt_pass *p, lt_matrix weight, const float *bias, const void *x, int64_t x_stride, void *out) {
@@ -29,54 +29,21 @@ void lt_add_norm(const lt_pass *p, const float *weight, const int32_t *gather, i
                                                        .out = p->buffers->normed});
 }
 
-static void dense_ffn(lt_pass *p, const lt_layer_weights *w) {
+void lt_sum_over_ranks(const lt_pass *p) {
+    lt_group *group = p->model->group;
+    if (lt_divides_attention(p->model->share.layout))
+        group->collectives->all_reduce(group, p->buffers->delta, (size_t)p->batch.rows * p->config->hidden_size, false);
+}
+
+void lt_run_dense(lt_pass *p, lt_matrix gate_up, lt_matrix down) {
     p->ops->linear(p->backend, &(lt_linear_params){.rows = p->batch.rows,
-                                                   .weight = w->gate_up,
+                                                   .weight = gate_up,
                                                    .gated = true,
                                                    .x = p->buffers->normed,
-                                                   .x_stride = w->gate_up.cols,
+                                                   .x_stride = gate_up.cols,
                                                    .out = p->buffers->inner,
-                                                   .out_stride = w->down.cols});
-    lt_project_to_residual(p, w->down, NULL, p->buffers->inner);
-}
-
-/* Runs as many experts as the matrices hold, from `first` on. */
-static void run_experts(const lt_pass *p, lt_matrix gate_up, lt_matrix down, int32_t first) {
-    lt_routing routing = p->buffers->routing;
-    routing.shared = first + down.count == routing.experts ? p->config->n_shared_experts : 0;
-    routing.experts = down.count;
-    routing.count += first;
-    routing.members += (size_t)first * p->batch.rows;
-    p->ops->experts(p->backend, &(lt_experts_params){.rows = p->batch.rows,
-                                                     .x = p->buffers->normed,
-                                                     .routing = routing,
-                                                     .gate_up = gate_up,
-                                                     .down = down,
-                                                     .out = p->buffers->inner});
-}
-
-void lt_run_experts(lt_pass *p, const lt_layer_weights *w) {
-    const lt_model_config *c = p->config;
-    const lt_buffers *b = p->buffers;
-    p->ops->route(p->backend, &(lt_route_params){.rows = p->batch.rows,
-                                                 .cache_row = b->cache_row,
-                                                 .x = b->normed,
-                                                 .router = w->router,
-                                                 .bias = w->router_bias,
-                                                 .sigmoid = c->sigmoid_scores,
-                                                 .normalise = c->norm_topk_prob,
-                                                 .groups = c->n_group,
-                                                 .top_groups = c->topk_group,
-                                                 .scale = c->routed_scaling_factor,
-                                                 .routing = b->routing,
-                                                 .sqrt_softplus = c->sqrt_softplus_scores,
-                                                 .table = w->expert_table,
-                                                 .token = p->batch.token});
-    run_experts(p, w->gate_up, w->down, 0);
-    if (w->shared_down.count)
-        run_experts(p, w->shared_gate_up, w->shared_down, w->down.count);
-    p->addends = b->inner;
-    p->addend_count = b->routing.picks;
+                                                   .out_stride = down.cols});
+    lt_project_to_residual(p, down, NULL, p->buffers->inner);
 }
 
 void lt_run_layer(lt_pass *p, int32_t layer) {
@@ -85,8 +52,10 @@ void lt_run_layer(lt_pass *p, int32_t layer) {
     lt_attend(p, layer);
 
     lt_add_norm(p, w->ffn_norm, NULL, p->batch.rows);
-    if (lt_layer_has_experts(p->config, layer))
+    if (lt_layer_has_experts(p->config, layer)) {
         lt_run_experts(p, w);
-    else
-        dense_ffn(p, w);
+    } else {
+        lt_run_dense(p, w->gate_up, w->down);
+        lt_sum_over_ranks(p);
+    }
 }

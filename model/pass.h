@@ -1,5 +1,6 @@
-/* What the files of the forward pass share: forward.c runs a step, layer.c a layer, attention.c its attention,
- * indexer.c what makes that sparse, and drafter.c the multi-token prediction layer. */
+/* What the files of the forward pass share: forward.c runs a step, vocabulary.c its embeddings and logits, layer.c a
+ * layer, attention.c its attention, indexer.c what makes that sparse, experts.c its experts, and drafter.c the
+ * multi-token prediction layer. */
 #pragma once
 
 #include "model/forward.h"
@@ -14,6 +15,7 @@ typedef struct lt_pass {
     lt_batch batch;
     const void *addends;
     int32_t addend_count;
+    const lt_rank_rows *rank_rows; /* of every rank's batch; NULL if all have as many as this one */
 } lt_pass;
 
 /* Resolves the batch, whose position and cache_row it supplies, and its rotation angles. The last two arguments are
@@ -25,6 +27,13 @@ lt_pass lt_begin_main_pass(const lt_model *model, const lt_step *step);
 /* The batch of one of the step's drafting passes. */
 lt_pass lt_begin_draft_pass(const lt_model *model, const lt_step *step, int32_t index);
 
+/* The batch's embeddings: row i's is table[index[i]]. They last until the next look-up or logits. */
+typedef struct lt_embeddings {
+    lt_matrix table;
+    const int32_t *index;
+} lt_embeddings;
+
+lt_embeddings lt_look_up(const lt_pass *p);
 /* Into buffers->residual. */
 void lt_embed(const lt_pass *p);
 
@@ -35,6 +44,9 @@ static inline void *lt_advance(const lt_pass *p, void *activations, int32_t elem
 void lt_project(const lt_pass *p, lt_matrix weight, const float *bias, const void *x, int64_t x_stride, void *out);
 void lt_project_to_residual(lt_pass *p, lt_matrix weight, const float *bias, const void *x);
 
+/* Ends a sublayer whose output is in buffers->delta, if ranks have each made a part of it. */
+void lt_sum_over_ranks(const lt_pass *p);
+
 /* Into buffers->normed. */
 void lt_add_norm(const lt_pass *p, const float *weight, const int32_t *gather, int32_t rows);
 
@@ -43,6 +55,11 @@ typedef void lt_final_states(const lt_pass *p, const int32_t *gather, int32_t ro
 
 /* After the last layer: the step's scores and samples, and the acceptance of its drafts. */
 void lt_answer(const lt_pass *p, const lt_step *step, lt_final_states *final_states);
+
+/* Of ranks that work on the same rows, only the first scores and samples. */
+static inline bool lt_has_logits(const lt_pass *p) {
+    return p->model->share.rank == 0 || p->model->share.layout.dp_attention;
+}
 
 /* From buffers->normed to buffers->logits. */
 void lt_run_head(const lt_pass *p, int32_t rows);
@@ -66,7 +83,8 @@ void lt_choose_positions(const lt_pass *p, int32_t layer);
 /* The same for any indexer whose queries have been stored. */
 void lt_choose_with(const lt_pass *p, lt_indexer indexer);
 
-/* From buffers->normed to the pass's addends. */
+/* From buffers->normed to the pass's addends. The first leaves the sum over ranks to its caller. */
+void lt_run_dense(lt_pass *p, lt_matrix gate_up, lt_matrix down);
 void lt_run_experts(lt_pass *p, const lt_layer_weights *w);
 
 void lt_run_layer(lt_pass *p, int32_t layer);

@@ -5,6 +5,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "model/agreement.h"
 #include "model/lasting.h"
 #include "model/load.h"
 #include "model/plan.h"
@@ -39,7 +40,8 @@ static int allocate_all(lt_resident *r, const lt_source *source, lt_lasting_memo
         return status;
     model->kv.memory = r->pool_memory;
     r->work = lt_work_lay_out(model, &r->info, r->work_memory);
-    backend->device->bind_workspace(backend, &model->limits, r->work.workspace);
+    lt_op_limits limits = lt_backend_limits(model);
+    backend->device->bind_workspace(backend, &limits, r->work.workspace);
     r->info.tuned_attention = model->config.attention == LT_LATENT_ATTENTION &&
                               backend->device->mla_is_tuned(backend, lt_latent_cache(model, 0));
     return lt_weights_lay_out(&model->weights, source, r->weight_memory, error);
@@ -61,10 +63,13 @@ static int bring_up(lt_resident *r, const lt_source *source, const lt_runner_opt
                     const lt_reporter *reporter, lt_error *error) {
     lt_model *model = &r->model;
     lt_backend *backend = model->backend;
-    model->config = source->config;
+    model->share = source->share;
+    model->config = source->share.config;
     int status = lt_weights_lay_out(&model->weights, source, NULL, error);
-    if (!status && options->lasting)
-        lt_lasting_review(model, source, options, &r->weight_memory, &r->pool_memory);
+    if (!status && model->group)
+        status = model->group->collectives->connect(model->group, error);
+    if (!status)
+        status = lt_lasting_review(model, source, options, &r->weight_memory, &r->pool_memory, error);
     if (!status)
         status = lt_budget(model, options, &r->info, error);
     if (!status)
@@ -94,11 +99,15 @@ int lt_resident_open(lt_resident *resident, lt_backend *backend, const lt_runner
     const lt_reporter reporter = {.log = options->log, .context = options->context};
     lt_source source = {0};
     resident->model.backend = backend;
+    resident->model.group = options->layout.ranks > 1 ? options->group : NULL;
+    if (LT_MAX(options->layout.ranks, 1) != (options->group ? options->group->ranks : 1))
+        return lt_fail(error, -EINVAL, "%s needs a group of as many ranks", lt_name_of_layout(options->layout).text);
     int status = lt_source_open(&source, options, &reporter, error);
     if (!status)
         status = bring_up(resident, &source, options, &reporter, error);
     lt_source_close(&source);
-    return status;
+    /* A collective would keep the GPU spinning for as long as the slowest rank loads. */
+    return status ? status : lt_await_ranks(resident->model.group, error);
 }
 
 void lt_resident_close(lt_resident *resident) {

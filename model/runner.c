@@ -3,9 +3,11 @@
 #include "model/runner.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "model/agreement.h"
 #include "model/finite.h"
 #include "model/load.h"
 #include "model/resident.h"
@@ -60,7 +62,7 @@ static lt_step on_device(const lt_runner *runner, lt_step_shape shape) {
 }
 
 static void queue_step(lt_runner *runner, const lt_step_sequence *sequences, int32_t count, lt_step_shape shape,
-                       lt_graph *graph) {
+                       const lt_step_ranks *ranks, lt_graph *graph) {
     lt_backend *backend = runner->backend;
     const lt_resident *resident = &runner->resident;
     int32_t turn = (int32_t)(runner->submitted++ % LT_STEPS_IN_FLIGHT);
@@ -70,6 +72,7 @@ static void queue_step(lt_runner *runner, const lt_step_sequence *sequences, int
 
     backend->device->copy_in(backend, resident->work.step_input, staged->input, host.input_bytes);
     lt_step device = on_device(runner, shape);
+    device.ranks = ranks;
     lt_copy_snapshots(&resident->model, device.restore, shape.restores);
     if (graph)
         backend->device->launch_graph(backend, graph);
@@ -91,17 +94,35 @@ static const decode_graph *graph_for(const lt_runner *runner, lt_step_shape shap
     return NULL;
 }
 
+static int check_group(const lt_runner *runner, lt_error *error) {
+    lt_group *group = runner->resident.model.group;
+    return group ? group->check(group, error) : 0;
+}
+
 int lt_runner_submit(lt_runner *runner, const lt_step_sequence *sequences, int32_t count, int32_t drafts,
                      lt_error *error) {
     if (runner->submitted - runner->collected == LT_STEPS_IN_FLIGHT)
         return lt_fail(error, -EBUSY, "%d steps are in flight already", LT_STEPS_IN_FLIGHT);
-    lt_step_shape shape;
+    const lt_model *model = &runner->resident.model;
+    bool has_own_rows = model->share.layout.dp_attention;
+    if (count == 0 && !has_own_rows)
+        return lt_fail(error, -EINVAL, "a step takes at least one sequence");
+    lt_step_shape shape = {0};
     int status = lt_step_measure(&runner->resident.info, sequences, count, drafts, &shape, error);
+    if (!status)
+        status = check_group(runner, error);
+    /* Ranks take the same graph, or none, so that their collectives have the same sizes. */
+    lt_step_shape widest = shape;
+    lt_step_ranks ranks;
+    if (!status && has_own_rows)
+        status = lt_agree_on_step(model->group, &runner->resident.info, &shape, &widest, &ranks, error);
     if (status)
         return status;
-    const decode_graph *decode = graph_for(runner, shape);
-    queue_step(runner, sequences, count, decode ? padded_to(shape, decode->sequences) : shape,
-               decode ? decode->graph : NULL);
+    const decode_graph *decode = graph_for(runner, widest);
+    if (decode)
+        queue_step(runner, sequences, count, padded_to(shape, decode->sequences), NULL, decode->graph);
+    else
+        queue_step(runner, sequences, count, shape, has_own_rows ? &ranks : NULL, NULL);
     return 0;
 }
 
@@ -110,6 +131,8 @@ int lt_runner_collect(lt_runner *runner, const lt_step_result **results, lt_erro
         return lt_fail(error, -EINVAL, "no step is in flight");
     int32_t turn = (int32_t)(runner->collected++ % LT_STEPS_IN_FLIGHT);
     int status = runner->backend->device->wait_fence(runner->backend, turn, error);
+    int lost = check_group(runner, error); /* if so, that is the cause */
+    status = lost ? lost : status;
     if (!status)
         *results = runner->steps[turn].results;
     return status;
@@ -207,7 +230,7 @@ static int warm_up(lt_runner *runner, int32_t rows, int32_t padding, int32_t dra
         return status;
     if (padding)
         *shape = padded_to(*shape, padding);
-    queue_step(runner, &sequence, 1, *shape, NULL);
+    queue_step(runner, &sequence, 1, *shape, NULL, NULL);
     const lt_step_result *results = NULL;
     return lt_runner_collect(runner, &results, error);
 }
@@ -231,6 +254,23 @@ static int capture(lt_runner *runner, int32_t sequences, int32_t drafts, lt_erro
 /* 1, 2, 4, 8, 16, 24, 32, 48, ... 128, 160, ... 512, 768, ...: 39 sizes up to LT_MAX_BATCH. */
 static int32_t next_graph_size(int32_t size) {
     return size + (size < 16 ? size : size < 32 ? 8 : size < 128 ? 16 : size < 512 ? 32 : 256);
+}
+
+/* What a rank that runs alone leaves out, from which the cost of a real exchange can be estimated. */
+static int report_left_out(lt_runner *runner, const lt_runner_options *options, lt_error *error) {
+    static const char *const names[] = {"all-reduce", "broadcast", "all-gather", "reduce-scatter"};
+    lt_group *group = runner->resident.model.group;
+    memset(group->left_out, 0, sizeof group->left_out);
+    lt_step_shape shape;
+    int status = warm_up(runner, 1, 1, options->fixed_drafts, &shape, error);
+    for (size_t i = 0; i < LT_COUNT(names) && !status; i++)
+        if (group->left_out[i].calls)
+            lt_report(&(lt_reporter){options->log, options->context},
+                      "left out of a decode step with %d drafts: %" PRIu64 " x %s, %" PRIu64
+                      " bytes in all with one stream%s",
+                      options->fixed_drafts, group->left_out[i].calls, names[i], group->left_out[i].bytes,
+                      options->layout.dp_attention ? " on each rank" : "");
+    return status;
 }
 
 static int prepare(lt_runner *runner, const lt_runner_options *options, lt_error *error) {
@@ -261,6 +301,8 @@ int lt_runner_open(lt_backend *backend, const lt_runner_options *options, lt_run
         status = allocate_staging(opened, error);
     if (!status)
         status = prepare(opened, options, error);
+    if (!status && opened->resident.model.group && options->group->is_alone)
+        status = report_left_out(opened, options, error);
     if (!status && options->check_finite) {
         opened->finite_check =
             lt_finite_check_start(&opened->resident.model, (lt_reporter){options->log, options->context});

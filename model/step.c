@@ -140,8 +140,8 @@ static void count_sequence(lt_step_shape *sum, const lt_runner_info *info, const
 
 int lt_step_measure(const lt_runner_info *info, const lt_step_sequence *sequences, int32_t count, int32_t drafts,
                     lt_step_shape *shape, lt_error *error) {
-    if (count < 1 || count > info->slots)
-        return lt_fail(error, -EINVAL, "a step takes 1 to %d sequences, not %d", info->slots, count);
+    if (count < 0 || count > info->slots)
+        return lt_fail(error, -EINVAL, "a step takes at most %d sequences, not %d", info->slots, count);
     if (drafts < 0 || drafts > info->max_drafts)
         return lt_fail(error, -EINVAL, "a step makes 0 to %d drafts, not %d", info->max_drafts, drafts);
     lt_step_shape sum = {.drafts = drafts};
@@ -239,7 +239,7 @@ static void pad(const lt_step *step, lt_step_shape used) {
     const lt_sample_row no_sample = {.slot = -1, .sampling = {.top_p = 1, .repetition_penalty = 1}};
     for (int32_t i = used.sequences; i < step->shape.sequences; i++) {
         step->sequence[i] = (lt_sequence){.first_row = used.rows};
-        if (used.draft_rows)
+        if (step->shape.draft_rows)
             step->draft[0].sequence[i] = (lt_sequence){.first_row = used.draft_rows};
     }
     for (int32_t i = used.samples; i < step->shape.samples; i++) {

@@ -22,9 +22,15 @@ typedef struct lt_draft_pass {
     lt_sample_row *sample; /* [checks] */
 } lt_draft_pass;
 
+/* Under data-parallel attention, these counts of every rank's shape. */
+typedef struct lt_step_ranks {
+    lt_rank_rows rows, draft_rows, checks;
+} lt_step_ranks;
+
 /* Pointers into the two blocks, both on the host or both on the device. */
 typedef struct lt_step {
     lt_step_shape shape;
+    const lt_step_ranks *ranks; /* on the host; NULL if every rank's shape is this one */
 
     lt_sequence *sequence;  /* [sequences] */
     bool *repeats;          /* [sequences]: see lt_begin_step_params */

@@ -45,16 +45,17 @@ static void all_reduce(lt_group *group, void *values, size_t count, bool merges)
     broadcast(group, values, sizeof(float) * count);
 }
 
-static void reduce_scatter(lt_group *group, void *values, const lt_rank_rows *rows, int32_t width) {
+static void reduce_scatter(lt_group *group, void *values, const lt_rank_rows *rows, int32_t width, void *out) {
+    size_t row_bytes = sizeof(float) * width;
     reduce(group, values, (size_t)width * lt_rows_before(rows, group->ranks), false);
-    for (int32_t rank = 1; rank < group->ranks; rank++) {
-        float *part = (float *)values + (size_t)width * lt_rows_before(rows, rank);
-        size_t bytes = sizeof *part * width * rows->of[rank];
-        if (group->rank == 0)
-            lt_send(lt_links_of(group), rank, part, bytes);
-        else if (group->rank == rank)
-            lt_receive(lt_links_of(group), 0, part, bytes);
+    if (group->rank) {
+        lt_receive(lt_links_of(group), 0, out, row_bytes * rows->of[group->rank]);
+        return;
     }
+    for (int32_t rank = 1; rank < group->ranks; rank++)
+        lt_send(lt_links_of(group), rank, (char *)values + row_bytes * lt_rows_before(rows, rank),
+                row_bytes * rows->of[rank]);
+    memcpy(out, values, row_bytes * rows->of[0]);
 }
 
 static void end_all_gather(lt_group *group) {

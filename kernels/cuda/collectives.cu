@@ -190,15 +190,15 @@ void end_all_gather(lt_group *group) {
     check(ctx, cudaStreamWaitEvent(ctx.stream, transport_of(group).gathered), "all-gather");
 }
 
-void reduce_scatter(lt_group *group, void *values, const lt_rank_rows *rows, int32_t width) {
+void reduce_scatter(lt_group *group, void *values, const lt_rank_rows *rows, int32_t width, void *out) {
     Transport &t = transport_of(group);
     cudaStream_t stream = t.ctx.stream;
     auto row = [&](size_t index) { return static_cast<uint16_t *>(values) + index * width; };
     t.call("reduce-scatter", [&] {
         if (size_t each = rows->of[0]; are_alike(*group, *rows))
-            return t.nccl.reduce_scatter(values, row(group->rank * each), each * width, kBf16, kSum, t.comm, stream);
+            return t.nccl.reduce_scatter(values, out, each * width, kBf16, kSum, t.comm, stream);
         return t.for_each_rank(*group, *rows, [&](int rank, int first, size_t count) {
-            return t.nccl.reduce(row(first), row(first), count * width, kBf16, kSum, rank, t.comm, stream);
+            return t.nccl.reduce(row(first), out, count * width, kBf16, kSum, rank, t.comm, stream);
         });
     });
 }

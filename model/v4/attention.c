@@ -90,6 +90,7 @@ static void project_output(lt_pass *p, const lt_layer_weights *w) {
                                                    .out_stride = w->o.cols,
                                                    .out_matrix_stride = w->o_a.rows});
     lt_project_to_residual(p, w->o, NULL, p->buffers->heads);
+    lt_sum_over_ranks(p);
 }
 
 void lt_v4_attend(lt_pass *p, int32_t layer) {

@@ -15,7 +15,7 @@ void lt_v4_lay_out(lt_model *model, lt_arena *arena) {
 
     /* The drafter's input is made from the experts' output. */
     lt_arena ffn = *arena;
-    b->inner = lt_arena_take(&ffn, limits->picks * stream);
+    lt_ffn_lay_out(model, &ffn);
     b->v4.draft_embedding = lt_arena_take(&ffn, weights->drafter * stream);
     b->v4.draft_streams = lt_arena_take(&ffn, weights->drafter * LT_STREAMS * stream);
 

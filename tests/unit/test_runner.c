@@ -422,6 +422,7 @@ static lt_runner_info budget_for(const char *changes, size_t free_bytes) {
     lt_runner_options options = {
         .model_dir = config_folder(config_v2_lite, changes), .quantize = LT_QUANTIZE_FP8, .synthetic_weights = true};
     assert_int_equal(lt_source_open(&source, &options, &(lt_reporter){0}, NULL), 0);
+    model.share = source.share;
     model.config = source.config;
     assert_int_equal(lt_weights_lay_out(&model.weights, &source, NULL, NULL), 0);
     lt_source_close(&source);
@@ -430,7 +431,7 @@ static lt_runner_info budget_for(const char *changes, size_t free_bytes) {
     lt_weights_free(&model.weights);
     model.backend->device->close(model.backend);
 
-    assert_true(info.work_bytes + LT_GPU_RESERVE_BYTES < 3 * GIB);
+    assert_true(info.work_bytes + lt_gpu_reserve_bytes(model.share.layout) < 3 * GIB);
     assert_in_range(free_bytes - info.weight_bytes - info.work_bytes - info.kv_bytes, GIB, GIB + (2 << 20));
     return info;
 }
