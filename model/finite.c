@@ -98,6 +98,8 @@ static const char *find_in_v4_layer(const lt_layer_weights *w, const void *weigh
         {w->o_a.data, "attn.wo_a"},
         {w->o.data, "attn.wo_b"},
         {w->ffn_norm, "hc_ffn and ffn_norm"},
+        {w->shared_gate_up.data, "ffn.shared_experts.w1 and w3"},
+        {w->shared_down.data, "ffn.shared_experts.w2"},
     };
     return find(table, LT_COUNT(table), weight);
 }
@@ -120,6 +122,8 @@ static const char *locate(lt_backend *backend, const void *weight) {
             {w->ffn_norm, "post_attention_layernorm"},
             {w->gate_up.data, "mlp.gate_proj and up_proj"},
             {w->down.data, "mlp.down_proj"},
+            {w->shared_gate_up.data, "mlp.shared_experts.gate_proj and up_proj"},
+            {w->shared_down.data, "mlp.shared_experts.down_proj"},
         };
         const char *name = w->o_a.count ? find_in_v4_layer(w, weight) : find(table, LT_COUNT(table), weight);
         if (name)
@@ -210,6 +214,9 @@ static void route(lt_backend *backend, const lt_route_params *p) {
 static void experts(lt_backend *backend, const lt_experts_params *p) {
     lt_finite_check *check = check_of(backend);
     check->inner->experts(backend, p);
+    /* The picks are then not this batch's, or not all made here. The norm that follows shows their sum. */
+    if (lt_picks_travel(check->model->share.layout))
+        return;
     const void *shared = check->model->weights.layers[check->layer].shared_down.data;
     if (!shared || shared == p->down.data)
         inspect(backend, "mlp.experts", dense(p->out, backend->act, p->rows, p->routing.picks * p->down.rows));

@@ -4,30 +4,28 @@
 #include <inttypes.h>
 #include <jansson.h>
 #include <stdio.h>
-#include <string.h>
+#include <stdlib.h>
 
 #include "model/budget.h"
-#include "model/plan.h"
+#include "model/tool/cards.h"
 #include "model/tool/commands.h"
 
-static const char usage[] = "Usage: latent-model inspect DIR [--json]\n"
+static const char usage[] = "Usage: latent-model inspect DIR [--json] [--tp N [--ep N] [--dp-attention]]\n"
                             "Says, from its configuration alone, what a model needs and which GPUs it fits.\n"
                             "If the weights are there, it also checks every tensor's name, shape, type and extent.\n"
                             "\n"
-                            "  --json  print one JSON object\n"
-                            "  --help  show this\n";
-
-/* What a CUDA program has to itself on each card, roughly. */
-static const struct {
-    const char *name;
-    uint64_t gibibytes;
-} cards[] = {{"RTX 4090", 23}, {"RTX 5090", 31}, {"L40S", 44}, {"A100 80GB, H100", 78}, {"H200", 139}, {"B200", 177}};
+                            "  --json          print one JSON object\n"
+                            "  --tp N          list the layouts of N GPUs, instead of the fewest that fit\n"
+                            "  --ep N          with --tp N: only the layout with whole experts on each GPU\n"
+                            "  --dp-attention  with --tp N: only the layout in which each GPU has its own requests\n"
+                            "  --help          show this\n";
 
 static const char *const with_quantize[] = {
     [LT_QUANTIZE_OFF] = "", [LT_QUANTIZE_FP8] = " with --quantize fp8", [LT_QUANTIZE_NVFP4] = " with --quantize nvfp4"};
 
 typedef struct findings {
     lt_source source;
+    lt_layout asked;
     bool checked;
     lt_totals published;
     const char *formats;
@@ -53,6 +51,8 @@ static int device_bytes(lt_source *source, lt_quantize quantize, bool drafter, u
 static int examine(const char *dir, findings *f, lt_error *error) {
     lt_source *source = &f->source;
     int status = lt_model_config_read(dir, &source->config, error);
+    if (!status)
+        status = lt_layout_check(&source->config, f->asked, error);
     if (status)
         return status;
     status = lt_source_match(source, dir, &(lt_reporter){.log = note}, error);
@@ -97,52 +97,25 @@ static uint64_t full_pool_bytes(const lt_source *source, lt_dtype dtype) {
 }
 
 static uint64_t full_device_bytes(const findings *f) {
-    return f->drafting_bytes + full_pool_bytes(&f->source, LT_FP8) + LT_GPU_WORK_BYTES + LT_GPU_RESERVE_BYTES;
+    const lt_layout one = {.ranks = 1};
+    return f->drafting_bytes + full_pool_bytes(&f->source, LT_FP8) + lt_gpu_work_bytes(one) + lt_gpu_reserve_bytes(one);
 }
 
-static int print_json(const findings *f, lt_error *error) {
+static int print_json(findings *f, lt_error *error) {
     const lt_model_config *c = &f->source.config;
     json_t *object =
-        json_pack("{s:s, s:I, s:I, s:i, s:I, s:I, s:b, s:I, s:I}", "model_type", c->model_type, "tensors",
+        json_pack("{s:s, s:I, s:I, s:i, s:I, s:I, s:b, s:I, s:I, s:o}", "model_type", c->model_type, "tensors",
                   (json_int_t)f->published.tensors, "weight_bytes", (json_int_t)f->published.bytes, "max_context",
                   c->max_position_embeddings, "kv_bytes_per_token", (json_int_t)kv_bytes_per_token(c, LT_FP8),
                   "device_weight_bytes", (json_int_t)f->loaded_bytes[LT_QUANTIZE_OFF], "weights_checked", f->checked,
                   "full_context_kv_bytes", (json_int_t)full_pool_bytes(&f->source, LT_FP8), "full_context_device_bytes",
-                  (json_int_t)full_device_bytes(f));
+                  (json_int_t)full_device_bytes(f), "layouts", lt_list_layouts(&f->source, f->asked));
     if (!object)
         return lt_fail(error, -ENOMEM, "out of memory");
     json_dumpf(object, stdout, 0);
     putchar('\n');
     json_decref(object);
     return 0;
-}
-
-static uint64_t tokens_that_fit(const findings *f, uint64_t card_bytes, uint64_t weight_bytes) {
-    uint64_t taken = weight_bytes + LT_GPU_WORK_BYTES + LT_GPU_RESERVE_BYTES;
-    const lt_model_config *c = &f->source.config;
-    int32_t pages = card_bytes > taken ? lt_kv_pages_within(c, default_pool(c, LT_FP8), card_bytes - taken) : 0;
-    return (uint64_t)pages * lt_kv_page_tokens(c);
-}
-
-static void print_fit(const findings *f) {
-    printf("\nOn one GPU, allowing %s of working memory:\n", lt_size(LT_GPU_WORK_BYTES + LT_GPU_RESERVE_BYTES).text);
-    bool fits_any = false;
-    for (size_t i = 0; i < LT_COUNT(cards); i++) {
-        uint64_t thousands = 0;
-        const char *condition = "";
-        for (size_t quantize = 0; quantize < LT_COUNT(with_quantize) && !thousands; quantize++) {
-            thousands = tokens_that_fit(f, cards[i].gibibytes << 30, f->loaded_bytes[quantize]) / 1000;
-            condition = with_quantize[quantize];
-        }
-        printf("  %-16s %3" PRIu64 " GiB  ", cards[i].name, cards[i].gibibytes);
-        if (thousands)
-            printf("fits%s, with room for about %" PRIu64 "k tokens of KV cache\n", condition, thousands);
-        else
-            puts("does not fit");
-        fits_any |= thousands > 0;
-    }
-    if (!fits_any)
-        puts("It needs several GPUs, which is not supported yet.");
 }
 
 static void print_compressed_attention(const lt_model_config *c) {
@@ -166,7 +139,7 @@ static void print_full_context(const findings *f) {
            lt_size(full_device_bytes(f)).text);
 }
 
-static void print_words(const findings *f) {
+static void print_words(findings *f) {
     const lt_model_config *c = &f->source.config;
     printf("Model      %s: %d layers, hidden size %d, %d heads, vocabulary %d\n", c->model_type, c->num_hidden_layers,
            c->hidden_size, c->num_attention_heads, c->vocab_size);
@@ -193,32 +166,49 @@ static void print_words(const findings *f) {
            kv_bytes_per_token(c, LT_BF16));
     if (lt_is_v4(c))
         print_full_context(f);
-    print_fit(f);
+    lt_print_cards(&f->source, f->asked);
 }
 
 enum { CARRY_ON = -1 };
 
+static int wrong_call(const char *message) {
+    note(NULL, message);
+    return 2;
+}
+
+/* 0 unless the text is a number of ranks. */
+static int32_t parse_ranks(const char *text) {
+    char *end = NULL;
+    long ranks = strtol(text, &end, 10);
+    return *end || ranks < 1 || ranks > LT_MAX_RANKS ? 0 : (int32_t)ranks;
+}
+
 /* Returns an exit status, or CARRY_ON with the folder at argv[optind]. */
-static int parse_arguments(int argc, char **argv, bool *json) {
-    enum { RANKS = 256, DP_ATTENTION };
+static int parse_arguments(int argc, char **argv, bool *json, lt_layout *asked) {
+    enum { TP = 256, EP, DP_ATTENTION };
     static const struct option options[] = {{"json", no_argument, NULL, 'j'},
                                             {"help", no_argument, NULL, 'h'},
-                                            {"tp", required_argument, NULL, RANKS},
-                                            {"ep", required_argument, NULL, RANKS},
+                                            {"tp", required_argument, NULL, TP},
+                                            {"ep", required_argument, NULL, EP},
                                             {"dp-attention", no_argument, NULL, DP_ATTENTION},
                                             {0}};
-    int index = 0;
-    for (int option; (option = getopt_long(argc, argv, "h", options, &index)) != -1;) {
+    int32_t tp = 1, ep = 1;
+    for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;) {
         if (option == 'h')
             return fputs(usage, stdout) == EOF;
         if (option == '?')
             return 2;
         *json |= option == 'j';
-        if (option == DP_ATTENTION || (option == RANKS && strcmp(optarg, "1") != 0)) {
-            fprintf(stderr, "latent-model: --%s is not supported yet: a model runs on one GPU\n", options[index].name);
-            return 2;
-        }
+        asked->dp_attention |= option == DP_ATTENTION;
+        if (option == TP || option == EP)
+            *(option == TP ? &tp : &ep) = parse_ranks(optarg);
     }
+    if (!tp || !ep)
+        return wrong_call("--tp and --ep take a number from 1 to 64");
+    if (ep != 1 && ep != tp)
+        return wrong_call("--ep must be 1 or equal --tp");
+    asked->ranks = tp;
+    asked->expert_parallel = ep > 1;
     if (argc - optind == 1)
         return CARRY_ON;
     fputs(usage, stderr);
@@ -227,10 +217,10 @@ static int parse_arguments(int argc, char **argv, bool *json) {
 
 int lt_inspect_main(int argc, char **argv) {
     bool json = false;
-    int exit_status = parse_arguments(argc, argv, &json);
+    findings f = {0};
+    int exit_status = parse_arguments(argc, argv, &json, &f.asked);
     if (exit_status != CARRY_ON)
         return exit_status;
-    findings f = {0};
     lt_error error;
     int status = examine(argv[optind], &f, &error);
     if (!status && json)

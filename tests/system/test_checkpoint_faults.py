@@ -194,7 +194,7 @@ def test_stored_rope_tables_are_reported(tmp_path):
     ("name", "tensors", "size", "kv_bytes", "verdict"),
     [
         ("deepseek-v2-lite", 5291, 31_412_968_448, 27 * 644, "fits with --quantize fp8"),
-        ("deepseek-r1", 91991, 688_574_839_360, 61 * 644, "needs several GPUs"),
+        ("deepseek-r1", 91991, 688_574_839_360, 61 * 644, "--tp 8 --ep 8 --dp-attention"),
     ],
 )
 def test_inspect_knows_the_published_checkpoints(name, tensors, size, kv_bytes, verdict):
@@ -206,11 +206,11 @@ def test_inspect_knows_the_published_checkpoints(name, tensors, size, kv_bytes, 
 
 def test_inspect_refuses_wrong_calls(checkpoint, tmp_path):
     assert call("latent-model", "inspect", checkpoint, "--tp", 1).returncode == 0
-    for arguments in ([], [checkpoint, checkpoint], [checkpoint, "--jsonl"]):
+    for arguments in ([], [checkpoint, checkpoint], [checkpoint, "--jsonl"], [checkpoint, "--tp", "two"]):
         assert call("latent-model", "inspect", *arguments).returncode == 2
-    sharded = call("latent-model", "inspect", checkpoint, "--tp", 2)
+    sharded = call("latent-model", "inspect", checkpoint, "--tp", 4, "--ep", 2)
     assert sharded.returncode == 2
-    assert "--tp is not supported yet" in sharded.stderr
+    assert "--ep must be 1 or equal --tp" in sharded.stderr
     absent = call("latent-model", "inspect", tmp_path / "absent")
     assert absent.returncode == 1
     assert "config.json: No such file" in absent.stderr
