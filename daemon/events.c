@@ -2,9 +2,13 @@
 #include "daemon/events.h"
 
 #include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 
+#include "daemon/conversation.h"
 #include "daemon/log.h"
+#include "model/text/buffer.h"
 
 static Lt__Event event_for(const lt_request *request, Lt__Event__KindCase kind) {
     Lt__Event event = LT__EVENT__INIT;
@@ -43,6 +47,33 @@ void lt_send_tokenized(lt_connection *connection, const lt_request *request) {
     lt_connection_send(connection, &event);
 }
 
+void lt_send_vocabulary(lt_connection *connection, uint64_t id, const lt_served *served) {
+    if (!served) {
+        lt_connection_send_error(connection, id, LT__ERROR_CODE__UNAVAILABLE, "the model is still loading");
+        return;
+    }
+    Lt__Vocabulary vocabulary = LT__VOCABULARY__INIT;
+    vocabulary.n_ends = served->text ? lt_text_vocab(served->text) : 0;
+    vocabulary.ends = calloc(vocabulary.n_ends + 1, sizeof *vocabulary.ends);
+    lt_bytes text = {0};
+    bool has_memory = vocabulary.ends != NULL;
+    for (size_t i = 0; i < vocabulary.n_ends && has_memory; i++) {
+        has_memory = lt_bytes_append(&text, lt_text_token(served->text, (int32_t)i)) == 0;
+        vocabulary.ends[i] = (uint32_t)text.size;
+    }
+    vocabulary.text = lt_wire_bytes(lt_bytes_view(&text));
+    Lt__Event event = LT__EVENT__INIT;
+    event.id = id;
+    event.kind_case = LT__EVENT__KIND_VOCABULARY;
+    event.vocabulary = &vocabulary;
+    if (has_memory)
+        lt_connection_send(connection, &event);
+    else
+        lt_connection_send_error(connection, id, LT__ERROR_CODE__OVERLOADED, "out of memory");
+    free(vocabulary.ends);
+    free(text.data);
+}
+
 /* False when memory runs out. */
 static bool send_prompt(lt_connection *connection, const lt_request *request) {
     const lt_sequence_state *sequence = request->sequence;
@@ -69,20 +100,40 @@ static bool send_prompt(lt_connection *connection, const lt_request *request) {
     return has_memory;
 }
 
-static void send_with_text(lt_connection *connection, const lt_request *request, Lt__Tokens tokens,
-                           lt_reply_chunk chunk) {
+static bool send_call(lt_connection *connection, lt_request *request, const lt_tool_call *found) {
+    char id[32];
+    uint64_t random;
+    arc4random_buf(&random, sizeof random);
+    snprintf(id, sizeof id, "call_%016" PRIx64, random);
+    Lt__ToolCall call = LT__TOOL_CALL__INIT;
+    call.id = lt_wire_bytes(lt_string_of(id));
+    call.name = lt_wire_bytes(found->name);
+    call.arguments = lt_wire_bytes(found->arguments);
+    Lt__Event event = event_for(request, LT__EVENT__KIND_TOOL_CALL);
+    event.tool_call = &call;
+    lt_connection_send(connection, &event);
+    request->sent_call = true;
+    return !request->turn || lt_turn_note_call(request->turn, &call);
+}
+
+/* False when memory runs out. */
+static bool send_with_text(lt_connection *connection, lt_request *request, Lt__Tokens tokens, lt_reply_chunk chunk) {
     tokens.has_text = chunk.answer.size > 0;
-    tokens.text = (ProtobufCBinaryData){chunk.answer.size, (uint8_t *)chunk.answer.data};
+    tokens.text = lt_wire_bytes(chunk.answer);
     tokens.has_reasoning = chunk.reasoning.size > 0;
-    tokens.reasoning = (ProtobufCBinaryData){chunk.reasoning.size, (uint8_t *)chunk.reasoning.data};
+    tokens.reasoning = lt_wire_bytes(chunk.reasoning);
     Lt__Event event = event_for(request, LT__EVENT__KIND_TOKENS);
     event.tokens = &tokens;
     if (tokens.n_ids || tokens.has_text || tokens.has_reasoning)
         lt_connection_send(connection, &event);
+    bool has_memory = !chunk.out_of_memory && (!request->turn || lt_turn_note_text(request->turn, &chunk));
+    for (size_t i = 0; i < chunk.call_count && has_memory; i++)
+        has_memory = send_call(connection, request, &chunk.calls[i]);
+    return has_memory;
 }
 
-/* Returns whether the token completed a stop string. A stop token adds no text. */
-static bool send_next_token(lt_connection *connection, lt_request *request, bool is_stop_token) {
+/* Returns the outcome that the token's text leads to. A stop token adds no text. */
+static lt_outcome send_next_token(lt_connection *connection, lt_request *request, bool is_stop_token) {
     const lt_sequence_state *sequence = request->sequence;
     size_t index = request->sent_tokens++, top_count = sequence->task.sampling.top_logprobs;
     request->drafted_tokens += sequence->origins[index].drafts_checked;
@@ -105,16 +156,25 @@ static bool send_next_token(lt_connection *connection, lt_request *request, bool
     lt_reply_chunk chunk = {0};
     if (request->reply && !is_stop_token)
         chunk = lt_reply_push(request->reply, *tokens.ids);
-    send_with_text(connection, request, tokens, chunk);
-    return chunk.stopped;
+    if (!send_with_text(connection, request, tokens, chunk))
+        return LT_OUTCOME_NO_MEMORY;
+    return chunk.stopped ? LT_OUTCOME_STOP : LT_OUTCOME_NONE;
+}
+
+static bool send_rest(lt_connection *connection, lt_request *request, Lt__FinishReason reason) {
+    bool is_whole = reason == LT__FINISH_REASON__STOP;
+    return send_with_text(connection, request, (Lt__Tokens)LT__TOKENS__INIT,
+                          is_whole ? lt_reply_finish(request->reply) : lt_reply_cut(request->reply));
 }
 
 static void send_finish(lt_connection *connection, lt_request *request, Lt__FinishReason reason) {
     Lt__Usage usage = LT__USAGE__INIT;
     /* Until it is scheduled, the rest of the request may be in a worker's hands. */
     if (request->is_scheduled) {
-        if (request->reply)
-            send_with_text(connection, request, (Lt__Tokens)LT__TOKENS__INIT, lt_reply_finish(request->reply));
+        if (request->reply && !send_rest(connection, request, reason)) {
+            lt_connection_send_error(connection, request->id, LT__ERROR_CODE__OVERLOADED, "out of memory");
+            return;
+        }
         usage.prompt_tokens = request->sequence->task.prompt_tokens;
         usage.completion_tokens = request->sent_tokens;
         usage.cached_tokens = request->cached_tokens;
@@ -122,8 +182,10 @@ static void send_finish(lt_connection *connection, lt_request *request, Lt__Fini
         usage.accepted_tokens = request->accepted_tokens;
     }
     Lt__Finish finish = LT__FINISH__INIT;
-    finish.reason = reason;
+    finish.reason = reason == LT__FINISH_REASON__STOP && request->sent_call ? LT__FINISH_REASON__TOOL_CALLS : reason;
     finish.usage = &usage;
+    if (request->is_scheduled && request->turn)
+        lt_turn_end(request, &finish);
     Lt__Event event = event_for(request, LT__EVENT__KIND_FINISH);
     event.finish = &finish;
     lt_connection_send(connection, &event);
@@ -146,8 +208,9 @@ bool lt_send_progress(lt_connection *connection, lt_request *request, const lt_p
     lt_outcome outcome = progress->outcome;
     while (request->sent_tokens < progress->generated) {
         bool is_last = request->sent_tokens + 1 == progress->generated;
-        if (send_next_token(connection, request, is_last && outcome == LT_OUTCOME_STOP)) {
-            outcome = LT_OUTCOME_STOP;
+        lt_outcome ending = send_next_token(connection, request, is_last && outcome == LT_OUTCOME_STOP);
+        if (ending != LT_OUTCOME_NONE) {
+            outcome = ending;
             break;
         }
     }

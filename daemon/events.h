@@ -11,3 +11,6 @@ bool lt_send_progress(lt_connection *connection, lt_request *request, const lt_p
 void lt_send_refusal(lt_connection *connection, const lt_request *request);
 void lt_send_tokenized(lt_connection *connection, const lt_request *request);
 void lt_send_cancelled(lt_connection *connection, lt_request *request);
+
+/* `served` is NULL while the model loads. */
+void lt_send_vocabulary(lt_connection *connection, uint64_t id, const lt_served *served);

@@ -4,6 +4,8 @@
 #include <errno.h>
 #include <stdlib.h>
 
+#include "daemon/conversation.h"
+
 /* The structs of a request, its sequence and its reply, and the first pages of their arrays. */
 enum { FIXED_BYTES = 16 << 10 };
 
@@ -57,6 +59,7 @@ void lt_quota_recharge(const lt_config *config, lt_request *request) {
     const lt_task *task = &request->sequence->task;
     size_t bytes = request->charged_bytes - request->message_bytes + task->prompt_tokens * sizeof *task->prompt +
                    task->bias_count * sizeof *task->biases + lt_sequence_targets(request->sequence) * sizeof(lt_scored);
+    bytes += request->turn ? lt_turn_bytes(request->turn) : 0;
     size_t others = request->quota->bytes - request->charged_bytes;
     request->refusal = check_memory(config, others, bytes, &request->error);
     request->quota->bytes = others + bytes;
@@ -67,11 +70,34 @@ void lt_quota_close(lt_request *request) {
     request->quota->requests--;
 }
 
-void lt_quota_release(lt_request *request) {
-    lt_quota *quota = request->quota;
-    quota->bytes -= request->charged_bytes;
+static void discharge(lt_quota *quota, size_t bytes) {
+    quota->bytes -= bytes;
     if (quota->bytes > 0)
         return;
     LIST_REMOVE(quota, link);
     free(quota);
+}
+
+void lt_quota_release(lt_request *request) {
+    discharge(request->quota, request->charged_bytes);
+}
+
+lt_quota *lt_quota_hold(const lt_config *config, const lt_request *request, size_t bytes) {
+    lt_quota *quota = request->quota;
+    if (quota->conversation_bytes + bytes > ((size_t)config->user_request_mib << 20) / 2)
+        return NULL;
+    quota->conversation_bytes += bytes;
+    quota->bytes += bytes;
+    return quota;
+}
+
+void lt_quota_refund(lt_quota *quota, size_t bytes) {
+    quota->conversation_bytes -= bytes;
+    discharge(quota, bytes);
+}
+
+void lt_quota_take_over(lt_request *request, size_t bytes) {
+    request->quota->conversation_bytes -= bytes;
+    request->charged_bytes += bytes;
+    request->message_bytes += bytes;
 }

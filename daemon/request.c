@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
+#include "daemon/conversation.h"
 #include "daemon/validate.h"
 
 enum {
@@ -28,6 +29,7 @@ void lt_request_free(lt_request *request) {
     lt_sequence_free(request->sequence);
     if (request->reply)
         lt_reply_free(request->reply);
+    lt_turn_free(request->turn);
     free(request->tokenized.ids);
     free(request->biases);
     free(request);
@@ -45,9 +47,11 @@ static bool is_small_input(const Lt__Input *input) {
         size_t bytes = 0;
         for (size_t i = 0; i < input->chat->n_messages && bytes <= SMALL_TEXT_BYTES; i++) {
             const Lt__ChatMessage *message = input->chat->messages[i];
-            bytes += message->role.len + message->content.len + message->reasoning_content.len;
+            if (message->details)
+                return false;
+            bytes += message->role.len + message->content.len + message->reasoning_content.len + 1;
         }
-        return bytes <= SMALL_TEXT_BYTES;
+        return bytes <= SMALL_TEXT_BYTES && input->chat->n_tools == 0;
     }
     default:
         return true;
@@ -58,36 +62,21 @@ bool lt_request_is_small(const lt_request *request) {
     const Lt__Request *message = request->message;
     if (message->kind_case == LT__REQUEST__KIND_TOKENIZE)
         return is_small_input(message->tokenize->input);
+    if (message->generate->turn && message->generate->turn->kept > 0)
+        return false;
     return is_small_input(message->generate->input) && message->generate->n_logit_bias <= SMALL_BIAS_ENTRIES;
 }
 
-static lt_string string_of(ProtobufCBinaryData bytes) {
-    return (lt_string){bytes.len ? (const char *)bytes.data : "", bytes.len};
-}
-
-static int read_message(const Lt__ChatMessage *given, lt_message *message, lt_error *error) {
-    *message = (lt_message){.content = string_of(given->content), .reasoning = string_of(given->reasoning_content)};
-    int status = lt_validate_known(&given->base, error);
-    return status < 0 ? status : lt_role_parse(string_of(given->role), &message->role, error);
-}
-
-static int encode_chat(const Lt__Chat *given, const lt_text *text, size_t limit, lt_prompt *prompt, lt_error *error) {
-    if (given->n_messages == 0)
-        return lt_fail(error, -EINVAL, "messages is empty");
-    lt_message *messages = calloc(given->n_messages, sizeof *messages);
-    if (!messages)
-        return lt_fail(error, -ENOMEM, "out of memory");
-    int status = lt_validate_known(&given->base, error);
-    for (size_t i = 0; i < given->n_messages && status == 0; i++)
-        if ((status = read_message(given->messages[i], &messages[i], error)) < 0)
-            lt_error_set(error, "messages[%zu]: %s", i, error->message);
-    lt_chat chat = {.messages = messages, .message_count = given->n_messages};
-    if (given->has_thinking)
-        chat.thinking = given->thinking ? LT_THINKING_ON : LT_THINKING_OFF;
-    if (status == 0)
-        status = lt_text_encode_chat(text, &chat, limit, prompt, error);
-    free(messages);
-    return status;
+static int encode_chat(const Lt__Chat *given, const lt_text *text, size_t limit, lt_transcript *transcript,
+                       lt_prompt *prompt, lt_error *error) {
+    int status = lt_transcript_read(transcript, given, lt_text_fingerprint(text), error);
+    if (status < 0)
+        return status;
+    const lt_chat *chat = &transcript->chat;
+    if (transcript->memo && chat->message_count > 0 &&
+        chat->messages[chat->message_count - 1].role == LT_ROLE_ASSISTANT)
+        return lt_fail(error, -EINVAL, "a conversation's turn cannot end with a message from the assistant");
+    return lt_text_encode_turn(text, chat, transcript->memo, limit, prompt, error);
 }
 
 static int copy_ids(const Lt__TokenList *given, size_t limit, lt_prompt *prompt, lt_error *error) {
@@ -102,7 +91,9 @@ static int copy_ids(const Lt__TokenList *given, size_t limit, lt_prompt *prompt,
     return 0;
 }
 
-static int encode(const Lt__Input *input, const lt_text *text, size_t limit, lt_prompt *prompt, lt_error *error) {
+/* A chat's messages are added to `transcript`. */
+static int encode(const Lt__Input *input, const lt_text *text, size_t limit, lt_transcript *transcript,
+                  lt_prompt *prompt, lt_error *error) {
     int status = lt_validate_known(&input->base, error);
     if (status < 0)
         return status;
@@ -113,37 +104,48 @@ static int encode(const Lt__Input *input, const lt_text *text, size_t limit, lt_
     if (!text)
         return lt_fail(error, -ENOTSUP, "this model has no tokenizer, so the request must give tokens");
     if (input->kind_case == LT__INPUT__KIND_CHAT)
-        return encode_chat(input->chat, text, limit, prompt, error);
+        return encode_chat(input->chat, text, limit, transcript, prompt, error);
     if (input->kind_case == LT__INPUT__KIND_PROMPT)
-        return lt_text_encode_raw(text, string_of(input->prompt), limit, prompt, error);
-    return lt_text_encode(text, string_of(input->text), limit, prompt, error);
+        return lt_text_encode_raw(text, lt_wire_string(input->prompt), limit, prompt, error);
+    return lt_text_encode(text, lt_wire_string(input->text), limit, prompt, error);
 }
 
-static int open_reply(const Lt__Generate *given, const lt_text *text, lt_reply_start start, lt_reply **reply,
-                      lt_error *error) {
+static int open_reply(const Lt__Generate *given, const lt_text *text, lt_reply_start start, const lt_chat *chat,
+                      lt_reply **reply, lt_error *error) {
     if (!text)
         return given->n_stop ? lt_fail(error, -ENOTSUP, "stop needs a tokenizer, and this model has none") : 0;
     lt_string stops[LT_MAX_STOP_STRINGS];
     if (given->n_stop > LT_COUNT(stops))
         return lt_fail(error, -EINVAL, "stop has %zu strings; the limit is %d", given->n_stop, LT_MAX_STOP_STRINGS);
     for (size_t i = 0; i < given->n_stop; i++)
-        stops[i] = string_of(given->stop[i]);
-    return lt_reply_new(text, &(lt_reply_options){start, stops, given->n_stop}, reply, error);
+        stops[i] = lt_wire_string(given->stop[i]);
+    return lt_reply_new(text, &(lt_reply_options){start, stops, given->n_stop, chat}, reply, error);
 }
 
-static int make_sequence(lt_request *request, lt_task *task, const lt_prompt *prompt, const lt_served *served) {
+static int make_sequence(lt_request *request, lt_task *task, const lt_prompt *prompt, const lt_chat *chat,
+                         const lt_served *served) {
     lt_error *error = &request->error;
     if (prompt->tokens.count == 0)
         return lt_fail(error, -EINVAL, "the prompt has no tokens");
     /* Encoded text is checked too: a tokenizer may know ids that its model does not. */
     int status = lt_validate_ids("tokens", prompt->tokens.ids, prompt->tokens.count, served->info.vocab, error);
     if (status == 0)
-        status = open_reply(request->message->generate, served->text, prompt->reply_start, &request->reply, error);
+        status =
+            open_reply(request->message->generate, served->text, prompt->reply_start, chat, &request->reply, error);
     if (status < 0)
         return status;
     task->prompt = prompt->tokens.ids;
     task->prompt_tokens = (int32_t)prompt->tokens.count;
     return lt_sequence_new(task, served->info.max_context, &request->sequence, error);
+}
+
+/* These need a mask over the tokens that may be sampled. */
+static int refuse_constraints(const Lt__Generate *given, const lt_chat *chat, lt_error *error) {
+    if (given->has_json_schema)
+        return lt_fail(error, -ENOTSUP, "json_schema is not supported yet");
+    if (chat->tool_choice == LT_TOOLS_REQUIRED)
+        return lt_fail(error, -ENOTSUP, "a tool_choice that forces a call is not supported yet");
+    return 0;
 }
 
 static int prepare_generate(lt_request *request, const lt_served *served) {
@@ -155,23 +157,27 @@ static int prepare_generate(lt_request *request, const lt_served *served) {
     if (status < 0)
         return status;
     lt_prompt prompt = {0};
-    status = encode(given->input, served->text, served->info.max_context, &prompt, &request->error);
+    lt_transcript own = {0}, *transcript = request->turn ? lt_turn_transcript(request->turn) : &own;
+    status = encode(given->input, served->text, served->info.max_context, transcript, &prompt, &request->error);
     if (status == -E2BIG)
-        return lt_fail(&request->error, status, "the prompt is longer than the context of %d tokens",
-                       served->info.max_context);
-    if (status < 0)
-        return status;
-    status = make_sequence(request, &task, &prompt, served);
+        lt_error_set(&request->error, "the prompt is longer than the context of %d tokens", served->info.max_context);
+    if (status == 0)
+        status = refuse_constraints(given, &transcript->chat, &request->error);
+    if (status == 0)
+        status = make_sequence(request, &task, &prompt, &transcript->chat, served);
     free(prompt.tokens.ids);
+    lt_transcript_release(&own);
     return status;
 }
 
 static int prepare_tokenize(lt_request *request, const lt_served *served) {
     const Lt__Tokenize *given = request->message->tokenize;
     lt_prompt prompt = {0};
+    lt_transcript transcript = {0};
     int status = lt_validate_known(&given->base, &request->error);
     if (status == 0)
-        status = encode(given->input, served->text, MAX_TOKENIZED, &prompt, &request->error);
+        status = encode(given->input, served->text, MAX_TOKENIZED, &transcript, &prompt, &request->error);
+    lt_transcript_release(&transcript);
     if (status == -E2BIG)
         return lt_fail(&request->error, -EMSGSIZE, "the input has more than %d tokens", MAX_TOKENIZED);
     request->tokenized = prompt.tokens;

@@ -17,6 +17,7 @@ typedef struct lt_request {
     bool shares_cache; /* with the members of cache_group */
     gid_t cache_group;
     Lt__Request *message; /* until it is prepared */
+    struct lt_turn *turn; /* NULL outside a conversation */
 
     /* What lt_request_prepare leaves: a refusal, or a sequence, or the ids of a tokenize request. */
     int refusal;
@@ -29,7 +30,7 @@ typedef struct lt_request {
     bool wants_logprobs, wants_prompt_ids;
 
     /* How far the client has been told. */
-    bool sent_prompt;
+    bool sent_prompt, sent_call;
     int32_t sent_tokens, cached_tokens, drafted_tokens, accepted_tokens;
 
     /* What it counts for in its uid's quota, and how far the metrics have followed it. */

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "daemon/clock.h"
+#include "daemon/conversation.h"
 #include "daemon/engine.h"
 #include "daemon/events.h"
 #include "daemon/log.h"
@@ -28,6 +29,7 @@ struct lt_client {
     bool shares_cache;
     struct request_list requests; /* those that are owed a final event */
     int request_count;
+    lt_conversations conversations;
     bool is_paused;
     int64_t deadline_ms;
     TAILQ_ENTRY(lt_client) paused_link;
@@ -147,6 +149,13 @@ static bool open_request(service *self, lt_client *client, Lt__Request *message)
         lt_request_free(request);
         return true;
     }
+    if ((request->refusal = lt_turn_begin(&client->conversations, request)) < 0) {
+        lt_send_refusal(client->connection, request);
+        lt_quota_close(request);
+        lt_quota_release(request);
+        lt_request_free(request);
+        return true;
+    }
     lt_metrics_note_arrival(&self->metrics, request);
     request->shares_cache = client->shares_cache;
     request->cache_group = self->config->cache_group;
@@ -216,7 +225,7 @@ static void *on_opened(void *context, lt_connection *connection, uid_t uid) {
     lt_client *client = malloc(sizeof *client);
     if (!client)
         return NULL;
-    *client = (lt_client){.connection = connection, .uid = uid};
+    *client = (lt_client){.connection = connection, .uid = uid, .conversations.config = self->config};
     client->shares_cache = self->config->shares_cache && lt_connection_in_group(connection, self->config->cache_group);
     self->clients++;
     return client;
@@ -239,6 +248,12 @@ static void on_request(void *context, void *sender, Lt__Request *message) {
                        &(lt_status_source){self->config, self->engine, self->served, self->clients, self->unscheduled,
                                            &self->metrics});
         break;
+    case LT__REQUEST__KIND_VOCABULARY:
+        lt_send_vocabulary(client->connection, message->id, self->served);
+        break;
+    case LT__REQUEST__KIND_FORGET:
+        lt_conversations_forget(&client->conversations, message->forget->conversation);
+        break;
     default:
         lt_connection_send_error(client->connection, message->id, LT__ERROR_CODE__UNSUPPORTED,
                                  "this kind of request is not supported by this latentd");
@@ -256,6 +271,7 @@ static void on_closed(void *context, void *leaver) {
     while (!LIST_EMPTY(&client->requests))
         close_request(self, LIST_FIRST(&client->requests));
     set_paused(self, client, false);
+    lt_conversations_release(&client->conversations);
     self->clients--;
     free(client);
 }

@@ -3,10 +3,10 @@
 #include "base/integer.h"
 #include "client/cli/arguments.h"
 #include "client/cli/batch_reply.h"
-#include "client/cli/batch_request.h"
 #include "client/cli/commands.h"
 #include "client/cli/connection.h"
 #include "client/cli/lines.h"
+#include "client/cli/request_json.h"
 #include "client/cli/terminal.h"
 
 #include <errno.h>
@@ -70,10 +70,11 @@ static void submit(entry *item, json_t *json, size_t line_number) {
     latent_request *request = latent_request_new();
     lt_error problem;
     latent_error error;
-    int result = lt_batch_request_fill(request, json, &problem);
+    latent_request_set_echo_prompt(request, true);
+    int result = lt_request_json_fill(request, json, LT_REFUSE_UNKNOWN_KEYS, &problem);
     if (result < 0) {
         lt_error_set(&problem, "line %zu: %s", line_number, problem.message);
-        const char *code = result == -ENOTSUP ? "unsupported" : result == -ENOMEM ? "out_of_memory" : "invalid_request";
+        const char *code = result == -ENOMEM ? "out_of_memory" : "invalid_request";
         fail_entry(item, code, problem.message);
     } else if (latent_submit(item->owner->client, request, on_event, item, NULL, &error) < 0) {
         fail_entry(item, error.code, error.message);

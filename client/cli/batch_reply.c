@@ -7,10 +7,22 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { TEXT, REASONING, PROMPT_TOKENS, TOKENS, LOGPROBS, TOP_LOGPROBS, PROMPT_LOGPROBS, PROMPT_ARGMAX, FIELD_COUNT };
+enum {
+    TEXT,
+    REASONING,
+    PROMPT_TOKENS,
+    TOKENS,
+    LOGPROBS,
+    TOP_LOGPROBS,
+    PROMPT_LOGPROBS,
+    PROMPT_ARGMAX,
+    TOOL_CALLS,
+    FIELD_COUNT
+};
 
 static const char *const field_names[FIELD_COUNT] = {
-    "text", "reasoning", "prompt_tokens", "tokens", "logprobs", "top_logprobs", "prompt_logprobs", "prompt_argmax",
+    "text",         "reasoning",       "prompt_tokens", "tokens",     "logprobs",
+    "top_logprobs", "prompt_logprobs", "prompt_argmax", "tool_calls",
 };
 
 /* Plain text, or a list's items as JSON with a comma before each. Jansson's values would take ten times the room. */
@@ -22,6 +34,7 @@ typedef struct field {
 
 struct lt_batch_reply {
     json_t *id;
+    bool lost_a_call; /* for want of memory */
     field fields[FIELD_COUNT];
 };
 
@@ -90,6 +103,16 @@ static void add_top_logprobs(FILE *out, const latent_event *event) {
     }
 }
 
+/* In OpenAI's shape, so that it can go back into a request as it is. */
+static bool add_tool_call(FILE *out, const latent_tool_call *call) {
+    json_t *entry = json_pack("{ss ss s{ss ss%}}", "id", call->id, "type", "function", "function", "name", call->name,
+                              "arguments", call->arguments, call->arguments_size);
+    fputc(',', out);
+    bool written = json_dumpf(entry, out, JSON_COMPACT) == 0;
+    json_decref(entry);
+    return written;
+}
+
 void lt_batch_reply_add(lt_batch_reply *reply, const latent_event *event) {
     field *fields = reply->fields;
     if (event->type == LATENT_EVENT_PROMPT) {
@@ -102,6 +125,8 @@ void lt_batch_reply_add(lt_batch_reply *reply, const latent_event *event) {
         add_ids(fields[TOKENS].stream, event->tokens, event->token_count);
         add_logprobs(fields[LOGPROBS].stream, event);
         add_top_logprobs(fields[TOP_LOGPROBS].stream, event);
+    } else if (event->type == LATENT_EVENT_TOOL_CALL) {
+        reply->lost_a_call |= !add_tool_call(fields[TOOL_CALLS].stream, event->tool_call);
     }
 }
 
@@ -144,12 +169,12 @@ char *lt_batch_reply_success(lt_batch_reply *reply, const latent_event *finish) 
     field line;
     if (!begin_line(&line, reply))
         return NULL;
-    bool whole = true;
+    bool whole = !reply->lost_a_call;
     for (int i = 0; i < FIELD_COUNT; i++)
         whole = whole && write_field(line.stream, i, &reply->fields[i]);
     const latent_usage *usage = finish->usage;
     fprintf(line.stream,
-            ",\"tool_calls\":[],\"finish_reason\":\"%s\",\"usage\":{\"prompt_tokens\":%u,\"completion_tokens\":%u,"
+            ",\"finish_reason\":\"%s\",\"usage\":{\"prompt_tokens\":%u,\"completion_tokens\":%u,"
             "\"cached_tokens\":%u,\"drafted_tokens\":%u,\"accepted_tokens\":%u}",
             finish->finish_reason, usage->prompt_tokens, usage->completion_tokens, usage->cached_tokens,
             usage->drafted_tokens, usage->accepted_tokens);

@@ -222,7 +222,7 @@ static int converse(chat *talk) {
     return status;
 }
 
-int lt_chat(latent_client *client, const lt_chat_settings *settings) {
+int lt_cli_chat(latent_client *client, const lt_chat_settings *settings) {
     const latent_status *daemon;
     latent_error error;
     if (latent_get_status(client, &daemon, &error) < 0) {

@@ -27,4 +27,4 @@ void lt_chat_options(lt_chat_settings *settings, lt_cli_option options[LT_CHAT_O
 int lt_chat_read_question(lt_chat_settings *settings, const char *text);
 
 /* Chats with a daemon that is ready. Returns the exit status. */
-int lt_chat(latent_client *client, const lt_chat_settings *settings);
+int lt_cli_chat(latent_client *client, const lt_chat_settings *settings);

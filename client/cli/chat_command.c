@@ -108,7 +108,7 @@ int lt_command_chat(int argc, char **argv) {
         status = lt_chat_read_question(&settings, operands[0]);
     if (status == LT_CLI_GO_ON) {
         latent_client *client = lt_cli_connect_ready(socket_path);
-        status = client ? lt_chat(client, &settings) : LT_CLI_FAILED;
+        status = client ? lt_cli_chat(client, &settings) : LT_CLI_FAILED;
         latent_close(client);
     }
     free(settings.question);

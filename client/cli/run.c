@@ -60,7 +60,7 @@ static int chat_privately(const char *model, const char *const values[DAEMON_FLA
         }
     }
     latent_client *client = lt_private_daemon_start(flags);
-    int status = client ? lt_chat(client, settings) : LT_CLI_FAILED;
+    int status = client ? lt_cli_chat(client, settings) : LT_CLI_FAILED;
     if (client && status != LT_CLI_OK)
         lt_private_daemon_explain_end();
     latent_close(client);

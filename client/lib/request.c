@@ -90,19 +90,12 @@ int lt_client_request_message(const latent_request *request, Lt__Generate **gene
         return lt_client_fail(error, -EINVAL, "a request needs messages, a prompt, a text or tokens");
     if (request->thinking && request->generate->input->kind_case != LT__INPUT__KIND_CHAT)
         return lt_client_fail(error, -EINVAL, "thinking applies only to messages");
-    if (request->conversation && request->generate->input->kind_case != LT__INPUT__KIND_CHAT)
-        return lt_client_fail(error, -EINVAL, "a conversation's turn needs messages");
     *generate = request->generate;
     return 0;
 }
 
 latent_conversation *lt_client_request_conversation(const latent_request *request) {
     return request->conversation;
-}
-
-void latent_request_set_conversation(latent_request *request, latent_conversation *conversation) {
-    if (usable(request))
-        request->conversation = conversation;
 }
 
 static void add_bytes(latent_request *request, const char *name, ProtobufCBinaryData **list, size_t *count,
@@ -140,6 +133,11 @@ static Lt__Chat *choose_chat(latent_request *request) {
         input->chat->thinking = request->thinking;
     }
     return input->chat;
+}
+
+void latent_request_set_conversation(latent_request *request, latent_conversation *conversation) {
+    if (conversation ? choose_chat(request) != NULL : usable(request))
+        request->conversation = conversation;
 }
 
 void latent_request_add_message(latent_request *request, const char *role, const char *content, size_t size) {

@@ -8,8 +8,9 @@
 #include <strings.h>
 
 static const char *const format_names[] = {
-    [LT_FORMAT_NONE] = "none", [LT_FORMAT_V2] = "v2",    [LT_FORMAT_V3] = "v3",         [LT_FORMAT_R1] = "r1",
-    [LT_FORMAT_V31] = "v3.1",  [LT_FORMAT_V32] = "v3.2", [LT_FORMAT_CHATML] = "chatml",
+    [LT_FORMAT_NONE] = "none",     [LT_FORMAT_V2] = "v2",    [LT_FORMAT_V3] = "v3",
+    [LT_FORMAT_R1] = "r1",         [LT_FORMAT_V31] = "v3.1", [LT_FORMAT_V32] = "v3.2",
+    [LT_FORMAT_CHATML] = "chatml", [LT_FORMAT_V4] = "v4",    [LT_FORMAT_V4_0731] = "v4-0731",
 };
 
 const char *lt_format_name(lt_format_kind kind) {
@@ -26,9 +27,8 @@ int lt_format_parse(const char *name, lt_format_kind *kind, lt_error *error) {
             return 0;
         }
     }
-    if (strcasecmp(name, "v4") == 0)
-        return lt_fail(error, -EINVAL, "the chat format %s is not supported yet", name);
-    return lt_fail(error, -EINVAL, "unknown chat format \"%s\": use auto, v2, v3, r1, v3.1, v3.2 or chatml", name);
+    return lt_fail(error, -EINVAL,
+                   "unknown chat format \"%s\": use auto, v2, v3, r1, v3.1, v3.2, v4, v4-0731 or chatml", name);
 }
 
 static bool is_name_character(char c) {
@@ -42,14 +42,15 @@ static bool has_variable(const char *template, const char *name) {
     return false;
 }
 
-static lt_format_kind recognise(const char *model_type, const char *template, lt_error *why_none) {
+static lt_format_kind recognise(const lt_format_clues *clues, lt_error *why_none) {
+    const char *model_type = clues->model_type, *template = clues->chat_template;
     bool v32 = strcmp(model_type, "deepseek_v32") == 0;
     if (strcmp(model_type, "deepseek_v4") == 0)
-        return lt_fail(why_none, LT_FORMAT_NONE, "the chat format v4 is not supported yet");
+        return clues->has_dspark ? LT_FORMAT_V4_0731 : LT_FORMAT_V4;
     if (strstr(template, LT_CHATML_START))
         return LT_FORMAT_CHATML;
     /* V3.2 ships no template. V3.2-Exp has its model_type, but V3.1's template, known by its way of calling tools. */
-    if (v32 && (!*template || has_variable(template, "thinking")) && !strstr(template, "<｜tool▁calls▁begin｜>"))
+    if (v32 && (!*template || has_variable(template, "thinking")) && !strstr(template, LT_CALLS_BEGIN))
         return LT_FORMAT_V32;
     if (has_variable(template, "thinking"))
         return LT_FORMAT_V31;
@@ -131,7 +132,7 @@ int lt_format_choose(lt_format *format, const lt_format_clues *clues, lt_error *
     lt_format_kind named;
     if (lt_format_parse(clues->name, &named, error) < 0)
         return -EINVAL;
-    format->kind = named ? named : recognise(clues->model_type, clues->chat_template, &format->why_none);
+    format->kind = named ? named : recognise(clues, &format->why_none);
     if (format->kind == LT_FORMAT_NONE)
         return 0;
     const char *missing = find_markers(format, clues);

@@ -1,7 +1,8 @@
-/* Prompt formats: choosing one for a model folder (format.c) and writing a conversation in it (render.c). */
+/* Prompt formats: choosing one for a model folder (format.c), checking a chat against it (check.c) and writing the chat
+ * in it (render*.c). */
 #pragma once
 
-#include "model/text/chat.h"
+#include "base/chat.h"
 #include "model/text/reply.h"
 #include "model/text/tokenizer.h"
 
@@ -14,6 +15,18 @@
 #define LT_THINK_OPEN "<think>"
 #define LT_THINK_CLOSE "</think>"
 
+/* The markup of tool calls. */
+#define LT_DSML "｜DSML｜"
+#define LT_DSML_OPEN "<" LT_DSML
+#define LT_DSML_CLOSE "</" LT_DSML
+#define LT_CALLS_BEGIN "<｜tool▁calls▁begin｜>"
+#define LT_CALLS_END "<｜tool▁calls▁end｜>"
+#define LT_CALL_BEGIN "<｜tool▁call▁begin｜>"
+#define LT_CALL_END "<｜tool▁call▁end｜>"
+#define LT_CALL_SEPARATOR "<｜tool▁sep｜>"
+#define LT_CHATML_CALL_OPEN "<tool_call>"
+#define LT_CHATML_CALL_CLOSE "</tool_call>"
+
 typedef enum lt_format_kind {
     LT_FORMAT_NONE,
     LT_FORMAT_V2,
@@ -22,11 +35,17 @@ typedef enum lt_format_kind {
     LT_FORMAT_V31,
     LT_FORMAT_V32,
     LT_FORMAT_CHATML,
+    LT_FORMAT_V4,
+    LT_FORMAT_V4_0731, /* differs only in its paragraphs for reasoning effort */
 } lt_format_kind;
+
+static inline bool lt_format_is_v4(lt_format_kind kind) {
+    return kind == LT_FORMAT_V4 || kind == LT_FORMAT_V4_0731;
+}
 
 /* The formats whose every reply opens with <think> or with a lone </think>. */
 static inline bool lt_format_has_switch(lt_format_kind kind) {
-    return kind == LT_FORMAT_V31 || kind == LT_FORMAT_V32;
+    return kind == LT_FORMAT_V31 || kind == LT_FORMAT_V32 || lt_format_is_v4(kind);
 }
 
 typedef enum lt_thinks { LT_THINKS_NEVER, LT_THINKS_ON_REQUEST, LT_THINKS_ALWAYS } lt_thinks;
@@ -44,6 +63,7 @@ typedef struct lt_format {
 typedef struct lt_format_clues {
     const char *name; /* an override, or NULL */
     const char *model_type, *chat_template;
+    bool has_dspark; /* the drafter that came with V4's 0731 release */
     int32_t bos, eos;
     const lt_vocabulary *vocabulary;
 } lt_format_clues;

@@ -8,5 +8,6 @@ struct lt_text {
     lt_tokenizer tokenizer;
     lt_format format;
     lt_generation generation;
+    uint64_t fingerprint;
     int32_t raw_bos; /* goes before a raw prompt; -1 if the model wants none */
 };

@@ -1,6 +1,7 @@
 /* Bytes become whole characters, and each character goes to the reasoning or the answer. Both hold back a tail that
- * may yet become what ends them: the closing tag, or a stop string. */
+ * may yet become what ends them: the closing tag, or a stop string. With tools, the answer passes calls.c first. */
 #include "base/integer.h"
+#include "model/text/calls.h"
 #include "model/text/parts.h"
 #include "model/text/unicode.h"
 
@@ -32,6 +33,14 @@ struct lt_reply {
     char partial[4]; /* the start of a character */
     size_t partial_size;
     channel reasoning, answer;
+    lt_call_parser *parser; /* NULL without tools */
+    size_t max_calls, reported_calls;
+    bool out_of_memory;
+
+    /* For lt_reply_is_verbatim. */
+    bool tags_on_own_lines, is_verbatim;
+    size_t pushed, thought;
+    bool token_answers; /* the token in hand has reached the answer */
 };
 
 static size_t advance(const search *s, size_t matched, char byte) {
@@ -129,10 +138,14 @@ int lt_reply_new(const lt_text *text, const lt_reply_options *options, lt_reply 
     r->think_open = lt_vocabulary_marker(r->vocabulary, lt_string_of(LT_THINK_OPEN));
     r->think_close = lt_vocabulary_marker(r->vocabulary, closing);
     r->state = options->start;
-    r->fresh = true;
+    r->fresh = r->is_verbatim = true;
+    r->tags_on_own_lines = !lt_format_has_switch(text->format.kind);
+    bool has_tools = options->chat && lt_chat_has_tools(options->chat);
+    r->max_calls = has_tools && options->chat->one_call ? 1 : LT_MAX_TOOL_CALLS;
     /* Where the closing tag is a token, the same letters spelled out are the model quoting it. */
     if (channel_init(&r->reasoning, &closing, r->think_close < 0, r->vocabulary->longest_bytes) < 0 ||
-        channel_init(&r->answer, options->stops, options->stop_count, r->vocabulary->longest_bytes) < 0) {
+        channel_init(&r->answer, options->stops, options->stop_count, r->vocabulary->longest_bytes) < 0 ||
+        (has_tools && !(r->parser = lt_call_parser_new(text->format.kind, options->chat)))) {
         lt_reply_free(r);
         return lt_fail(error, -ENOMEM, "out of memory");
     }
@@ -145,6 +158,7 @@ void lt_reply_free(lt_reply *reply) {
         return;
     channel_release(&reply->reasoning);
     channel_release(&reply->answer);
+    lt_call_parser_free(reply->parser);
     free(reply);
 }
 
@@ -154,6 +168,29 @@ static void enter(lt_reply *reply, lt_reply_start state) {
     reply->fresh = false;
 }
 
+/* Passes on what the parser has found to be no call. */
+static void take_parsed(lt_reply *reply, int status) {
+    lt_string text = lt_call_parser_take_text(reply->parser);
+    reply->out_of_memory |= status < 0 || lt_bytes_reserve(&reply->answer.text, text.size) < 0;
+    reply->stopped |= reply->out_of_memory;
+    for (size_t at = 0, size; at < text.size && !reply->stopped; at += size) {
+        lt_utf8_kind kind;
+        size = lt_utf8_next(lt_string_slice(text, at, text.size), &kind);
+        reply->stopped = channel_put(&reply->answer, (lt_string){text.data + at, size});
+    }
+    size_t count;
+    lt_call_parser_calls(reply->parser, &count);
+    reply->stopped |= count >= reply->max_calls;
+}
+
+static void put_answer(lt_reply *reply, lt_string character) {
+    reply->token_answers = true;
+    if (reply->parser)
+        take_parsed(reply, lt_call_parser_feed(reply->parser, character));
+    else
+        reply->stopped = channel_put(&reply->answer, character);
+}
+
 static void put_character(lt_reply *reply, lt_string character) {
     bool newline = character.data[0] == '\n';
     if (reply->stopped || (newline && reply->skip_newlines))
@@ -161,7 +198,7 @@ static void put_character(lt_reply *reply, lt_string character) {
     reply->skip_newlines = false;
     reply->fresh &= newline;
     if (reply->state != LT_REPLY_THINKING)
-        reply->stopped = channel_put(&reply->answer, character);
+        put_answer(reply, character);
     else if (channel_put(&reply->reasoning, character))
         enter(reply, LT_REPLY_PLAIN);
 }
@@ -186,6 +223,16 @@ static void abandon_partial(lt_reply *reply) {
     reply->partial_size = 0;
 }
 
+/* Some tokenizers flag these special. Dropping them would destroy a call, or the text that speaks of one. */
+static bool is_call_markup(lt_string token) {
+    static const char *const markup[] = {LT_DSML,     LT_CALLS_BEGIN,    LT_CALLS_END,        LT_CALL_BEGIN,
+                                         LT_CALL_END, LT_CALL_SEPARATOR, LT_CHATML_CALL_OPEN, LT_CHATML_CALL_CLOSE};
+    for (size_t i = 0; i < LT_COUNT(markup); i++)
+        if (lt_string_equal(token, lt_string_of(markup[i])))
+            return true;
+    return false;
+}
+
 static void put_token(lt_reply *reply, int32_t token) {
     lt_string bytes = lt_vocabulary_text(reply->vocabulary, token);
     if (bytes.size == 0 || reply->stopped)
@@ -195,32 +242,66 @@ static void put_token(lt_reply *reply, int32_t token) {
     } else if (token == reply->think_close && reply->state == LT_REPLY_THINKING) {
         abandon_partial(reply);
         enter(reply, LT_REPLY_PLAIN);
-    } else if (!reply->vocabulary->tokens[token].special) {
+    } else if (!reply->vocabulary->tokens[token].special || is_call_markup(bytes)) {
         for (size_t i = 0; i < bytes.size; i++)
             put_byte(reply, bytes.data[i]);
     }
 }
 
 static lt_reply_chunk take_chunk(lt_reply *reply, bool ended) {
-    return (lt_reply_chunk){
+    lt_reply_chunk chunk = {
         .reasoning = channel_take(&reply->reasoning, ended || reply->state != LT_REPLY_THINKING),
         .answer = channel_take(&reply->answer, ended || reply->stopped),
+        .out_of_memory = reply->out_of_memory,
         .stopped = reply->stopped,
     };
+    size_t count = 0;
+    const lt_tool_call *calls = reply->parser ? lt_call_parser_calls(reply->parser, &count) : NULL;
+    if (count > reply->reported_calls) {
+        chunk.calls = calls + reply->reported_calls;
+        chunk.call_count = count - reply->reported_calls;
+        reply->reported_calls = count;
+    }
+    return chunk;
 }
 
 lt_reply_chunk lt_reply_push(lt_reply *reply, int32_t token) {
     channel_drop_released(&reply->reasoning);
     channel_drop_released(&reply->answer);
+    bool was_thinking = reply->state == LT_REPLY_THINKING;
+    reply->token_answers = false;
     put_token(reply, token);
+    reply->pushed++;
+    bool is_layout = reply->tags_on_own_lines && reply->skip_newlines && reply->partial_size == 0;
+    if (was_thinking || is_layout)
+        reply->thought = reply->pushed;
+    reply->is_verbatim &= !reply->stopped && !(was_thinking && reply->token_answers);
     return take_chunk(reply, false);
 }
 
-lt_reply_chunk lt_reply_finish(lt_reply *reply) {
+static lt_reply_chunk end(lt_reply *reply, bool is_cut) {
     channel_drop_released(&reply->reasoning);
     channel_drop_released(&reply->answer);
+    reply->is_verbatim &= reply->partial_size == 0 && reply->state != LT_REPLY_THINKING;
     abandon_partial(reply);
+    if (reply->parser && !reply->stopped) {
+        take_parsed(reply, lt_call_parser_end(reply->parser, is_cut));
+        reply->is_verbatim &= !reply->stopped && !lt_call_parser_dropped_any(reply->parser);
+    }
     lt_reply_chunk chunk = take_chunk(reply, true);
     reply->stopped = true;
     return chunk;
+}
+
+lt_reply_chunk lt_reply_finish(lt_reply *reply) {
+    return end(reply, false);
+}
+
+lt_reply_chunk lt_reply_cut(lt_reply *reply) {
+    return end(reply, true);
+}
+
+bool lt_reply_is_verbatim(const lt_reply *reply, lt_sampled_reply *sampled) {
+    *sampled = (lt_sampled_reply){.count = reply->pushed, .thought = reply->thought};
+    return reply->is_verbatim;
 }

@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <xxhash.h>
 
 /* tokenizer_config.json names a token by its text, bare or as the content of an object. */
 static int32_t named_token(const lt_text *text, const json_t *settings, const char *key) {
@@ -33,6 +34,7 @@ static int read_prompt_rules(lt_text *text, const char *dir, const char *chat_fo
             .name = chat_format,
             .model_type = lt_json_name(config, "model_type"),
             .chat_template = template.data ? template.data : embedded_template(settings),
+            .has_dspark = json_object_get(config, "dspark_block_size") != NULL,
             .bos = named_token(text, settings, "bos_token"),
             .eos = named_token(text, settings, "eos_token"),
             .vocabulary = &text->tokenizer.vocabulary,
@@ -47,6 +49,15 @@ static int read_prompt_rules(lt_text *text, const char *dir, const char *chat_fo
     json_decref(settings);
     json_decref(config);
     return status;
+}
+
+static uint64_t take_fingerprint(const lt_text *text) {
+    uint64_t hash = XXH3_64bits(lt_text_format_name(text), strlen(lt_text_format_name(text)));
+    for (int32_t id = 0; id < lt_text_vocab(text); id++) {
+        lt_string token = lt_text_token(text, id);
+        hash = XXH3_64bits_withSeed(token.data, token.size, hash);
+    }
+    return hash;
 }
 
 int lt_text_open(const char *dir, const char *chat_format, lt_text **text, lt_error *error) {
@@ -66,6 +77,7 @@ int lt_text_open(const char *dir, const char *chat_format, lt_text **text, lt_er
         lt_text_close(fresh);
         return status;
     }
+    fresh->fingerprint = take_fingerprint(fresh);
     *text = fresh;
     return 0;
 }
@@ -89,6 +101,10 @@ const char *lt_text_format_name(const lt_text *text) {
 
 const lt_generation *lt_text_generation(const lt_text *text) {
     return &text->generation;
+}
+
+uint64_t lt_text_fingerprint(const lt_text *text) {
+    return text->fingerprint;
 }
 
 int32_t lt_text_vocab(const lt_text *text) {
@@ -131,11 +147,17 @@ int lt_text_encode_raw(const lt_text *text, lt_string input, size_t max_tokens, 
 
 int lt_text_encode_chat(const lt_text *text, const lt_chat *chat, size_t max_tokens, lt_prompt *prompt,
                         lt_error *error) {
+    return lt_text_encode_turn(text, chat, NULL, max_tokens, prompt, error);
+}
+
+int lt_text_encode_turn(const lt_text *text, const lt_chat *chat, lt_memo *memo, size_t max_tokens, lt_prompt *prompt,
+                        lt_error *error) {
     int status = lt_format_check(&text->format, chat, error);
     if (status < 0)
         return status;
     lt_encoder encoder;
     lt_encoder_start(&encoder, &text->tokenizer, max_tokens);
+    encoder.memo = memo;
     lt_reply_start start = lt_format_render(&text->format, chat, &encoder);
     return finish_prompt(&encoder, start, prompt, error);
 }

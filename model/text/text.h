@@ -2,8 +2,9 @@
  * Once open it never changes, so any number of threads may use it at once. */
 #pragma once
 
-#include "model/text/chat.h"
+#include "base/chat.h"
 #include "model/text/generation.h"
+#include "model/text/memo.h"
 #include "model/text/reply.h"
 
 /* `chat_format` overrides the folder's own; NULL or "auto" for none. A folder with no known format opens, and refuses
@@ -14,11 +15,14 @@ void lt_text_close(lt_text *text);
 /* For checking a flag early: -EINVAL, listing the names, unless lt_text_open would take this one. */
 int lt_text_check_format(const char *chat_format, lt_error *error);
 
-/* "v2", "v3", "r1", "v3.1", "v3.2", "chatml" or "none". */
+/* "v2", "v3", "r1", "v3.1", "v3.2", "v4", "v4-0731", "chatml" or "none". */
 const char *lt_text_format_name(const lt_text *text);
 
 /* Its end-of-sequence ids are those of config.json, generation_config.json and the format's end of turn. */
 const lt_generation *lt_text_generation(const lt_text *text);
+
+/* Equal for two models only if the ids of one's replies can stand in the other's prompts. */
+uint64_t lt_text_fingerprint(const lt_text *text);
 
 /* One more than the highest id that has text. A model may have more logits than this. */
 int32_t lt_text_vocab(const lt_text *text);
@@ -43,6 +47,10 @@ int lt_text_encode_raw(const lt_text *text, lt_string input, size_t max_tokens, 
 
 /* Through the model's format. A marker typed into a message stays text. */
 int lt_text_encode_chat(const lt_text *text, const lt_chat *chat, size_t max_tokens, lt_prompt *prompt,
+                        lt_error *error);
+
+/* The same, but text that was in the prompt that `memo` last saw is not tokenized again. `memo` may be NULL. */
+int lt_text_encode_turn(const lt_text *text, const lt_chat *chat, lt_memo *memo, size_t max_tokens, lt_prompt *prompt,
                         lt_error *error);
 
 /* All the ids' text, control tokens included, as valid UTF-8 with a final NUL that `*size` leaves out. The caller

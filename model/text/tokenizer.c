@@ -114,9 +114,7 @@ static int encode_plain(lt_encoder *encoder, lt_string text) {
     return lt_splitter_run(&encoder->tokenizer->splitter, text, &sink);
 }
 
-static int encode_pending(lt_encoder *encoder) {
-    lt_string text = lt_bytes_view(&encoder->pending);
-    encoder->pending.size = 0;
+static int encode_run(lt_encoder *encoder, lt_string text) {
     size_t offset;
     for (const lt_added_token *word; (word = lt_added_find(&encoder->tokenizer->vocabulary.words, text, &offset));) {
         int status = encode_plain(encoder, lt_string_slice(text, 0, offset));
@@ -127,16 +125,42 @@ static int encode_pending(lt_encoder *encoder) {
     return encode_plain(encoder, text);
 }
 
+static int append_tokens(lt_encoder *encoder, const int32_t *ids, size_t count) {
+    bool fits = count <= encoder->max_tokens - encoder->tokens.count;
+    return fits ? lt_token_list_extend(&encoder->tokens, ids, count) : -E2BIG;
+}
+
+static int encode_pending(lt_encoder *encoder) {
+    lt_string text = lt_bytes_view(&encoder->pending);
+    encoder->pending.size = 0;
+    if (text.size == 0)
+        return 0;
+    if (!encoder->memo)
+        return encode_run(encoder, text);
+    lt_memo_run run = lt_memo_key(text);
+    const lt_memo_run *known = lt_memo_find(encoder->memo, &run);
+    run.start = encoder->tokens.count;
+    int status =
+        known ? append_tokens(encoder, encoder->memo->ids + known->start, known->count) : encode_run(encoder, text);
+    encoder->memo->tokenized_bytes += known ? 0 : text.size;
+    run.count = encoder->tokens.count - run.start;
+    return status < 0 ? status : lt_bytes_append(&encoder->runs, (lt_string){(const char *)&run, sizeof run});
+}
+
 void lt_encoder_text(lt_encoder *encoder, lt_string text) {
     if (encoder->status == 0)
         encoder->status = lt_bytes_append(&encoder->pending, text);
 }
 
 void lt_encoder_token(lt_encoder *encoder, int32_t token) {
+    lt_encoder_tokens(encoder, &token, 1);
+}
+
+void lt_encoder_tokens(lt_encoder *encoder, const int32_t *ids, size_t count) {
     if (encoder->status == 0)
         encoder->status = encode_pending(encoder);
     if (encoder->status == 0)
-        encoder->status = append_token(encoder, token);
+        encoder->status = append_tokens(encoder, ids, count);
 }
 
 void lt_encoder_markup(lt_encoder *encoder, lt_string markup) {
@@ -152,6 +176,10 @@ void lt_encoder_markup(lt_encoder *encoder, lt_string markup) {
 
 int lt_encoder_finish(lt_encoder *encoder, lt_token_list *tokens, lt_error *error) {
     int status = encoder->status < 0 ? encoder->status : encode_pending(encoder);
+    if (status == 0 && encoder->memo)
+        status = lt_memo_renew(encoder->memo, &encoder->tokens, (const lt_memo_run *)encoder->runs.data,
+                               encoder->runs.size / sizeof(lt_memo_run));
+    free(encoder->runs.data);
     free(encoder->pending.data);
     free(encoder->normalized.data);
     lt_bpe_scratch_release(&encoder->scratch);

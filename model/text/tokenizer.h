@@ -3,6 +3,7 @@
 #pragma once
 
 #include "model/text/bpe.h"
+#include "model/text/memo.h"
 #include "model/text/splitter.h"
 
 typedef struct lt_tokenizer {
@@ -27,6 +28,8 @@ typedef struct lt_encoder {
     lt_bytes pending, normalized;
     lt_bpe_scratch scratch;
     pcre2_match_data *match;
+    lt_memo *memo; /* may be set after the start; a finish that succeeds renews it */
+    lt_bytes runs; /* for it: an lt_memo_run for each stretch of text so far */
 } lt_encoder;
 
 void lt_encoder_start(lt_encoder *encoder, const lt_tokenizer *tokenizer, size_t max_tokens);
@@ -35,6 +38,7 @@ void lt_encoder_start(lt_encoder *encoder, const lt_tokenizer *tokenizer, size_t
 void lt_encoder_markup(lt_encoder *encoder, lt_string markup);
 void lt_encoder_text(lt_encoder *encoder, lt_string text);
 void lt_encoder_token(lt_encoder *encoder, int32_t token);
+void lt_encoder_tokens(lt_encoder *encoder, const int32_t *ids, size_t count);
 
 /* Releases the encoder, whatever the result. */
 int lt_encoder_finish(lt_encoder *encoder, lt_token_list *tokens, lt_error *error);

@@ -15,13 +15,13 @@ static const char usage[] =
     "{\"tokens\": [...], \"text\": \"...\"}: the prompt's ids and their decoding. It needs no weights.\n"
     "\n"
     "A request has one of these keys:\n"
-    "  messages   a conversation, written in the model's prompt format (`thinking` applies,\n"
-    "             and with v3.2 `tools`)\n"
+    "  messages   a conversation, written in the model's prompt format (`thinking`,\n"
+    "             `reasoning_effort` and `tools` apply)\n"
     "  prompt     raw text, with a BOS first if the model wants one\n"
     "  text       raw text, with no BOS\n"
     "  tokens     ids to decode\n"
     "\n"
-    "  --chat-format NAME  auto, v2, v3, r1, v3.1, v3.2 or chatml\n";
+    "  --chat-format NAME  auto, v2, v3, r1, v3.1, v3.2, v4, v4-0731 or chatml\n";
 
 static void print_string(lt_string text) {
     json_t *string = json_stringn(text.data, text.size);

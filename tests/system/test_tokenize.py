@@ -6,7 +6,7 @@ import pytest
 from harness import call
 from text_folders import ASSISTANT, BOS, BYTE_LEVEL, EOS, MARKERS, USER, added, chat, splits, tokenize, tokenizer, write
 
-FORMATS = ["v2", "v3", "r1", "v3.1", "v3.2", "chatml"]
+FORMATS = ["v2", "v3", "r1", "v3.1", "v3.2", "v4", "chatml"]
 FIRST_MARKER = 256
 CONVERSATION = [("system", "S"), ("user", "q"), ("assistant", "r</think>\na"), ("user", "p")]
 CHATML_TURN = "<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n"
@@ -56,7 +56,7 @@ def test_a_marker_cannot_be_built_by_merges(tmp_path):
 
 
 @pytest.mark.parametrize("add_bos_token", [True, False])
-@pytest.mark.parametrize("name", FORMATS[:5])
+@pytest.mark.parametrize("name", FORMATS[:-1])
 def test_a_continued_reply_has_one_bos_and_no_eos(tmp_path, name, add_bos_token):
     folder = write(tmp_path, tokenizer(), add_bos_token=add_bos_token)
     [reply] = tokenize(folder, [chat(("user", "Count to five"), ("assistant", "One, two,"))], "--chat-format", name)
@@ -129,8 +129,9 @@ def test_without_a_format_only_messages_are_refused(folder):
 
 def test_bad_requests_fail_alone_and_by_name(folder):
     bad = {
-        "tools is not supported yet": chat(("user", "q"), tools=[{}]),
-        "role tool is not supported yet": chat(("tool", "q")),
+        "tools[0] needs a function": chat(("user", "q"), tools=[{}]),
+        "no call awaits one": chat(("tool", "q")),
+        "v3 has no place for the role latest_reminder": chat(("latest_reminder", "q")),
         'unknown role "robot"': chat(("robot", "q")),
         "content must be": chat(("user", 3)),
         "thinking cannot be turned on": chat(("user", "q"), thinking=True),

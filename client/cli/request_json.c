@@ -1,4 +1,4 @@
-#include "client/cli/batch_request.h"
+#include "client/cli/request_json.h"
 
 #include "base/integer.h"
 #include "client/cli/arguments.h"
@@ -16,22 +16,9 @@ static int wrong_type(const char *key, const char *wanted, lt_error *error) {
     return lt_fail(error, -EINVAL, "%s must be %s", key, wanted);
 }
 
-static int reserved(const char *key, lt_error *error) {
-    return lt_fail(error, -ENOTSUP, "%s is not supported yet", key);
-}
-
-static json_t *member(const json_t *object, const char *key) {
-    json_t *value = json_object_get(object, key);
-    return json_is_null(value) ? NULL : value;
-}
-
 static bool is_word(const json_t *value, const char *word) {
     return json_is_string(value) && json_string_length(value) == strlen(word) &&
            !strcmp(json_string_value(value), word);
-}
-
-static bool is_empty_list(const json_t *value) {
-    return json_is_array(value) && json_array_size(value) == 0;
 }
 
 static int to_int32(const char *key, const json_t *value, int32_t *result, lt_error *error) {
@@ -71,80 +58,6 @@ static int read_ids(latent_request *request, const char *key, json_t *value, lt_
             latent_request_add_stop_token(request, ids[i]);
     free(ids);
     return result;
-}
-
-/* A string, or OpenAI's list of text parts. */
-static int write_content(FILE *out, const json_t *content, lt_error *error) {
-    if (json_is_string(content)) {
-        fwrite(json_string_value(content), 1, json_string_length(content), out);
-        return 0;
-    }
-    if (!json_is_array(content))
-        return wrong_type("content", "a string or a list of text parts", error);
-    for (size_t i = 0; i < json_array_size(content); i++) {
-        const json_t *part = json_array_get(content, i), *text = member(part, "text");
-        if (!is_word(member(part, "type"), "text") || !json_is_string(text))
-            return lt_fail(error, -EINVAL, "content[%zu] must be {\"type\": \"text\", \"text\": ...}", i);
-        fwrite(json_string_value(text), 1, json_string_length(text), out);
-    }
-    return 0;
-}
-
-static int check_message_keys(json_t *message, lt_error *error) {
-    const char *key;
-    json_t *value;
-    json_object_foreach(message, key, value) {
-        /* No prompt format has a place for a speaker's name. */
-        if (!strcmp(key, "role") || !strcmp(key, "content") || !strcmp(key, "reasoning_content") ||
-            !strcmp(key, "name") || json_is_null(value))
-            continue;
-        if (strcmp(key, "tool_calls") != 0 && strcmp(key, "tool_call_id") != 0 && strcmp(key, "task") != 0)
-            return lt_fail(error, -EINVAL, "unknown key \"%.100s\"", key);
-        if (!is_empty_list(value))
-            return reserved(key, error);
-    }
-    return 0;
-}
-
-static int add_message(latent_request *request, json_t *message, lt_error *error) {
-    if (!json_is_object(message))
-        return wrong_type("a message", "an object", error);
-    int result = check_message_keys(message, error);
-    if (result < 0)
-        return result;
-    const json_t *role = member(message, "role"), *content = member(message, "content");
-    const json_t *reasoning = member(message, "reasoning_content");
-    if (!json_is_string(role) || strlen(json_string_value(role)) != json_string_length(role))
-        return wrong_type("role", "\"system\", \"user\" or \"assistant\"", error);
-    if (reasoning && !json_is_string(reasoning))
-        return wrong_type("reasoning_content", "a string", error);
-
-    char *text = NULL;
-    size_t size = 0;
-    FILE *out = open_memstream(&text, &size);
-    if (!out)
-        return lt_fail(error, -ENOMEM, "out of memory");
-    if (content || !is_word(role, "assistant"))
-        result = write_content(out, content, error);
-    if (ferror(out) | fclose(out))
-        result = lt_fail(error, -ENOMEM, "out of memory");
-    if (result == 0)
-        latent_request_add_message(request, json_string_value(role), text, size);
-    if (result == 0 && reasoning)
-        latent_request_set_reasoning(request, json_string_value(reasoning), json_string_length(reasoning));
-    free(text);
-    return result;
-}
-
-static int read_messages(latent_request *request, const char *key, json_t *value, lt_error *error) {
-    if (json_array_size(value) == 0)
-        return wrong_type(key, "a list of at least one message", error);
-    for (size_t i = 0; i < json_array_size(value); i++) {
-        int result = add_message(request, json_array_get(value, i), error);
-        if (result < 0)
-            return lt_fail(error, result, "%s[%zu]: %s", key, i, error->message);
-    }
-    return 0;
 }
 
 static int read_stop(latent_request *request, const char *key, json_t *value, lt_error *error) {
@@ -189,13 +102,27 @@ static int read_priority(latent_request *request, const char *key, json_t *value
     return 0;
 }
 
-/* Accepts only the values that ask for nothing. */
-static int read_reserved(latent_request *request, const char *key, json_t *value, lt_error *error) {
-    (void)request;
-    bool off = (!strcmp(key, "tools") && is_empty_list(value)) ||
-               (!strcmp(key, "tool_choice") && (is_word(value, "none") || is_word(value, "auto"))) ||
-               (!strcmp(key, "reasoning_effort") && is_word(value, "none"));
-    return off ? 0 : reserved(key, error);
+static int read_schema(latent_request *request, const char *key, json_t *value, lt_error *error) {
+    if (!json_is_object(value) && !json_is_true(value))
+        return wrong_type(key, "a JSON schema", error);
+    char *text = json_dumps(value, JSON_COMPACT | JSON_ENCODE_ANY);
+    if (!text)
+        return lt_fail(error, -ENOMEM, "out of memory");
+    latent_request_set_json_schema(request, text, LATENT_STRLEN);
+    free(text);
+    return 0;
+}
+
+static int read_response_format(latent_request *request, const char *key, json_t *value, lt_error *error) {
+    const json_t *type = lt_json_member(value, "type");
+    if (is_word(type, "json_schema"))
+        return read_schema(request, "response_format.json_schema.schema",
+                           lt_json_member(lt_json_member(value, "json_schema"), "schema"), error);
+    if (is_word(type, "json_object"))
+        latent_request_set_json_schema(request, "{\"type\":\"object\"}", LATENT_STRLEN);
+    else if (!is_word(type, "text"))
+        return wrong_type(key, "an object whose type is \"text\", \"json_object\" or \"json_schema\"", error);
+    return 0;
 }
 
 /* A key has either the setter for its type or a reader of its own. */
@@ -211,8 +138,8 @@ static const struct request_key {
     {"tokens", .is_input = true, .read = read_ids},
     {"prompt", .is_input = true, .set_text = latent_request_set_prompt},
     {"text", .is_input = true, .set_text = latent_request_set_text},
-    {"messages", .is_input = true, .read = read_messages},
     {"max_tokens", .set_int = latent_request_set_max_tokens},
+    {"max_completion_tokens", .set_int = latent_request_set_max_tokens},
     {"temperature", .set_float = latent_request_set_temperature},
     {"top_p", .set_float = latent_request_set_top_p},
     {"top_k", .set_int = latent_request_set_top_k},
@@ -230,10 +157,8 @@ static const struct request_key {
     {"prompt_logprobs", .set_bool = latent_request_set_prompt_logprobs},
     {"priority", .read = read_priority},
     {"tenant", .set_text = latent_request_set_tenant},
-    {"tools", .read = read_reserved},
-    {"tool_choice", .read = read_reserved},
-    {"reasoning_effort", .read = read_reserved},
-    {"json_schema", .read = read_reserved},
+    {"json_schema", .read = read_schema},
+    {"response_format", .read = read_response_format},
 };
 
 static int apply(latent_request *request, const struct request_key *key, json_t *value, lt_error *error) {
@@ -258,31 +183,63 @@ static int apply(latent_request *request, const struct request_key *key, json_t 
     return result;
 }
 
-static int apply_thinking(latent_request *request, const json_t *line, lt_error *error) {
-    const json_t *thinking = member(line, "thinking");
-    if (thinking && !json_is_boolean(thinking))
-        return wrong_type("thinking", "true or false", error);
-    if (thinking && member(line, "messages"))
-        latent_request_set_thinking(request, json_is_true(thinking));
-    else if (json_is_true(thinking))
-        return lt_fail(error, -EINVAL, "thinking needs messages");
-    return 0;
+static void add_message(latent_request *request, const lt_message *message) {
+    latent_request_add_message(request, lt_chat_role_name(message->role), message->content.data, message->content.size);
+    if (message->reasoning.size)
+        latent_request_set_reasoning(request, message->reasoning.data, message->reasoning.size);
+    if (message->task)
+        latent_request_set_task(request, lt_chat_task_name(message->task));
+    if (message->tool_call_id.size)
+        latent_request_set_tool_call_id(request, message->tool_call_id.data);
+    for (size_t i = 0; i < message->tools.count; i++)
+        latent_request_add_message_tool(request, message->tools.items[i].function.data, LATENT_STRLEN);
+    for (size_t i = 0; i < message->call_count; i++) {
+        const lt_tool_call *call = &message->calls[i];
+        latent_request_add_tool_call(request, call->id.data, call->name.data, call->arguments.data,
+                                     call->arguments.size);
+    }
 }
 
-int lt_batch_request_fill(latent_request *request, json_t *line, lt_error *error) {
-    if (!json_is_object(line))
+static void add_chat(latent_request *request, const lt_chat *chat) {
+    for (size_t i = 0; i < chat->message_count; i++)
+        add_message(request, &chat->messages[i]);
+    for (size_t i = 0; i < chat->tools.count; i++)
+        latent_request_add_tool(request, chat->tools.items[i].function.data, LATENT_STRLEN);
+    if (chat->tool_choice)
+        latent_request_set_tool_choice(request, (latent_tool_choice)chat->tool_choice,
+                                       chat->tool_name.size ? chat->tool_name.data : NULL);
+    if (chat->one_call)
+        latent_request_set_parallel_tool_calls(request, false);
+    if (chat->thinking)
+        latent_request_set_thinking(request, chat->thinking == LT_THINKING_ON);
+    if (chat->effort)
+        latent_request_set_reasoning_effort(request, lt_effort_name(chat->effort));
+}
+
+static int fill_chat(latent_request *request, const json_t *object, lt_unknown_keys unknown, lt_error *error) {
+    lt_arena arena = {0};
+    lt_chat chat;
+    int result = lt_chat_from_json(object, unknown, &arena, &chat, error);
+    if (result == 0 && chat.message_count > 0)
+        add_chat(request, &chat);
+    lt_arena_release(&arena);
+    return result;
+}
+
+int lt_request_json_fill(latent_request *request, json_t *object, lt_unknown_keys unknown, lt_error *error) {
+    if (!json_is_object(object))
         return wrong_type("a request", "a JSON object", error);
-    const char *name, *input = NULL;
+    const char *name, *input = lt_json_member(object, "messages") ? "messages" : NULL;
     json_t *value;
-    json_object_foreach(line, name, value) {
-        if (!strcmp(name, "id") || !strcmp(name, "thinking"))
+    json_object_foreach(object, name, value) {
+        if (!strcmp(name, "id") || lt_is_chat_key(name))
             continue;
         size_t i = 0;
         while (i < LT_COUNT(keys) && strcmp(keys[i].name, name) != 0)
             i++;
-        if (i == LT_COUNT(keys))
+        if (i == LT_COUNT(keys) && unknown == LT_REFUSE_UNKNOWN_KEYS)
             return lt_fail(error, -EINVAL, "unknown key \"%.100s\"", name);
-        if (json_is_null(value))
+        if (i == LT_COUNT(keys) || json_is_null(value))
             continue;
         if (keys[i].is_input && input)
             return lt_fail(error, -EINVAL, "a request has one input, not both %s and %s", input, name);
@@ -293,6 +250,5 @@ int lt_batch_request_fill(latent_request *request, json_t *line, lt_error *error
     }
     if (!input)
         return lt_fail(error, -EINVAL, "a request needs tokens, prompt or messages");
-    latent_request_set_echo_prompt(request, true);
-    return apply_thinking(request, line, error);
+    return fill_chat(request, object, unknown, error);
 }

@@ -1,0 +1,68 @@
+#include "base/chat.h"
+
+#include "base/integer.h"
+
+#include <errno.h>
+#include <stdio.h>
+
+static const char *const role_names[] = {"user", "assistant", "system", "tool", "developer", "latest_reminder"};
+static const char *const task_names[] = {"", "action", "query", "authority", "domain", "title", "read_url"};
+static const char *const effort_names[] = {"none", "minimal", "low", "medium", "high", "xhigh", "max"};
+
+/* Returns the index of the name, or -EINVAL. */
+static int find(const char *what, lt_string name, const char *const *names, size_t count, lt_error *error) {
+    char choices[128] = "";
+    for (size_t i = 0; i < count; i++)
+        if (*names[i] && lt_string_equal(name, lt_string_of(names[i])))
+            return (int)i;
+    for (size_t i = 0, size = 0; i < count; i++)
+        size += snprintf(choices + size, sizeof choices - size, "%s%s", size ? ", " : "", names[i]);
+    int quoted = 0;
+    while ((size_t)quoted < LT_MIN(name.size, 40) && name.data[quoted] >= ' ' && name.data[quoted] <= '~')
+        quoted++;
+    return lt_fail(error, -EINVAL, "unknown %s \"%.*s\": %s must be one of %s", what, quoted, quoted ? name.data : "",
+                   what, choices);
+}
+
+int lt_role_parse(lt_string name, lt_chat_role *role, lt_error *error) {
+    int index = find("role", name, role_names, LT_COUNT(role_names), error);
+    *role = (lt_chat_role)LT_MAX(index, 0);
+    return LT_MIN(index, 0);
+}
+
+int lt_task_parse(lt_string name, lt_chat_task *task, lt_error *error) {
+    int index = find("task", name, task_names, LT_COUNT(task_names), error);
+    *task = (lt_chat_task)LT_MAX(index, 0);
+    return LT_MIN(index, 0);
+}
+
+int lt_effort_parse(lt_string name, lt_effort *effort, lt_error *error) {
+    int index = find("reasoning_effort", name, effort_names, LT_COUNT(effort_names), error);
+    *effort = (lt_effort)LT_MAX(index, 0);
+    return LT_MIN(index, 0);
+}
+
+const char *lt_chat_role_name(lt_chat_role role) {
+    return role_names[role];
+}
+
+const char *lt_chat_task_name(lt_chat_task task) {
+    return task_names[task];
+}
+
+const char *lt_effort_name(lt_effort effort) {
+    return effort_names[effort];
+}
+
+lt_tools lt_chat_tools(const lt_chat *chat, size_t index) {
+    if (chat->tool_choice == LT_TOOLS_NONE)
+        return (lt_tools){0};
+    return index < chat->message_count ? chat->messages[index].tools : chat->tools;
+}
+
+bool lt_chat_has_tools(const lt_chat *chat) {
+    for (size_t i = 0; i <= chat->message_count; i++)
+        if (lt_chat_tools(chat, i).count > 0)
+            return true;
+    return false;
+}

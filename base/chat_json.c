@@ -1,0 +1,235 @@
+#include "base/chat_json.h"
+
+#include "base/integer.h"
+#include "base/json_text.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+static const char *const chat_keys[] = {
+    "messages", "tools", "tool_choice", "parallel_tool_calls", "thinking", "reasoning_effort", "chat_template_kwargs"};
+
+/* No prompt format has a place for a speaker's name, and `mask` marks a turn for training. */
+static const char *const message_keys[] = {
+    "role", "content", "reasoning_content", "reasoning", "tool_calls", "tool_call_id", "tools", "task", "name", "mask"};
+
+static bool is_among(const char *key, const char *const *keys, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (strcmp(key, keys[i]) == 0)
+            return true;
+    return false;
+}
+
+bool lt_is_chat_key(const char *key) {
+    return is_among(key, chat_keys, LT_COUNT(chat_keys));
+}
+
+json_t *lt_json_member(const json_t *object, const char *key) {
+    json_t *value = json_object_get(object, key);
+    return json_is_null(value) ? NULL : value;
+}
+
+static int wrong_type(const char *key, const char *wanted, lt_error *error) {
+    return lt_fail(error, -EINVAL, "%s must be %s", key, wanted);
+}
+
+static int no_memory(lt_error *error) {
+    return lt_fail(error, -ENOMEM, "out of memory");
+}
+
+/* Empty for anything but a string. */
+static lt_string text_of(const json_t *value) {
+    return json_is_string(value) ? (lt_string){json_string_value(value), json_string_length(value)} : lt_string_of("");
+}
+
+static bool is_word(const json_t *value, const char *word) {
+    return lt_string_equal(text_of(value), lt_string_of(word));
+}
+
+static int read_text(const json_t *object, const char *key, lt_string *text, lt_error *error) {
+    const json_t *value = lt_json_member(object, key);
+    *text = text_of(value);
+    return value && !json_is_string(value) ? wrong_type(key, "a string", error) : 0;
+}
+
+static bool read_name(const json_t *function, lt_string *name) {
+    *name = text_of(lt_json_member(function, "name"));
+    return name->size > 0 && name->size <= LT_MAX_TOOL_NAME_BYTES && strlen(name->data) == name->size;
+}
+
+static bool write_json(const json_t *value, lt_arena *arena, lt_string *text) {
+    char *written = lt_json_as_python(value);
+    *text = lt_string_of(written ? written : "");
+    bool kept = written && lt_arena_keep(arena, text);
+    free(written);
+    return kept;
+}
+
+int lt_tool_from_json(const json_t *function, lt_arena *arena, lt_tool *tool, lt_error *error) {
+    const json_t *parameters = lt_json_member(function, "parameters");
+    if (!read_name(function, &tool->name))
+        return lt_fail(error, -EINVAL, "needs a function with a name of 1 to %d bytes", LT_MAX_TOOL_NAME_BYTES);
+    if (parameters && !json_is_object(parameters))
+        return lt_fail(error, -EINVAL, "needs a JSON schema as its parameters");
+    tool->description = text_of(lt_json_member(function, "description"));
+    tool->parameters = lt_string_of("{}");
+    bool kept = lt_arena_keep(arena, &tool->name) && lt_arena_keep(arena, &tool->description) &&
+                write_json(function, arena, &tool->function) &&
+                (!parameters || write_json(parameters, arena, &tool->parameters));
+    return kept ? 0 : lt_fail(error, -ENOMEM, "needs more memory than is left");
+}
+
+static int read_tools(const json_t *list, lt_arena *arena, lt_tools *tools, lt_error *error) {
+    if (!list)
+        return 0;
+    if (!json_is_array(list))
+        return wrong_type("tools", "a list", error);
+    lt_tool *items = lt_arena_new(arena, json_array_size(list), sizeof *items);
+    if (!items)
+        return no_memory(error);
+    *tools = (lt_tools){items, json_array_size(list)};
+    for (size_t i = 0; i < tools->count; i++) {
+        int status = lt_tool_from_json(lt_json_member(json_array_get(list, i), "function"), arena, &items[i], error);
+        if (status < 0)
+            return lt_fail(error, status, "tools[%zu] %s", i, error->message);
+    }
+    return 0;
+}
+
+/* Arguments come as an object or as its JSON text. */
+static int read_calls(const json_t *list, lt_arena *arena, lt_message *message, lt_error *error) {
+    if (!list)
+        return 0;
+    if (!json_is_array(list))
+        return wrong_type("tool_calls", "a list", error);
+    lt_tool_call *calls = lt_arena_new(arena, json_array_size(list), sizeof *calls);
+    if (!calls)
+        return no_memory(error);
+    message->calls = calls;
+    message->call_count = json_array_size(list);
+    for (size_t i = 0; i < message->call_count; i++) {
+        const json_t *entry = json_array_get(list, i), *function = lt_json_member(entry, "function");
+        const json_t *arguments = lt_json_member(function, "arguments");
+        if (!read_name(function, &calls[i].name))
+            return lt_fail(error, -EINVAL, "tool_calls[%zu] needs a function with a name", i);
+        calls[i].id = text_of(lt_json_member(entry, "id"));
+        calls[i].arguments = text_of(arguments);
+        if (arguments && !json_is_string(arguments) && !write_json(arguments, arena, &calls[i].arguments))
+            return no_memory(error);
+    }
+    return 0;
+}
+
+/* A string, or OpenAI's list of text parts. An assistant may have none. */
+static int read_content(const json_t *content, lt_arena *arena, lt_message *message, lt_error *error) {
+    message->content = text_of(content);
+    if (json_is_string(content) || (!content && message->role == LT_ROLE_ASSISTANT))
+        return 0;
+    if (!json_is_array(content))
+        return wrong_type("content", "a string or a list of text parts", error);
+    size_t size = 0;
+    for (size_t i = 0; i < json_array_size(content); i++) {
+        const json_t *part = json_array_get(content, i), *text = lt_json_member(part, "text");
+        if (!is_word(lt_json_member(part, "type"), "text") || !json_is_string(text))
+            return lt_fail(error, -EINVAL, "content[%zu] must be {\"type\": \"text\", \"text\": ...}", i);
+        size += json_string_length(text);
+    }
+    char *joined = lt_arena_new(arena, size + 1, 1);
+    if (!joined)
+        return no_memory(error);
+    message->content = (lt_string){joined, size};
+    for (size_t i = 0; i < json_array_size(content); i++) {
+        lt_string text = text_of(lt_json_member(json_array_get(content, i), "text"));
+        joined = mempcpy(joined, text.data, text.size);
+    }
+    return 0;
+}
+
+static int read_message(json_t *object, lt_unknown_keys unknown, lt_arena *arena, lt_message *message,
+                        lt_error *error) {
+    if (!json_is_object(object))
+        return wrong_type("a message", "an object", error);
+    const char *key;
+    json_t *value;
+    json_object_foreach(object, key, value) {
+        if (unknown == LT_REFUSE_UNKNOWN_KEYS && !json_is_null(value) &&
+            !is_among(key, message_keys, LT_COUNT(message_keys)))
+            return lt_fail(error, -EINVAL, "unknown key \"%.100s\"", key);
+    }
+    const json_t *task = lt_json_member(object, "task");
+    const char *reasoning_key = lt_json_member(object, "reasoning_content") ? "reasoning_content" : "reasoning";
+    int status = lt_role_parse(text_of(lt_json_member(object, "role")), &message->role, error);
+    if (status == 0)
+        status = read_content(lt_json_member(object, "content"), arena, message, error);
+    if (status == 0)
+        status = read_text(object, reasoning_key, &message->reasoning, error);
+    if (status == 0)
+        status = read_text(object, "tool_call_id", &message->tool_call_id, error);
+    if (status == 0 && task)
+        status = lt_task_parse(text_of(task), &message->task, error);
+    if (status == 0)
+        status = read_tools(lt_json_member(object, "tools"), arena, &message->tools, error);
+    return status < 0 ? status : read_calls(lt_json_member(object, "tool_calls"), arena, message, error);
+}
+
+static int read_messages(const json_t *list, lt_unknown_keys unknown, lt_arena *arena, lt_chat *chat, lt_error *error) {
+    if (json_array_size(list) == 0)
+        return wrong_type("messages", "a list of at least one message", error);
+    lt_message *messages = lt_arena_new(arena, json_array_size(list), sizeof *messages);
+    if (!messages)
+        return no_memory(error);
+    chat->messages = messages;
+    chat->message_count = json_array_size(list);
+    for (size_t i = 0; i < chat->message_count; i++) {
+        int status = read_message(json_array_get(list, i), unknown, arena, &messages[i], error);
+        if (status < 0)
+            return lt_fail(error, status, "messages[%zu]: %s", i, error->message);
+    }
+    return 0;
+}
+
+static int read_tool_choice(const json_t *request, lt_chat *chat, lt_error *error) {
+    const json_t *choice = lt_json_member(request, "tool_choice");
+    const json_t *parallel = lt_json_member(request, "parallel_tool_calls");
+    if (parallel && !json_is_boolean(parallel))
+        return wrong_type("parallel_tool_calls", "true or false", error);
+    chat->one_call = json_is_false(parallel);
+    if (is_word(choice, "none"))
+        chat->tool_choice = LT_TOOLS_NONE;
+    else if (is_word(choice, "required") || read_name(lt_json_member(choice, "function"), &chat->tool_name))
+        chat->tool_choice = LT_TOOLS_REQUIRED;
+    else if (choice && !is_word(choice, "auto"))
+        return wrong_type("tool_choice", "\"auto\", \"none\", \"required\" or a function with a name", error);
+    return 0;
+}
+
+/* Clients of vLLM and SGLang give these two among the template's arguments. */
+static int read_thinking(const json_t *request, lt_chat *chat, lt_error *error) {
+    const json_t *arguments = lt_json_member(request, "chat_template_kwargs");
+    const json_t *thinking = lt_json_member(request, "thinking"), *effort = lt_json_member(request, "reasoning_effort");
+    thinking = thinking ? thinking : lt_json_member(arguments, "thinking");
+    thinking = thinking ? thinking : lt_json_member(arguments, "enable_thinking");
+    effort = effort ? effort : lt_json_member(arguments, "reasoning_effort");
+    if (thinking && !json_is_boolean(thinking))
+        return wrong_type("thinking", "true or false", error);
+    if (thinking)
+        chat->thinking = json_is_true(thinking) ? LT_THINKING_ON : LT_THINKING_OFF;
+    return effort ? lt_effort_parse(text_of(effort), &chat->effort, error) : 0;
+}
+
+int lt_chat_from_json(const json_t *request, lt_unknown_keys unknown, lt_arena *arena, lt_chat *chat, lt_error *error) {
+    *chat = (lt_chat){0};
+    const json_t *messages = lt_json_member(request, "messages"), *tools = lt_json_member(request, "tools");
+    int status = read_thinking(request, chat, error);
+    if (status < 0 || (status = read_tool_choice(request, chat, error)) < 0)
+        return status;
+    const char *asked = chat->thinking == LT_THINKING_ON         ? "thinking"
+                        : json_array_size(tools) > 0             ? "tools"
+                        : chat->tool_choice == LT_TOOLS_REQUIRED ? "tool_choice"
+                        : chat->effort                           ? "reasoning_effort"
+                                                                 : NULL;
+    if (!messages && asked)
+        return lt_fail(error, -EINVAL, "%s needs messages", asked);
+    status = read_tools(tools, arena, &chat->tools, error);
+    return status < 0 || !messages ? status : read_messages(messages, unknown, arena, chat, error);
+}
