@@ -147,13 +147,14 @@ static void begin_step(lt_backend *backend, const lt_begin_step_params *p) {
     lt_finite_check *check = check_of(backend);
     check->inner->begin_step(backend, p);
     check->is_gathered = false;
+    if (p->repeats) /* which only a step's first pass has */
+        check->has_reported = false;
     fetch(backend, check->cache_row, p->batch.cache_row, sizeof *check->cache_row * p->batch.rows);
 }
 
 static void embed(lt_backend *backend, const lt_embed_params *p) {
     lt_finite_check *check = check_of(backend);
     check->inner->embed(backend, p);
-    check->has_reported = false;
     check->layer = LT_NO_LAYER;
     inspect(backend, "embed_tokens", dense(p->out, LT_F32, p->rows, p->table.cols));
 }

@@ -530,7 +530,9 @@ class Checkpoint:
         documents = {"config.json": self.config, **_tokenizer_files("q_lora_rank" in self.config)}
         quantization = self.config.get("quantization_config") or {}
         if "moe_quant_algo" in quantization:
-            layers = {f"layers.{i}.ffn.experts": {"quant_algo": "NVFP4"} for i in range(self.config["num_hidden_layers"])}
+            layers = {
+                f"layers.{i}.ffn.experts": {"quant_algo": "NVFP4"} for i in range(self.config["num_hidden_layers"])
+            }
             listing = {"quantized_layers": layers, "exclude_modules": quantization["ignore"]}
             documents["hf_quant_config.json"] = {"quantization": {"quant_algo": "MIXED_PRECISION", **listing}}
         elif "quant_algo" in quantization:

@@ -1,17 +1,18 @@
-/* The three routers. Every back end is held to a double-precision ranking, except in rows that it leaves too close to
+/* The routers. Every back end is held to a double-precision ranking, except in rows that it leaves too close to
  * call. */
 #include <math.h>
 #include <stdlib.h>
 
 #include "tests/kernels/batch.h"
 
-enum { MAX_ROWS = 1500, MAX_COLS = 7168 };
+enum { MAX_ROWS = 1500, MAX_COLS = 7168, VOCAB = 50 };
 
 typedef struct router {
     const char *name;
     int32_t routed, chosen, shared, groups, top_groups;
     bool sigmoid, bias, normalise;
     float scale;
+    bool sqrt_softplus, hashed;
 } router;
 
 typedef enum inputs { RANDOM, TIED, NEGATIVE_KEYS, UNDERFLOW, BAD_ROWS } inputs;
@@ -22,7 +23,7 @@ typedef struct route_case {
     inputs kind;
     int32_t rows, real_rows, picks;
     kt_matrix matrix;
-    kt_buffer *x, *bias, *cache_row, *expert, *weight, *count, *members;
+    kt_buffer *x, *bias, *cache_row, *expert, *weight, *count, *members, *table, *token;
     double *scores; /* [rows][routed] */
     int32_t *want;  /* [rows][chosen] */
     bool *unsure;   /* [rows] */
@@ -69,13 +70,37 @@ static bool exclude_groups(const route_case *c, ranked *keys) {
     return unsure;
 }
 
+static const int32_t *listed_experts(const route_case *c, int32_t row) {
+    return (int32_t *)c->table->initial + ((int32_t *)c->token->initial)[row] * c->r.chosen;
+}
+
+/* A repeated expert gives its place to the lowest that is not in use. */
+static void predict_from_table(const route_case *c, int32_t row) {
+    const int32_t *listed = listed_experts(c, row);
+    bool used[LT_MAX_EXPERTS] = {0}, met[LT_MAX_EXPERTS] = {0};
+    for (int32_t j = 0; j < c->r.chosen; j++)
+        used[listed[j]] = true;
+    for (int32_t j = 0, spare = 0; j < c->r.chosen; j++) {
+        while (used[spare])
+            spare++;
+        c->want[row * c->r.chosen + j] = met[listed[j]] ? spare++ : listed[j];
+        met[listed[j]] = true;
+    }
+}
+
 static void predict_row(const route_case *c, int32_t row) {
     static double x[MAX_COLS];
     double *scores = c->scores + row * c->r.routed;
     kt_widen((float *)c->x->initial + row * c->matrix.shape.cols, c->matrix.shape.cols, x);
     kt_multiply(&c->matrix, 0, false, false, x, scores);
-    if (!c->r.sigmoid)
+    for (int32_t e = 0; c->r.sqrt_softplus && e < c->r.routed; e++)
+        scores[e] = sqrt(log1p(exp(scores[e])));
+    if (!c->r.sigmoid && !c->r.sqrt_softplus)
         kt_softmax(scores, c->r.routed);
+    if (c->r.hashed) {
+        predict_from_table(c, row);
+        return;
+    }
     ranked keys[LT_MAX_EXPERTS];
     for (int32_t e = 0; e < c->r.routed; e++) {
         scores[e] = (float)(c->r.sigmoid ? 1 / (1 + exp(-scores[e])) : scores[e]);
@@ -101,6 +126,9 @@ static void queue(const void *context, lt_backend *backend) {
         .groups = c->r.groups,
         .top_groups = c->r.top_groups,
         .scale = c->r.scale,
+        .sqrt_softplus = c->r.sqrt_softplus,
+        .table = kt_at(c->table, 0),
+        .token = kt_at(c->token, 0),
         .routing = {c->r.routed + c->r.shared, c->picks, kt_at(c->expert, 0), kt_at(c->weight, 0), kt_at(c->count, 0),
                     kt_at(c->members, 0)},
     };
@@ -134,10 +162,14 @@ static void check_row(const route_case *c, int32_t row) {
         return;
     const double *scores = c->scores + row * c->r.routed;
     double sum = 1e-20;
-    for (int32_t j = 0; j < c->r.chosen; j++)
-        sum += scores[expert[j]];
+    const int32_t *named = c->r.hashed ? listed_experts(c, row) : expert;
+    int32_t times[LT_MAX_EXPERTS] = {0};
     for (int32_t j = 0; j < c->r.chosen; j++) {
-        double want = c->r.scale * scores[expert[j]] / (c->r.normalise ? sum : 1);
+        sum += scores[named[j]];
+        times[named[j]]++;
+    }
+    for (int32_t j = 0; j < c->r.chosen; j++) {
+        double want = c->r.scale * scores[expert[j]] * times[expert[j]] / (c->r.normalise ? sum : 1);
         kt_expect(fabs(weight[j] - want) <= 3e-4 * want + 1e-12, "row %d choice %d: weight %g for %g", row, j,
                   weight[j], want);
     }
@@ -207,6 +239,16 @@ static void fill_rows(const route_case *c) {
     kt_expect(unsure <= 1 + c->real_rows / 5, "%d rows are too close to call", unsure);
 }
 
+/* In the tied cases the lists are drawn from so few experts that most repeat some. */
+static void make_table(route_case *c) {
+    c->table = kt_input(VOCAB * c->r.chosen, sizeof(int32_t));
+    c->token = kt_input(c->rows, sizeof(int32_t));
+    for (int32_t i = 0; i < VOCAB * c->r.chosen; i++)
+        ((int32_t *)c->table->initial)[i] = (int32_t)(lt_mix64(i) % (c->kind == TIED ? 5 : c->r.routed));
+    for (int32_t row = 0; row < c->real_rows; row++)
+        ((int32_t *)c->token->initial)[row] = row * 7 % VOCAB;
+}
+
 static void run(router r, inputs kind, int32_t cols, int32_t real_rows, int32_t rows) {
     if (!kt_begin((int64_t)rows * cols * r.routed > 15000000 ? KT_LARGE : 0, "route %s %s cols=%d rows=%d/%d", r.name,
                   input_names[kind], cols, real_rows, rows))
@@ -226,6 +268,8 @@ static void run(router r, inputs kind, int32_t cols, int32_t real_rows, int32_t 
     c.scores = kt_allocate(rows * r.routed, sizeof *c.scores);
     c.want = kt_allocate(rows * r.chosen, sizeof *c.want);
     c.unsure = kt_allocate(rows, sizeof *c.unsure);
+    if (r.hashed)
+        make_table(&c);
     shape_router(&c);
     fill_rows(&c);
     kt_run(queue, check, &c);
@@ -236,6 +280,8 @@ static const router routers[] = {
     {"v2", 160, 6, 2, 8, 3, .scale = 16},
     {"v3", 256, 8, 1, 8, 4, .sigmoid = true, .bias = true, .normalise = true, .scale = 2.5F},
     {"k2", 384, 8, 1, 1, 1, .sigmoid = true, .bias = true, .normalise = true, .scale = 2.827F},
+    {"v4", 256, 6, 1, 1, 1, .bias = true, .normalise = true, .scale = 1.5F, .sqrt_softplus = true},
+    {"v4-hashed", 384, 6, 1, 1, 1, .normalise = true, .scale = 2.5F, .sqrt_softplus = true, .hashed = true},
     {"tiny-softmax", 6, 2, 0, 1, 1, .normalise = true, .scale = 1},
     {"tiny-groups", 12, 3, 1, 4, 2, .sigmoid = true, .bias = true, .scale = 1.5F},
     {"most", 480, 30, 2, 32, 9, .sigmoid = true, .bias = true, .normalise = true, .scale = 1},

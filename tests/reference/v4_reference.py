@@ -23,7 +23,7 @@ MISTAKES = (
     "sink scaled",
     "every entry attended",
 )
-DRAFTER_MISTAKES = ("hnorm over all streams", "projections swapped", "the main model's hc_head")
+DRAFTER_MISTAKES = ("hnorm over all streams", "norms swapped", "projections swapped", "the main model's hc_head")
 
 
 class Reference:
@@ -154,7 +154,9 @@ class Reference:
         for axis in [1] + [2, 1] * (self.c["hc_sinkhorn_iters"] - 1):
             carry = carry / (carry.sum(axis, keepdim=True) + eps)
         y = sublayer(self.norm(x, f"{prefix}.{kind}_norm"), f"{prefix}.{kind}")
-        return post[..., None] * y[:, None] + (carry if self.mistake == "mixing matrix transposed" else carry.mT) @ streams
+        return (
+            post[..., None] * y[:, None] + (carry if self.mistake == "mixing matrix transposed" else carry.mT) @ streams
+        )
 
     def layer(self, streams, prefix, ratio, tokens):
         streams = self.connected(streams, prefix, "attn", lambda x, name: self.attention(x, name, ratio))
@@ -169,25 +171,27 @@ class Reference:
         return streams
 
     def logits(self, streams, prefix=""):
-        mixed, _ = self.collapse(streams, "hc_head" if self.mistake == "the main model's hc_head" else f"{prefix}hc_head")
+        mixed, _ = self.collapse(
+            streams, "hc_head" if self.mistake == "the main model's hc_head" else f"{prefix}hc_head"
+        )
         return self.project(self.norm(mixed, f"{prefix}norm"), "head")
 
     def draft_input(self, tokens, before):
         """Each token goes with the streams of the position before it."""
-        first, second = ("h", "e") if self.mistake == "projections swapped" else ("e", "h")
-        embedding = self.norm(self.w["embed.weight"][torch.tensor(tokens)], "mtp.0.enorm")
+        first, second = "he" if self.mistake == "projections swapped" else "eh"
+        enorm, hnorm = (f"mtp.0.{letter}norm" for letter in ("he" if self.mistake == "norms swapped" else "eh"))
+        embedding = self.norm(self.w["embed.weight"][torch.tensor(tokens)], enorm)
         if self.mistake == "hnorm over all streams":
-            before = self.norm(before.flatten(1)).view_as(before) * self.w["mtp.0.hnorm.weight"]
+            before = self.norm(before.flatten(1)).view_as(before) * self.w[f"{hnorm}.weight"]
         else:
-            before = self.norm(before, "mtp.0.hnorm")
+            before = self.norm(before, hnorm)
         return self.project(embedding, f"mtp.0.{first}_proj")[:, None] + self.project(before, f"mtp.0.{second}_proj")
 
-    def drafts(self, tokens, streams, count, choose):
-        """The tokens that the drafter expects after `tokens`. As in latentd, its position 0 holds zeros."""
+    def draft_logits(self, tokens, streams, drafts):
+        """For the token after `tokens`, and then after each of `drafts`. As in latentd, position 0 holds zeros."""
         inputs = torch.cat([torch.zeros_like(streams[:1]), self.draft_input(tokens[1:], streams[: len(tokens) - 1])])
-        drafts = []
-        for _ in range(count):
-            last = self.layer(inputs[-self.c["sliding_window"] :], "mtp.0", 0, None)[-1:]
-            drafts.append(choose(self.logits(last, "mtp.0.")[0]))
-            inputs = torch.cat([inputs, self.draft_input(drafts[-1:], last)])
-        return drafts
+        outputs = self.layer(inputs, "mtp.0", 0, None)
+        for draft in drafts:
+            inputs = torch.cat([inputs, self.draft_input([draft], outputs[-1:])])
+            outputs = self.layer(inputs, "mtp.0", 0, None)
+        return self.logits(outputs[len(tokens) - 1 :], "mtp.0.")

@@ -19,6 +19,15 @@ const char config_v2_lite[] =
     "'original_max_position_embeddings': 4096, 'beta_fast': 32, 'beta_slow': 1, 'mscale': 0.707,"
     "'mscale_all_dim': 0.707}";
 
+const char config_v4_flash[] =
+    "'model_type': 'deepseek_v4', 'vocab_size': 129280, 'hidden_size': 4096, 'num_hidden_layers': 4,"
+    "'num_nextn_predict_layers': 1, 'compress_ratios': [0, 0, 4, 128, 0], 'num_attention_heads': 64, 'head_dim': 512,"
+    "'qk_rope_head_dim': 64, 'q_lora_rank': 1024, 'o_groups': 8, 'o_lora_rank': 1024, 'sliding_window': 128,"
+    "'index_n_heads': 64, 'index_head_dim': 128, 'index_topk': 512, 'n_routed_experts': 256, 'n_shared_experts': 1,"
+    "'num_experts_per_tok': 6, 'moe_intermediate_size': 2048, 'max_position_embeddings': 1048576,"
+    "'rope_theta': 10000, 'compress_rope_theta': 160000, 'rope_scaling': {'type': 'yarn', 'factor': 16,"
+    "'original_max_position_embeddings': 65536, 'beta_fast': 32, 'beta_slow': 1}";
+
 const char config_small_v3[] =
     "'model_type': 'deepseek_v3', 'vocab_size': 301, 'hidden_size': 64, 'num_hidden_layers': 3,"
     "'first_k_dense_replace': 1, 'num_attention_heads': 2, 'q_lora_rank': 48, 'kv_lora_rank': 64,"

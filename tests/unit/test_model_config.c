@@ -69,6 +69,17 @@ static void without_mscale_all_dim_yarn_scales_the_rotation(void **state) {
     assert_near(lt_rope_amplitude(&config.rope), 1 + 0.1 * log(40));
 }
 
+static void v4_stretches_only_the_layers_that_compress_and_scales_nothing(void **state) {
+    (void)state;
+    lt_model_config v4 = read_config(config_v4_flash, "");
+    assert_near(lt_model_softmax_scale(&v4), 1 / sqrt(512));
+    assert_near(lt_rope_amplitude(&v4.rope), 1);
+    assert_ramp(&v4, 1e4, 1, 0, 1);
+    v4.rope = v4.compress_rope;
+    assert_near(lt_rope_amplitude(&v4.rope), 1);
+    assert_ramp(&v4, 16e4, 16, 15, 25);
+}
+
 static void the_router_follows_the_method(void **state) {
     (void)state;
     lt_model_config v3 = read_config(config_small_v3, "'routed_scaling_factor': 2.5");
@@ -121,6 +132,20 @@ static void refusals_name_their_cause(void **state) {
         {config_small_v3, "'rope_scaling': {'type': 'yarn'}", "factor is missing"},
         {config_small_v3, "'rope_scaling': 'yarn'", "rope_scaling must be an object"},
         {config_small_v3, "'rope_theta': 1", "rope_theta"},
+        {config_v4_flash, "'model_type': 'deepseek_v41'", "V4.1 is another architecture"},
+        {config_v4_flash, "'model_type': 'deepseek_v4_1'", "is not supported"},
+        {config_v4_flash, "'compress_ratios': [0, 0, 4]", "compress_ratios must list"},
+        {config_v4_flash, "'compress_ratios': [0, 0, 4, 8]", "entry 3 of compress_ratios"},
+        {config_v4_flash, "'compress_ratios': [0, 0, 4, '4']", "entry 3 of compress_ratios"},
+        {config_v4_flash, "'compress_ratios': [0, 0, 4, 128, 4]", "an MTP layer that compresses"},
+        {config_v4_flash, "'hc_mult': 2", "hc_mult"},
+        {config_v4_flash, "'o_groups': 7", "o_groups 7"},
+        {config_v4_flash, "'num_key_value_heads': 8", "num_key_value_heads"},
+        {config_v4_flash, "'head_dim': 1024", "head_dim"},
+        {config_v4_flash, "'qk_rope_head_dim': 32", "qk_rope_head_dim"},
+        {config_v4_flash, "'sliding_window': 4096", "sliding_window"},
+        {config_v4_flash, "'compress_rope_theta': null", "compress_rope_theta is missing"},
+        {config_v4_flash, "'first_k_dense_replace': 1", "first_k_dense_replace"},
         {config_small_qwen2, "'use_sliding_window': true", "use_sliding_window"},
         {config_small_qwen2, "'layer_types': ['full_attention', 'sliding_attention']", "sliding_attention"},
         {config_small_qwen2, "'partial_rotary_factor': 0.5", "partial_rotary_factor"},
@@ -143,6 +168,7 @@ int main(void) {
         cmocka_unit_test(yarn_has_the_published_values),
         cmocka_unit_test(yarn_has_a_second_spelling),
         cmocka_unit_test(without_mscale_all_dim_yarn_scales_the_rotation),
+        cmocka_unit_test(v4_stretches_only_the_layers_that_compress_and_scales_nothing),
         cmocka_unit_test(the_router_follows_the_method),
         cmocka_unit_test(refusals_name_their_cause),
     };

@@ -13,6 +13,8 @@ from checkpoints import V4_FAMILIES, VOCAB_SIZE, Checkpoint, Tensor, read_tensor
 from harness import DEVICE, EXACT_FLAGS, TOLERANCE, call, greedy, serve
 from v4_reference import DRAFTER_MISTAKES, MISTAKES, Reference
 
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+
 LENGTHS = [2, 60, 270]
 
 # From the published names to transformers', in this order.
@@ -62,7 +64,10 @@ def dequantised(tensors, name, device):
     stored = tensors[f"{module}.scale"]
     scales = 2 ** (raw(stored, torch.uint8, device) - 127.0) if stored.dtype == "F8_E8M0" else values_of(stored)
     rows, cols = (1, 32) if tensor.dtype == "I8" else (128, 128)
-    return values * scales.to(device).repeat_interleave(rows, 0).repeat_interleave(cols, 1)[: len(values), : values.shape[1]]
+    return (
+        values
+        * scales.to(device).repeat_interleave(rows, 0).repeat_interleave(cols, 1)[: len(values), : values.shape[1]]
+    )
 
 
 def weights_of(tensors, device="cpu"):
@@ -162,7 +167,9 @@ def test_it_follows_the_mathematics_and_none_of_the_known_mistakes(small):
 def test_a_table_that_names_an_expert_twice_counts_it_twice(tmp_path):
     checkpoint = Checkpoint.make("deepseek_v4")
     table = random.Random(1).choices([0, 1, 5], k=3 * VOCAB_SIZE)
-    checkpoint.tensors["layers.0.ffn.gate.tid2eid"] = Tensor("I64", [VOCAB_SIZE, 3], struct.pack(f"<{len(table)}q", *table))
+    checkpoint.tensors["layers.0.ffn.gate.tid2eid"] = Tensor(
+        "I64", [VOCAB_SIZE, 3], struct.pack(f"<{len(table)}q", *table)
+    )
     replies, _ = served(checkpoint.save(tmp_path), [60])
     assert_agrees(reference_gaps(Reference(checkpoint.config, weights_of(checkpoint.tensors)), replies))
 
@@ -182,44 +189,44 @@ def test_quantising_rounds_the_linear_layers_and_in_nvfp4_only_the_routed_expert
     assert served(tmp_path / "out", [90])[0][0]["logprobs"] == replies[0]["logprobs"]
 
 
-def expected_acceptance(reference, reply, allowed, count):
-    """How many drafts a greedy reply accepts, if each step checks `count` or as many as its length leaves room for."""
-    tokens = reply["prompt_tokens"] + reply["tokens"]
-    streams = reference.streams(tokens)
-    known, accepted = len(reply["prompt_tokens"]) + 1, 0
-    while known < len(tokens):
-        room = min(count, len(tokens) - known - 1)
-        for draft in reference.drafts(tokens[:known], streams, room, lambda logits: allowed[logits[allowed].argmax()]):
-            if draft != tokens[known]:
-                break
-            known, accepted = known + 1, accepted + 1
-        known += 1
-    return accepted
+def draft_logits(reference, prompt, token, depth):
+    """For a reply that repeats `token`: the model's logits for the reply's first tokens, and the drafter's."""
+    streams = reference.streams(prompt + [token] * depth)
+    drafted = reference.draft_logits([*prompt, token], streams, [token] * (depth - 1))
+    return reference.logits(streams[len(prompt) - 1 : -1]), drafted
 
 
-@pytest.mark.parametrize(("family", "count"), [("deepseek_v4", 1), ("deepseek_v4_nvfp4", 3)])
-def test_the_drafter_follows_the_mathematics(tmp_path, family, count):
-    """The daemon tells only how many drafts were right. Among two tokens about half are, and which depends on all of
-    the drafter."""
+def find_contest(reference, prompt, depth):
+    """A token, and a rival that it leads by far less in the last draft than in any choice before it."""
+    for token in range(8, VOCAB_SIZE):
+        rows = torch.cat(draft_logits(reference, prompt, token, depth))
+        leads = rows[:, token, None] - rows
+        margin, rival = (leads[:-1].amin(0) - leads[-1]).max(0)
+        if margin > 2:
+            return token, int(rival), float(leads[-1, rival])
+    raise AssertionError("no token suits")
+
+
+@pytest.mark.parametrize(("family", "depth"), [("deepseek_v4", 1), ("deepseek_v4_nvfp4", 2), ("deepseek_v4_fp4", 3)])
+def test_the_drafters_logits_follow_the_mathematics(tmp_path, family, depth):
+    """The daemon tells only how many drafts were right. So a reply gets two tokens to choose from, under a bias that
+    leaves its last draft just short of the rival, or just past it, and every earlier choice far from it."""
     checkpoint = Checkpoint.make(family)
     weights, dice = weights_of(checkpoint.tensors), random.Random(2)
-    choices = [dice.sample(range(8, VOCAB_SIZE), 2) for _ in range(8)]
-    requests = [
-        greedy(dice.choices(range(VOCAB_SIZE), k=length), 24, prompt_logprobs=True, logit_bias=dict.fromkeys(allowed, 60))
-        for length, allowed in zip([2, 3, 9, 20, 31, 45, 120, 135], choices, strict=True)
-    ]
-    with serve(checkpoint.save(tmp_path), *EXACT_FLAGS, "--mtp", count, "--prefill-chunk", 50) as daemon:
-        replies = daemon.batch(requests)
-
-    def matches(mistake):
-        reference = Reference(checkpoint.config, weights, mistake)
-        for reply, allowed in zip(replies, choices, strict=True):
-            yield reply["usage"]["accepted_tokens"] == expected_acceptance(reference, reply, allowed, count)
-
-    assert len({reply["usage"]["accepted_tokens"] for reply in replies}) > 3
-    assert sum(matches(None)) >= len(replies) * (1 if DEVICE == "cpu" else 0.5)
-    for mistake in DRAFTER_MISTAKES if count == 3 and DEVICE == "cpu" else ():
-        assert not all(matches(mistake)), mistake
+    nudge, outcomes, moved = TOLERANCE * (1 if DEVICE == "cpu" else 2), [], dict.fromkeys(DRAFTER_MISTAKES, 0)
+    with serve(checkpoint.save(tmp_path), *EXACT_FLAGS, "--mtp", depth, "--prefill-chunk", 50) as daemon:
+        for length in (2, 9, 30, 45, 127, 135):
+            prompt = dice.choices(range(VOCAB_SIZE), k=length)
+            token, rival, lead = find_contest(Reference(checkpoint.config, weights), prompt, depth)
+            for draft, offset in ((token, -nudge), (rival, nudge)):
+                (reply,) = daemon.batch([greedy(prompt, depth + 2, logit_bias={token: 50, rival: 50 + lead + offset})])
+                assert reply["tokens"][:depth] == [token] * depth
+                outcomes.append(reply["usage"]["accepted_tokens"] == depth - (reply["tokens"][depth] != draft))
+            for mistake in DRAFTER_MISTAKES if depth == 1 else ():
+                wrong = draft_logits(Reference(checkpoint.config, weights, mistake), prompt, token, depth)[1][-1]
+                moved[mistake] = max(moved[mistake], abs(float(wrong[token] - wrong[rival]) - lead))
+    assert outcomes.count(False) <= (0 if DEVICE == "cpu" else 2)
+    assert depth > 1 or DEVICE != "cpu" or min(moved.values()) > 5 * nudge, moved
 
 
 REAL = {
