@@ -521,7 +521,7 @@ class Checkpoint:
 
     @staticmethod
     def make(family: str, seed: int = 0, **changes: Any) -> Checkpoint:
-        """`family` is a key of FAMILIES, SPARSE_FAMILIES or V4_FAMILIES, and `changes` replace keys of its config.json."""
+        """`family` is a key of FAMILIES, SPARSE_FAMILIES or V4_FAMILIES. `changes` replace keys of its config."""
         config = {**_ALL_FAMILIES[family], **changes}
         return Checkpoint(config, (_V4Maker if family in V4_FAMILIES else _Maker)(config, seed).model())
 
