@@ -111,6 +111,7 @@ help:
 	@echo 'make run        set up, build, download MODEL and chat with it'
 	@echo 'make test       set up and run every test that this machine can'
 	@echo '                `make test-packages` and `make test-systemd` are the slower ones'
+	@echo '                `make test-multi-gpu` is for a host with two GPUs or more'
 	@echo 'make fuzz       run each fuzz target for FUZZ_SECONDS ($(FUZZ_SECONDS))'
 	@echo 'make lint       check formatting and run the linters; `make format` reformats'
 	@echo 'make bench      time the CUDA kernels'

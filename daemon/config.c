@@ -9,6 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "daemon/ranks/settings.h"
 #include "model/text/text.h"
 
 #define DEFAULT_FILE "/etc/latent/latentd.conf"
@@ -81,18 +82,30 @@ static int parse_word(const setting *self, const char *value, lt_config *config,
     return lt_fail(error, -EINVAL, "'%s' is not one of %s", value, self->argument ? self->argument : "on|off");
 }
 
+static bool read_gpus(const char *list, lt_config *config) {
+    for (char *end; config->gpu_count < LT_MAX_RANKS; list = end + 1) {
+        long long index = strtoll(list, &end, 10);
+        if (!isdigit((unsigned char)*list) || index > INT_MAX)
+            return false;
+        config->gpus[config->gpu_count++] = (int)index;
+        if (*end != ',')
+            return !*end;
+    }
+    return false;
+}
+
 static int parse_device(const setting *self, const char *value, lt_config *config, lt_error *error) {
     static const char numbered[] = "cuda:";
-    bool has_index = strncmp(value, numbered, strlen(numbered)) == 0;
-    config->device_index = 0;
+    bool has_list = strncmp(value, numbered, strlen(numbered)) == 0;
+    config->gpu_count = 0;
     if (strcmp(value, "auto") == 0)
         config->device = LT_DEVICE_AUTO;
     else if (strcmp(value, "cpu") == 0)
         config->device = LT_DEVICE_CPU;
-    else if (strcmp(value, "cuda") == 0 || (has_index && read_number(value + strlen(numbered), &config->device_index)))
+    else if (strcmp(value, "cuda") == 0 || (has_list && read_gpus(value + strlen(numbered), config)))
         config->device = LT_DEVICE_CUDA;
-    else if (has_index && strchr(value, ','))
-        return lt_fail(error, -ENOTSUP, "more than one GPU ('%s') is not supported yet", value);
+    else if (config->gpu_count == LT_MAX_RANKS)
+        return lt_fail(error, -EINVAL, "at most %d GPUs can be named", LT_MAX_RANKS);
     else
         return lt_fail(error, -EINVAL, "'%s' is not one of %s", value, self->argument);
     return 0;
@@ -110,15 +123,6 @@ static int parse_cache_group(const setting *self, const char *value, lt_config *
     }
     config->cache_group = (gid_t)number;
     return 0;
-}
-
-/* For a feature that is not served: only the values that turn it off, `words`, are accepted. */
-static int parse_unserved(const setting *self, const char *value, lt_config *config, lt_error *error) {
-    (void)config;
-    for (int i = 0; self->words[i]; i++)
-        if (strcmp(value, self->words[i]) == 0)
-            return 0;
-    return lt_fail(error, -ENOTSUP, "'%s' is not supported yet; use '%s'", value, self->words[0]);
 }
 
 #define WORDS(...) ((const char *const[]){__VA_ARGS__, NULL})
@@ -140,7 +144,7 @@ static const char *const off_on[] = {"off", "on", NULL};
 static const setting settings[] = {
     {"model", "DIR", NULL, parse_text, AT(model), .help = "a Hugging Face model folder"},
     {"socket", "PATH", "/run/latent/latentd.sock", parse_text, AT(socket), .help = "where to listen"},
-    {"device", "auto|cpu|cuda|cuda:N", "auto", parse_device, .help = "auto takes the CPU if no GPU is usable"},
+    {"device", "auto|cpu|cuda|cuda:N,...", "auto", parse_device, .help = "auto takes the CPU if no GPU is usable"},
     {"kv-dtype", "fp8|bf16|f32", "fp8", parse_word, AT(kv_dtype), "the KV cache's type; f32 is for the CPU only",
      .words = kv_dtypes},
     {"kv-tokens", "N", "auto", parse_size, AT(kv_tokens), .help = "the size of the KV pool"},
@@ -178,9 +182,16 @@ static const setting settings[] = {
     {"shared-cache-group", "GROUP", "off", parse_cache_group, .help = "its members share one prefix cache"},
     {"poller", "auto|io_uring|epoll", "auto", parse_word, AT(poller), "how to wait for clients", .words = pollers},
     {"mtp", "auto|0|1|2|3", "auto", parse_word, AT(mtp), "tokens drafted in each step, by the MTP layer", draft_counts},
-    {"tp", "1", "1", parse_unserved, .help = "tensor-parallel ranks", .words = WORDS("1")},
-    {"ep", "1", "1", parse_unserved, .help = "expert-parallel ranks", .words = WORDS("1")},
-    {"dp-attention", NULL, "off", parse_unserved, .help = "not supported yet", .words = WORDS("off")},
+    {"tp", "N", "auto", parse_size, AT(tp), .help = "ranks in all; auto is one for each GPU named"},
+    {"ep", "N", "auto", parse_size, AT(ep), .help = "1, or as --tp to give each rank whole experts"},
+    {"dp-attention", NULL, "off", parse_word, AT(dp_attention), "each rank has its own requests and KV pool",
+     .words = off_on},
+    {"one-rank", NULL, "off", parse_word, AT(one_rank), "run one rank's share without collectives, for benchmarks",
+     .words = off_on},
+    {"hosts", "N", "1", parse_count, AT(hosts), .help = "how many hosts the ranks are spread over"},
+    {"host-index", "N", "0", parse_number, AT(host_index), .help = "which of them this is; 0 is the coordinator"},
+    {"coordinator", "HOST:PORT", NULL, parse_text, AT(coordinator), .help = "where host 0 waits for the others"},
+    {"secret-file", "FILE", NULL, parse_text, AT(secret_file), .help = "holds the secret that the hosts share"},
 };
 
 enum { SETTING_COUNT = LT_COUNT(settings) };
@@ -199,6 +210,27 @@ const char *lt_config_mtp_name(const lt_config *config) {
 
 const char *lt_config_quantize_name(const lt_config *config) {
     return quantizations[config->quantize];
+}
+
+/* Those that shape a rank's weights, its pool or the collectives of its steps. */
+static const char *const shared_settings[] = {
+    "hosts",        "ep",          "dp-attention",  "kv-dtype",          "kv-tokens",
+    "max-context",  "max-batch",   "prefill-chunk", "prefix-cache",      "graphs",
+    "kernels",      "activations", "quantize",      "synthetic-weights", "synthetic-layers",
+    "check-finite", "mtp"};
+
+void lt_config_print_shared(const lt_config *config, FILE *out) {
+    fprintf(out, "--tp=%d\n", config->ranks);
+    for (size_t i = 0; i < LT_COUNT(shared_settings); i++) {
+        const setting *s = settings;
+        while (strcmp(s->name, shared_settings[i]) != 0)
+            s++;
+        int value = *(const int *)((const char *)config + s->offset);
+        if (s->words || value == 0)
+            fprintf(out, "--%s=%s\n", s->name, s->words ? s->words[value] : "auto");
+        else
+            fprintf(out, "--%s=%d\n", s->name, value);
+    }
 }
 
 void lt_config_print_help(FILE *out) {
@@ -339,14 +371,14 @@ static int read_flags(int argc, char **argv, flags *given, lt_error *error) {
     return optind < argc ? lt_fail(error, -EINVAL, "unexpected argument '%s'", argv[optind]) : 0;
 }
 
-static int check_together(const lt_config *config, lt_error *error) {
+static int check_together(lt_config *config, lt_error *error) {
     if (!*config->model)
         return lt_fail(error, -EINVAL, "no model: give --model DIR, or set 'model' in " DEFAULT_FILE);
     if (config->kv_dtype == LT_F32 && config->device == LT_DEVICE_CUDA)
         return lt_fail(error, -EINVAL, "--kv-dtype f32 works only with --device cpu");
     if (config->synthetic_layers && !config->synthetic_weights)
         return lt_fail(error, -EINVAL, "--synthetic-layers needs --synthetic-weights");
-    return 0;
+    return lt_settle_ranks(config, error);
 }
 
 int lt_config_read(int argc, char **argv, lt_config *config, lt_error *error) {

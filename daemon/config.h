@@ -19,11 +19,11 @@ typedef struct lt_config {
     lt_action action;
     char model[PATH_MAX], socket[PATH_MAX], chat_format[PATH_MAX];
     lt_device_kind device;
-    int device_index;
-    int kv_dtype;    /* lt_dtype */
-    int activations; /* lt_activations */
-    int quantize;    /* lt_quantize */
-    int poller;      /* lt_poller_kind */
+    int gpus[LT_MAX_RANKS], gpu_count; /* of this host's ranks; without any, they take GPUs 0, 1 and so on */
+    int kv_dtype;                      /* lt_dtype */
+    int activations;                   /* lt_activations */
+    int quantize;                      /* lt_quantize */
+    int poller;                        /* lt_poller_kind */
     int kv_tokens, max_context, max_batch, prefill_chunk, synthetic_layers;
     int prefix_cache, graphs, portable_kernels, synthetic_weights, check_finite; /* 0 or 1 */
     int mtp;
@@ -31,11 +31,35 @@ typedef struct lt_config {
     int user_connections, user_memory_mib, user_requests, user_request_mib;
     bool shares_cache;
     gid_t cache_group; /* with shares_cache */
+
+    int tp, ep, dp_attention, one_rank;
+    int hosts, host_index;
+    char coordinator[PATH_MAX], secret_file[PATH_MAX];
+
+    /* What follows from those. */
+    int ranks;           /* of all hosts together */
+    bool chooses_layout; /* several GPUs are named, and no layout */
 } lt_config;
 
 /* Reads the flags and the file, which the flags override. Any failure is a wrong call. */
 int lt_config_read(int argc, char **argv, lt_config *config, lt_error *error);
 void lt_config_print_help(FILE *out);
+
+/* Prints the settings that all hosts must have in common, as lines of --NAME=VALUE. */
+void lt_config_print_shared(const lt_config *config, FILE *out);
+
+static inline bool lt_has_other_ranks(const lt_config *config) {
+    return config->ranks > 1 && !config->one_rank;
+}
+
+static inline int lt_ranks_per_host(const lt_config *config) {
+    return config->one_rank ? 1 : config->ranks / config->hosts;
+}
+
+static inline int lt_gpu_of_rank(const lt_config *config, int rank) {
+    int place = rank % lt_ranks_per_host(config);
+    return config->gpu_count ? config->gpus[place] : place;
+}
 
 const char *lt_config_kv_dtype_name(const lt_config *config);
 const char *lt_config_activations_name(const lt_config *config);

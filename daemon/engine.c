@@ -1,4 +1,4 @@
-/* The engine thread. One lock guards the scheduler, and is never held while the device is called. */
+/* The engine thread. One lock guards the schedulers, and is never held while the device or another rank is called. */
 #include "daemon/engine.h"
 
 #include <errno.h>
@@ -8,9 +8,13 @@
 
 #include "daemon/clock.h"
 #include "daemon/log.h"
+#include "daemon/ranks/ranks.h"
 
 /* Far beyond the longest chunk of prefill on either device. */
 enum { GPU_STEP_TIMEOUT_S = 120, CPU_STEP_TIMEOUT_S = 1800, STOP_POLL_US = 1000 };
+
+/* How long the thread has to come out of a collective that was aborted. */
+enum { ABORT_PATIENCE_MS = 3000 };
 
 struct lt_engine {
     const lt_config *config;
@@ -19,11 +23,12 @@ struct lt_engine {
     void *context;
     pthread_t thread;
     lt_served served;
+    lt_ranks *ranks;   /* NULL for a single process */
     double step_start; /* when the device began the oldest step in flight */
 
     pthread_mutex_t lock; /* over the rest */
     pthread_cond_t changed;
-    lt_scheduler *scheduler; /* NULL while loading */
+    lt_pools *pools; /* NULL while loading */
     float load_progress;
     bool stopping, finished;
     bool is_abandoned; /* nobody waits for the thread any more, and `wake` is gone */
@@ -32,22 +37,31 @@ struct lt_engine {
     lt_error error;
 };
 
+/* ---- Loading ---- */
+
 static bool note_progress(void *context, uint64_t done_bytes, uint64_t total_bytes) {
     lt_engine *engine = context;
+    float progress = total_bytes ? (float)done_bytes / (float)total_bytes : 0;
     pthread_mutex_lock(&engine->lock);
-    engine->load_progress = total_bytes ? (float)done_bytes / (float)total_bytes : 0;
-    bool stopping = engine->stopping;
+    engine->load_progress = LT_MAX(engine->load_progress, progress);
+    bool stopping = engine->stopping || engine->failure < 0;
     pthread_mutex_unlock(&engine->lock);
     if (!stopping)
         lt_log_loading(done_bytes, total_bytes);
     return !stopping;
 }
 
-static int load(lt_engine *engine, lt_error *error) {
-    int status =
-        lt_served_load(&engine->served, engine->config, lt_store_memory(engine->store), note_progress, engine, error);
-    if (status < 0)
-        return status;
+static bool note_own_progress(void *context, uint64_t done_bytes, uint64_t total_bytes) {
+    lt_engine *engine = context;
+    lt_rank_progress all = lt_ranks_progress(engine->ranks, (lt_rank_progress){done_bytes, total_bytes});
+    return note_progress(engine, all.done_bytes, all.total_bytes);
+}
+
+static int meet(void *context, lt_served *served, const lt_runner_options *options, lt_error *error) {
+    return lt_ranks_meet(((lt_engine *)context)->ranks, served, options, error);
+}
+
+static lt_pools *new_pools(const lt_engine *engine) {
     const lt_runner_info *info = &engine->served.info;
     lt_scheduler_options options = {
         .slots = info->slots,
@@ -63,26 +77,45 @@ static int load(lt_engine *engine, lt_error *error) {
         .adapts_drafts = engine->config->mtp == LT_MTP_AUTO,
     };
     arc4random_buf(&options.hash_seed, sizeof options.hash_seed);
-    lt_scheduler *scheduler = lt_scheduler_new(&options);
-    if (!scheduler)
+    return lt_pools_new(&options, engine->served.pools);
+}
+
+static int load(lt_engine *engine, lt_error *error) {
+    lt_served *served = &engine->served;
+    lt_loading loading = {0, lt_store_memory(engine->store), meet, note_own_progress, engine};
+    int status = lt_served_load(served, engine->config, &loading, error);
+    if (status < 0)
+        return status;
+    int32_t stamp = served->memory.stamp = lt_store_stamp(engine->store);
+    if ((status = lt_ranks_await_ready(engine->ranks, &served->memory, served->info.slots, error)) < 0)
+        return status;
+    lt_pools *pools = new_pools(engine);
+    if (!pools)
         return lt_fail(error, -ENOMEM, "out of memory for the scheduler");
-    lt_store_settle(engine->store, lt_scheduler_cache(scheduler));
+    bool pools_match = served->memory.stamp == stamp;
+    if (!pools_match)
+        lt_log(LOG_NOTICE, "dropping the kept prefix cache: the ranks' pools were not kept together");
+    lt_pages *caches[LT_MAX_RANKS];
+    lt_store_settle(engine->store, caches, pools_match ? lt_pools_caches(pools, caches) : 0);
     pthread_mutex_lock(&engine->lock);
-    engine->scheduler = scheduler;
+    engine->pools = pools;
     engine->load_progress = 1;
+    if (!engine->is_abandoned)
+        engine->wake(engine->context);
     pthread_mutex_unlock(&engine->lock);
-    engine->wake(engine->context);
     return 0;
 }
 
-/* With `may_sleep`, it returns NULL only when the engine is stopping. */
-static const lt_plan *next_plan(lt_engine *engine, bool may_sleep) {
-    const lt_plan *plan = NULL;
+/* ---- Steps ---- */
+
+/* With `may_sleep`, it returns false only when the engine is stopping. */
+static bool next_step(lt_engine *engine, lt_joint_step *step, bool may_sleep) {
+    bool is_planned = false;
     pthread_mutex_lock(&engine->lock);
-    while (!engine->stopping && !(plan = lt_scheduler_plan(engine->scheduler)) && may_sleep)
+    while (!engine->stopping && !(is_planned = lt_pools_plan(engine->pools, step)) && may_sleep)
         pthread_cond_wait(&engine->changed, &engine->lock);
     pthread_mutex_unlock(&engine->lock);
-    return plan;
+    return is_planned;
 }
 
 static int step_timeout_s(const lt_engine *engine) {
@@ -107,28 +140,33 @@ static int leave_device(lt_engine *engine, int status) {
     return is_abandoned ? -ETIMEDOUT : status;
 }
 
-static int submit(lt_engine *engine, const lt_plan *plan, lt_error *error) {
-    lt_runner *runner = engine->served.runner;
-    int status = 0;
+static int submit(lt_engine *engine, const lt_joint_step *step, lt_error *error) {
     enter_device(engine);
-    for (int32_t i = 0; i < plan->setup_count && status == 0; i++)
-        status = lt_runner_setup_slot(runner, plan->setups[i].slot, &plan->setups[i].setup, error);
+    int status = lt_ranks_submit(engine->ranks, step, error);
     if (status == 0)
-        status = lt_runner_submit(runner, plan->inputs, plan->count, plan->drafts, error);
+        status = lt_served_submit(&engine->served, step->plans[0], error);
     return leave_device(engine, status);
 }
 
-static int collect(lt_engine *engine, lt_error *error) {
-    const lt_step_result *results;
+static int await_results(lt_engine *engine, lt_joint_step *step, lt_error *error) {
     enter_device(engine);
-    int status = leave_device(engine, lt_runner_collect(engine->served.runner, &results, error));
+    int status = lt_ranks_collect(engine->ranks, error);
+    if (status == 0)
+        status = lt_runner_collect(engine->served.runner, &step->results[0], error);
+    if (status == 0)
+        status = lt_ranks_await_results(engine->ranks, step, error);
+    return leave_device(engine, status);
+}
+
+static int collect(lt_engine *engine, lt_joint_step *step, lt_error *error) {
+    int status = await_results(engine, step, error);
     if (status < 0)
         return status;
     double now = lt_now_seconds(), seconds = now - engine->step_start;
     engine->step_start = now;
     pthread_mutex_lock(&engine->lock);
-    lt_scheduler_complete(engine->scheduler, results, seconds);
-    bool has_news = lt_scheduler_has_news(engine->scheduler);
+    lt_pools_complete(engine->pools, step, seconds);
+    bool has_news = lt_pools_have_news(engine->pools);
     pthread_mutex_unlock(&engine->lock);
     if (has_news)
         engine->wake(engine->context);
@@ -139,17 +177,35 @@ static int run_steps(lt_engine *engine, lt_error *error) {
     /* A GPU gets its next step while it runs one. The CPU runs a step inside the submit, where a second step would only
      * hold back the first one's tokens. */
     int depth = engine->served.backend->is_gpu ? LT_STEPS_IN_FLIGHT : 1;
-    for (int in_flight = 0;;) {
-        const lt_plan *plan = in_flight < depth ? next_plan(engine, in_flight == 0) : NULL;
-        if (!plan && in_flight == 0)
+    lt_joint_step steps[LT_STEPS_IN_FLIGHT];
+    for (uint64_t submitted = 0, collected = 0;;) {
+        int in_flight = (int)(submitted - collected);
+        bool is_planned =
+            in_flight < depth && next_step(engine, &steps[submitted % LT_STEPS_IN_FLIGHT], in_flight == 0);
+        if (!is_planned && in_flight == 0)
             return 0;
         if (in_flight == 0)
             engine->step_start = lt_now_seconds();
-        int status = plan ? submit(engine, plan, error) : collect(engine, error);
+        int status = is_planned ? submit(engine, &steps[submitted++ % LT_STEPS_IN_FLIGHT], error)
+                                : collect(engine, &steps[collected++ % LT_STEPS_IN_FLIGHT], error);
         if (status < 0)
             return lt_fail(error, status, "the model failed: %s", error->message);
-        in_flight += plan ? 1 : -1;
     }
+}
+
+/* ---- Starting and stopping ---- */
+
+/* From any thread. The first failure stands. */
+static void note_failure(void *context, int status, const lt_error *error) {
+    lt_engine *engine = context;
+    pthread_mutex_lock(&engine->lock);
+    if (engine->failure == 0) {
+        engine->failure = status;
+        engine->error = *error;
+    }
+    if (!engine->is_abandoned)
+        engine->wake(engine->context);
+    pthread_mutex_unlock(&engine->lock);
 }
 
 static void *run(void *context) {
@@ -159,14 +215,11 @@ static void *run(void *context) {
     int status = load(engine, &error);
     if (status == 0)
         status = run_steps(engine, &error);
+    if (status < 0)
+        note_failure(engine, lt_ranks_blame(engine->ranks, status, &error), &error);
     pthread_mutex_lock(&engine->lock);
-    engine->failure = status;
-    engine->error = error;
     engine->finished = true;
-    bool is_abandoned = engine->is_abandoned;
     pthread_mutex_unlock(&engine->lock);
-    if (!is_abandoned)
-        engine->wake(engine->context);
     return NULL;
 }
 
@@ -183,9 +236,17 @@ int lt_engine_start(const lt_config *config, lt_store *store, void (*wake)(void 
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .changed = PTHREAD_COND_INITIALIZER,
     };
+    int status =
+        lt_ranks_start(config, store, (lt_ranks_hooks){note_progress, note_failure, fresh}, &fresh->ranks, error);
+    if (status < 0) {
+        free(fresh);
+        return status;
+    }
     int number = pthread_create(&fresh->thread, NULL, run, fresh);
     if (number) {
-        free(fresh);
+        lt_ranks_abort(fresh->ranks);
+        if (lt_ranks_end(fresh->ranks))
+            lt_engine_free(fresh);
         return lt_fail(error, -number, "cannot start the engine thread: %s", strerror(number));
     }
     *engine = fresh;
@@ -212,37 +273,67 @@ int lt_engine_check_progress(lt_engine *engine, lt_error *error) {
     return status;
 }
 
-int lt_engine_stop(lt_engine *engine, bool keep_cache, lt_error *error) {
+/* Returns whether the thread has ended. Other ranks are aborted unless the steps in flight can be left to finish. */
+static bool await_thread(lt_engine *engine, bool is_orderly, bool *has_aborted, lt_error *error) {
+    int64_t give_up_ms = INT64_MAX;
     pthread_mutex_lock(&engine->lock);
     engine->stopping = true;
-    while (!engine->finished && check_progress(engine, error) == 0) {
+    is_orderly &= engine->pools != NULL;
+    for (;;) {
+        bool hangs = check_progress(engine, error) < 0;
+        bool aborts = engine->ranks && !*has_aborted && (!is_orderly || hangs || engine->failure < 0);
+        if (!aborts && (engine->finished || hangs || lt_now_ms() >= give_up_ms))
+            break;
         unlock_and_signal(engine);
+        if (aborts) {
+            lt_ranks_abort(engine->ranks);
+            *has_aborted = true;
+            give_up_ms = lt_now_ms() + ABORT_PATIENCE_MS;
+        }
         usleep(STOP_POLL_US);
         pthread_mutex_lock(&engine->lock);
     }
-    bool hangs = engine->is_abandoned = !engine->finished;
+    bool has_ended = engine->finished;
+    if (!has_ended && check_progress(engine, error) == 0)
+        lt_error_set(error, "rank 0 is stuck waiting for the other ranks");
+    engine->is_abandoned = true;
     pthread_mutex_unlock(&engine->lock);
-    if (hangs) {
+    return has_ended;
+}
+
+int lt_engine_stop(lt_engine *engine, bool keep_cache, lt_error *error) {
+    bool has_aborted = false;
+    if (!await_thread(engine, keep_cache, &has_aborted, error)) {
         pthread_detach(engine->thread);
+        lt_ranks_end(engine->ranks);
         return -ETIMEDOUT;
     }
     pthread_join(engine->thread, NULL);
-    if (!engine->scheduler)
-        return 0;
-    if (engine->failure < 0)
-        return lt_fail(error, engine->failure, "%s", engine->error.message);
-    if (keep_cache && lt_scheduler_cache(engine->scheduler))
-        lt_store_keep_cache(engine->store, lt_scheduler_cache(engine->scheduler));
-    return 0;
+    const lt_served *served = NULL;
+    int status = engine->pools ? lt_engine_check(engine, &served, error) : 0;
+    if (served && !has_aborted) {
+        lt_pages *caches[LT_MAX_RANKS];
+        int32_t count = keep_cache ? lt_pools_caches(engine->pools, caches) : 0;
+        lt_ranks_dismiss(engine->ranks, lt_store_keep_caches(engine->store, caches, count));
+    } else {
+        lt_ranks_abort(engine->ranks);
+    }
+    if (!lt_ranks_end(engine->ranks))
+        return lt_fail(error, -ETIMEDOUT, "aborting the communicator hangs");
+    /* Closing the runner would wait for steps that other ranks will never finish. */
+    return status < 0 && engine->ranks ? -ETIMEDOUT : status;
 }
 
 void lt_engine_free(lt_engine *engine) {
     if (!engine)
         return;
-    lt_scheduler_free(engine->scheduler);
+    lt_pools_free(engine->pools);
+    lt_ranks_free(engine->ranks);
     lt_served_close(&engine->served);
     free(engine);
 }
+
+/* ---- Requests ---- */
 
 int lt_engine_check(lt_engine *engine, const lt_served **served, lt_error *error) {
     pthread_mutex_lock(&engine->lock);
@@ -250,7 +341,7 @@ int lt_engine_check(lt_engine *engine, const lt_served **served, lt_error *error
     if (failure < 0)
         *error = engine->error;
     else
-        *served = engine->scheduler ? &engine->served : NULL;
+        *served = engine->pools ? &engine->served : NULL;
     pthread_mutex_unlock(&engine->lock);
     return failure;
 }
@@ -264,32 +355,32 @@ float lt_engine_load_progress(lt_engine *engine) {
 
 void lt_engine_add(lt_engine *engine, lt_sequence_state *sequence) {
     pthread_mutex_lock(&engine->lock);
-    lt_scheduler_add(engine->scheduler, sequence);
+    lt_pools_add(engine->pools, sequence);
     unlock_and_signal(engine);
 }
 
 void lt_engine_cancel(lt_engine *engine, lt_sequence_state *sequence) {
     pthread_mutex_lock(&engine->lock);
-    lt_scheduler_cancel(engine->scheduler, sequence);
+    lt_scheduler_cancel(lt_pools_scheduler_of(engine->pools, sequence), sequence);
     unlock_and_signal(engine);
 }
 
 void lt_engine_pause(lt_engine *engine, lt_sequence_state *sequence, bool paused) {
     pthread_mutex_lock(&engine->lock);
-    lt_scheduler_pause(engine->scheduler, sequence, paused);
+    lt_scheduler_pause(lt_pools_scheduler_of(engine->pools, sequence), sequence, paused);
     unlock_and_signal(engine);
 }
 
 int32_t lt_engine_take_news(lt_engine *engine, lt_news *news, int32_t capacity) {
     pthread_mutex_lock(&engine->lock);
-    int32_t count = lt_scheduler_take_news(engine->scheduler, news, capacity);
+    int32_t count = lt_pools_take_news(engine->pools, news, capacity);
     pthread_mutex_unlock(&engine->lock);
     return count;
 }
 
 lt_scheduler_stats lt_engine_describe(lt_engine *engine) {
     pthread_mutex_lock(&engine->lock);
-    lt_scheduler_stats stats = lt_scheduler_describe(engine->scheduler);
+    lt_scheduler_stats stats = lt_pools_describe(engine->pools);
     pthread_mutex_unlock(&engine->lock);
     return stats;
 }

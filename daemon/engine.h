@@ -9,17 +9,18 @@
 typedef struct lt_engine lt_engine;
 
 /* The engine thread calls `wake` when there is news or a new state. `config` and `store`, which may be NULL, must
- * outlive the engine. */
+ * outlive the engine. It also starts the other ranks, which last no longer than the calling thread. */
 int lt_engine_start(const lt_config *config, lt_store *store, void (*wake)(void *context), void *context,
                     lt_engine **engine, lt_error *error);
 
-/* Ends the thread. After it, sequences still in the engine may be freed, if lt_engine_free is the only further call.
- * With `keep_cache`, a sound prefix cache goes to the store. It fails if the device has, or hangs: after -ETIMEDOUT the
- * thread is still waiting for it, and neither the engine nor its sequences may be freed. */
+/* Ends the thread and the other ranks. After it, sequences still in the engine may be freed, if lt_engine_free is the
+ * only further call. With `keep_cache`, a sound prefix cache goes to the store. It fails if the device has, or hangs:
+ * after -ETIMEDOUT the thread is still waiting for it, and neither the engine nor its sequences may be freed. */
 int lt_engine_stop(lt_engine *engine, bool keep_cache, lt_error *error);
 void lt_engine_free(lt_engine *engine);
 
-/* Fails once loading or a step has. `*served` is NULL while loading, and then lasts as long as the engine. */
+/* Fails once loading, a step or another rank has. `*served` is NULL while loading, and then lasts as long as the
+ * engine. */
 int lt_engine_check(lt_engine *engine, const lt_served **served, lt_error *error);
 
 /* Fails with -ETIMEDOUT if the device has been at one step for longer than the configuration allows. */

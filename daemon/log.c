@@ -27,6 +27,7 @@ enum { PROGRESS_INTERVAL_MS = 200, EXIT_PATIENCE_S = 30 };
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static bool to_journal, to_terminal, progress_is_shown;
 static int64_t next_progress_ms;
+static char prefix[24];
 
 /* The variable is inherited by programs whose output goes elsewhere, so it has to match. */
 static bool stderr_is_journal(void) {
@@ -44,6 +45,10 @@ void lt_log_init(void) {
     to_terminal = isatty(STDERR_FILENO);
 }
 
+void lt_log_as_rank(int rank) {
+    snprintf(prefix, sizeof prefix, "rank %d: ", rank);
+}
+
 void lt_log(int priority, const char *format, ...) {
     char line[1024];
     va_list args;
@@ -51,11 +56,13 @@ void lt_log(int priority, const char *format, ...) {
     vsnprintf(line, sizeof line, format, args);
     va_end(args);
     if (to_journal) {
-        sd_journal_print(priority, "%s", line);
+        sd_journal_print(priority, "%s%s", prefix, line);
         return;
     }
     pthread_mutex_lock(&lock);
-    fprintf(stderr, "%slatentd: %s\n", progress_is_shown ? ERASE_LINE : "", line);
+    /* Another rank cannot know whether rank 0 is showing its progress. */
+    bool erases = progress_is_shown || (to_terminal && *prefix);
+    fprintf(stderr, "%slatentd: %s%s\n", erases ? ERASE_LINE : "", prefix, line);
     progress_is_shown = false;
     pthread_mutex_unlock(&lock);
 }
@@ -74,6 +81,10 @@ void lt_log_loading(uint64_t done_bytes, uint64_t total_bytes) {
         progress_is_shown = to_terminal;
     }
     pthread_mutex_unlock(&lock);
+}
+
+void lt_log_waiting(int hosts, const char *address) {
+    sd_notifyf(0, "STATUS=Waiting at %s; hosts missing: %d\nEXTEND_TIMEOUT_USEC=" LOAD_PATIENCE_USEC, address, hosts);
 }
 
 void lt_log_ready(const char *model, const char *device) {

@@ -8,11 +8,16 @@
 
 #include "base/version.h"
 #include "daemon/log.h"
+#include "daemon/ranks/follower.h"
+#include "daemon/ranks/host.h"
+#include "daemon/ranks/network.h"
+#include "daemon/ranks/process.h"
 #include "daemon/service.h"
 
 enum { EXIT_WRONG_CALL = 2 };
 
-/* Threads inherit the mask, so this comes before any is started. */
+/* Threads inherit the mask, so this comes before any is started. So do the other ranks, which a signal to the whole
+ * unit or terminal must not end before the requests have drained. */
 static int open_stop_signals(void) {
     sigset_t signals;
     sigemptyset(&signals);
@@ -31,6 +36,19 @@ static void raise_descriptor_limit(void) {
     }
 }
 
+static int run(const lt_config *config, lt_store *store, int listen_fd, int stop_fd) {
+    if (config->host_index > 0)
+        return lt_join_coordinator(config, store, stop_fd);
+    lt_error error;
+    int status = lt_has_other_ranks(config) ? lt_confine_nccl(config, &error) : 0;
+    if (status < 0) {
+        lt_log(LOG_ERR, "%s", error.message);
+        return status;
+    }
+    lt_name_nccl_host(config, 0);
+    return lt_serve(config, store, listen_fd, stop_fd);
+}
+
 static int serve(const lt_config *config) {
     int stop_fd = open_stop_signals();
     if (stop_fd < 0) {
@@ -42,11 +60,11 @@ static int serve(const lt_config *config) {
     int listen_fd;
     lt_store *store;
     lt_error error;
-    if (lt_store_open(config->crash_reuses, &listen_fd, &store, &error) < 0) {
+    if (lt_store_open(config, &listen_fd, &store, &error) < 0) {
         lt_log(LOG_ERR, "%s", error.message);
         return EXIT_FAILURE;
     }
-    int status = lt_serve(config, store, listen_fd, stop_fd);
+    int status = run(config, store, listen_fd, stop_fd);
     if (status == -ETIMEDOUT)
         _exit(EXIT_FAILURE);
     lt_store_close(store, status == 0);
@@ -55,6 +73,8 @@ static int serve(const lt_config *config) {
 
 int main(int argc, char **argv) {
     lt_log_init();
+    if (lt_is_rank_process(argc, argv))
+        return lt_follow() < 0 ? EXIT_FAILURE : EXIT_SUCCESS;
     lt_config config;
     lt_error error;
     if (lt_config_read(argc, argv, &config, &error) < 0) {

@@ -1,6 +1,6 @@
 # Tests, linters and benchmarks.
 LINTERS := clang-format ruff-format ruff mypy shellcheck tidy
-.PHONY: test test-programs test-packages test-systemd lint format bench $(LINTERS)
+.PHONY: test test-programs test-packages test-systemd test-multi-gpu lint format bench $(LINTERS)
 VENV ?= .venv
 PYTESTS ?= tests/system tests/reference
 # Each version of these formats and warns a little differently.
@@ -23,6 +23,21 @@ test:
 	@scripts/venv.sh $(VENV) tests/requirements.txt
 	@$(MAKE) $(JOBS) test-programs
 	@LATENT_BUILD=$(BUILD) $(VENV)/bin/python scripts/run_tests.py --cmocka $(TEST_PROGRAMS) --pytest $(PYTESTS)
+
+# GPUS=0,0 tries it with two ranks on one GPU.
+GPUS ?= $(shell nvidia-smi --query-gpu=index --format=csv,noheader 2>/dev/null | grep -x '[0-9]*' | paste -sd ,)
+
+test-multi-gpu:
+	@case '$(GPUS)' in *,*) $(MAKE) test-on-gpus GPUS='$(GPUS)' ;; \
+		*) echo 'Skipped: this host has fewer than two GPUs. GPUS=0,0 runs two ranks on one.' ;; esac
+
+.PHONY: test-on-gpus
+test-on-gpus:
+	@scripts/setup.sh build test
+	@scripts/venv.sh $(VENV) scripts/pytest-requirements.txt
+	@$(MAKE) $(JOBS) all
+	LATENT_BUILD=$(BUILD) LATENT_TEST_DEVICE=cuda LATENT_TEST_GPUS=$(GPUS) \
+		$(VENV)/bin/python -m pytest -v tests/system/test_parallel*.py $(PYTEST_FLAGS)
 
 test-packages: deb
 	@scripts/setup.sh test

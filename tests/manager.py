@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-CAPACITY = 4
+CAPACITY = 256
 FIRST_FD = 3
 PATIENCE_SECONDS = 120
 

@@ -59,6 +59,13 @@ json_t *lt_status_to_json(const latent_status *status) {
     json_object_set_new(json, "prompt_tokens", count(status->prompt_tokens));
     json_object_set_new(json, "cached_tokens", count(status->cached_tokens));
     json_object_set_new(json, "generated_tokens", count(status->generated_tokens));
+    json_object_set_new(json, "tp", count(status->tp));
+    json_object_set_new(json, "ep", count(status->ep));
+    json_object_set_new(json, "dp_attention", json_boolean(status->dp_attention));
+    json_object_set_new(json, "gpus", count(status->gpus));
+    json_object_set_new(json, "hosts", count(status->hosts));
+    json_object_set_new(json, "one_rank", json_boolean(status->one_rank));
+    json_object_set_new(json, "synthetic_layers", count(status->synthetic_layers));
     return json;
 }
 
@@ -88,6 +95,11 @@ void lt_status_print_configuration(const latent_status *status) {
               status->quantize, status->activations);
     print_row("device", "%s%s%s; graphs %s, %s attention", status->device, status->device_name[0] ? ", " : "",
               status->device_name, on_off(status->graphs), status->tuned_attention ? "tuned" : "portable");
+    if (status->tp > 1)
+        print_row("layout", "tp %u, ep %u, dp-attention %s; GPUs: %u, hosts: %u", status->tp, status->ep,
+                  on_off(status->dp_attention), status->gpus, status->hosts);
+    if (status->one_rank)
+        print_row("benchmark", "one rank of %u, collectives left out", status->tp);
     print_row("KV cache", "%s, %" PRIu64 " tokens, %.2f GiB, prefix cache %s", status->kv_dtype,
               status->kv_tokens_total, gibibytes(status->kv_bytes), on_off(status->prefix_cache));
     print_row("limits", "context %u tokens, batch %u, prefill chunk %u, mtp %s", status->max_context, status->max_batch,

@@ -147,5 +147,12 @@ latent_status lt_client_status_from_wire(const Lt__Status *wire) {
         .generated_tokens = counters.generated_tokens,
         .first_token_seconds = view_histogram(wire->first_token_seconds),
         .token_seconds = view_histogram(wire->token_seconds),
+        .tp = wire->tp,
+        .ep = wire->ep,
+        .gpus = wire->gpus,
+        .hosts = wire->hosts,
+        .dp_attention = wire->dp_attention,
+        .one_rank = wire->one_rank,
+        .synthetic_layers = wire->synthetic_layers,
     };
 }

@@ -40,6 +40,19 @@ def refusal(*flags):
         ("--chat-format prose", "--chat-format"),
         ("--device cuda --kv-dtype f32", "f32 works only with --device cpu"),
         ("--synthetic-layers 2", "needs --synthetic-weights"),
+        ("--device cuda:0,", "--device"),
+        ("--tp 65", "--tp can be at most 64"),
+        ("--tp 4 --ep 2", "--ep 2 must be 1 or the same as --tp, which is 4"),
+        ("--dp-attention", "--dp-attention needs --tp 2 or more"),
+        ("--tp 4 --device cuda:0,1", "one GPU for each rank of this host: 4, not 2"),
+        ("--tp 2 --one-rank", "--one-rank needs --synthetic-weights"),
+        ("--tp 3 --hosts 2", "--tp 3 cannot be divided evenly among --hosts 2"),
+        ("--hosts 2", "--hosts 2 needs --coordinator"),
+        ("--host-index 1", "--host-index 1 must be less than --hosts"),
+        ("--coordinator 127.0.0.1:7000", "--coordinator needs --hosts 2 or more"),
+        ("--hosts 2 --coordinator 127.0.0.1", "'127.0.0.1' is not HOST:PORT"),
+        ("--hosts 2 --coordinator 0.0.0.0:7000", "an address at which the other hosts reach host 0"),
+        ("--hosts 2 --coordinator [::1]:7000", "needs --secret-file"),
         ("--config /nonexistent/latentd.conf", "/nonexistent/latentd.conf"),
     ],
 )
@@ -47,13 +60,6 @@ def test_a_wrong_call_exits_with_2(checkpoint, flags, message):
     status, log = refusal("--model", checkpoint, *flags.split())
     assert status == 2
     assert message in log
-
-
-@pytest.mark.parametrize("flags", ["--tp 2", "--ep 2", "--dp-attention", "--device cuda:0,1"])
-def test_what_is_not_served_is_refused_by_name(checkpoint, flags):
-    status, log = refusal("--model", checkpoint, *flags.split())
-    assert status == 2
-    assert re.search(f"{flags.split()[0]}: .* is not supported yet", log)
 
 
 def test_values_that_mean_off_are_accepted(checkpoint):

@@ -67,6 +67,21 @@ int lt_cpu_open(const lt_backend_options *options, lt_backend **backend, lt_erro
     return lt_fail(error, -ENODEV, "this test has only a GPU");
 }
 
+/* The real ones would bring the real back ends with them. */
+int lt_group_open(lt_backend *backend, int32_t rank, int32_t ranks, const int *sockets, lt_group **group,
+                  lt_error *error) {
+    (void)backend, (void)rank, (void)ranks, (void)sockets, (void)group;
+    return lt_fail(error, -ENODEV, "this test has only one rank");
+}
+
+void lt_group_abort(lt_group *group) {
+    (void)group;
+}
+
+void lt_group_close(lt_group *group) {
+    (void)group;
+}
+
 int lt_runner_open(lt_backend *backend, const lt_runner_options *options, lt_runner **runner, lt_error *error) {
     (void)backend;
     for (; !fixture.may_finish_loading; usleep(NAP_US))

@@ -276,6 +276,11 @@ typedef struct latent_status {
     /* Likewise, for all users together. Refused requests met a limit; cached tokens are among the prompts' tokens. */
     uint64_t requests, refused_requests, preemptions, prompt_tokens, cached_tokens, generated_tokens;
     latent_histogram first_token_seconds, token_seconds;
+    /* The layout. With several ranks, the sizes above are of all together. A GPU with two ranks counts once. */
+    uint32_t tp, ep, gpus, hosts;
+    bool dp_attention;
+    bool one_rank;             /* a benchmark of one rank's share, with the collectives left out */
+    uint32_t synthetic_layers; /* 0 for all */
 } latent_status;
 
 /* The client owns *status, which lasts until the next latent_get_status or latent_close. */

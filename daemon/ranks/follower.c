@@ -1,0 +1,186 @@
+/* The main thread sleeps on the control socket and repeats rank 0's calls in their order, so it has as many steps in
+ * flight. A second thread only waits for rank 0 to go, which the first cannot notice from inside a collective. */
+#include "daemon/ranks/follower.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "daemon/clock.h"
+#include "daemon/log.h"
+#include "daemon/ranks/network.h"
+#include "daemon/ranks/process.h"
+#include "daemon/ranks/steps.h"
+#include "daemon/served.h"
+
+enum { PROGRESS_INTERVAL_MS = 100, ABORT_PATIENCE_S = 2 };
+
+typedef struct follower {
+    lt_assignment assignment;
+    int control;
+    lt_store *store;
+    lt_served served;
+    int64_t next_progress_ms;
+
+    lt_parcel order, answer;
+    lt_plan plans[LT_STEPS_IN_FLIGHT]; /* once submitted, good only for what they do not point to */
+    uint64_t submitted, collected;
+
+    pthread_mutex_t lock; /* over `group`, and held for good by the thread that ends the process */
+    lt_group *group;
+} follower;
+
+/* The alarm ends the process if the abort hangs. */
+static _Noreturn void abandon(follower *self) {
+    alarm(ABORT_PATIENCE_S);
+    pthread_mutex_lock(&self->lock);
+    if (self->group)
+        lt_group_abort(self->group);
+    _exit(EXIT_FAILURE);
+}
+
+static void *watch_rank_0(void *context) {
+    follower *self = context;
+    while (poll(&(struct pollfd){.fd = self->control, .events = POLLRDHUP}, 1, -1) < 1)
+        continue;
+    abandon(self);
+}
+
+static void set_group(follower *self, lt_group *group) {
+    pthread_mutex_lock(&self->lock);
+    self->group = group;
+    pthread_mutex_unlock(&self->lock);
+}
+
+static int lost(int status, lt_error *error) {
+    return status < 0 ? lt_fail(error, status, "lost contact with rank 0: %s", strerror(-status)) : 0;
+}
+
+static int misunderstood(lt_error *error) {
+    return lt_fail(error, -EPROTO, "rank 0 sent a message that makes no sense here");
+}
+
+/* ---- Loading ---- */
+
+static bool note_progress(void *context, uint64_t done_bytes, uint64_t total_bytes) {
+    follower *self = context;
+    if (done_bytes < total_bytes && lt_now_ms() < self->next_progress_ms)
+        return true;
+    self->next_progress_ms = lt_now_ms() + PROGRESS_INTERVAL_MS;
+    lt_rank_progress progress = {done_bytes, total_bytes};
+    lt_link_say(self->control, LT_PARCEL_PROGRESS, &progress, sizeof progress);
+    return true;
+}
+
+static int meet(void *context, lt_served *served, const lt_runner_options *options, lt_error *error) {
+    follower *self = context;
+    lt_rank_device device = lt_served_device(served, options);
+    int status = lt_link_say(self->control, LT_PARCEL_DEVICE, &device, sizeof device);
+    if (status < 0 || (status = lt_link_receive(self->control, &self->order, LT_MAX_PARCEL_BYTES, true)) < 0)
+        return lost(status, error);
+    if (!lt_parcel_read(&self->order, LT_PARCEL_LAYOUT, &served->layout, sizeof served->layout))
+        return misunderstood(error);
+    status = lt_group_open(served->backend, self->assignment.rank, served->layout.ranks,
+                           &self->assignment.sockets[LT_GROUP_SOCKET], &served->group, error);
+    set_group(self, served->group);
+    return status;
+}
+
+static int load(follower *self, lt_error *error) {
+    const lt_assignment *assignment = &self->assignment;
+    int status = lt_store_open_rank(&assignment->config, assignment->rank, assignment->kept, &self->store, error);
+    if (status < 0)
+        return status;
+    lt_loading loading = {assignment->rank, lt_store_memory(self->store), meet, note_progress, self};
+    if ((status = lt_served_load(&self->served, &assignment->config, &loading, error)) < 0)
+        return status;
+    for (lt_plan *plan = self->plans; plan < self->plans + LT_STEPS_IN_FLIGHT; plan++) {
+        plan->inputs = calloc(self->served.info.slots, sizeof *plan->inputs);
+        plan->setups = calloc(self->served.info.slots, sizeof *plan->setups);
+        if (!plan->inputs || !plan->setups)
+            return lt_fail(error, -ENOMEM, "out of memory");
+    }
+    lt_rank_memory memory = self->served.memory;
+    memory.stamp = lt_store_stamp(self->store);
+    lt_store_settle(self->store, NULL, 0);
+    return lost(lt_link_say(self->control, LT_PARCEL_READY, &memory, sizeof memory), error);
+}
+
+/* ---- Steps ---- */
+
+static int submit(follower *self, lt_error *error) {
+    lt_plan *plan = &self->plans[self->submitted++ % LT_STEPS_IN_FLIGHT];
+    if (!lt_take_step(&self->order, plan, self->served.info.slots))
+        return misunderstood(error);
+    return lt_served_submit(&self->served, plan, error);
+}
+
+static int collect(follower *self, lt_error *error) {
+    const lt_step_result *results;
+    int status = lt_runner_collect(self->served.runner, &results, error);
+    if (status < 0 || !self->served.layout.dp_attention)
+        return status;
+    lt_put_results(&self->answer, &self->plans[self->collected++ % LT_STEPS_IN_FLIGHT], results);
+    return lost(lt_link_send(self->control, &self->answer), error);
+}
+
+static int obey(follower *self, lt_error *error) {
+    for (int32_t stamp;;) {
+        int status = lt_link_receive(self->control, &self->order, LT_MAX_PARCEL_BYTES, true);
+        if (status < 0)
+            return lost(status, error);
+        if (lt_parcel_read(&self->order, LT_PARCEL_STOP, &stamp, sizeof stamp)) {
+            lt_store_keep_pool(self->store, stamp);
+            return 0;
+        }
+        status = self->order.head.kind == LT_PARCEL_SUBMIT    ? submit(self, error)
+                 : self->order.head.kind == LT_PARCEL_COLLECT ? collect(self, error)
+                                                              : misunderstood(error);
+        if (status < 0)
+            return status;
+    }
+}
+
+/* ---- The process ---- */
+
+static int run(follower *self, lt_error *error) {
+    pthread_t watcher;
+    int number = pthread_create(&watcher, NULL, watch_rank_0, self);
+    if (number)
+        return lt_fail(error, -number, "cannot start a thread: %s", strerror(number));
+    pthread_detach(watcher);
+    int status = load(self, error);
+    return status < 0 ? status : obey(self, error);
+}
+
+int lt_follow(void) {
+    static follower self = {.lock = PTHREAD_MUTEX_INITIALIZER}; /* the second thread outlives this call */
+    lt_rank_failure failure = {0};
+    if ((failure.status = lt_take_assignment(&self.assignment, &failure.error)) < 0) {
+        lt_log(LOG_ERR, "%s", failure.error.message);
+        return failure.status;
+    }
+    self.control = self.assignment.sockets[LT_CONTROL_SOCKET];
+    lt_log_as_rank(self.assignment.rank);
+    lt_name_nccl_host(&self.assignment.config, self.assignment.rank);
+
+    if ((failure.status = run(&self, &failure.error)) < 0) {
+        /* Rank 0 logs it, but that log may be on another host. */
+        if (self.assignment.config.host_index > 0 && !lt_is_lost_contact(failure.status))
+            lt_log(LOG_ERR, "%s", failure.error.message);
+        lt_link_say(self.control, LT_PARCEL_FAILURE, &failure, sizeof failure);
+        abandon(&self);
+    }
+    lt_store_close(self.store, true);
+    set_group(&self, NULL);
+    lt_served_close(&self.served);
+    for (lt_plan *plan = self.plans; plan < self.plans + LT_STEPS_IN_FLIGHT; plan++) {
+        free(plan->inputs);
+        free(plan->setups);
+    }
+    lt_parcel_free(&self.order);
+    lt_parcel_free(&self.answer);
+    return 0;
+}

@@ -1,0 +1,127 @@
+/* The ranks talk to rank 0 themselves, over sockets that are opened here. */
+#include "daemon/ranks/host.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <signal.h>
+#include <sys/signalfd.h>
+#include <systemd/sd-daemon.h>
+#include <unistd.h>
+
+#include "daemon/clock.h"
+#include "daemon/log.h"
+#include "daemon/ranks/handshake.h"
+#include "daemon/ranks/network.h"
+#include "daemon/ranks/process.h"
+#include "daemon/watchdog.h"
+
+enum { RETRY_MS = 200, FAILURE_PATIENCE_MS = 3000 };
+
+typedef struct host {
+    const lt_config *config;
+    int stop_fd, child_fd;
+    int64_t watchdog_ms; /* 0 if systemd does not watch */
+    int32_t first_rank, ranks;
+    pid_t pids[LT_MAX_RANKS]; /* from first_rank on; 0 once reaped */
+} host;
+
+/* Sleeps until a rank ends, or for `timeout_ms` unless that is -1, or less. -ECANCELED tells of a stop signal. */
+static int doze(const host *self, int timeout_ms) {
+    if (self->watchdog_ms) {
+        sd_notify(0, "WATCHDOG=1");
+        timeout_ms = (int)LT_MIN(self->watchdog_ms, timeout_ms < 0 ? INT_MAX : timeout_ms);
+    }
+    struct pollfd signals[] = {{.fd = self->stop_fd, .events = POLLIN}, {.fd = self->child_fd, .events = POLLIN}};
+    poll(signals, LT_COUNT(signals), timeout_ms);
+    for (struct signalfd_siginfo info; read(self->child_fd, &info, sizeof info) > 0;)
+        continue;
+    return signals[0].revents ? -ECANCELED : 0;
+}
+
+static int try_seat(const host *self, const lt_terms *terms, lt_seat seat, lt_error *error) {
+    int fd = lt_connect_to_coordinator(self->config, error);
+    int status = fd < 0 ? fd : lt_handshake_apply(fd, terms, seat, error);
+    if (status < 0 && fd >= 0)
+        close(fd);
+    return status < 0 ? status : fd;
+}
+
+/* Only the first is waited for. If a later one fails, the coordinator that gave the first has gone. */
+static int take_seat(const host *self, const lt_terms *terms, lt_seat seat, lt_error *error) {
+    bool is_first = seat.rank == self->first_rank && seat.socket == 0;
+    int fd;
+    for (bool has_said = false; (fd = try_seat(self, terms, seat, error)) == -EAGAIN && is_first; has_said = true) {
+        if (!has_said)
+            lt_log(LOG_NOTICE, "waiting for the coordinator: %s", error->message);
+        if (doze(self, RETRY_MS) < 0)
+            return -ECANCELED;
+    }
+    return fd < 0 ? lt_fail(error, fd, "cannot join %s: %s", self->config->coordinator, error->message) : fd;
+}
+
+static int start_ranks(host *self, lt_store *store, lt_error *error) {
+    lt_terms terms;
+    int status = lt_terms_read(self->config, &terms, error);
+    if (status == 0) /* a boot should not wait for another host */
+        sd_notifyf(0, "READY=1\nSTATUS=Waiting for the coordinator at %s", self->config->coordinator);
+    for (int32_t i = 0; i < self->ranks && status == 0; i++) {
+        int32_t rank = self->first_rank + i;
+        int control = take_seat(self, &terms, (lt_seat){rank, LT_CONTROL_SOCKET}, error);
+        int group = control < 0 ? control : take_seat(self, &terms, (lt_seat){rank, LT_GROUP_SOCKET}, error);
+        status = group < 0 || i > 0 ? LT_MIN(group, 0) : lt_confine_nccl(self->config, error);
+        if (status == 0) {
+            status = lt_start_rank(self->config, store, rank, (int[]){control, group}, &self->pids[i], error);
+            continue;
+        }
+        if (control >= 0)
+            close(control);
+        if (group >= 0)
+            close(group);
+    }
+    return status;
+}
+
+static int await_ranks(host *self, lt_error *error) {
+    for (int32_t left = self->ranks; left > 0;) {
+        if (doze(self, -1) < 0)
+            return -ECANCELED;
+        for (int32_t i = 0; i < self->ranks; i++) {
+            lt_ending ending = self->pids[i] ? lt_await_rank(self->pids[i], 0) : (lt_ending){0};
+            if (!ending.has_ended)
+                continue;
+            self->pids[i] = 0;
+            left--;
+            if (!ending.was_orderly)
+                return lt_fail(error, -EIO, "rank %d %s; the coordinator's log has the cause", self->first_rank + i,
+                               ending.text);
+        }
+    }
+    return 0;
+}
+
+int lt_join_coordinator(const lt_config *config, lt_store *store, int stop_fd) {
+    sigset_t signals;
+    sigemptyset(&signals);
+    sigaddset(&signals, SIGCHLD);
+    sigprocmask(SIG_BLOCK, &signals, NULL);
+    host self = {.config = config,
+                 .stop_fd = stop_fd,
+                 .child_fd = signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK),
+                 .watchdog_ms = lt_watchdog_start().interval_ms,
+                 .first_rank = config->host_index * lt_ranks_per_host(config),
+                 .ranks = lt_ranks_per_host(config)};
+    lt_error error;
+    int status = self.child_fd < 0 ? lt_fail(&error, -EIO, "cannot watch for signals: %m") : 0;
+    if (status == 0 && (status = start_ranks(&self, store, &error)) == 0) {
+        lt_log(LOG_INFO, "joined %s with ranks %d to %d of %d", config->coordinator, self.first_rank,
+               self.first_rank + self.ranks - 1, config->ranks);
+        sd_notifyf(0, "STATUS=Joined the coordinator at %s", config->coordinator);
+        status = await_ranks(&self, &error);
+    }
+    status = status == -ECANCELED ? 0 : status;
+    lt_log_stopping(status < 0 ? error.message : NULL);
+    lt_end_ranks(self.pids, self.ranks, status < 0 ? lt_now_ms() + FAILURE_PATIENCE_MS : 0);
+    if (self.child_fd >= 0)
+        close(self.child_fd);
+    return status;
+}

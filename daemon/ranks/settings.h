@@ -1,0 +1,7 @@
+/* What the settings of ranks and hosts come to, taken together. */
+#pragma once
+
+#include "daemon/config.h"
+
+/* Sets `ranks`, `chooses_layout` and the default `secret_file`, or says which settings contradict each other. */
+int lt_settle_ranks(lt_config *config, lt_error *error);

@@ -1,0 +1,56 @@
+/* What ranks.c and listener.c have in common. The listener, a thread, does all reading from the control sockets, so
+ * that a rank's end is noticed whatever the engine thread is waiting for. */
+#pragma once
+
+#include <pthread.h>
+
+#include "daemon/ranks/process.h"
+#include "daemon/ranks/ranks.h"
+#include "daemon/ranks/terms.h"
+
+typedef struct lt_member {
+    int sockets[LT_RANK_SOCKETS]; /* -1 until it has joined; the group's again once that has taken it */
+    bool has_device, has_progress, is_ready, has_results, has_left;
+    lt_rank_device device;
+    lt_rank_progress progress;
+    lt_rank_memory memory;
+    lt_parcel incoming;      /* the listener's */
+    lt_parcel answer;        /* with has_results, and then the engine thread's until it asks again */
+    lt_step_result *results; /* the engine thread's; [slots] */
+} lt_member;
+
+struct lt_ranks {
+    const lt_config *config;
+    lt_ranks_hooks hooks;
+    int32_t count;
+    pthread_t listener;
+    int alarm_fd; /* an eventfd that wakes the listener */
+
+    /* The listener's. */
+    int listen_fd; /* until every host has joined */
+    lt_terms terms;
+
+    /* The engine thread's. */
+    lt_layout layout;
+    lt_parcel order;
+
+    pthread_mutex_t lock; /* over the rest */
+    pthread_cond_t changed;
+    lt_member members[LT_MAX_RANKS]; /* rank 0 has only a device and progress */
+    pid_t pids[LT_MAX_RANKS];        /* of this host's ranks, until they are reaped */
+    lt_group *group;
+    int failure;
+    lt_error error;
+    int64_t verdict_ms; /* until then a better explanation may replace the failure */
+    bool is_aborted;    /* and so the failure is final */
+    bool is_expected;   /* rank 0 has asked for the end, so the engine need not be told */
+    bool is_over;       /* for the listener */
+};
+
+/* listener.c. All but the first are called under the lock. */
+
+void *lt_listen_to_ranks(void *ranks);
+void lt_ranks_wake_listener(lt_ranks *ranks);
+void lt_ranks_note_failure(lt_ranks *ranks, int status, const char *message);
+void lt_ranks_hang_up(lt_ranks *ranks);
+lt_rank_progress lt_ranks_sum_progress(const lt_ranks *ranks);
