@@ -23,7 +23,7 @@ struct UniqueId {
 };
 
 enum Type : int { kBytes = 1, kWords = 2, kBf16 = 9 };
-constexpr int kSum = 0, kOldestVersion = 21800;
+constexpr int kSum = 0, kRemoteError = 6, kOldestVersion = 21800;
 
 struct Library {
     int (*version)(int *);
@@ -65,6 +65,7 @@ int load(Library &nccl, lt_error *error) {
 // ---- A communicator ----
 
 struct Transport {
+    lt_group &group;
     Context &ctx;
     Library nccl{};
     Comm comm = nullptr;
@@ -78,7 +79,7 @@ struct Transport {
     std::condition_variable changed;
     bool is_ending = false, is_in_call = false;
 
-    explicit Transport(Context &context) : ctx(context) {}
+    explicit Transport(lt_group &own) : group(own), ctx(context(own.backend)) {}
 
     bool passes(int result, const char *what) {
         if (result != 0) {
@@ -86,6 +87,8 @@ struct Transport {
             lt_error_set(&reason, "NCCL: %s. %s", nccl.error_string(result), nccl.last_error(nullptr));
             fail(ctx, what, reason.message);
         }
+        if (result == kRemoteError)
+            lt_group_abort(&group);
         return result == 0;
     }
 
@@ -120,7 +123,7 @@ struct Transport {
 
     // Parts of unequal size take one collective for each rank, which NCCL runs as one kernel.
     template <typename Call>
-    int for_each_rank(const lt_group &group, const lt_rank_rows &rows, Call queue) {
+    int for_each_rank(const lt_rank_rows &rows, Call queue) {
         int result = nccl.group_start();
         for (int rank = 0; rank < group.ranks && result == 0; rank++)
             result = queue(rank, lt_rows_before(&rows, rank), rows.of[rank]);
@@ -154,7 +157,8 @@ int connect(lt_group *group, lt_error *error) {
         return code;
     if (t.passes(t.nccl.join(&t.comm, group->ranks, ids[0], group->rank), "joining the other ranks"))
         t.aborter = std::thread([&t] { t.abort_at_the_end(); });
-    return report_failure(ctx, error);
+    int lost = group->check(group, error);
+    return lost ? lost : report_failure(ctx, error);
 }
 
 void all_reduce(lt_group *group, void *values, size_t count, bool merges) {
@@ -178,7 +182,7 @@ void begin_all_gather(lt_group *group, void *data, const lt_rank_rows *rows, siz
     t.call("all-gather", [&] {
         if (int each = rows->of[0]; are_alike(*group, *rows))
             return t.nccl.all_gather(row(group->rank * each), data, each * row_bytes, kBytes, t.comm, t.beside);
-        return t.for_each_rank(*group, *rows, [&](int rank, int first, int count) {
+        return t.for_each_rank(*rows, [&](int rank, int first, int count) {
             return t.nccl.broadcast(row(first), row(first), count * row_bytes, kBytes, rank, t.comm, t.beside);
         });
     });
@@ -197,7 +201,7 @@ void reduce_scatter(lt_group *group, void *values, const lt_rank_rows *rows, int
     t.call("reduce-scatter", [&] {
         if (size_t each = rows->of[0]; are_alike(*group, *rows))
             return t.nccl.reduce_scatter(values, out, each * width, kBf16, kSum, t.comm, stream);
-        return t.for_each_rank(*group, *rows, [&](int rank, int first, size_t count) {
+        return t.for_each_rank(*rows, [&](int rank, int first, size_t count) {
             return t.nccl.reduce(row(first), out, count * width, kBf16, kSum, rank, t.comm, stream);
         });
     });
@@ -233,7 +237,7 @@ int lt_cuda_equip(lt_links *links, lt_error *error) {
     links->group.ops = &lt::kExchangeOps;
     if (links->group.is_alone)
         return 0;
-    auto transport = new lt::Transport(lt::context(links->group.backend));
+    auto transport = new lt::Transport(links->group);
     links->group.collectives = &lt::kCollectives;
     links->transport = transport, links->interrupt = lt::interrupt, links->close = lt::close_transport;
     return lt::load(transport->nccl, error);
