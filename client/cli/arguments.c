@@ -35,7 +35,7 @@ static void print_help(const lt_cli_syntax *syntax, const option_list *list, con
         const lt_cli_option *option = list->items[i];
         char left[64];
         snprintf(left, sizeof left, "--%s %s", option->name, option->value_name ? option->value_name : "");
-        printf("  %-26s%s\n", left, option->help);
+        printf("  %-24s  %s\n", left, option->help);
     }
 }
 

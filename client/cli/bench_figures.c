@@ -8,11 +8,23 @@ static int ascending(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
+void lt_bench_sort(double *values, size_t count) {
+    qsort(values, count, sizeof *values, ascending);
+}
+
+double lt_bench_percentile(const double *sorted, size_t count, double percent) {
+    if (count == 0)
+        return NAN;
+    double rank = percent / 100 * (double)(count - 1);
+    double below = sorted[(size_t)floor(rank)], above = sorted[(size_t)ceil(rank)];
+    return below + (above - below) * (rank - floor(rank));
+}
+
 double lt_bench_median(double *values, size_t count) {
     for (size_t i = 0; i < count; i++)
         if (isnan(values[i]))
             return NAN;
-    qsort(values, count, sizeof *values, ascending);
+    lt_bench_sort(values, count);
     return (values[(count - 1) / 2] + values[count / 2]) / 2;
 }
 

@@ -28,5 +28,10 @@ typedef enum lt_bench_figure {
 void lt_bench_figures(const lt_bench_stream *streams, size_t count, size_t input_tokens, double *scratch,
                       double figures[LT_BENCH_FIGURE_COUNT]);
 
+void lt_bench_sort(double *values, size_t count);
+
+/* Interpolates between the two nearest ranks, as NumPy does. NaN without values. */
+double lt_bench_percentile(const double *sorted, size_t count, double percent);
+
 /* Sorts the values. NaN if any of them is. */
 double lt_bench_median(double *values, size_t count);

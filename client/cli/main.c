@@ -22,8 +22,9 @@ static const struct {
     {"batch", lt_command_batch, "answer requests given as JSON Lines"},
     {"status", lt_command_status, "show what the daemon is doing"},
     {"bench", lt_command_bench, "measure the daemon's speed as a client sees it"},
+    {"eval", lt_command_eval, "score the model on a data set"},
+    {"report", lt_command_report, "measure speed and accuracy into one report"},
     {"http", NULL, NULL},
-    {"eval", NULL, NULL},
 };
 
 static void print_usage(FILE *out) {

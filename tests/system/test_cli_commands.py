@@ -8,7 +8,7 @@ import statistics
 import pytest
 from harness import call, serve
 
-COMMANDS = ["chat", "run", "pull", "batch", "status", "bench"]
+COMMANDS = ["chat", "run", "pull", "batch", "status", "bench", "eval", "report"]
 
 
 @pytest.mark.parametrize("words", [[], *([name] for name in COMMANDS)])
@@ -25,7 +25,16 @@ def test_help_and_version(words):
         ("", "Usage"),
         ("dance", "'dance' is not a command"),
         ("http", "http is not supported yet"),
-        ("eval", "eval is not supported yet"),
+        ("eval", "eval needs TASK FILE"),
+        ("eval mmlu file", "'mmlu' is not a task"),
+        ("eval gsm8k aime file", "gsm8k needs a file"),
+        ("eval gsm8k file --threshold 91", "from 0 to 1"),
+        ("report gsm8k a aime b --threshold 0.9", "one number for each task"),
+        ("eval aime file --shots 2", "are for gsm8k"),
+        ("bench --concurrency 8..4", "or 4..64"),
+        ("bench --workload 2k", "8k1k, 1k1k or 1k8k"),
+        ("bench --workload 8k1k --input-tokens 5", "goes with neither"),
+        ("bench --method rounds --plot file", "need --method inferencex"),
         ("status --jsno", "--jsno is not an option"),
         ("status -xy", "-x is not an option"),
         ("status now", "'now' is one argument too many"),

@@ -1,0 +1,12 @@
+/* The requests of InferenceX's method. For a given seed their lengths are the very ones that its client draws. */
+#pragma once
+
+#include "client/cli/bench.h"
+
+/* A prompt is consecutive ids from `first_token` on, round the vocabulary. */
+typedef struct lt_bench_request {
+    uint32_t input_tokens, output_tokens, first_token;
+} lt_bench_request;
+
+/* Within each run of `vocab_size` requests no two begin alike. Release the result with free(); NULL without memory. */
+lt_bench_request *lt_bench_draw(const lt_bench *job, size_t count, uint32_t vocab_size);

@@ -1,0 +1,103 @@
+#include "client/cli/report.h"
+
+#include "client/cli/arguments.h"
+#include "client/cli/connection.h"
+#include "client/cli/status.h"
+#include "client/cli/terminal.h"
+
+#include <errno.h>
+#include <math.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { FORMAT_VERSION = 1 };
+
+json_t *lt_json_figure(double value) {
+    return isfinite(value) ? json_real(value) : json_null();
+}
+
+double lt_json_figure_at(const json_t *object, const char *key) {
+    const json_t *value = json_object_get(object, key);
+    return json_is_number(value) ? json_number_value(value) : NAN;
+}
+
+void lt_print_figure(int width, int decimals, double value) {
+    if (isfinite(value))
+        printf("%*.*f", width, decimals, value);
+    else
+        printf("%*s", width, "-");
+}
+
+int lt_results_file_open(const char *path, FILE **file, lt_error *error) {
+    *file = fopen(path, "ae");
+    return *file ? 0 : lt_fail(error, -EIO, "cannot write %s: %s", path, strerror(errno));
+}
+
+void lt_results_file_clear(FILE *file) {
+    (void)!ftruncate(fileno(file), 0); /* a pipe or a terminal has nothing to clear */
+}
+
+int lt_results_file_close(const char *path, FILE *file, lt_error *error) {
+    if (ferror(file) | fclose(file))
+        return lt_fail(error, -EIO, "cannot write %s: %s", path, strerror(errno));
+    return 0;
+}
+
+bool lt_report_open(lt_report *report) {
+    if (!(report->client = lt_cli_connect_ready(report->socket_path)))
+        return false;
+    latent_error failure;
+    lt_error error;
+    int result = latent_get_status(report->client, &report->status, &failure);
+    if (result < 0)
+        lt_error_set(&error, "%s", failure.message);
+    else if (report->output_path)
+        result = lt_results_file_open(report->output_path, &report->output, &error);
+    if (result < 0) {
+        lt_complain("%s", error.message);
+        latent_close(report->client);
+        return false;
+    }
+
+    char date[32];
+    strftime(date, sizeof date, "%FT%TZ", gmtime(&(time_t){time(NULL)}));
+    report->json = json_pack("{s:i, s:s, s:o}", "version", FORMAT_VERSION, "date", date, "daemon",
+                             lt_status_to_json(report->status));
+    if (!report->as_json)
+        lt_status_print_configuration(report->status);
+    return true;
+}
+
+static void write_json(const json_t *json, FILE *out) {
+    json_dumpf(json, out, JSON_INDENT(2) | JSON_REAL_PRECISION(13));
+    fputc('\n', out);
+}
+
+static bool has_results(const json_t *json) {
+    return json_array_size(json_object_get(json, "results")) || json_array_size(json_object_get(json, "scores"));
+}
+
+int lt_report_close(lt_report *report, int result, const lt_error *error) {
+    latent_close(report->client);
+    bool passed = result == 0 && !report->fell_short;
+    json_object_set_new(report->json, "passed", json_boolean(passed));
+    if (result < 0) {
+        lt_complain("%s", error->message);
+        json_object_set_new(report->json, "error", json_string(error->message));
+    } else if (report->as_json) {
+        write_json(report->json, stdout);
+    }
+    /* The file also keeps what was measured before a failure. */
+    if (report->output && has_results(report->json)) {
+        lt_results_file_clear(report->output);
+        write_json(report->json, report->output);
+    }
+    lt_error problem;
+    if (report->output && lt_results_file_close(report->output_path, report->output, &problem) < 0) {
+        lt_complain("%s", problem.message);
+        passed = false;
+    }
+    json_decref(report->json);
+    return passed ? LT_CLI_OK : LT_CLI_FAILED;
+}
