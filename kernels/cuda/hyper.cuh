@@ -1,0 +1,57 @@
+// The hyper-connections' operations, and what their kernels share.
+#pragma once
+
+#include "kernels/cuda/context.cuh"
+#include "kernels/cuda/device.cuh"
+#include "kernels/hyper.h"
+
+namespace lt {
+
+void hyper_start(lt_backend *, const lt_hyper_start_params *);
+void hyper_mix(lt_backend *, const lt_hyper_mix_params *);
+void hyper_head(lt_backend *, const lt_hyper_head_params *);
+void hyper_draft(lt_backend *, const lt_hyper_draft_params *);
+
+size_t hyper_scratch_bytes(const Context &, const lt_op_limits &);
+
+// Eight columns of a row's streams, in BF16.
+struct Streams {
+    uint4 bits[LT_STREAMS];
+
+    __device__ __forceinline__ Eight operator[](int stream) const { return Eight::from_bf16(bits[stream]); }
+
+    // first + the sum over j of weight(j) * stream j
+    template <typename Weight>
+    __device__ __forceinline__ Eight mixed(Eight first, Weight weight) const {
+#pragma unroll
+        for (int j = 0; j < LT_STREAMS; j++) {
+            Eight x = (*this)[j];
+#pragma unroll
+            for (int i = 0; i < 8; i++)
+                first.v[i] = fmaf(weight(j), x.v[i], first.v[i]);
+        }
+        return first;
+    }
+
+    // X', as in lt_hyper_state. `update` is 16-byte aligned, or null.
+    __device__ __forceinline__ Streams updated(const Eight &y, const lt_hyper_update *update) const {
+        Streams next;
+        if (!update) {
+#pragma unroll
+            for (int k = 0; k < LT_STREAMS; k++)
+                next.bits[k] = ((*this)[k] += y).to_bf16();
+            return next;
+        }
+        auto own = static_cast<const lt_hyper_update *>(__builtin_assume_aligned(update, 16));
+#pragma unroll
+        for (int k = 0; k < LT_STREAMS; k++)
+            next.bits[k] = mixed(y * own->post[k], [&](int j) { return own->carry[j][k]; }).to_bf16();
+        return next;
+    }
+};
+
+__device__ __forceinline__ float sigmoid(float x) {
+    return __fdividef(1.0f, 1.0f + __expf(-x));
+}
+
+} // namespace lt
