@@ -6,6 +6,7 @@
 #include "kernels/cuda/blas.cuh"
 #include "kernels/cuda/entries.cuh"
 #include "kernels/cuda/fp4.cuh"
+#include "kernels/cuda/hyper.cuh"
 #include "kernels/cuda/memory.cuh"
 
 namespace lt {
@@ -16,8 +17,9 @@ namespace {
 
 size_t carve_workspace(const Context &ctx, const lt_op_limits &limits, void *memory, Workspace &workspace) {
     workspace.scratch_bytes = 0;
-    for (auto scratch_bytes : {linear_scratch_bytes, route_scratch_bytes, experts_scratch_bytes, fp4_scratch_bytes,
-                               mla_scratch_bytes, portable_attention_scratch_bytes, sample_scratch_bytes}) {
+    for (auto scratch_bytes :
+         {linear_scratch_bytes, route_scratch_bytes, experts_scratch_bytes, fp4_scratch_bytes, mla_scratch_bytes,
+          portable_attention_scratch_bytes, sample_scratch_bytes, hyper_scratch_bytes}) {
         size_t bytes = scratch_bytes(ctx, limits);
         workspace.scratch_bytes = LT_MAX(workspace.scratch_bytes, bytes);
     }
@@ -158,6 +160,10 @@ const lt_ops kOps = {
     .randomise = entered<randomise>,
     .quantise = entered<quantise>,
     .pack_fp4 = entered<pack_fp4>,
+    .hyper_start = entered<hyper_start>,
+    .hyper_mix = entered<hyper_mix>,
+    .hyper_head = entered<hyper_head>,
+    .hyper_draft = entered<hyper_draft>,
 };
 
 const lt_device_calls kDeviceCalls = {

@@ -3,7 +3,8 @@
 // The mixing matrix is larger than most batches, so it stays in place and the rows pass by. Each warp of update_kernel
 // holds 32 of its columns in registers, as two BF16 terms, fetched before the inputs are ready. It updates those
 // columns of the streams, eight rows at a time, and the tensor cores take their products with the matrix and with each
-// other. The latter give the norm of any mixture of the streams, so collapse_kernel needs only the sums over the blocks.
+// other. The latter give the norm of any mixture of the streams, so collapse_kernel needs only the sums over the
+// blocks.
 //
 // Many rows would have left L2 by then. So the second kernel runs beside the first and follows it by counters. It can
 // start only once every block of the first has, and those wait for nobody, so this cannot deadlock.
@@ -136,7 +137,8 @@ __device__ __forceinline__ Streams update_tile(const Mix &p, int first_row, int 
         y += Eight::from_bf16(own[32 * (LT_STREAMS + i)]);
 #pragma unroll 1
     for (int i = p.staged_addends; i < state.addend_count; i++)
-        y += Eight::load(static_cast<const bf16 *>(state.addends) + (row * state.addend_count + i) * state.dim + column);
+        y +=
+            Eight::load(static_cast<const bf16 *>(state.addends) + (row * state.addend_count + i) * state.dim + column);
     Streams x{{own[0], own[32], own[64], own[96]}};
     x = x.updated(y, state.update ? reinterpret_cast<const lt_hyper_update *>(stage) + lane / 4 : nullptr);
     auto streams = static_cast<bf16 *>(state.streams) + row * LT_STREAMS * state.dim + column;
@@ -347,7 +349,8 @@ int knob(const char *name, int usual) {
 
 // There is at most a block for each multiprocessor, unless even the widest slices are too many.
 size_t hyper_scratch_bytes(const Context &ctx, const lt_op_limits &limits) {
-    return sizeof(Sums) * ((size_t)limits.rows * 2 * fewest_slices(limits.hidden_dim) + kTileRows * ctx.multiprocessors);
+    return sizeof(Sums) *
+           ((size_t)limits.rows * 2 * fewest_slices(limits.hidden_dim) + kTileRows * ctx.multiprocessors);
 }
 
 void hyper_mix(lt_backend *backend, const lt_hyper_mix_params *params) {
@@ -370,7 +373,8 @@ void hyper_mix(lt_backend *backend, const lt_hyper_mix_params *params) {
     size_t room = ctx.max_shared_bytes - sizeof(Sums[2][kMostWarps][kTileRows]);
     for (p.staged_addends = p.state.addend_count; staging_bytes(p.staged_addends) > room;)
         p.staged_addends--;
-    launch(ctx, "hyper_mix", update_kernel, {dim3(p.slices, groups), dim3(32 * warps), staging_bytes(p.staged_addends)}, p);
+    launch(ctx, "hyper_mix", update_kernel, {dim3(p.slices, groups), dim3(32 * warps), staging_bytes(p.staged_addends)},
+           p);
     if (knob("H_ONLY", 0))
         return;
 

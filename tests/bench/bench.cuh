@@ -94,3 +94,4 @@ void bench_sparse(Bench &bench);
 void bench_products(Bench &bench);
 void bench_experts(Bench &bench);
 void bench_steps(Bench &bench);
+void bench_hyper(Bench &bench);
