@@ -96,8 +96,8 @@ $(BUILD)/bench/kernels: $(call objects,$(wildcard tests/bench/*.c tests/bench/*.
 endif
 
 # Measures a running latentd; docs/sharing.md has the commands.
-$(BUILD)/bench/serving: $(call objects,$(wildcard tests/bench/serving/*.c)) $(call archive,client ipc base) \
-		$(call setting,LINK_COMMAND)
+$(BUILD)/bench/serving: $(call objects,$(wildcard tests/bench/serving/*.c)) \
+		$(call archive,client daemon model ipc base) $(call setting,LINK_COMMAND)
 	$(link)
 
 bench: setup

@@ -15,7 +15,6 @@ enum { CANCEL_PATIENCE_SECONDS = 3 };
 
 typedef struct stream {
     lt_answer *answer;
-    FILE *text;
     FILE *open_line; /* the output whose last line lacks its end, if any */
     bool has_reasoned, has_answered, cancelled, ended;
     double sent_at, first_token_at, last_token_at;
@@ -64,7 +63,7 @@ static void show(stream *state, const latent_event *event) {
     }
     state->has_answered = true;
     state->open_line = event->text[event->text_size - 1] == '\n' ? NULL : stdout;
-    fwrite(event->text, 1, event->text_size, state->text);
+    state->answer->size += event->text_size;
     lt_write_harmless(stdout, event->text, event->text_size);
     if (fflush(stdout) != 0)
         state->write_errno = errno;
@@ -143,11 +142,7 @@ static int follow(latent_client *client, uint64_t request_id, stream *state, lat
 
 int lt_answer_stream(latent_client *client, const latent_request *request, lt_answer *answer, latent_error *error) {
     *answer = (lt_answer){0};
-    stream state = {.answer = answer, .text = open_memstream(&answer->text, &answer->size)};
-    if (!state.text) {
-        *error = (latent_error){-ENOMEM, "out_of_memory", "out of memory"};
-        return error->number;
-    }
+    stream state = {.answer = answer};
     uint64_t request_id;
     state.sent_at = lt_cli_seconds();
     int result = latent_submit(client, request, on_event, &state, &request_id, error);
@@ -157,6 +152,5 @@ int lt_answer_stream(latent_client *client, const latent_request *request, lt_an
     answer->cancelled = state.cancelled;
     if (result == 0)
         show_speed(&state);
-    fclose(state.text);
     return result;
 }

@@ -5,8 +5,7 @@
 #include <latent/client.h>
 
 typedef struct lt_answer {
-    char *text; /* as the model wrote it, without the reasoning; the caller frees it, also after a failure */
-    size_t size;
+    size_t size;    /* of the text shown, without the reasoning */
     bool cut_short; /* by the token limit or the context's */
     bool cancelled; /* by Ctrl-C */
     latent_usage usage;

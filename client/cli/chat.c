@@ -2,6 +2,7 @@
 #include "client/cli/chat.h"
 
 #include "client/cli/answer.h"
+#include "client/cli/chat_file.h"
 #include "client/cli/editor.h"
 #include "client/cli/signals.h"
 #include "client/cli/terminal.h"
@@ -13,46 +14,34 @@
 static const char help[] = "/clear          forget the conversation\n"
                            "/system [TEXT]  set the system prompt, or remove it\n"
                            "/think [on|off] reason before answering, where the model has the choice\n"
+                           "/save FILE      write the conversation to a file\n"
+                           "/load FILE      go on with a saved conversation\n"
                            "/exit           leave; so does Ctrl-D\n"
                            "Ctrl-C stops an answer. Alt-Enter begins a new line. Up and Ctrl-R recall messages.";
 
 enum { MAX_RETRIES = 2 };
 
-typedef struct turn {
-    char *question, *answer;
-    size_t answer_size;
-} turn;
-
 typedef struct chat {
     latent_client *client;
     const lt_chat_settings *settings;
     uint32_t max_context;
-    char *system;
     bool think;
-    turn *turns;
-    size_t turn_count;
+    latent_conversation *conversation;
 } chat;
 
-static void forget(chat *talk) {
-    for (size_t i = 0; i < talk->turn_count; i++) {
-        free(talk->turns[i].question);
-        free(talk->turns[i].answer);
-    }
-    talk->turn_count = 0;
+/* How many messages go before the first turn: the system prompt, or none. */
+static size_t opening_length(const chat *talk) {
+    const char *role = "";
+    latent_conversation_message(talk->conversation, 0, &role, NULL);
+    return strcmp(role, "system") == 0;
 }
 
-/* Takes over the answer's text. Earlier reasoning is not kept, since the prompt formats leave it out. */
-static int remember(chat *talk, const char *question, lt_answer *answer) {
-    turn *turns = reallocarray(talk->turns, talk->turn_count + 1, sizeof *turns);
-    talk->turns = turns ? turns : talk->turns;
-    char *copy = turns ? strdup(question) : NULL;
-    if (!copy) {
-        lt_complain("out of memory");
-        return -ENOMEM;
-    }
-    turns[talk->turn_count++] = (turn){copy, answer->text, answer->size};
-    answer->text = NULL;
-    return 0;
+static int set_system(const chat *talk, const char *text) {
+    latent_error error;
+    int result = latent_conversation_set_system(talk->conversation, text, LATENT_STRLEN, &error);
+    if (result < 0)
+        lt_complain("%s", error.message);
+    return result;
 }
 
 static void set_sampling(latent_request *request, const lt_chat_settings *settings) {
@@ -74,12 +63,8 @@ static void set_sampling(latent_request *request, const lt_chat_settings *settin
 
 static latent_request *make_request(const chat *talk, const char *question, size_t size) {
     latent_request *request = latent_request_new();
-    if (talk->system)
-        latent_request_add_message(request, "system", talk->system, LATENT_STRLEN);
-    for (size_t i = 0; i < talk->turn_count; i++) {
-        latent_request_add_message(request, "user", talk->turns[i].question, LATENT_STRLEN);
-        latent_request_add_message(request, "assistant", talk->turns[i].answer, talk->turns[i].answer_size);
-    }
+    latent_request_set_conversation(request, talk->conversation);
+    latent_request_set_tool_choice(request, LATENT_TOOLS_NONE, NULL); /* a loaded conversation may have tools */
     latent_request_add_message(request, "user", question, size);
     if (talk->think)
         latent_request_set_thinking(request, true);
@@ -107,7 +92,6 @@ static int stream_across_restarts(const chat *talk, const latent_request *reques
         lt_answer_note("[%s; reconnecting]", error->message);
         if ((result = latent_reconnect(talk->client, error)) < 0)
             return result;
-        free(answer->text);
     }
 }
 
@@ -117,7 +101,7 @@ static int ask(const chat *talk, const char *question, size_t size, lt_answer *a
     latent_error error;
     int result = stream_across_restarts(talk, request, answer, &error);
     latent_request_free(request);
-    if (result == -E2BIG && talk->turn_count > 0)
+    if (result == -E2BIG && latent_conversation_length(talk->conversation) > opening_length(talk))
         lt_complain("the context is full (%s); /clear starts a new conversation", error.message);
     else if (result == -E2BIG)
         lt_complain("the message does not fit the context (%s)", error.message);
@@ -131,12 +115,14 @@ static int ask(const chat *talk, const char *question, size_t size, lt_answer *a
 /* A message that got no answer leaves the conversation as it was. */
 static int take_turn(chat *talk, const char *message) {
     lt_answer answer;
+    size_t length = latent_conversation_length(talk->conversation);
     int result = ask(talk, message, strlen(message), &answer);
     bool lost = (result == -ECONNRESET && !talk->settings->follows_restarts) || result == -EPROTO || result == -EINTR ||
                 ferror(stdout);
-    if (result == 0 && answer.size > 0)
-        lost = remember(talk, message, &answer) < 0;
-    free(answer.text);
+    if (result == 0 && answer.size == 0)
+        latent_conversation_truncate(talk->conversation, length, NULL);
+    else if (result == 0 && talk->settings->save)
+        lt_chat_save(talk->conversation, talk->settings->save);
     fputc('\n', stderr);
     return lost ? LT_CLI_FAILED : LT_CLI_GO_ON;
 }
@@ -169,6 +155,30 @@ static void set_thinking(chat *talk, const char *argument) {
     lt_answer_note(talk->think ? "Thinking is on." : "Thinking is off, if the model can answer without.");
 }
 
+/* Shows where the conversation left off. */
+static void recall(const chat *talk) {
+    size_t length = latent_conversation_length(talk->conversation), size = 0;
+    lt_answer_note("Loaded %zu message%s.", length, length == 1 ? "" : "s");
+    if (length <= opening_length(talk))
+        return;
+    const char *last = latent_conversation_message(talk->conversation, length - 1, NULL, &size);
+    lt_write_harmless(stderr, last, size);
+    fputs("\n\n", stderr);
+}
+
+/* A failure leaves the conversation as it was. */
+static int load(chat *talk, const char *path) {
+    latent_conversation *loaded;
+    int result = lt_chat_load(talk->client, path, &loaded);
+    if (result < 0)
+        return result;
+    latent_conversation_free(talk->conversation);
+    talk->conversation = loaded;
+    if (!talk->settings->question)
+        recall(talk);
+    return 0;
+}
+
 /* The length of the leading "/word", or 0 for a message such as "/usr/bin is full" or "// a comment". */
 static size_t command_length(const char *line) {
     size_t length = line[0] == '/' ? 1 + strspn(line + 1, "abcdefghijklmnopqrstuvwxyz?") : 0;
@@ -184,14 +194,20 @@ static int obey(chat *talk, char *line) {
     if (!strcmp(line, "/help") || !strcmp(line, "/?")) {
         fprintf(stderr, "%s\n", help);
     } else if (!strcmp(line, "/clear")) {
-        forget(talk);
+        latent_conversation_truncate(talk->conversation, opening_length(talk), NULL);
         lt_answer_note("The conversation is forgotten.");
     } else if (!strcmp(line, "/system")) {
-        free(talk->system);
-        talk->system = argument[0] ? strdup(argument) : NULL;
-        lt_answer_note(talk->system ? "The system prompt is set." : "There is no system prompt now.");
+        if (set_system(talk, argument[0] ? argument : NULL) == 0)
+            lt_answer_note(argument[0] ? "The system prompt is set." : "There is no system prompt now.");
     } else if (!strcmp(line, "/think")) {
         set_thinking(talk, argument);
+    } else if (!argument[0] && (!strcmp(line, "/save") || !strcmp(line, "/load"))) {
+        lt_complain("%s takes a file's name", line);
+    } else if (!strcmp(line, "/save")) {
+        if (lt_chat_save(talk->conversation, argument) == 0)
+            lt_answer_note("Saved.");
+    } else if (!strcmp(line, "/load")) {
+        load(talk, argument);
     } else {
         lt_complain("%s is not a command; see /help, or put a space before it to send it", line);
     }
@@ -222,6 +238,15 @@ static int converse(chat *talk) {
     return status;
 }
 
+static int answer_once(const chat *talk) {
+    const lt_chat_settings *settings = talk->settings;
+    lt_answer answer;
+    int result = ask(talk, settings->question, settings->question_size, &answer);
+    if (result == 0 && settings->save)
+        result = lt_chat_save(talk->conversation, settings->save);
+    return result < 0 ? LT_CLI_FAILED : LT_CLI_OK;
+}
+
 int lt_cli_chat(latent_client *client, const lt_chat_settings *settings) {
     const latent_status *daemon;
     latent_error error;
@@ -233,21 +258,20 @@ int lt_cli_chat(latent_client *client, const lt_chat_settings *settings) {
         .client = client,
         .settings = settings,
         .max_context = daemon->max_context,
-        .system = settings->system ? strdup(settings->system) : NULL,
         .think = settings->think,
+        .conversation = latent_conversation_new(client),
     };
-    int status;
-    if (settings->question) {
-        lt_answer answer;
-        status = ask(&talk, settings->question, settings->question_size, &answer) < 0 ? LT_CLI_FAILED : LT_CLI_OK;
-        free(answer.text);
-    } else {
+    if (!talk.conversation) {
+        lt_complain("out of memory");
+        return LT_CLI_FAILED;
+    }
+    if (!settings->question)
         lt_answer_note("%s on %s, context %u tokens. /help lists the commands.", daemon->model, daemon->device,
                        daemon->max_context);
-        status = converse(&talk);
-    }
-    forget(&talk);
-    free(talk.turns);
-    free(talk.system);
+    int status = LT_CLI_FAILED;
+    if ((!settings->load || load(&talk, settings->load) == 0) &&
+        (!settings->system || set_system(&talk, settings->system) == 0))
+        status = settings->question ? answer_once(&talk) : converse(&talk);
+    latent_conversation_free(talk.conversation);
     return status;
 }

@@ -5,11 +5,12 @@
 
 #include <latent/client.h>
 
-enum { LT_CHAT_OPTION_COUNT = 10 };
+enum { LT_CHAT_OPTION_COUNT = 12 };
 
 /* A negative number leaves the choice to the daemon. */
 typedef struct lt_chat_settings {
     const char *system;
+    const char *load, *save; /* files; the latter is written after every answer */
     bool think, no_history;
     bool follows_restarts; /* whether another daemon may take the place of this one */
     int64_t max_tokens, top_k, seed;

@@ -32,6 +32,8 @@ void lt_chat_options(lt_chat_settings *settings, lt_cli_option options[LT_CHAT_O
         {"min-p", "P", "drop tokens under P times the likeliest's probability", .number = &settings->min_p, .max = 1},
         {"repetition-penalty", "R", "1 is off", .number = &settings->repetition_penalty, .max = 100},
         {"seed", "N", "makes sampling repeatable", .integer = &settings->seed, .max = (double)INT64_MAX},
+        {"load", "FILE", "go on with a saved conversation", .text = &settings->load},
+        {"save", "FILE", "write the conversation to FILE after every answer", .text = &settings->save},
         {"no-history", NULL, "neither read nor write the history file", .flag = &settings->no_history},
     };
     memcpy(options, table, sizeof table);

@@ -1,7 +1,7 @@
 /* A client's message, from its bytes to a sequence. What is accepted must be safe to hand to the device. */
 #include <math.h>
 
-#include "daemon/request.h"
+#include "daemon/conversation.h"
 #include "tests/fuzz/fuzz.h"
 
 enum { MAX_CONTEXT = 512 };
@@ -34,7 +34,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
 
     lt_request *request = lt_request_new(message, 0);
     lt_request_is_small(request);
-    lt_request_prepare(request, &served);
+    lt_conversations conversations = {0};
+    if ((request->refusal = lt_turn_begin(&conversations, request)) == 0)
+        lt_request_prepare(request, &served);
     if (request->refusal)
         REQUIRE(*request->error.message);
     else if (request->sequence)

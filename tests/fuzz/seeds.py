@@ -3,6 +3,7 @@
 import json
 import re
 import struct
+import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +21,7 @@ MARKERS += ["<|im_start|>", "<|im_end|>", "<think>", "</think>"]
 MERGES = ["a a", "aa aa", "t h", "th e", "Ġ the", "Ċ Ċ", "Ã ©", "ð Ł", "1 2", "Ġ Ġ"]
 PATTERNS = [r"\p{N}{1,3}", r"\p{Han}+", r" ?\p{L}+|\s*[\r\n]+|\s+(?!\S)|\s+"]
 TEXTS = ["the aaaaaaa 1234567\r\n\n  it's", "café e\u0301 你好 😀\0", "".join(MARKERS), "<think>\nhm</think>\n\nso"]
+WIRE_CALL = """id: "1" name: "f" arguments: '{"a": [1.5]}' """
 
 
 def tokenizer() -> Json:
@@ -90,6 +92,46 @@ def recorded(kind: str) -> list[bytes]:
     return [bytes.fromhex(message["bytes"]) for message in messages if message["type"] == kind]
 
 
+def encoded(kind: str, text: str) -> bytes:
+    line = ["protoc-c", f"--encode=lt.{kind}", "proto/latent.proto"]
+    return subprocess.run(line, input=text.encode(), cwd=TESTS.parent, capture_output=True, check=True).stdout
+
+
+def turns() -> Iterator[bytes]:
+    """The id chooses the prompt format."""
+    chat = f"""messages {{ role: "user" content: "q" }} tools: '{{"name": "f"}}' reasoning_effort: "max"
+        messages {{ role: "assistant" content: "a" reasoning_content: "r" details {{ tool_calls {{ {WIRE_CALL} }}
+                    sampled {{ ids: 1 thought: 0 vocabulary: 0 }} }} }}
+        messages {{ role: "tool" content: "r" details {{ tool_call_id: "1" }} }} parallel_tool_calls: false"""
+    for number in 0, 4, 6:
+        turn = "turn { conversation: 1 kept: 0 }"
+        yield encoded("Request", f"id: {number} generate {{ input {{ chat {{ {chat} }} }} {turn} }}")
+
+
+def chats() -> Iterator[Json]:
+    tools = [{"function": {"name": "f", "description": "d", "parameters": {"type": "object", "minimum": 0.5}}}]
+    calls = [{"id": str(i), "function": {"name": "f", "arguments": {"a": "x", "b": [i]}}} for i in range(2)]
+    messages: list[Json] = [{"role": "system", "content": "S"}, {"role": "user", "content": "q"}]
+    messages += [{"role": "assistant", "reasoning_content": "r", "tool_calls": calls}]
+    messages += [{"role": "tool", "tool_call_id": i, "content": [{"type": "text", "text": "r"}]} for i in "10"]
+    yield {"messages": messages, "tools": tools, "tool_choice": {"function": {"name": "f"}}}
+    messages += [{"role": "developer", "content": "d", "tools": tools}, {"role": "latest_reminder", "content": "t"}]
+    messages += [{"role": "user", "content": "q", "task": "action"}, {"role": "assistant", "content": "a"}]
+    yield {"messages": messages, "thinking": True, "reasoning_effort": "max"}
+
+
+def call_streams() -> Iterator[bytes]:
+    v3 = "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>%s<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
+    parameter = '<｜DSML｜parameter name="a" string="%s">[1]</｜DSML｜parameter>\n'
+    invoke = f'<｜DSML｜invoke name="run">\n{parameter % "true"}{parameter % "false"}</｜DSML｜invoke>\n'
+    streams = [v3 % 'function<｜tool▁sep｜>run\n```json\n{"a": 1}\n```', v3 % 'run<｜tool▁sep｜>{"a": 1}']
+    streams += [
+        f"\n\n<｜DSML｜{block}>\n{invoke}</｜DSML｜{block}>{invoke}" for block in ("function_calls", "tool_calls")
+    ]
+    streams += ['<tool_call>\n{"name": "run", "arguments": {"a": "\\""}}\n</tool_call>']
+    return (bytes([number, 0]) + f"So `a` ```b``` {stream}".encode() for number, stream in enumerate(streams))
+
+
 def write(folder: Path, seeds: list[Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for number, seed in enumerate(seeds):
@@ -99,8 +141,10 @@ def write(folder: Path, seeds: list[Any]) -> None:
 def main(out: Path) -> None:
     settings = re.sub(r"(?m)^#(?=\w)", "", (TESTS.parent / "systemd" / "latentd.conf").read_text())
     write(out / "ring", [bytes([0, 200, 5, 2, 5, 7, 2, 5, 1, 9, 4]), bytes([1, 30, 8, 128, 7, 4, 8, 3, 255, 5])])
-    write(out / "request", recorded("Request"))
-    write(out / "event", recorded("Event"))
+    write(out / "request", [*recorded("Request"), *turns()])
+    write(out / "event", [*recorded("Event"), encoded("Event", f"id: 1 tool_call {{ {WIRE_CALL} }}")])
+    write(out / "chat", list(chats()))
+    write(out / "calls", list(call_streams()))
     write(out / "safetensors", list(checkpoint_folders()))
     write(out / "model_config", list(model_folders()))
     write(out / "daemon_config", [settings.encode(), "\ufeff model = 'a b' ; note\r\ndevice=cuda:1\r\n".encode()])

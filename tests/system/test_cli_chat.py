@@ -53,7 +53,8 @@ def test_keeps_the_conversation_until_cleared(greeter, terminal):
     first = terminal.enter("one")
     assert "".join(ANSWER) in first
     assert re.search(r"\[3 tokens, [\d.]+ tok/s; first after \d+ ms", first)
-    assert prompt_size(terminal.enter("two")) == size_of(greeter, "one", "".join(ANSWER), "two")
+    # The answer stays the tokens that were sampled, where its text would take one for each byte.
+    assert prompt_size(terminal.enter("two")) == size_of(greeter, "one", "x" * len(ANSWER), "two")
     terminal.enter("/clear")
     assert prompt_size(terminal.enter("one")) == prompt_size(first)
     terminal.type(CTRL_D)

@@ -80,12 +80,15 @@ static int count_at(int argc, char **argv, int index, int otherwise) {
 
 int main(int argc, char **argv) {
     const char *name = argc > 1 ? argv[1] : "";
+    if (!strcmp(name, "turn") && argc >= 3 && argc <= 4 && count_at(argc, argv, 3, 1))
+        return !lt_bench_turn(argv[2], count_at(argc, argv, 3, 30000));
     int tokens = count_at(argc, argv, 2, 100000), pid = count_at(argc, argv, 2, 0);
     int requests = count_at(argc, argv, 3, 100000);
     bool clients = !strcmp(name, "clients") && argc == 2, latency = !strcmp(name, "latency") && argc <= 3 && tokens;
     if (!clients && !latency && (strcmp(name, "memory") != 0 || argc > 4 || !pid || requests < 10)) {
-        fputs("Usage: serving clients | latency [TOKENS] | memory DAEMON_PID [REQUESTS]\n"
-              "Measures the latentd at $LATENT_SOCKET, and exits with 1 if it misses the target.\n",
+        fputs("Usage: serving clients | latency [TOKENS] | memory DAEMON_PID [REQUESTS] | turn MODEL_DIR [TOKENS]\n"
+              "Measures the latentd at $LATENT_SOCKET, and exits with 1 if it misses the target.\n"
+              "`turn` needs no daemon.\n",
               stderr);
         return 2;
     }

@@ -7,6 +7,9 @@ bool lt_bench_clients(void);
 bool lt_bench_latency(int32_t long_tokens);
 bool lt_bench_memory(int daemon_pid, int requests);
 
+/* This one needs a model's folder and no daemon. */
+bool lt_bench_turn(const char *model, int32_t history_tokens);
+
 /* These end the program on a failure. */
 void lt_bench_check(int result, const latent_error *error);
 latent_client *lt_bench_connect(void);

@@ -1,0 +1,237 @@
+"""Tool calls and conversations through the daemon, with a model whose replies are known."""
+
+import collections
+import contextlib
+import json
+import re
+import subprocess
+
+import parrot
+import pytest
+import raw_client as raw
+from harness import BUILD, PATIENCE_SECONDS, ROOT, call, serve
+from terminal import PROMPT, on_terminal
+from test_libclient import at, compile_program, output
+
+# The tokenizer has no merges, so text that is encoded again never comes back as these tokens.
+REASONING = ["about", " ~", "5 ms", *(f" step{i}" for i in range(90))]
+CALL = [
+    "Let me look.",
+    "\n\n<｜DSML｜tool_",
+    'calls>\n<｜DSML｜invoke name="clock">\n<｜DSML｜parameter name="cmd" string="true">make 2',
+    ">&1</",
+    "｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>",
+]
+TOOL = {"name": "clock", "parameters": {"type": "object"}}
+QUESTION = {"role": "user", "content": "q"}
+END_THINK = 256 + parrot.MARKERS.index(parrot.END_THINK)
+PAGE_TOKENS = 64
+V4 = ("--chat-format", "v4")
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return parrot.write(tmp_path_factory.mktemp("caller"), CALL, REASONING)
+
+
+@pytest.fixture(scope="module")
+def caller(model):
+    with serve(model, *V4) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def talk_to(tmp_path_factory):
+    """Gives a function that runs commands of conversation_driver.c and returns all values of the last one's keys."""
+    program = compile_program(ROOT / "tests/system/conversation_driver.c", tmp_path_factory.mktemp("driver") / "driver")
+
+    @contextlib.contextmanager
+    def start(socket):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "encoding": "utf-8"}
+        with subprocess.Popen(["timeout", str(PATIENCE_SECONDS), program], env=at(socket), **pipes) as process:
+
+            def say(*commands):
+                for command in commands:
+                    print(command, file=process.stdin, flush=True)
+                    answer = collections.defaultdict(list)
+                    while (line := process.stdout.readline()) != "end\n":
+                        key, value = line.removesuffix("\n").split(" ", 1)
+                        answer[key].append(int(value) if value.isdigit() else value)
+                return answer
+
+            yield say
+        assert process.returncode == 0
+
+    return start
+
+
+@pytest.fixture
+def say(talk_to, caller):
+    with talk_to(caller.socket) as function:
+        yield function
+
+
+def first_round(say):
+    first = say("user q", f"declare {json.dumps(TOOL)}", "think", "generate")
+    assert (first["finish"], first["length"]) == (["tool_calls"], [2])
+    return first
+
+
+def next_round(say, before, result="r"):
+    after = say(f"tool {result}", f"answers {before['id'][0]}", "think", "generate")
+    history = before["prompt"] + before["tokens"]
+    assert after["prompt"][: len(history)] == history
+    return after
+
+
+def test_batch_returns_calls_that_can_be_sent_back(caller):
+    request = {"messages": [QUESTION], "tools": [{"type": "function", "function": TOOL}], "temperature": 0}
+    reply, declined, cut = caller.batch([request, {**request, "tool_choice": "none"}, {**request, "max_tokens": 4}])
+    assert (reply["text"], reply["finish_reason"]) == (CALL[0], "tool_calls")
+    (made,) = reply["tool_calls"]
+    assert (made["type"], made["function"]) == ("function", {"name": "clock", "arguments": '{"cmd": "make 2>&1"}'})
+    assert (declined["text"], declined["tool_calls"], declined["finish_reason"]) == ("".join(CALL), [], "stop")
+    assert (cut["text"], cut["tool_calls"], cut["finish_reason"]) == (CALL[0], [], "length")
+
+    answer = {"role": "assistant", "content": reply["text"], "tool_calls": [made]}
+    result = {"role": "tool", "tool_call_id": made["id"], "content": "r"}
+    (again,) = caller.batch([{**request, "messages": [QUESTION, answer, result], "parallel_tool_calls": False}])
+    assert "".join(CALL).encode() in bytes(token for token in again["prompt_tokens"] if token < 256)
+    assert again["tool_calls"][0]["id"] != made["id"]
+    assert (again["finish_reason"], again["tokens"]) == ("tool_calls", reply["tokens"][:-1])
+
+
+def test_a_round_trip_prefills_only_the_result(say):
+    before = first_round(say)
+    for _ in range(2):
+        after = next_round(say, before)
+        computed = len(before["prompt"] + before["tokens"]) - 1
+        assert after["cached"][0] >= computed // PAGE_TOKENS * PAGE_TOKENS > len(before["prompt"])
+        before = after
+
+
+@pytest.mark.parametrize("name", ["v4", "v3.2", "v3.1", "r1"])
+def test_old_reasoning_goes_and_the_answer_stays_as_sampled(talk_to, model, name, tmp_path):
+    if name == "r1":  # its prompt ends with a newline, whose id the parrot takes for that of its eleventh word
+        model = parrot.write(tmp_path, CALL, REASONING[:8])
+    with serve(model, "--chat-format", name) as daemon, talk_to(daemon.socket) as say:
+        first = say("user q", "think", "generate")
+        foreseen = say("user p", "think", "tokenize")
+        second = say("user p", "think", "generate")
+    answer = first["tokens"][first["tokens"].index(END_THINK) + 1 :]
+    assert [token for token in second["prompt"] if token > END_THINK] == answer[:-1]
+    assert second["prompt"] == foreseen["prompt"]
+
+
+def test_a_failed_or_unanswered_turn_changes_nothing(say):
+    first = first_round(say)
+    assert say("tool " + "x" * 20_000, "think", "generate")["error"][0].startswith("context_exceeded")
+    assert "no call awaits" in say("tool r", "tool r", "generate")["error"][0]
+    assert "cannot end with" in say("tool r", "assistant a", "generate")["error"][0]
+    assert say("tool r", 'declare {"name": "other"}', "think", "limit 3", "generate")["length"] == [2]
+    assert next_round(say, first)["length"] == [4]
+
+
+def test_a_reply_cut_by_a_stop_string_is_kept_as_its_text(say):
+    say("user q", "stop  me", "generate")
+    prompt = say("user p", "generate")["prompt"]
+    assert max(prompt) <= END_THINK
+    assert bytes(token for token in prompt if token < 256) == b"qLetp"
+
+
+def test_editing_the_history(say):
+    first = say("user q", "generate")
+    second = say("user p", "generate")
+    assert say("truncate 3", "generate")["prompt"] == second["prompt"]
+    assert say("truncate 1", "instruct A", "instruct B", "generate")["prompt"] == [256, ord("B"), *first["prompt"][1:]]
+    assert say("instruct", "user p", "generate")["prompt"] == second["prompt"]
+
+
+def test_cancelling_and_freeing(talk_to, tmp_path):
+    model = parrot.write(tmp_path, ["again ", "and "], endless=True)
+    with serve(model, "--kv-tokens", 1 << 17) as daemon, talk_to(daemon.socket) as say:
+        first = say("user q", "cancel 3", "generate")
+        assert (first["finish"], first["length"]) == (["cancelled"], [2])
+        seen = first["prompt"] + first["tokens"]
+        assert say("user p", "limit 1", "generate")["prompt"][: len(seen)] == seen
+        assert "in flight" in say("user o", "submit", "user n", "submit")["error"][0]
+        assert "in flight" in say("truncate 0")["error"][0]
+        assert say("renew", "user q", "limit 1", "generate")["length"] == [2]
+        daemon.wait_for_status(running=0, kv_tokens_held=0)
+
+
+def test_a_conversation_outlives_its_daemon(talk_to, model, tmp_path):
+    link = tmp_path / "socket"
+    with contextlib.ExitStack() as stack:
+        with serve(model, *V4) as daemon:
+            link.symlink_to(daemon.socket)
+            say = stack.enter_context(talk_to(link))
+            first = first_round(say)
+        link.unlink()
+        with serve(model, *V4) as daemon:
+            link.symlink_to(daemon.socket)
+            next_round(say, next_round(say, first))
+        link.unlink()
+        # Another tokenizer gives the ids another meaning, so the text is used.
+        with serve(parrot.write(tmp_path / "other", ["Hi there"]), *V4) as daemon:
+            link.symlink_to(daemon.socket)
+            prompt = say("user p", "think", "generate")["prompt"]
+            assert max(prompt) <= END_THINK
+            assert b"about ~5 ms" in bytes(token for token in prompt if token < 256)
+
+
+def test_a_conversation_that_the_daemon_has_no_room_for_goes_on(talk_to, model):
+    # In thinking mode V4 leaves out an old developer message, so it takes memory and no context.
+    with serve(model, *V4, "--user-request-memory", 2) as daemon, talk_to(daemon.socket) as say:
+        say("developer " + "x" * (1100 << 10))
+        for turn in range(1, 4):
+            daemon.wait_for_status(running=0)
+            assert say("user q", "think", "generate")["length"] == [2 * turn + 1]
+
+
+def test_a_turn_cannot_build_on_what_is_not_held(caller):
+    # Request {id: 1, generate {input {chat {}} turn {conversation: 0, kept: 2}}}
+    request = bytes.fromhex("09 0100000000000000 12 12 0a021a00 b201 0b 09 0000000000000000 1002")
+    with raw.Client(caller) as client:
+        client.send(request)
+        _, kind, event = client.receive()
+    assert kind == raw.ERROR and b"builds on 2 messages" in event
+
+
+def test_the_text_of_tokens(say):
+    texts = [say(f"token {token}")["text"] for token in (ord("a"), END_THINK, END_THINK + 1, -1, 10**6)]
+    assert texts == [["a"], [parrot.END_THINK], [REASONING[0]], [""], [""]]
+
+
+def test_the_agent_example_answers_calls(caller):
+    printed = output(BUILD / "examples" / "agent", env=at(caller.socket))
+    assert len(re.findall(r'Let me look\.\[clock \{"cmd": "make 2>&1"\}: \w+ [\d-]+ [\d:]+\]', printed)) == 4
+
+
+def prompt_size(shown):
+    return int(re.search(r"prompt (\d+) tokens", shown)[1])
+
+
+def test_a_saved_chat_goes_on_where_it_was(caller, tmp_path):
+    path = tmp_path / "chat"
+    with on_terminal("chat", "--system", "S", "--socket", caller.socket, home=tmp_path) as terminal:
+        terminal.expect(PROMPT)
+        terminal.enter("one")
+        assert "Saved" in terminal.enter(f"/save {path}")
+        size = prompt_size(terminal.enter("two"))
+        assert "cannot read" in terminal.enter(f"/load {tmp_path}/absent")
+        assert "cannot save" in terminal.enter(f"/save {tmp_path}")
+        assert "Let me look." in terminal.enter(f"/load {path}")
+        assert prompt_size(terminal.enter("two")) == size
+    assert path.stat().st_mode & 0o077 == 0
+    line = ["chat", "--socket", caller.socket, "--load", path, "--save", path, "two"]
+    assert prompt_size(call("latent", *line).stderr) == size
+    assert prompt_size(call("latent", *line).stderr) > size
+
+    saved = path.read_bytes()
+    assert saved.startswith(b"latent conversation 1\n")
+    faults = {"not a saved": b"{}", "newer": saved.replace(b"1\n", b"2\n", 1), "cut short": saved[:-2]}
+    for cause, contents in faults.items():
+        path.write_bytes(contents)
+        done = call("latent", *line)
+        assert (done.returncode, path.read_bytes()) == (1, contents) and cause in done.stderr
