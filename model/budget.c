@@ -299,9 +299,9 @@ int lt_budget(lt_model *model, const lt_runner_options *options, lt_runner_info 
         return refuse(model, info, reserve, free_bytes, error);
 
     info->max_context = LT_MIN(info->max_context, info->pages * info->page_tokens);
-    set_chunk(model, info, info->prefill_chunk);
     info->snapshots = lt_kv_snapshots(c, model->kv);
     /* The drafter stores up to max_drafts positions beyond the step's last row. */
     info->snapshot_lag = info->snapshots ? LT_V4_SLACK - 1 - info->max_drafts : 0;
+    set_chunk(model, info, info->prefill_chunk); /* last, since the work buffers' size depends on all of that */
     return 0;
 }
