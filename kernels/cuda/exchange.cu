@@ -8,7 +8,7 @@
 namespace lt {
 namespace {
 
-constexpr int kThreads = 256, kRowThreads = 512;
+constexpr int kThreads = 256, kRowThreads = 512, kCombineThreads = 128;
 
 // ---- A packet's values. A thread takes 16 at a time, and a block one row. ----
 
@@ -165,11 +165,12 @@ __global__ __launch_bounds__(kRowThreads) void receive_kernel(lt_receive_params 
 }
 
 // A thread for each eight values. Where most picks are live, it reads their results without waiting to know which.
-__global__ __launch_bounds__(kThreads) void combine_kernel(lt_combine_params p) {
+template <bool kMostlyLive>
+__global__ __launch_bounds__(kCombineThreads) void combine_kernel(lt_combine_params p) {
     constexpr int kInFlight = 9;
     begin_kernel();
     size_t row = blockIdx.x;
-    int column = (blockIdx.y * kThreads + threadIdx.x) * 8, picks = p.routing.picks;
+    int column = (blockIdx.y * kCombineThreads + threadIdx.x) * 8, picks = p.routing.picks;
     if (column >= p.dim)
         return;
     size_t extra = row - p.first_extra;
@@ -184,7 +185,7 @@ __global__ __launch_bounds__(kThreads) void combine_kernel(lt_combine_params p) 
             live[i] = first + i < picks && p.routing.expert[row * picks + first + i] >= 0;
 #pragma unroll
         for (int i = 0; i < kInFlight; i++)
-            if (p.routing.spread ? live[i] : first + i < picks)
+            if (kMostlyLive ? first + i < picks : live[i])
                 result[i] = *reinterpret_cast<const uint4 *>(results + (first + i) * p.dim);
 #pragma unroll
         for (int i = 0; i < kInFlight; i++)
@@ -233,7 +234,8 @@ void receive(lt_backend *backend, const lt_receive_params *p) {
 }
 
 void combine(lt_backend *backend, const lt_combine_params *p) {
-    launch(enter(backend), "combine", combine_kernel, {dim3(p->rows, LT_CEIL_DIV(p->dim, 8 * kThreads)), kThreads}, *p);
+    launch(enter(backend), "combine", p->routing.spread ? combine_kernel<false> : combine_kernel<true>,
+           {dim3(p->rows, LT_CEIL_DIV(p->dim, 8 * kCombineThreads)), kCombineThreads}, *p);
 }
 
 void look_up(lt_backend *backend, const lt_look_up_params *p) {

@@ -93,5 +93,6 @@ void bench_attention(Bench &bench);
 void bench_sparse(Bench &bench);
 void bench_products(Bench &bench);
 void bench_experts(Bench &bench);
+void bench_exchange(Bench &bench);
 void bench_steps(Bench &bench);
 void bench_hyper(Bench &bench);
