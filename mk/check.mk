@@ -37,7 +37,7 @@ test-on-gpus:
 	@scripts/venv.sh $(VENV) scripts/pytest-requirements.txt
 	@$(MAKE) $(JOBS) all
 	LATENT_BUILD=$(BUILD) LATENT_TEST_DEVICE=cuda LATENT_TEST_GPUS=$(GPUS) \
-		$(VENV)/bin/python -m pytest -v tests/system/test_parallel*.py $(PYTEST_FLAGS)
+		$(VENV)/bin/python -m pytest -v tests/system/test_sharding.py tests/system/test_parallel*.py $(PYTEST_FLAGS)
 
 test-packages: deb
 	@scripts/setup.sh test
