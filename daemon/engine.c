@@ -319,7 +319,7 @@ int lt_engine_stop(lt_engine *engine, bool keep_cache, lt_error *error) {
         lt_ranks_abort(engine->ranks);
     }
     if (!lt_ranks_end(engine->ranks))
-        return lt_fail(error, -ETIMEDOUT, "aborting the communicator hangs");
+        return lt_fail(error, -ETIMEDOUT, "the thread that hears the other ranks is stuck");
     /* Closing the runner would wait for steps that other ranks will never finish. */
     return status < 0 && engine->ranks ? -ETIMEDOUT : status;
 }

@@ -32,7 +32,7 @@ typedef struct follower {
     lt_group *group;
 } follower;
 
-/* The alarm ends the process if the abort hangs. */
+/* The alarm ends the process should the abort hang. */
 static _Noreturn void abandon(follower *self) {
     alarm(ABORT_PATIENCE_S);
     pthread_mutex_lock(&self->lock);

@@ -186,13 +186,12 @@ static void read_terms(lt_ranks *ranks) {
 
 /* ---- The loop ---- */
 
-/* Under the lock. A rank is heard only once it has both sockets, which meeting relies on. */
+/* Under the lock. */
 static void list_sockets(const lt_ranks *ranks, struct pollfd *fds) {
     fds[0] = (struct pollfd){.fd = ranks->alarm_fd, .events = POLLIN};
     for (int32_t rank = 1; rank < ranks->count; rank++) {
         const lt_member *member = &ranks->members[rank];
-        bool is_heard = !member->has_left && (member->has_device || has_joined(member));
-        fds[rank] = (struct pollfd){.fd = is_heard ? member->sockets[LT_CONTROL_SOCKET] : -1, .events = POLLIN};
+        fds[rank] = (struct pollfd){.fd = member->has_left ? -1 : member->sockets[LT_CONTROL_SOCKET], .events = POLLIN};
     }
     fds[ranks->count] = (struct pollfd){.fd = ranks->failure ? -1 : ranks->listen_fd, .events = POLLIN};
 }
@@ -234,7 +233,6 @@ void *lt_listen_to_ranks(void *context) {
     bool tells = ranks->is_aborted && !ranks->is_expected;
     lt_group *group = ranks->is_aborted ? ranks->group : NULL;
     pthread_mutex_unlock(&ranks->lock);
-    /* Clients hear of it first, since an abort can take seconds. */
     if (tells)
         ranks->hooks.failed(ranks->hooks.context, ranks->failure, &ranks->error);
     if (group)

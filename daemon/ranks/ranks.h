@@ -27,8 +27,8 @@ void lt_ranks_dismiss(lt_ranks *ranks, int32_t stamp);
 /* Makes whatever waits for another rank fail, on every rank. It does not wait itself. */
 void lt_ranks_abort(lt_ranks *ranks);
 
-/* After one of those two: waits a few seconds for the processes, and kills the rest. False if the communicator's abort
- * hangs, and `ranks` must not be freed. */
+/* After one of those two: waits a few seconds for the processes, and kills the rest. False if its own thread is
+ * stuck, and `ranks` must not be freed. */
 bool lt_ranks_end(lt_ranks *ranks);
 void lt_ranks_free(lt_ranks *ranks);
 
