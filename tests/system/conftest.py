@@ -1,6 +1,7 @@
 """Fixtures for tests of the built programs. LATENT_TEST_DEVICE=cuda runs them on a GPU."""
 
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from harness import serve
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import checkpoints  # noqa: E402
+from manager import manage  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -24,3 +26,10 @@ def daemon(checkpoint):
     """One harness.Daemon with default flags, shared by all tests. For other flags, use harness.serve."""
     with serve(checkpoint) as running:
         yield running
+
+
+@pytest.fixture
+def manager():
+    """A stand-in for systemd."""
+    with tempfile.TemporaryDirectory(prefix="latent-") as folder, manage(Path(folder)) as opened:
+        yield opened

@@ -3,13 +3,10 @@
 import contextlib
 import os
 import signal
-import tempfile
-from pathlib import Path
 
 import pytest
 import raw_client as raw
 from harness import DEVICE, PATIENCE_SECONDS, TOLERANCE, Daemon, command, greedy, launch
-from manager import manage
 from ranks import ONE_THREAD, SMALL, TEXT, await_gone, devices, make_model, rank_pids, spread
 
 RANKS = 4 if DEVICE == "cpu" else 2
@@ -71,12 +68,6 @@ def test_no_rank_outlives_rank_0_even_if_it_is_stuck(model):
 
 
 # ---- Restarts ----
-
-
-@pytest.fixture
-def manager():
-    with tempfile.TemporaryDirectory(prefix="latent-") as folder, manage(Path(folder)) as opened:
-        yield opened
 
 
 def start(manager, model, *flags):

@@ -7,24 +7,15 @@ import re
 import shutil
 import signal
 import subprocess
-import tempfile
-from pathlib import Path
 
 import parrot
 import pytest
 from harness import DEVICE, PATIENCE_SECONDS, TOLERANCE, Daemon, call, command, greedy, json_lines, wait_until
-from manager import manage
 from terminal import PROMPT, on_terminal
 
 WEIGHTS = ["weights", "weights-description"]
 POOL = ["kv-pool", "kv-pool-description"]
 REQUEST = greedy([i * 7 % 200 for i in range(150)], 8)
-
-
-@pytest.fixture
-def manager():
-    with tempfile.TemporaryDirectory(prefix="latent-") as folder, manage(Path(folder)) as opened:
-        yield opened
 
 
 @pytest.fixture(scope="module")
