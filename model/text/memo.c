@@ -14,6 +14,11 @@ lt_memo_run lt_memo_key(lt_string text) {
     return (lt_memo_run){.hash = {hash.low64, hash.high64}};
 }
 
+lt_memo_run lt_memo_key_with(lt_memo_run key, lt_string more) {
+    XXH128_hash_t hash = XXH3_128bits_withSeed(more.data, more.size, key.hash[0]);
+    return (lt_memo_run){.hash = {hash.low64, hash.high64 ^ key.hash[1]}};
+}
+
 /* The slot that has the key, or the free one where it belongs. */
 static lt_memo_run *slot_of(const lt_memo *memo, const lt_memo_run *key) {
     for (size_t i = key->hash[0];; i++) {

@@ -21,6 +21,8 @@ void lt_memo_release(lt_memo *memo);
 
 /* A run with only its hash. */
 lt_memo_run lt_memo_key(lt_string text);
+/* The key of several texts together, which is not that of their concatenation. */
+lt_memo_run lt_memo_key_with(lt_memo_run key, lt_string more);
 const lt_memo_run *lt_memo_find(const lt_memo *memo, const lt_memo_run *key);
 
 /* Replaces what it knows with a copy of another prompt. Returns 0 or -ENOMEM. */

@@ -124,21 +124,34 @@ static void write_call(const lt_writer *w, const lt_tool_call *call) {
     json_decref(arguments);
 }
 
-static void write_assistant(const lt_writer *w, const lt_message *message, bool keeps_reasoning) {
+/* With the end of the turn. A conversation would otherwise parse the arguments of all its calls in every turn. */
+static void write_text_and_calls(const lt_writer *w, const lt_message *message) {
     bool v4 = lt_format_is_v4(w->format->kind);
+    lt_memo_run part = lt_memo_key(message->content);
+    for (size_t i = 0; i < message->call_count; i++)
+        part = lt_memo_key_with(lt_memo_key_with(part, message->calls[i].name), lt_call_arguments(&message->calls[i]));
+    if (lt_encoder_recall(w->encoder, &part))
+        return;
+    lt_write_text(w, message->content);
+    lt_write_markup(w, v4 ? "\n\n" LT_DSML_OPEN "tool_calls>\n" : "\n\n" LT_DSML_OPEN "function_calls>\n");
+    for (size_t i = 0; i < message->call_count; i++)
+        write_call(w, &message->calls[i]);
+    lt_write_markup(w, v4 ? LT_DSML_CLOSE "tool_calls>" : LT_DSML_CLOSE "function_calls>");
+    lt_encoder_token(w->encoder, w->format->end_of_turn);
+    lt_encoder_remember(w->encoder, part);
+}
+
+static void write_assistant(const lt_writer *w, const lt_message *message, bool keeps_reasoning) {
     if (keeps_reasoning && !lt_write_sampled_thought(w, message)) {
         lt_write_text(w, message->reasoning);
         lt_write_markup(w, LT_THINK_CLOSE);
     }
-    if (!lt_write_sampled_answer(w, message)) {
-        lt_write_text(w, message->content);
-        if (message->call_count > 0) {
-            lt_write_markup(w, v4 ? "\n\n" LT_DSML_OPEN "tool_calls>\n" : "\n\n" LT_DSML_OPEN "function_calls>\n");
-            for (size_t i = 0; i < message->call_count; i++)
-                write_call(w, &message->calls[i]);
-            lt_write_markup(w, v4 ? LT_DSML_CLOSE "tool_calls>" : LT_DSML_CLOSE "function_calls>");
-        }
+    if (!message->sampled.ids && message->call_count > 0) {
+        write_text_and_calls(w, message);
+        return;
     }
+    if (!lt_write_sampled_answer(w, message))
+        lt_write_text(w, message->content);
     lt_encoder_token(w->encoder, w->format->end_of_turn);
 }
 

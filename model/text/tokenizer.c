@@ -130,6 +130,24 @@ static int append_tokens(lt_encoder *encoder, const int32_t *ids, size_t count) 
     return fits ? lt_token_list_extend(&encoder->tokens, ids, count) : -E2BIG;
 }
 
+bool lt_encoder_recall(lt_encoder *encoder, lt_memo_run *part) {
+    /* Text that is pending would merge with the part's own. */
+    bool stands_alone = encoder->memo && encoder->pending.size == 0 && encoder->status == 0;
+    const lt_memo_run *known = stands_alone ? lt_memo_find(encoder->memo, part) : NULL;
+    part->start = stands_alone ? encoder->tokens.count : SIZE_MAX;
+    if (known) {
+        encoder->status = append_tokens(encoder, encoder->memo->ids + known->start, known->count);
+        lt_encoder_remember(encoder, *part);
+    }
+    return known != NULL;
+}
+
+void lt_encoder_remember(lt_encoder *encoder, lt_memo_run part) {
+    part.count = encoder->tokens.count - part.start;
+    if (encoder->status == 0 && part.start != SIZE_MAX)
+        encoder->status = lt_bytes_append(&encoder->runs, (lt_string){(const char *)&part, sizeof part});
+}
+
 static int encode_pending(lt_encoder *encoder) {
     lt_string text = lt_bytes_view(&encoder->pending);
     encoder->pending.size = 0;
@@ -138,13 +156,12 @@ static int encode_pending(lt_encoder *encoder) {
     if (!encoder->memo)
         return encode_run(encoder, text);
     lt_memo_run run = lt_memo_key(text);
-    const lt_memo_run *known = lt_memo_find(encoder->memo, &run);
-    run.start = encoder->tokens.count;
-    int status =
-        known ? append_tokens(encoder, encoder->memo->ids + known->start, known->count) : encode_run(encoder, text);
-    encoder->memo->tokenized_bytes += known ? 0 : text.size;
-    run.count = encoder->tokens.count - run.start;
-    return status < 0 ? status : lt_bytes_append(&encoder->runs, (lt_string){(const char *)&run, sizeof run});
+    if (!lt_encoder_recall(encoder, &run) && encoder->status == 0) {
+        encoder->status = encode_run(encoder, text);
+        encoder->memo->tokenized_bytes += text.size;
+        lt_encoder_remember(encoder, run);
+    }
+    return encoder->status;
 }
 
 void lt_encoder_text(lt_encoder *encoder, lt_string text) {

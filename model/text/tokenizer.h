@@ -40,5 +40,10 @@ void lt_encoder_text(lt_encoder *encoder, lt_string text);
 void lt_encoder_token(lt_encoder *encoder, int32_t token);
 void lt_encoder_tokens(lt_encoder *encoder, const int32_t *ids, size_t count);
 
+/* These spare writing a costly part of a prompt again. The part must end with a marker, and `part` starts as a key made
+ * of all that it depends on. Unless the first has added its ids, write it and call the second. */
+bool lt_encoder_recall(lt_encoder *encoder, lt_memo_run *part);
+void lt_encoder_remember(lt_encoder *encoder, lt_memo_run part);
+
 /* Releases the encoder, whatever the result. */
 int lt_encoder_finish(lt_encoder *encoder, lt_token_list *tokens, lt_error *error);

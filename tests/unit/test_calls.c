@@ -203,9 +203,14 @@ static void one_call_can_end_the_reply(void **state) {
 static void a_turn_tokenizes_only_what_is_new(void **state) {
     (void)state;
     lt_text *text = toy_text_open((toy_folder){.chat_format = "v3.2"});
+    const lt_tool_call call = {.name = lt_string_of("run"), .arguments = lt_string_of("{\"a\": 1}")};
     const lt_message messages[] = {
         {.content = lt_string_of("aaaaa Hi")},
-        {.role = LT_ROLE_ASSISTANT, .reasoning = lt_string_of("dropped later"), .content = lt_string_of("aaa")},
+        {.role = LT_ROLE_ASSISTANT,
+         .reasoning = lt_string_of("dropped later"),
+         .content = lt_string_of("aaa"),
+         .calls = &call,
+         .call_count = 1},
         {.role = LT_ROLE_SYSTEM, .content = lt_string_of("Hi Hi")},
         {.content = lt_string_of("new")},
     };
