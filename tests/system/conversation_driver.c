@@ -1,6 +1,5 @@
 /* Holds a conversation through libclient for test_conversations.py. It obeys one command a line, with its argument
  * after a space, and answers each with lines of "key value" and then "end". */
-#define _GNU_SOURCE 1
 #include <latent/client.h>
 #include <stdio.h>
 #include <stdlib.h>

@@ -43,7 +43,8 @@ def caller(model):
 @pytest.fixture(scope="module")
 def talk_to(tmp_path_factory):
     """Gives a function that runs commands of conversation_driver.c and returns all values of the last one's keys."""
-    program = compile_program(ROOT / "tests/system/conversation_driver.c", tmp_path_factory.mktemp("driver") / "driver")
+    source, folder = ROOT / "tests/system/conversation_driver.c", tmp_path_factory.mktemp("driver")
+    program = compile_program(source, folder / "driver", ("cc", "-std=gnu17"))
 
     @contextlib.contextmanager
     def start(socket):

@@ -19,12 +19,19 @@
 #define CHATML_CALL(name, json) "<tool_call>\n{\"name\": \"" name "\", \"arguments\": " json "}\n</tool_call>"
 
 typedef struct example {
-    lt_format_kind format;
+    struct {
+        lt_format_kind format;
+        bool is_cut;
+    };
     const char *stream;
     const char *text;  /* NULL for all of the stream */
     const char *calls; /* each as name(arguments) */
-    bool is_cut;
 } example;
+
+/* clang-format off */
+#define IN(name) {LT_FORMAT_##name, false}
+#define CUT_IN(name) {LT_FORMAT_##name, true}
+/* clang-format on */
 
 static const lt_tool tools[] = {{.name = {"run", 3}}, {.name = {"function", 8}}};
 static const lt_chat chat = {.tools = {tools, LT_COUNT(tools)}};
@@ -110,52 +117,52 @@ static void check_all(const example *examples, size_t count) {
 
 /* clang-format off */
 static void reads_each_generations_markup(void **state) {
-    CHECK({LT_FORMAT_V4, "Sure.\n" BLOCK(RUN("ls") INVOKE("other", "")), "Sure.\n", "run({\"cmd\": \"ls\"})other({})", false},
-          {LT_FORMAT_V32, "\n\n<｜DSML｜function_calls>\n" RUN("ls") "</｜DSML｜function_calls>", "", "run({\"cmd\": \"ls\"})", false},
-          {LT_FORMAT_V3, "So" LT_CALLS_BEGIN V3_CALL("run", "{\"a\": \"```\"}") "\n" V3_CALL("function", "{}") LT_CALLS_END,
-           "So", "run({\"a\": \"```\"})function({})", false},
-          {LT_FORMAT_R1, LT_CALLS_BEGIN V3_CALL("run", "") LT_CALLS_END "Done.", "Done.", "run({})", false},
-          {LT_FORMAT_V31, LT_CALLS_BEGIN V31_CALL("run", "{\"a\":1}") V31_CALL("function", "{}") LT_CALLS_END,
-           "", "run({\"a\":1})function({})", false},
-          {LT_FORMAT_CHATML, "So\n" CHATML_CALL("run", "{\"a\":\"\\\"}</tool_call>\\\\\"}") "\n" CHATML_CALL("run", "\"{}\""),
-           "So", "run({\"a\": \"\\\"}</tool_call>\\\\\"})run({})", false});
+    CHECK({IN(V4), "Sure.\n" BLOCK(RUN("ls") INVOKE("other", "")), "Sure.\n", "run({\"cmd\": \"ls\"})other({})"},
+          {IN(V32), "\n\n<｜DSML｜function_calls>\n" RUN("ls") "</｜DSML｜function_calls>", "", "run({\"cmd\": \"ls\"})"},
+          {IN(V3), "So" LT_CALLS_BEGIN V3_CALL("run", "{\"a\": \"```\"}") "\n" V3_CALL("function", "{}") LT_CALLS_END,
+           "So", "run({\"a\": \"```\"})function({})"},
+          {IN(R1), LT_CALLS_BEGIN V3_CALL("run", "") LT_CALLS_END "Done.", "Done.", "run({})"},
+          {IN(V31), LT_CALLS_BEGIN V31_CALL("run", "{\"a\":1}") V31_CALL("function", "{}") LT_CALLS_END,
+           "", "run({\"a\":1})function({})"},
+          {IN(CHATML), "So\n" CHATML_CALL("run", "{\"a\":\"\\\"}</tool_call>\\\\\"}") "\n" CHATML_CALL("run", "\"{}\""),
+           "So", "run({\"a\": \"\\\"}</tool_call>\\\\\"})run({})"});
 }
 
 static void values_arrive_exactly(void **state) {
-    CHECK({LT_FORMAT_V4, BLOCK(RUN("make 2>&1") RUN("a < b") RUN("x </") RUN(" \"é\\\n<｜🦜 ")), "",
+    CHECK({IN(V4), BLOCK(RUN("make 2>&1") RUN("a < b") RUN("x </") RUN(" \"é\\\n<｜🦜 ")), "",
            "run({\"cmd\": \"make 2>&1\"})run({\"cmd\": \"a < b\"})run({\"cmd\": \"x </\"})"
-           "run({\"cmd\": \" \\\"é\\\\\\n<｜🦜 \"})", false},
-          {LT_FORMAT_V4, BLOCK(INVOKE("run", PARAMETER("a", "false", "[1, 2.50]") "\n" PARAMETER("b", "true", "7") "\n"
+           "run({\"cmd\": \" \\\"é\\\\\\n<｜🦜 \"})"},
+          {IN(V4), BLOCK(INVOKE("run", PARAMETER("a", "false", "[1, 2.50]") "\n" PARAMETER("b", "true", "7") "\n"
                                              PARAMETER("c", "false", "oops") PARAMETER("d", "false", "99999999999999999999"))),
-           "", "run({\"a\": [1, 2.50], \"b\": \"7\", \"c\": \"oops\", \"d\": 99999999999999999999})", false});
+           "", "run({\"a\": [1, 2.50], \"b\": \"7\", \"c\": \"oops\", \"d\": 99999999999999999999})"});
 }
 
 static void a_call_without_its_wrapper_counts_if_its_tool_is_declared(void **state) {
-    CHECK({LT_FORMAT_V4, "Now.\n\n" RUN("ls"), "Now.", "run({\"cmd\": \"ls\"})", false},
-          {LT_FORMAT_V4, RUN("ls") "</｜DSML｜tool_calls>", "", "run({\"cmd\": \"ls\"})", false},
-          {LT_FORMAT_V31, V31_CALL("run", "{}"), "", "run({})", false},
-          {LT_FORMAT_V4, INVOKE("other", ""), NULL, "", false});
+    CHECK({IN(V4), "Now.\n\n" RUN("ls"), "Now.", "run({\"cmd\": \"ls\"})"},
+          {IN(V4), RUN("ls") "</｜DSML｜tool_calls>", "", "run({\"cmd\": \"ls\"})"},
+          {IN(V31), V31_CALL("run", "{}"), "", "run({})"},
+          {IN(V4), INVOKE("other", ""), NULL, ""});
 }
 
 static void prose_stays_text(void **state) {
-    CHECK({LT_FORMAT_V4, "Write <｜DSML｜invoke name=\"run\"> to call it.\n\n", NULL, "", false},
-          {LT_FORMAT_V4, "Write <｜DSML｜invoke name=\"run\">", NULL, "", false},
-          {LT_FORMAT_V4, "Say <｜DSML｜invoke name=\"run\">\n" OPEN_PARAMETER("cmd", "true") " and so on", NULL, "", false},
-          {LT_FORMAT_V4, "The tag <｜DSML｜tool_calls> opens a block.", NULL, "", false},
-          {LT_FORMAT_V4, "Like so:\n```\n" RUN("rm") "```\nor `" RUN("rm") "`", NULL, "", false},
-          {LT_FORMAT_V4, "a <\n\n\n<b <｜", NULL, "", false},
-          {LT_FORMAT_V31, LT_CALL_BEGIN " opens\na call", NULL, "", false},
-          {LT_FORMAT_CHATML, "Use <tool_call></tool_call> or <tool_call>{\"name\": \"run\"} like so.", NULL, "", false},
-          {LT_FORMAT_V4, "<｜DSML｜invoke name=\"run\"> is it." BLOCK(RUN("ls")), "<｜DSML｜invoke name=\"run\"> is it.",
-           "run({\"cmd\": \"ls\"})", false});
+    CHECK({IN(V4), "Write <｜DSML｜invoke name=\"run\"> to call it.\n\n", NULL, ""},
+          {IN(V4), "Write <｜DSML｜invoke name=\"run\">", NULL, ""},
+          {IN(V4), "Say <｜DSML｜invoke name=\"run\">\n" OPEN_PARAMETER("cmd", "true") " and so on", NULL, ""},
+          {IN(V4), "The tag <｜DSML｜tool_calls> opens a block.", NULL, ""},
+          {IN(V4), "Like so:\n```\n" RUN("rm") "```\nor `" RUN("rm") "`", NULL, ""},
+          {IN(V4), "a <\n\n\n<b <｜", NULL, ""},
+          {IN(V31), LT_CALL_BEGIN " opens\na call", NULL, ""},
+          {IN(CHATML), "Use <tool_call></tool_call> or <tool_call>{\"name\": \"run\"} like so.", NULL, ""},
+          {IN(V4), "<｜DSML｜invoke name=\"run\"> is it." BLOCK(RUN("ls")), "<｜DSML｜invoke name=\"run\"> is it.",
+           "run({\"cmd\": \"ls\"})"});
 }
 
 static void a_malformed_call_is_dropped_alone(void **state) {
-    CHECK({LT_FORMAT_V4, BLOCK(INVOKE("run", OPEN_PARAMETER("cmd", "true") "make 2>&1") RUN("ls")), "", "run({\"cmd\": \"ls\"})", false},
-          {LT_FORMAT_V4, "A" BLOCK(INVOKE("run", PARAMETER("cmd", "perhaps", "x"))), "A", "", false},
-          {LT_FORMAT_V31, LT_CALLS_BEGIN V31_CALL("run", "{\"a\"") V31_CALL("run", "[]") V31_CALL("run", "{}") LT_CALLS_END,
-           "", "run({})", false},
-          {LT_FORMAT_CHATML, CHATML_CALL("run", "{a}") "<tool_call>{}</tool_call>", "", "", false});
+    CHECK({IN(V4), BLOCK(INVOKE("run", OPEN_PARAMETER("cmd", "true") "make 2>&1") RUN("ls")), "", "run({\"cmd\": \"ls\"})"},
+          {IN(V4), "A" BLOCK(INVOKE("run", PARAMETER("cmd", "perhaps", "x"))), "A", ""},
+          {IN(V31), LT_CALLS_BEGIN V31_CALL("run", "{\"a\"") V31_CALL("run", "[]") V31_CALL("run", "{}") LT_CALLS_END,
+           "", "run({})"},
+          {IN(CHATML), CHATML_CALL("run", "{a}") "<tool_call>{}</tool_call>", "", ""});
 }
 /* clang-format on */
 
@@ -166,13 +173,13 @@ static void a_cut_leaks_no_markup(void **state) {
     for (size_t size = strlen(stream); size >= strlen("Sure.\n\n<｜"); size--) {
         stream[size] = '\0';
         const char *calls = size >= closed ? "run({\"cmd\": \"ls\"})" : "";
-        check_split(&(example){LT_FORMAT_V4, stream, "Sure.", calls, true}, 1, 1);
+        check_split(&(example){CUT_IN(V4), stream, "Sure.", calls}, 1, 1);
     }
 }
 
 static void without_tools_markup_is_text(void **state) {
     (void)state;
-    const example kept = {LT_FORMAT_V4, RUN("ls"), NULL, "", false};
+    const example kept = {IN(V4), RUN("ls"), NULL, ""};
     lt_sampled_reply sampled;
     assert_true(check_reply(&kept, (lt_reply_options){.chat = &(lt_chat){0}}, &sampled));
     lt_chat declined = {.tools = chat.tools, .tool_choice = LT_TOOLS_NONE};
@@ -184,19 +191,19 @@ static void stop_strings_and_reasoning_leave_calls_alone(void **state) {
     lt_string stop = lt_string_of("ls");
     lt_reply_options options = {.start = LT_REPLY_THINKING, .stops = &stop, .stop_count = 1, .chat = &chat};
     lt_sampled_reply sampled;
-    const example whole = {LT_FORMAT_V4, RUN("no") "\1" BLOCK(RUN("ls")), "", "run({\"cmd\": \"ls\"})", false};
+    const example whole = {IN(V4), RUN("no") "\1" BLOCK(RUN("ls")), "", "run({\"cmd\": \"ls\"})"};
     assert_true(check_reply(&whole, options, &sampled));
     assert_int_equal(sampled.thought, strlen(RUN("no")) + 1);
     assert_int_equal(sampled.count, strlen(whole.stream));
-    assert_false(check_reply(&(example){LT_FORMAT_V4, "\1else" BLOCK(RUN("x")), "e", "", false}, options, &sampled));
-    assert_false(check_reply(&(example){LT_FORMAT_V4, "unfinished", "", "", true}, options, &sampled));
-    assert_false(check_reply(&(example){LT_FORMAT_V4, "\1a<｜DSML｜tool", "a", "", true}, options, &sampled));
+    assert_false(check_reply(&(example){IN(V4), "\1else" BLOCK(RUN("x")), "e", ""}, options, &sampled));
+    assert_false(check_reply(&(example){CUT_IN(V4), "unfinished", "", ""}, options, &sampled));
+    assert_false(check_reply(&(example){CUT_IN(V4), "\1a<｜DSML｜tool", "a", ""}, options, &sampled));
 }
 
 static void one_call_can_end_the_reply(void **state) {
     (void)state;
     lt_chat single = {.tools = chat.tools, .one_call = true};
-    const example two = {LT_FORMAT_V4, BLOCK(RUN("a") RUN("b")), "", "run({\"cmd\": \"a\"})", false};
+    const example two = {IN(V4), BLOCK(RUN("a") RUN("b")), "", "run({\"cmd\": \"a\"})"};
     assert_false(check_reply(&two, (lt_reply_options){.chat = &single}, &(lt_sampled_reply){0}));
 }
 
