@@ -14,6 +14,11 @@ void hyper_draft(lt_backend *, const lt_hyper_draft_params *);
 
 size_t hyper_scratch_bytes(const Context &, const lt_op_limits &);
 
+// What a null lt_hyper_state.update stands for.
+__device__ __forceinline__ lt_hyper_update plain_update() {
+    return {{1, 1, 1, 1}, {{1, 0, 0, 0}, {0, 1, 0, 0}, {0, 0, 1, 0}, {0, 0, 0, 1}}};
+}
+
 // Eight columns of a row's streams, in BF16.
 struct Streams {
     uint4 bits[LT_STREAMS];
@@ -33,19 +38,12 @@ struct Streams {
         return first;
     }
 
-    // X', as in lt_hyper_state. `update` is 16-byte aligned, or null.
-    __device__ __forceinline__ Streams updated(const Eight &y, const lt_hyper_update *update) const {
+    // X', as in lt_hyper_state.
+    __device__ __forceinline__ Streams updated(const Eight &y, const lt_hyper_update &update) const {
         Streams next;
-        if (!update) {
-#pragma unroll
-            for (int k = 0; k < LT_STREAMS; k++)
-                next.bits[k] = ((*this)[k] += y).to_bf16();
-            return next;
-        }
-        auto own = static_cast<const lt_hyper_update *>(__builtin_assume_aligned(update, 16));
 #pragma unroll
         for (int k = 0; k < LT_STREAMS; k++)
-            next.bits[k] = mixed(y * own->post[k], [&](int j) { return own->carry[j][k]; }).to_bf16();
+            next.bits[k] = mixed(y * update.post[k], [&](int j) { return update.carry[j][k]; }).to_bf16();
         return next;
     }
 };

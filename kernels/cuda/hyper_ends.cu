@@ -13,6 +13,7 @@ Shape block_for_each_row(int rows, int dim) {
 
 template <typename Visit>
 __device__ __forceinline__ void for_own_columns(int dim, Visit visit) {
+#pragma unroll 1
     for (int column = 8 * threadIdx.x; column < dim; column += 8 * blockDim.x)
         visit(column);
 }
@@ -42,7 +43,7 @@ __device__ __forceinline__ Streams load_updated(const lt_hyper_state &state, siz
     Eight y{};
     for (int i = 0; i < state.addend_count; i++)
         y += Eight::load(addends + i * state.dim);
-    return x.updated(y, state.update ? state.update + row : nullptr);
+    return x.updated(y, state.update ? state.update[row] : plain_update());
 }
 
 __global__ __launch_bounds__(kMostThreads) void start_kernel(lt_hyper_start_params p) {

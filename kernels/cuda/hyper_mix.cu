@@ -15,8 +15,8 @@
 namespace lt {
 namespace {
 
-constexpr int kTileRows = 8, kWarpColumns = 32, kMostWarps = 8, kStages = 3;
-constexpr int kCollapseThreads = 128;
+constexpr int kTileRows = 8, kWarpColumns = 32, kMostWarps = 8;
+constexpr int kCollapseThreads = 128, kPartColumns = 8 * kCollapseThreads;
 
 // Of one row, over some columns.
 struct alignas(16) Sums {
@@ -25,45 +25,53 @@ struct alignas(16) Sums {
     float products[6][2];
 };
 
-constexpr int kSumPieces = sizeof(Sums) / 16, kUpdatePieces = kTileRows * sizeof(lt_hyper_update) / 16;
+constexpr int kSumPieces = sizeof(Sums) / 16, kUpdatePieces = sizeof(lt_hyper_update) / 16;
 
 struct Mix : lt_hyper_mix_params {
-    int slices;         // of the columns
-    int staged_addends; // those that shared memory has room for
-    int run_tiles;      // a block takes so many tiles in a row, and they have one counter
-    int part_columns;   // of a block of collapse_kernel
-    Sums *sums;         // [rows][slices]
-    int32_t *counters;  // null unless the kernels run side by side
+    int slices;        // of the columns
+    int run_shift;     // a block takes runs of 2^run_shift tiles, each with a counter
+    Sums *sums;        // [rows][slices]
+    int32_t *counters; // null unless the kernels run side by side
 };
 
 // ---- The update and the products ----
 
-// A warp's shared memory for one tile, in pieces of 16 bytes: the rows' updates, and then each lane's own inputs.
-__host__ __device__ constexpr int stage_pieces(int addends) {
-    return kUpdatePieces + 32 * (LT_STREAMS + addends);
-}
+// A warp's shared memory for one tile: the rows' updates, and each lane's own streams and first addends.
+template <int kAddends>
+struct alignas(16) Stage {
+    lt_hyper_update update[kTileRows];
+    uint4 input[LT_STREAMS + kAddends][32];
+};
+
+template <int kAddends>
+constexpr int kStages = kAddends > 1 ? 2 : 3;
 
 // Operands of which rows 0 to 7 are eight of the matrix's rows in BF16, and rows 8 to 15 what that rounding lost.
 struct MatrixColumns {
-    uint32_t operand[LT_HYPER_NUMBERS / 8][LT_STREAMS][2][4];
+    static constexpr int kBands = LT_HYPER_NUMBERS / 8;
+    uint32_t operand[kBands][LT_STREAMS][2][4];
 
-    __device__ __forceinline__ void load(const float *fn, int dim, int column) {
+    // Leaves floats in the operands. Beyond `dim` any will do, since the streams are zeros there.
+    __device__ __forceinline__ void fetch(const float *fn, int dim, int column) {
 #pragma unroll
-        for (int band = 0; band < LT_HYPER_NUMBERS / 8; band++) {
+        for (int i = 0; i < kBands * LT_STREAMS * 2; i++) {
+            int band = i / 2 / LT_STREAMS, k = i / 2 % LT_STREAMS;
+            int line = (8 * band + threadIdx.x % 32 / 4) * LT_STREAMS + k;
+            uint4 bits = reinterpret_cast<const uint4 *>(fn + line * dim + min(column, dim - 8))[i % 2];
+            uint32_t(&a)[4] = operand[band][k][i % 2];
+            a[0] = bits.x, a[1] = bits.y, a[2] = bits.z, a[3] = bits.w;
+        }
+    }
+
+    __device__ __forceinline__ void split() {
 #pragma unroll
-            for (int k = 0; k < LT_STREAMS; k++) {
-                int line = (8 * band + threadIdx.x % 32 / 4) * LT_STREAMS + k;
-                Eight w = Eight::load(fn + line * dim + min(column, dim - 8)); // beyond `dim` the streams are zeros
-#pragma unroll
-                for (int i = 0; i < 4; i++) {
-                    uint32_t high = pack_bf16(w.v[2 * i], w.v[2 * i + 1]);
-                    float2 kept = unpack_bf16(high);
-                    operand[band][k][i / 2][i % 2 * 2] = high;
-                    operand[band][k][i / 2][i % 2 * 2 + 1] = pack_bf16(w.v[2 * i] - kept.x, w.v[2 * i + 1] - kept.y);
-                    // Or the compiler would put all this off until after the wait.
-                    asm volatile("" : "+r"(operand[band][k][i / 2][i % 2 * 2 + 1]));
-                }
-            }
+        for (int i = 0; i < kBands * LT_STREAMS * 4; i++) {
+            uint32_t *pair = operand[i / 4 / LT_STREAMS][i / 4 % LT_STREAMS][i / 2 % 2] + i % 2 * 2;
+            asm volatile("" : "+r"(pair[0])); // or this work would be moved ahead of the fetching of the rows
+            float2 w{__uint_as_float(pair[0]), __uint_as_float(pair[1])};
+            pair[0] = pack_bf16(w.x, w.y);
+            float2 kept = unpack_bf16(pair[0]);
+            pair[1] = pack_bf16(w.x - kept.x, w.y - kept.y);
         }
     }
 };
@@ -98,92 +106,106 @@ __device__ __forceinline__ void add_to(float4 &sum, float4 more) {
     sum = {sum.x + more.x, sum.y + more.y, sum.z + more.z, sum.w + more.w};
 }
 
-__device__ __forceinline__ void fetch_tile(const Mix &p, int first_row, int column, uint4 *stage) {
-    const lt_hyper_state &state = p.state;
-    int lane = threadIdx.x % 32;
-    if (first_row < p.rows) {
-        bool valid = first_row + lane / 4 < p.rows && column < state.dim;
-        size_t row = valid ? first_row + lane / 4 : 0;
-        column = valid ? column : 0;
-        auto streams = static_cast<const bf16 *>(state.streams) + row * LT_STREAMS * state.dim + column;
-        auto addends = static_cast<const bf16 *>(state.addends) + row * state.addend_count * state.dim + column;
-        uint32_t own = shared_address(stage + kUpdatePieces + lane);
-#pragma unroll
-        for (int k = 0; k < LT_STREAMS; k++)
-            copy_async(own + 512 * k, streams + k * state.dim, valid);
-#pragma unroll 1
-        for (int i = 0; i < p.staged_addends; i++)
-            copy_async(own + 512 * (LT_STREAMS + i), addends + i * state.dim, valid);
-        int pieces = state.update ? min(p.rows - first_row, kTileRows) * (kUpdatePieces / kTileRows) : 0;
-#pragma unroll
-        for (int i = lane; i < lane + 64; i += 32)
-            if (i < pieces)
-                copy_async(shared_address(stage + i), reinterpret_cast<const uint4 *>(state.update + first_row) + i);
+// A lane's eight columns, in the rows of the tiles that it takes.
+template <int kAddends>
+struct Lane {
+    const Mix &p;
+    int lane, column;
+
+    __device__ __forceinline__ bool is_inside(int first_row) const {
+        return first_row + lane / 4 < p.rows && column < p.state.dim;
     }
-    commit_copies();
-}
+    // In a tensor with `count` vectors for each row.
+    __device__ __forceinline__ const bf16 *at(const void *tensor, int count, int first_row) const {
+        return static_cast<const bf16 *>(tensor) +
+               (size_t) unsigned(first_row + lane / 4) * unsigned(count * p.state.dim) + column;
+    }
 
-// Stores X' and returns it; zeros outside the batch.
-__device__ __forceinline__ Streams update_tile(const Mix &p, int first_row, int column, const uint4 *stage) {
-    const lt_hyper_state &state = p.state;
-    int lane = threadIdx.x % 32;
-    size_t row = first_row + lane / 4;
-    if (row >= p.rows || column >= state.dim)
-        return {};
-    const uint4 *own = stage + kUpdatePieces + lane;
-    Eight y{};
-#pragma unroll 1
-    for (int i = 0; i < p.staged_addends; i++)
-        y += Eight::from_bf16(own[32 * (LT_STREAMS + i)]);
-#pragma unroll 1
-    for (int i = p.staged_addends; i < state.addend_count; i++)
-        y +=
-            Eight::load(static_cast<const bf16 *>(state.addends) + (row * state.addend_count + i) * state.dim + column);
-    Streams x{{own[0], own[32], own[64], own[96]}};
-    x = x.updated(y, state.update ? reinterpret_cast<const lt_hyper_update *>(stage) + lane / 4 : nullptr);
-    auto streams = static_cast<bf16 *>(state.streams) + row * LT_STREAMS * state.dim + column;
+    __device__ __forceinline__ void fetch(int first_row, Stage<kAddends> &stage) const {
+        const lt_hyper_state &state = p.state;
+        if (is_inside(first_row)) {
 #pragma unroll
-    for (int k = 0; k < LT_STREAMS; k++)
-        *reinterpret_cast<uint4 *>(streams + k * state.dim) = x.bits[k];
-    return x;
-}
+            for (int k = 0; k < LT_STREAMS; k++)
+                copy_async(shared_address(&stage.input[k][lane]),
+                           at(state.streams, LT_STREAMS, first_row) + k * state.dim);
+#pragma unroll
+            for (int i = 0; i < kAddends; i++)
+                copy_async(shared_address(&stage.input[LT_STREAMS + i][lane]),
+                           at(state.addends, state.addend_count, first_row) + i * state.dim);
+        }
+        int pieces = state.update ? min(p.rows - first_row, kTileRows) * kUpdatePieces : 0;
+#pragma unroll
+        for (int i = 0; i < kTileRows * kUpdatePieces; i += 32)
+            if (i + lane < pieces)
+                copy_async(shared_address(stage.update) + 16 * (i + lane),
+                           reinterpret_cast<const uint4 *>(state.update + first_row) + i + lane);
+        commit_copies();
+    }
 
-// The grid is [slices][groups], and the groups take turns at runs of tiles. A third of the registers is left free for
-// collapse_kernel.
-__global__ __maxnreg__(168) void update_kernel(Mix p) {
+    // Stores X' and returns it; zeros outside the batch.
+    __device__ __forceinline__ Streams update(int first_row, const Stage<kAddends> &stage) const {
+        const lt_hyper_state &state = p.state;
+        if (!is_inside(first_row))
+            return {};
+        Eight y = kAddends ? Eight::from_bf16(stage.input[kAddends ? LT_STREAMS : 0][lane]) : Eight{};
+#pragma unroll
+        for (int i = 1; i < kAddends; i++)
+            y += Eight::from_bf16(stage.input[LT_STREAMS + i][lane]);
+#pragma unroll 2
+        for (int i = 0; !kAddends && i < state.addend_count; i++)
+            y += Eight::load(at(state.addends, state.addend_count, first_row) + i * state.dim);
+        Streams x{{stage.input[0][lane], stage.input[1][lane], stage.input[2][lane], stage.input[3][lane]}};
+        x = x.updated(y, stage.update[lane / 4]);
+#pragma unroll
+        for (int k = 0; k < LT_STREAMS; k++) // the compiler would split a plain store into four
+            __stwb((uint4 *)(at(state.streams, LT_STREAMS, first_row) + k * state.dim), x.bits[k]);
+        return x;
+    }
+};
+
+// The grid is [slices][groups], and the groups take turns at runs of tiles. With kAddends 0, any number of addends is
+// read without staging. A third of the registers is left free for collapse_kernel.
+template <int kAddends>
+__global__ __maxnreg__(168) void update_kernel(const __grid_constant__ Mix p) {
     extern __shared__ uint4 staging[];
     __shared__ Sums of_warp[2][kMostWarps][kTileRows];
-    int warp = threadIdx.x / 32, warps = blockDim.x / 32, column = (blockIdx.x * warps + warp) * kWarpColumns;
-    column += threadIdx.x % 4 * 8;
+    constexpr int kDepth = kStages<kAddends>;
+    int warp = threadIdx.x / 32, warps = blockDim.x / 32, lane = threadIdx.x % 32;
+    const Lane<kAddends> own{p, lane, int(blockIdx.x * warps + warp) * kWarpColumns + lane % 4 * 8};
+    auto stage = reinterpret_cast<Stage<kAddends> *>(staging) + warp * kDepth;
     if (!p.counters)
         release_dependents();
     MatrixColumns matrix;
-    matrix.load(p.weights.fn, p.state.dim, column);
+    matrix.fetch(p.weights.fn, p.state.dim, own.column);
+    for (int i = lane; !p.state.update && i < kDepth * kTileRows; i += 32)
+        stage[i / kTileRows].update[i % kTileRows] = plain_update();
     await_inputs();
     release_dependents(); // the counters are now free
 
-    auto run_of = [&](int step) { return (step >> (__ffs(p.run_tiles) - 1)) * gridDim.y + blockIdx.y; };
-    auto first_row = [&](int step) { return int(run_of(step) * p.run_tiles + (step & p.run_tiles - 1)) * kTileRows; };
-    auto stage = [&](int step) { return staging + (warp * kStages + step % kStages) * stage_pieces(p.staged_addends); };
+    auto run_of = [&](int step) { return int((step >> p.run_shift) * gridDim.y + blockIdx.y); };
+    auto first_row = [&](int step) {
+        return ((run_of(step) << p.run_shift) + (step & (1 << p.run_shift) - 1)) * kTileRows;
+    };
 #pragma unroll 1
-    for (int step = 0; step < kStages; step++)
-        fetch_tile(p, first_row(step), column, stage(step));
-    for (int step = 0, first; (first = first_row(step)) < p.rows; step++) {
-        await_copies<kStages - 1>();
+    for (int step = 0; step < kDepth; step++)
+        own.fetch(first_row(step), stage[step]);
+    matrix.split();
+    for (int step = 0, turn = 0, first; (first = first_row(step)) < p.rows;
+         step++, turn = turn + 1 < kDepth ? turn + 1 : 0) {
+        await_copies<kDepth - 1>();
         __syncwarp();
-        Streams x = update_tile(p, first, column, stage(step));
+        Streams x = own.update(first, stage[turn]);
         __syncwarp();
-        fetch_tile(p, first_row(step + kStages), column, stage(step));
+        own.fetch(first_row(step + kDepth), stage[turn]);
         take_products(matrix, x, of_warp[step % 2][warp]);
         __syncthreads();
-        for (int i = threadIdx.x; i < min(p.rows - first, kTileRows) * kSumPieces; i += blockDim.x) {
+        if (int i = threadIdx.x; i < min(p.rows - first, kTileRows) * kSumPieces) {
             float4 sum{};
 #pragma unroll
             for (int w = 0; w < kMostWarps; w++)
                 if (w < warps)
                     add_to(sum, reinterpret_cast<float4 *>(of_warp[step % 2][w])[i]);
-            size_t row = first + i / kSumPieces;
-            reinterpret_cast<float4 *>(p.sums + row * p.slices + blockIdx.x)[i % kSumPieces] = sum;
+            reinterpret_cast<float4 *>(p.sums + (first + i / kSumPieces) * p.slices + blockIdx.x)[i % kSumPieces] = sum;
         }
         if (p.counters && (run_of(step + 1) != run_of(step) || first + kTileRows >= p.rows)) {
             __syncthreads();
@@ -191,6 +213,16 @@ __global__ __maxnreg__(168) void update_kernel(Mix p) {
                 asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(p.counters + run_of(step)) : "memory");
         }
     }
+}
+
+template <int kAddends>
+bool launch_update(Context &ctx, const Mix &p, int groups, int warps) {
+    size_t bytes = sizeof(Stage<kAddends>) * kStages<kAddends> * warps;
+    if ((kAddends && p.state.addend_count != kAddends) ||
+        bytes + sizeof(Sums[2][kMostWarps][kTileRows]) > (size_t)ctx.max_shared_bytes)
+        return false;
+    launch(ctx, "hyper_mix", update_kernel<kAddends>, {dim3(p.slices, groups), dim3(32 * warps), bytes}, p);
+    return true;
 }
 
 // ---- The weights and the collapse ----
@@ -236,12 +268,6 @@ __device__ __forceinline__ lt_hyper_update settle(lt_hyper_update u, float eps, 
     return u;
 }
 
-__global__ void settle_kernel(Mix p) {
-    begin_kernel();
-    if (int row = blockIdx.x * blockDim.x + threadIdx.x; row < p.rows)
-        p.next[row] = settle(p.next[row], p.hyper_eps, p.iterations);
-}
-
 // The sum of the squares of the streams' mixture.
 __device__ __forceinline__ float mixed_squares(const float (&g)[6][2], const float (&w)[LT_STREAMS]) {
     auto low = [&](int i) { return w[0] * g[i][0] + w[1] * g[i][1]; };
@@ -250,16 +276,27 @@ __device__ __forceinline__ float mixed_squares(const float (&g)[6][2], const flo
     return sum < 0 ? 0 : sum;
 }
 
-// Eight lanes share each piece.
-__device__ __forceinline__ void add_slices(const float4 *pieces, int slices, Sums &total) {
-    int piece = threadIdx.x / 8;
+// A warp adds up a row's slices, four lanes for each piece. Of the numbers it takes the first four, or all the others.
+template <int kInFlight>
+__device__ __forceinline__ void add_slices(const Sums *slice, int slices, bool takes_first, Sums &total) {
+    constexpr int kFirstProducts = LT_HYPER_NUMBERS / 4;
+    int lane = threadIdx.x % 32, piece = lane / 4 + (lane >= 4 || !takes_first);
+    slices = takes_first && piece > 0 && piece < kFirstProducts ? 0 : slices;
     float4 sum{};
-#pragma unroll 4
-    for (int slice = threadIdx.x % 8; slice < slices && piece < kSumPieces; slice += 8)
-        add_to(sum, pieces[slice * kSumPieces + piece]);
-    sum = {warp_sum<8>(sum.x), warp_sum<8>(sum.y), warp_sum<8>(sum.z), warp_sum<8>(sum.w)};
-    if (threadIdx.x % 8 == 0 && piece < kSumPieces)
+    for (int first = lane % 4; first < slices; first += 4 * kInFlight) {
+        float4 more[kInFlight] = {};
+#pragma unroll
+        for (int i = 0; i < kInFlight; i++)
+            if (first + 4 * i < slices)
+                more[i] = reinterpret_cast<const float4 *>(slice + first + 4 * i)[piece];
+#pragma unroll
+        for (int i = 0; i < kInFlight; i++)
+            add_to(sum, more[i]);
+    }
+    sum = {warp_sum<4>(sum.x), warp_sum<4>(sum.y), warp_sum<4>(sum.z), warp_sum<4>(sum.w)};
+    if (lane % 4 == 0)
         reinterpret_cast<float4 *>(&total)[piece] = sum;
+    __syncwarp();
 }
 
 __device__ __forceinline__ void await_count(const int32_t *counter, int count) {
@@ -271,70 +308,79 @@ __device__ __forceinline__ void await_count(const int32_t *counter, int count) {
     __syncthreads();
 }
 
-// Each row has `parts` blocks. The last also makes the next update: beside update_kernel it leaves that to
-// settle_kernel, and otherwise it has no columns, so that Sinkhorn's iterations start at once.
-__global__ __maxnreg__(40) void collapse_kernel(Mix p, int parts) {
-    extern __shared__ uint4 staging[];
-    __shared__ Sums total;
-    __shared__ float argument[LT_HYPER_NUMBERS];
+// A block takes kRows rows, and kPartColumns of their columns. One more block makes those rows' next updates, so that
+// nothing waits for Sinkhorn's iterations but the kernel's end.
+template <int kRows>
+__global__ __maxnreg__(kRows == 1 ? 96 : 56) void collapse_kernel(Mix p, int parts) {
+    __shared__ uint4 staging[kRows][LT_STREAMS][kCollapseThreads];
+    __shared__ Sums total[kRows];
+    __shared__ float weights[kRows][LT_HYPER_NUMBERS]; // the streams', and the arguments for the next update
     release_dependents();
-    int dim = p.state.dim, row = blockIdx.x / parts, part = blockIdx.x % parts, run_rows = p.run_tiles * kTileRows;
-    int first = part * p.part_columns + 8 * threadIdx.x, end = min((part + 1) * p.part_columns, dim);
-    int number = min(threadIdx.x, LT_HYPER_NUMBERS - 1);
+    int dim = p.state.dim, first = blockIdx.x / parts * kRows, rows = min(p.rows - first, kRows);
+    int part = blockIdx.x % parts, column = (part - 1) * kPartColumns + 8 * threadIdx.x;
+    int warp = threadIdx.x / 32, number = min(threadIdx.x % 32, LT_HYPER_NUMBERS - 1),
+        run = first / kTileRows >> p.run_shift;
+    bool has_columns = part > 0 && column < dim;
     float scale = p.weights.scale[min(number / LT_STREAMS, 2)], base = p.weights.base[number];
-    Eight weight = first < end ? Eight::load(p.norm_weight + first) : Eight{};
-    // The counter shows that all this row needs is done. One block's wait keeps the kernel from ending too early.
+    Eight norm_weight = has_columns ? Eight::load(p.norm_weight + column) : Eight{};
+    // The counter shows that all these rows need is done. One block's wait keeps the kernel from ending too early.
     if (!p.counters || blockIdx.x == gridDim.x - 1)
         await_inputs();
     if (p.counters)
-        await_count(p.counters + row / run_rows, p.slices);
+        await_count(p.counters + run, p.slices);
 
-    uint4 *pieces = staging + p.part_columns / 8 * LT_STREAMS;
-    for (int i = threadIdx.x; i < p.slices * kSumPieces; i += kCollapseThreads)
-        copy_async(shared_address(pieces + i), reinterpret_cast<const uint4 *>(p.sums + (size_t)row * p.slices) + i);
-    commit_copies();
-    auto streams = static_cast<const bf16 *>(p.state.streams) + (size_t)row * LT_STREAMS * dim;
-    uint4 *own = staging + threadIdx.x;
-    for (int column = first; column < end; column += 8 * kCollapseThreads)
+    auto streams = static_cast<const bf16 *>(p.state.streams) + (size_t)first * LT_STREAMS * dim + column;
 #pragma unroll
-        for (int k = 0; k < LT_STREAMS; k++, own += kCollapseThreads)
-            copy_async(shared_address(own), streams + k * dim + column);
+    for (int i = 0; i < kRows * LT_STREAMS; i++)
+        if (has_columns && i / LT_STREAMS < rows)
+            copy_async(shared_address(&staging[i / LT_STREAMS][i % LT_STREAMS][threadIdx.x]), streams + i * dim);
     commit_copies();
-    await_copies<1>();
-    __syncthreads();
-    add_slices(reinterpret_cast<float4 *>(pieces), p.slices, total);
-    __syncthreads();
-    const float(&g)[6][2] = total.products;
-    float squares = g[0][0] + g[1][1] + g[4][0] + g[5][1];
-    if (threadIdx.x < LT_HYPER_NUMBERS)
-        argument[number] = scale * total.numbers[number] * rsqrtf(squares / (LT_STREAMS * dim) + p.eps) + base;
-    __syncthreads();
-
-    float pre[LT_STREAMS];
+    if (warp < rows) {
+        add_slices<kRows == 1 ? 16 : 8>(p.sums + (first + warp) * p.slices, p.slices, part > 0, total[warp]);
+        const float(&g)[6][2] = total[warp].products;
+        float squares = g[0][0] + g[1][1] + g[4][0] + g[5][1];
+        float value = scale * total[warp].numbers[number] * rsqrtf(squares / (LT_STREAMS * dim) + p.eps) + base;
+        if (part > 0) {
+            value = sigmoid(value) + p.hyper_eps;
+            float pre[LT_STREAMS];
 #pragma unroll
-    for (int j = 0; j < LT_STREAMS; j++)
-        pre[j] = sigmoid(argument[j]) + p.hyper_eps;
-    float inverse_rms = rsqrtf(mixed_squares(g, pre) / dim + p.eps);
+            for (int j = 0; j < LT_STREAMS; j++)
+                pre[j] = __shfl_sync(kAllLanes, value, j);
+            value *= rsqrtf(mixed_squares(g, pre) / dim + p.eps);
+        }
+        if (threadIdx.x % 32 < LT_HYPER_NUMBERS)
+            weights[warp][number] = value;
+    }
     await_copies<0>();
-    own = staging + threadIdx.x;
-#pragma unroll 1
-    for (int column = first; column < end; column += 8 * kCollapseThreads, own += LT_STREAMS * kCollapseThreads) {
-        if (column > first)
-            weight = Eight::load(p.norm_weight + column);
-        Streams x{{own[0], own[kCollapseThreads], own[2 * kCollapseThreads], own[3 * kCollapseThreads]}};
-        (x.mixed({}, [&](int j) { return pre[j]; }) * inverse_rms * weight)
-            .store(static_cast<bf16 *>(p.out) + (size_t)row * dim + column);
-    }
+    __syncthreads();
 
-    if (threadIdx.x > 0)
-        return;
-    if (part == parts - 1) {
-        const auto &next = *reinterpret_cast<const lt_hyper_update *>(argument + LT_STREAMS);
-        p.next[row] = p.counters ? next : settle(next, p.hyper_eps, p.iterations);
+    if (part == 0 && threadIdx.x < rows) {
+        const auto &arguments = *reinterpret_cast<const lt_hyper_update *>(weights[threadIdx.x] + LT_STREAMS);
+        p.next[first + threadIdx.x] = settle(arguments, p.hyper_eps, p.iterations);
     }
-    int readers = min(p.rows - row / run_rows * run_rows, run_rows) * parts;
-    if (p.counters && atomicAdd(p.counters + row / run_rows, 1) == p.slices + readers - 1)
-        p.counters[row / run_rows] = 0;
+#pragma unroll
+    for (int r = 0; r < kRows; r++) {
+        if (!has_columns || r >= rows)
+            break;
+        Streams x{{staging[r][0][threadIdx.x], staging[r][1][threadIdx.x], staging[r][2][threadIdx.x],
+                   staging[r][3][threadIdx.x]}};
+        Eight out = x.mixed({}, [&](int j) { return weights[r][j]; }) * norm_weight;
+        __stwb(reinterpret_cast<uint4 *>(static_cast<bf16 *>(p.out) + (size_t)(first + r) * dim + column),
+               out.to_bf16());
+    }
+    if (p.counters && threadIdx.x == kCollapseThreads - 1) {
+        int run_rows = kTileRows << p.run_shift,
+            readers = LT_CEIL_DIV(min(p.rows - run * run_rows, run_rows), kRows) * parts;
+        if (atomicAdd(p.counters + run, 1) == p.slices + readers - 1)
+            p.counters[run] = 0;
+    }
+}
+
+template <int kRows>
+void launch_collapse(Context &ctx, const Mix &p) {
+    int parts = 1 + LT_CEIL_DIV(p.state.dim, kPartColumns);
+    launch(ctx, "hyper_mix", collapse_kernel<kRows>, {dim3(LT_CEIL_DIV(p.rows, kRows) * parts), dim3(kCollapseThreads)},
+           p, parts);
 }
 
 int fewest_slices(int dim) {
@@ -360,29 +406,19 @@ void hyper_mix(lt_backend *backend, const lt_hyper_mix_params *params) {
     if (tiles == 0)
         return;
     int groups = LT_MIN(tiles, LT_MAX(ctx.multiprocessors / fewest_slices(dim), 1));
-    int warps = LT_MIN(LT_MAX(LT_CEIL_DIV(units, ctx.multiprocessors / groups), knob("H_WARPS", 2)), kMostWarps);
+    int warps = LT_MIN(LT_MAX(LT_CEIL_DIV(units, ctx.multiprocessors / groups), knob("H_WARPS", 4)), kMostWarps);
     p.slices = LT_CEIL_DIV(units, warps);
     p.sums = static_cast<Sums *>(ctx.workspace.scratch);
-    int run_tiles = knob("H_RUN", 2);
-    bool side_by_side = ctx.dependent_launch && p.rows >= knob("H_SIDE", 600) && tiles <= kCounters * run_tiles;
-    p.counters = side_by_side ? ctx.workspace.counters : nullptr;
-    p.run_tiles = side_by_side ? run_tiles : 1;
-    p.part_columns = 8 * kCollapseThreads * (side_by_side ? knob("H_PART", 4) : p.rows > 32 ? knob("H_PART2", 2) : 1);
-
-    auto staging_bytes = [&](int addends) { return sizeof(uint4) * warps * kStages * stage_pieces(addends); };
-    size_t room = ctx.max_shared_bytes - sizeof(Sums[2][kMostWarps][kTileRows]);
-    for (p.staged_addends = p.state.addend_count; staging_bytes(p.staged_addends) > room;)
-        p.staged_addends--;
-    launch(ctx, "hyper_mix", update_kernel, {dim3(p.slices, groups), dim3(32 * warps), staging_bytes(p.staged_addends)},
-           p);
+    if (ctx.dependent_launch && p.rows >= knob("H_SIDE", 600) && tiles <= kCounters << knob("H_RUN", 1)) {
+        p.counters = ctx.workspace.counters;
+        p.run_shift = knob("H_RUN", 1);
+    }
+    // Attention's output is one addend, and V4's experts' are seven.
+    if (!launch_update<1>(ctx, p, groups, warps) && !launch_update<7>(ctx, p, groups, warps))
+        launch_update<0>(ctx, p, groups, warps);
     if (knob("H_ONLY", 0))
         return;
-
-    int parts = LT_CEIL_DIV(dim, p.part_columns) + !side_by_side;
-    size_t bytes = sizeof(bf16) * LT_STREAMS * p.part_columns + sizeof(Sums) * p.slices;
-    launch(ctx, "hyper_mix", collapse_kernel, {dim3(p.rows * parts), dim3(kCollapseThreads), bytes}, p, parts);
-    if (side_by_side)
-        launch(ctx, "hyper_mix", settle_kernel, {dim3(LT_CEIL_DIV(p.rows, 32)), dim3(32)}, p);
+    (p.rows > knob("H_FOUR", 64) ? launch_collapse<4> : launch_collapse<1>)(ctx, p);
 }
 
 } // namespace lt
