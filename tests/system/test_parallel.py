@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import raw_client as raw
-from checkpoints import Checkpoint
+from checkpoints import EOS, VOCAB_SIZE, Checkpoint, Tensor
 from harness import DEVICE, PATIENCE_SECONDS, call, greedy, launch, serve
 from ranks import (
     GPUS,
@@ -98,6 +98,25 @@ def test_naming_several_gpus_is_enough(plain_of):
     with serve(model, *SMALL, *devices(2), "--mtp", 0) as daemon:
         assert "no layout was given; chose --tp 2" in daemon.log()
         assert_like_plain(plain, varied_requests(), daemon.batch(varied_requests()))
+
+
+@pytest.mark.parametrize("nudge", [0, 1])
+def test_a_near_tie_between_two_ranks_tokens_cannot_split_them(tmp_path, nudge):
+    """The end of the sequence is among rank 0's logits, and its twin, equal or one bit off, among rank 1's."""
+    checkpoint, twin = Checkpoint.make("deepseek_v3"), VOCAB_SIZE - 1
+    head = checkpoint.tensors["lm_head.weight"]
+    width = len(head.data) // VOCAB_SIZE
+    row = bytearray(head.data[EOS * width : (EOS + 1) * width])
+    row[0] ^= nudge
+    checkpoint.tensors["lm_head.weight"] = Tensor(head.dtype, head.shape, head.data[: twin * width] + row)
+    tied = {"logit_bias": {str(EOS): 100, str(twin): 100}, "ignore_eos": False, "max_tokens": 6}
+    requests = [{"tokens": TEXT[i : i + 4], "temperature": i % 2, "seed": i, **tied} for i in range(12)]
+    with serve(checkpoint.save(tmp_path), *spread("tp"), env=ONE_THREAD) as daemon:
+        replies = daemon.batch(requests)
+    assert {token for reply in replies for token in reply["tokens"]} == {EOS, twin}
+    for reply in replies:
+        assert EOS not in reply["tokens"][:-1]
+        assert (reply["finish_reason"] == "stop") == (reply["tokens"][-1] == EOS)
 
 
 def test_a_layout_that_cannot_work_is_refused_with_the_reason(tmp_path):

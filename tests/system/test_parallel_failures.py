@@ -122,6 +122,7 @@ def test_the_cache_goes_if_one_rank_has_lost_its_part(manager, model, lost, reus
     manager.end(signal.SIGTERM)
     manager.remove(lost)
     assert start(manager, model, *spread("tp")) == reusing
+    assert any("Loading weights: 100%" in line for line in manager.heard) == (reusing < 2)
     assert ask(manager) == ([0, 0], same)
 
 
