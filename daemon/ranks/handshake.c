@@ -104,7 +104,7 @@ static int unanswered(int status, lt_error *error) {
 }
 
 int lt_handshake_apply(int fd, const lt_terms *terms, lt_seat seat, lt_error *error) {
-    challenge question;
+    challenge question = {0};
     int status = await(fd, LT_PARCEL_CHALLENGE, &question, sizeof question, APPLY_PATIENCE_MS);
     if (status < 0 || memcmp(question.magic, magic, sizeof magic) != 0)
         return unanswered(status < 0 ? status : -EPROTO, error);
@@ -117,7 +117,7 @@ int lt_handshake_apply(int fd, const lt_terms *terms, lt_seat seat, lt_error *er
     arc4random_buf(own.nonce, NONCE_BYTES);
     memcpy(own.terms, terms->text, LT_TERMS_BYTES);
     prove(terms, &own, sizeof own, own.proof);
-    verdict answer;
+    verdict answer = {0};
     if ((status = lt_link_say(fd, LT_PARCEL_APPLICATION, &own, sizeof own)) < 0 ||
         (status = await(fd, LT_PARCEL_VERDICT, &answer, sizeof answer, APPLY_PATIENCE_MS)) < 0)
         return unanswered(status, error);

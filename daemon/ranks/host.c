@@ -43,6 +43,8 @@ static int try_seat(const host *self, const lt_terms *terms, lt_seat seat, lt_er
     int status = fd < 0 ? fd : lt_handshake_apply(fd, terms, seat, error);
     if (status < 0 && fd >= 0)
         close(fd);
+    if (status == 0 && seat.socket == LT_CONTROL_SOCKET)
+        lt_expect_reader(fd);
     return status < 0 ? status : fd;
 }
 
@@ -59,25 +61,27 @@ static int take_seat(const host *self, const lt_terms *terms, lt_seat seat, lt_e
     return fd < 0 ? lt_fail(error, fd, "cannot join %s: %s", self->config->coordinator, error->message) : fd;
 }
 
+static int start_rank(host *self, lt_store *store, const lt_terms *terms, int32_t place, lt_error *error) {
+    int32_t rank = self->first_rank + place;
+    int sockets[LT_RANK_SOCKETS], count = 0, status = 0;
+    while (count < LT_RANK_SOCKETS && (status = take_seat(self, terms, (lt_seat){rank, count}, error)) >= 0)
+        sockets[count++] = status;
+    if (status >= 0 && place == 0) /* only now is there sure to be a route to the coordinator */
+        status = lt_confine_nccl(self->config, error);
+    if (status >= 0)
+        return lt_start_rank(self->config, store, rank, sockets, &self->pids[place], error);
+    while (count > 0)
+        close(sockets[--count]);
+    return status;
+}
+
 static int start_ranks(host *self, lt_store *store, lt_error *error) {
     lt_terms terms;
     int status = lt_terms_read(self->config, &terms, error);
     if (status == 0) /* a boot should not wait for another host */
         sd_notifyf(0, "READY=1\nSTATUS=Waiting for the coordinator at %s", self->config->coordinator);
-    for (int32_t i = 0; i < self->ranks && status == 0; i++) {
-        int32_t rank = self->first_rank + i;
-        int control = take_seat(self, &terms, (lt_seat){rank, LT_CONTROL_SOCKET}, error);
-        int group = control < 0 ? control : take_seat(self, &terms, (lt_seat){rank, LT_GROUP_SOCKET}, error);
-        status = group < 0 || i > 0 ? LT_MIN(group, 0) : lt_confine_nccl(self->config, error);
-        if (status == 0) {
-            status = lt_start_rank(self->config, store, rank, (int[]){control, group}, &self->pids[i], error);
-            continue;
-        }
-        if (control >= 0)
-            close(control);
-        if (group >= 0)
-            close(group);
-    }
+    for (int32_t place = 0; place < self->ranks && status == 0; place++)
+        status = start_rank(self, store, &terms, place, error);
     return status;
 }
 

@@ -42,6 +42,10 @@ void lt_tune_connection(int fd) {
     set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, KEEPALIVE_PROBES);
 }
 
+void lt_expect_reader(int fd) {
+    set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, 1000 * KEEPALIVE_INTERVAL_S * (1 + KEEPALIVE_PROBES));
+}
+
 static void name_address(const struct sockaddr *address, char *name) {
     if (getnameinfo(address, sizeof(struct sockaddr_storage), name, NI_MAXHOST, NULL, 0, NI_NUMERICHOST) != 0)
         snprintf(name, NI_MAXHOST, "an unknown address");

@@ -15,6 +15,10 @@ int lt_connect_to_coordinator(const lt_config *config, lt_error *error);
 /* Makes a connection send at once, and fail when the other host has vanished. */
 void lt_tune_connection(int fd);
 
+/* Makes it fail as soon also when the host vanishes with data on its way. Only for a socket whose other end always
+ * reads. */
+void lt_expect_reader(int fd);
+
 /* The other end's address, in a buffer of NI_MAXHOST bytes. */
 void lt_name_peer(int fd, char *name);
 
