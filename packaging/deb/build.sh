@@ -82,4 +82,4 @@ if owner=$(dpkg-query --search "$(realpath "$cublas")" 2>/dev/null); then
 else
     echo "No package owns $cublas. Machines that install latentd need cuBLASLt there, or where ldconfig finds it."
 fi
-seal misc "$depends" 'model server for NVIDIA GPUs and the CPU' 'Recommends: latent'
+seal misc "$depends" 'model server for NVIDIA GPUs and the CPU' 'Recommends: latent, libnccl2'

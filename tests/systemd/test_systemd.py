@@ -241,6 +241,45 @@ def test_the_store_keeps_weights_and_cache_until_a_stop(guest):
     assert loads_and_reuses(guest) == (2, 2)
 
 
+def test_ranks_run_in_the_sandbox_and_each_keeps_its_memory(guest):
+    def reuses():
+        return loads_and_reuses(guest)[1]
+
+    guest.run(f"echo 'tp = 2' >>{CONFIG}; systemctl start latentd")
+    assert (cached_tokens(guest), reuses()) == (0, 0)
+    guest.run("systemctl restart latentd")
+    assert (cached_tokens(guest), reuses()) == (128, 2)
+
+    guest.run("kill -KILL $(pgrep -u latent -x latentd-rank)")
+    guest.wait_for("systemctl show --property NRestarts latentd | grep -x NRestarts=1")
+    assert (cached_tokens(guest), reuses()) == (0, 4)
+    assert chat(guest) == ANSWER
+    guest.run("systemctl stop latentd")
+    assert guest.attempt("pgrep -u latent")[0] == 1
+
+
+def test_two_hosts_join_with_the_documented_drop_in(guest):
+    """Two instances play them, over the guest's loopback."""
+    manual = (Path(__file__).resolve().parents[2] / "docs/parallel.md").read_text()
+    settings = re.search(r"(?s)```ini\n(.*?LoadCredential.*?)```", manual)[1]
+    guest.run(f"""
+        (umask 077; head -c 32 /dev/urandom | base64 >/etc/latent/secret)
+        for i in 0 1; do
+            printf 'model = {MODELS}/first\\ndevice = cpu\\ntp = 2\\nhosts = 2\\n' >/etc/latent/host$i.conf
+            printf "host-index = $i\\ncoordinator = 127.0.0.1:7460\\n" >>/etc/latent/host$i.conf
+            mkdir -p /run/systemd/system/latentd@host$i.service.d
+            echo '{settings}' >/run/systemd/system/latentd@host$i.service.d/hosts.conf
+        done
+        systemctl daemon-reload
+        systemctl start latentd@host1 latentd@host0
+    """)
+    assert chat(guest, "--socket /run/latent/host0.sock") == ANSWER
+    guest.run("systemctl restart latentd@host0")
+    assert chat(guest, "--socket /run/latent/host0.sock") == ANSWER
+    assert "rank 1: reusing the kept weights" in guest.run("journalctl --sync; journalctl --unit latentd@host1")
+    guest.run("systemctl stop latentd@host1 latentd@host0; rm -r /run/systemd/system/latentd@host?.service.d")
+
+
 def test_the_watchdog_is_fed_while_idle_and_replaces_a_frozen_daemon(guest):
     guest.run("systemctl start latentd")
     fed = guest.show("latentd", "WatchdogTimestampMonotonic")
