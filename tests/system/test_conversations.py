@@ -12,6 +12,7 @@ import raw_client as raw
 from harness import BUILD, PATIENCE_SECONDS, ROOT, call, serve
 from terminal import PROMPT, on_terminal
 from test_libclient import at, compile_program, output
+from text_folders import added
 
 # The tokenizer has no merges, so text that is encoded again never comes back as these tokens.
 REASONING = ["about", " ~", "5 ms", *(f" step{i}" for i in range(90))]
@@ -122,6 +123,33 @@ def test_old_reasoning_goes_and_the_answer_stays_as_sampled(talk_to, model, name
     answer = first["tokens"][first["tokens"].index(END_THINK) + 1 :]
     assert [token for token in second["prompt"] if token > END_THINK] == answer[:-1]
     assert second["prompt"] == foreseen["prompt"]
+
+
+def with_special_words(folder, words, count):
+    """A parrot of these words, of which the first `count` are special tokens. Its reasoning has two words."""
+    path = parrot.write(folder, words) / "tokenizer.json"
+    contents = json.loads(path.read_text())
+    contents["added_tokens"] += [added(END_THINK + 3 + i, word, True) for i, word in enumerate(words[:count])]
+    path.write_text(json.dumps(contents))
+    return folder
+
+
+def test_markup_that_the_tokenizer_flags_special_is_not_dropped(tmp_path):
+    words = ["｜DSML｜", " opens a tag"]
+    with serve(with_special_words(tmp_path, words, 1), "--chat-format", "v3.2") as daemon:
+        assert daemon.batch([{"messages": [QUESTION], "temperature": 0}])[0]["text"] == "".join(words)
+
+
+def test_a_round_trip_in_chatml(talk_to, tmp_path):
+    # The prompt ends with a newline, whose id the parrot takes for that of the third word.
+    words = ["<|im_start|>", "<|im_end|>", "unsaid", '<tool_call>\n{"name":"clock",', '"arguments":{}}</tool_call>']
+    model = with_special_words(tmp_path, words, 2)
+    with serve(model, "--chat-format", "chatml") as daemon, talk_to(daemon.socket) as say:
+        first = say("user q", f"declare {json.dumps(TOOL)}", "generate")
+        second = say("tool r", "generate")
+    assert first["finish"] == second["finish"] == ["tool_calls"]
+    history = first["prompt"] + first["tokens"][:-1]
+    assert second["prompt"][: len(history)] == history
 
 
 def test_a_failed_or_unanswered_turn_changes_nothing(say):
