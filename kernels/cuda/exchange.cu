@@ -164,35 +164,92 @@ __global__ __launch_bounds__(kRowThreads) void receive_kernel(lt_receive_params 
                      static_cast<bf16 *>(p.x) + row * p.packet.dim);
 }
 
-// A thread for each eight values. Where most picks are live, it reads their results without waiting to know which.
-template <bool kMostlyLive>
-__global__ __launch_bounds__(kCombineThreads) void combine_kernel(lt_combine_params p) {
-    constexpr int kInFlight = 9;
-    begin_kernel();
-    size_t row = blockIdx.x;
-    int column = (blockIdx.y * kCombineThreads + threadIdx.x) * 8, picks = p.routing.picks;
-    if (column >= p.dim)
-        return;
-    size_t extra = row - p.first_extra;
-    Eight sum =
-        extra < p.extra_rows ? Eight::load(static_cast<const bf16 *>(p.extra) + extra * p.dim + column) : Eight{};
-    auto results = static_cast<const bf16 *>(p.results) + row * picks * p.dim + column;
-    for (int first = 0; first < picks; first += kInFlight) {
-        bool live[kInFlight];
-        uint4 result[kInFlight] = {};
-#pragma unroll
-        for (int i = 0; i < kInFlight; i++)
-            live[i] = first + i < picks && p.routing.expert[row * picks + first + i] >= 0;
-#pragma unroll
-        for (int i = 0; i < kInFlight; i++)
-            if (kMostlyLive ? first + i < picks : live[i])
-                result[i] = *reinterpret_cast<const uint4 *>(results + (first + i) * p.dim);
-#pragma unroll
-        for (int i = 0; i < kInFlight; i++)
-            if (live[i])
-                sum += Eight::from_bf16(result[i]);
+// Past the first-level cache, and not to be moved or merged.
+__device__ __forceinline__ uint4 load_fresh(const bf16 *from) {
+    uint4 bits;
+    asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
+                 : "l"(from)
+                 : "memory");
+    return bits;
+}
+
+// One row of a combine.
+struct Sum {
+    const bf16 *results, *extra; // the second may be null
+    bf16 *out;
+
+    __device__ explicit Sum(const lt_combine_params &p) {
+        size_t row = blockIdx.x, own = row - p.first_extra;
+        results = static_cast<const bf16 *>(p.results) + row * p.routing.picks * p.dim;
+        extra = own < p.extra_rows ? static_cast<const bf16 *>(p.extra) + own * p.dim : nullptr;
+        out = static_cast<bf16 *>(p.out) + row * p.dim;
     }
-    sum.store(static_cast<bf16 *>(p.out) + row * p.dim + column);
+
+    // A bit for each pick. A whole warp calls it.
+    __device__ static unsigned live_picks(const lt_routing &routing) {
+        int j = threadIdx.x % 32;
+        auto expert = static_cast<const volatile int *>(routing.expert) + blockIdx.x * routing.picks;
+        return __ballot_sync(kAllLanes, j < routing.picks && expert[j] >= 0);
+    }
+};
+
+// Where most picks are live, a thread reads eight values of each without waiting to know which. The products before
+// have pushed this code out of every cache, so with few rows it is rehearsed while they still run.
+__global__ __launch_bounds__(kCombineThreads) void combine_all_kernel(lt_combine_params p, bool rehearses) {
+    constexpr int kInFlight = 9;
+    release_dependents();
+    Sum row(p);
+    int column = (blockIdx.y * kCombineThreads + threadIdx.x) * 8, picks = p.routing.picks;
+    bool inside = column < p.dim;
+#pragma unroll 1
+    for (int counts = !rehearses; counts < 2; counts++) {
+        if (counts)
+            await_inputs();
+        Eight sum = Eight::from_bf16(inside && row.extra ? load_fresh(row.extra + column) : uint4{});
+#pragma unroll 1
+        for (int first = 0; first < picks; first += kInFlight) {
+            uint4 result[kInFlight] = {};
+#pragma unroll
+            for (int i = 0; i < kInFlight; i++)
+                if (inside && first + i < picks)
+                    result[i] = load_fresh(row.results + (first + i) * p.dim + column);
+            unsigned live = Sum::live_picks(p.routing) >> first;
+#pragma unroll
+            for (int i = 0; i < kInFlight; i++)
+                sum += Eight::from_bf16(live >> i & 1 ? result[i] : uint4{});
+        }
+        if (inside && counts)
+            sum.store(row.out + column);
+    }
+}
+
+// Where few are, it reads only those, at several places of the row.
+constexpr int kPlaces = 4;
+
+__global__ __launch_bounds__(kCombineThreads) void combine_few_kernel(lt_combine_params p) {
+    begin_kernel();
+    Sum row(p);
+    auto column = [](int i) { return int((blockIdx.y * kPlaces + i) * kCombineThreads + threadIdx.x) * 8; };
+    Eight sum[kPlaces] = {};
+    auto add = [&](const bf16 *from) {
+        uint4 bits[kPlaces] = {};
+#pragma unroll
+        for (int i = 0; i < kPlaces; i++)
+            if (column(i) < p.dim)
+                bits[i] = load_fresh(from + column(i));
+#pragma unroll
+        for (int i = 0; i < kPlaces; i++)
+            sum[i] += Eight::from_bf16(bits[i]);
+    };
+    for (unsigned live = Sum::live_picks(p.routing); live; live &= live - 1)
+        add(row.results + (__ffs(live) - 1) * p.dim);
+    if (row.extra)
+        add(row.extra);
+#pragma unroll
+    for (int i = 0; i < kPlaces; i++)
+        if (column(i) < p.dim)
+            sum[i].store(row.out + column(i));
 }
 
 // ---- The vocabulary ----
@@ -234,8 +291,14 @@ void receive(lt_backend *backend, const lt_receive_params *p) {
 }
 
 void combine(lt_backend *backend, const lt_combine_params *p) {
-    launch(enter(backend), "combine", p->routing.spread ? combine_kernel<false> : combine_kernel<true>,
-           {dim3(p->rows, LT_CEIL_DIV(p->dim, 8 * kCombineThreads)), kCombineThreads}, *p);
+    constexpr int kFewRows = 128;
+    Context &ctx = enter(backend);
+    int blocks = LT_CEIL_DIV(p->dim, 8 * kCombineThreads);
+    if (p->routing.spread)
+        launch(ctx, "combine", combine_few_kernel, {dim3(p->rows, LT_CEIL_DIV(blocks, kPlaces)), kCombineThreads}, *p);
+    else
+        launch(ctx, "combine", combine_all_kernel, {dim3(p->rows, blocks), kCombineThreads}, *p,
+               ctx.dependent_launch && p->rows <= kFewRows);
 }
 
 void look_up(lt_backend *backend, const lt_look_up_params *p) {

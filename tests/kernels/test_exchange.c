@@ -24,7 +24,7 @@ typedef struct shape {
     lt_dtype weights;
     lt_dtype payload; /* LT_F32 stands for the working type */
     bool same_rows;   /* the ranks hold all rows already, and send none */
-    bool skewed;      /* every pick goes to the first ranks */
+    bool skewed;      /* every pick goes to the first ranks, and the routing gives no hint of its spread */
 } shape;
 
 /* Rows that a rank brings beyond its real ones are padding. */
@@ -69,7 +69,7 @@ static void run_rank(const exchange_case *c, lt_backend *backend, lt_packet pack
                              kt_at(c->held_weight, rows * c->s.picks),
                              kt_at(c->count, (size_t)rank * c->held),
                              kt_at(c->members, rows * c->held),
-                             .spread = RANKS};
+                             .spread = c->s.skewed ? 0 : RANKS};
     void *x = c->s.same_rows ? kt_at(c->x, 0) : kt_at(c->received, rows * c->s.dim);
     ops->receive(backend, &(lt_receive_params){c->total, packet, c->s.same_rows ? NULL : kt_at(c->packets, 0),
                                                picks_from(c, 0), rank * c->held, held, x});
@@ -247,7 +247,7 @@ static void payloads(void) {
 }
 
 static void quantised_experts(void) {
-    for (lt_dtype weights = LT_FP8; weights <= LT_FP4; weights++) {
+    for (lt_dtype weights = LT_FP8; weights <= LT_MXFP4; weights++) {
         run_exchange((shape){256, 128, 16, 4, .weights = weights}, &decoding);
         run_exchange((shape){256, 128, 16, 4, .weights = weights}, &prefill);
         run_exchange((shape){256, 128, 16, 4, weights, .skewed = true}, &prefill);
@@ -257,7 +257,7 @@ static void quantised_experts(void) {
 static void published_rows(void) {
     run_exchange((shape){MAX_DIM, 128, 16, MAX_PICKS, LT_FP8, .payload = LT_FP8}, &decoding);
     run_exchange((shape){MAX_DIM, 128, 16, MAX_PICKS, LT_FP4, .payload = LT_FP4}, &decoding);
-    run_exchange((shape){MAX_DIM, 128, 16, 6, .weights = LT_FP4}, &decoding);
+    run_exchange((shape){MAX_DIM, 128, 16, 6, .weights = LT_MXFP4, .skewed = true}, &decoding);
     run_exchange((shape){128, 32, MAX_EXPERTS, MAX_PICKS, LT_BF16, .payload = LT_FP8}, &prefill);
 }
 

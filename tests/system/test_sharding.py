@@ -10,10 +10,9 @@ from statistics import fmean
 import checkpoints
 import pytest
 from harness import DEVICE, EXACT_FLAGS, ROOT, TOLERANCE, call, greedy, serve
+from ranks import ONE_THREAD, devices
 
 PUBLISHED = ROOT.parent / "shared/published"
-# The GPUs for the ranks, such as "0,1,2,3". Without it, two ranks share the first.
-GPUS = os.environ.get("LATENT_TEST_GPUS", "0,0").split(",")
 SMALL = ("--max-batch", 4, "--prefill-chunk", 48, "--kv-tokens", 4096)
 
 _WIDE = {"num_attention_heads": 8, "num_key_value_heads": 8}
@@ -44,10 +43,8 @@ REQUESTS = [greedy(prompt, 3 + 2 * i, prompt_logprobs=i % 2 == 0) for i, prompt 
 
 
 def layout(ranks, kind):
-    if DEVICE != "cpu" and ranks > len(GPUS):
-        pytest.skip(f"it needs {ranks} GPUs")
     flags = ["--tp", ranks, *(["--ep", ranks] if "ep" in kind else []), *(["--dp-attention"] if "dp" in kind else [])]
-    return flags if DEVICE == "cpu" else [*flags, "--device", "cuda:" + ",".join(GPUS[:ranks])]
+    return [*flags, *devices(ranks)]
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +66,7 @@ def answers(folders):
 
     def answer(name, *flags):
         if (name, *flags) not in known:
-            with serve(folders(name), *EXACT_FLAGS, *SMALL, *flags, env={"OMP_NUM_THREADS": "1"}) as daemon:
+            with serve(folders(name), *EXACT_FLAGS, *SMALL, *flags, env=ONE_THREAD) as daemon:
                 known[name, *flags] = daemon.batch(REQUESTS)
         return known[name, *flags]
 
