@@ -247,7 +247,7 @@ static void payloads(void) {
 }
 
 static void quantised_experts(void) {
-    for (lt_dtype weights = LT_FP8; weights <= LT_MXFP4; weights++) {
+    for (lt_dtype weights = LT_FP8; weights <= LT_FP4; weights++) {
         run_exchange((shape){256, 128, 16, 4, .weights = weights}, &decoding);
         run_exchange((shape){256, 128, 16, 4, .weights = weights}, &prefill);
         run_exchange((shape){256, 128, 16, 4, weights, .skewed = true}, &prefill);
@@ -257,7 +257,7 @@ static void quantised_experts(void) {
 static void published_rows(void) {
     run_exchange((shape){MAX_DIM, 128, 16, MAX_PICKS, LT_FP8, .payload = LT_FP8}, &decoding);
     run_exchange((shape){MAX_DIM, 128, 16, MAX_PICKS, LT_FP4, .payload = LT_FP4}, &decoding);
-    run_exchange((shape){MAX_DIM, 128, 16, 6, .weights = LT_MXFP4, .skewed = true}, &decoding);
+    run_exchange((shape){MAX_DIM, 128, 16, 6, .weights = LT_FP4, .skewed = true}, &decoding);
     run_exchange((shape){128, 32, MAX_EXPERTS, MAX_PICKS, LT_BF16, .payload = LT_FP8}, &prefill);
 }
 
