@@ -54,8 +54,9 @@ typedef struct lt_receive_params {
     void *x; /* [rows][packet.dim] */
 } lt_receive_params;
 
-/* out[row] = the sum of the row's results from `experts`, but for picks with expert -1. Each of the `extra_rows` from
- * `first_extra` on also adds a row of `extra`. Those rows may lie outside `rows`, and `extra` may be where they go. */
+/* out[row] = the sum of the row's results from `experts`, but for picks with expert -1. Without routing.spread only
+ * padding rows have those, and their sums are unspecified. Each of the `extra_rows` from `first_extra` on also adds a
+ * row of `extra`. Those rows may lie outside `rows`, and `extra` may be where they go. */
 typedef struct lt_combine_params {
     int32_t rows, dim;
     lt_routing routing;

@@ -164,16 +164,6 @@ __global__ __launch_bounds__(kRowThreads) void receive_kernel(lt_receive_params 
                      static_cast<bf16 *>(p.x) + row * p.packet.dim);
 }
 
-// Past the first-level cache, and not to be moved or merged.
-__device__ __forceinline__ uint4 load_fresh(const bf16 *from) {
-    uint4 bits;
-    asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
-                 : "l"(from)
-                 : "memory");
-    return bits;
-}
-
 // One row of a combine.
 struct Sum {
     const bf16 *results, *extra; // the second may be null
@@ -185,46 +175,33 @@ struct Sum {
         extra = own < p.extra_rows ? static_cast<const bf16 *>(p.extra) + own * p.dim : nullptr;
         out = static_cast<bf16 *>(p.out) + row * p.dim;
     }
-
-    // A bit for each pick. A whole warp calls it.
-    __device__ static unsigned live_picks(const lt_routing &routing) {
-        int j = threadIdx.x % 32;
-        auto expert = static_cast<const volatile int *>(routing.expert) + blockIdx.x * routing.picks;
-        return __ballot_sync(kAllLanes, j < routing.picks && expert[j] >= 0);
-    }
 };
 
-// Where most picks are live, a thread reads eight values of each without waiting to know which. The products before
-// have pushed this code out of every cache, so with few rows it is rehearsed while they still run.
-__global__ __launch_bounds__(kCombineThreads) void combine_all_kernel(lt_combine_params p, bool rehearses) {
+// Without a spread, a thread reads eight values of every pick. The routing has left the cache by now, and waiting for
+// it would take longer than all the rest.
+__global__ __launch_bounds__(kCombineThreads) void combine_all_kernel(lt_combine_params p) {
     constexpr int kInFlight = 9;
-    release_dependents();
+    begin_kernel();
     Sum row(p);
     int column = (blockIdx.y * kCombineThreads + threadIdx.x) * 8, picks = p.routing.picks;
-    bool inside = column < p.dim;
+    if (column >= p.dim)
+        return;
+    Eight sum = row.extra ? Eight::load(row.extra + column) : Eight{};
 #pragma unroll 1
-    for (int counts = !rehearses; counts < 2; counts++) {
-        if (counts)
-            await_inputs();
-        Eight sum = Eight::from_bf16(inside && row.extra ? load_fresh(row.extra + column) : uint4{});
-#pragma unroll 1
-        for (int first = 0; first < picks; first += kInFlight) {
-            uint4 result[kInFlight] = {};
+    for (int first = 0; first < picks; first += kInFlight) {
+        uint4 result[kInFlight] = {};
 #pragma unroll
-            for (int i = 0; i < kInFlight; i++)
-                if (inside && first + i < picks)
-                    result[i] = load_fresh(row.results + (first + i) * p.dim + column);
-            unsigned live = Sum::live_picks(p.routing) >> first;
+        for (int i = 0; i < kInFlight; i++)
+            if (first + i < picks)
+                result[i] = *reinterpret_cast<const uint4 *>(row.results + (first + i) * p.dim + column);
 #pragma unroll
-            for (int i = 0; i < kInFlight; i++)
-                sum += Eight::from_bf16(live >> i & 1 ? result[i] : uint4{});
-        }
-        if (inside && counts)
-            sum.store(row.out + column);
+        for (int i = 0; i < kInFlight; i++)
+            sum += Eight::from_bf16(result[i]);
     }
+    sum.store(row.out + column);
 }
 
-// Where few are, it reads only those, at several places of the row.
+// With one, it reads only the live picks, at several places of the row.
 constexpr int kPlaces = 4;
 
 __global__ __launch_bounds__(kCombineThreads) void combine_few_kernel(lt_combine_params p) {
@@ -237,12 +214,14 @@ __global__ __launch_bounds__(kCombineThreads) void combine_few_kernel(lt_combine
 #pragma unroll
         for (int i = 0; i < kPlaces; i++)
             if (column(i) < p.dim)
-                bits[i] = load_fresh(from + column(i));
+                bits[i] = *reinterpret_cast<const uint4 *>(from + column(i));
 #pragma unroll
         for (int i = 0; i < kPlaces; i++)
             sum[i] += Eight::from_bf16(bits[i]);
     };
-    for (unsigned live = Sum::live_picks(p.routing); live; live &= live - 1)
+    int j = threadIdx.x % 32;
+    bool is_live = j < p.routing.picks && p.routing.expert[blockIdx.x * p.routing.picks + j] >= 0;
+    for (unsigned live = __ballot_sync(kAllLanes, is_live); live; live &= live - 1)
         add(row.results + (__ffs(live) - 1) * p.dim);
     if (row.extra)
         add(row.extra);
@@ -291,14 +270,13 @@ void receive(lt_backend *backend, const lt_receive_params *p) {
 }
 
 void combine(lt_backend *backend, const lt_combine_params *p) {
-    constexpr int kFewRows = 128;
+
     Context &ctx = enter(backend);
     int blocks = LT_CEIL_DIV(p->dim, 8 * kCombineThreads);
     if (p->routing.spread)
         launch(ctx, "combine", combine_few_kernel, {dim3(p->rows, LT_CEIL_DIV(blocks, kPlaces)), kCombineThreads}, *p);
     else
-        launch(ctx, "combine", combine_all_kernel, {dim3(p->rows, blocks), kCombineThreads}, *p,
-               ctx.dependent_launch && p->rows <= kFewRows);
+        launch(ctx, "combine", combine_all_kernel, {dim3(p->rows, blocks), kCombineThreads}, *p);
 }
 
 void look_up(lt_backend *backend, const lt_look_up_params *p) {

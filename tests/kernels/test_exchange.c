@@ -24,7 +24,7 @@ typedef struct shape {
     lt_dtype weights;
     lt_dtype payload; /* LT_F32 stands for the working type */
     bool same_rows;   /* the ranks hold all rows already, and send none */
-    bool skewed;      /* every pick goes to the first ranks, and the routing gives no hint of its spread */
+    bool skewed;      /* every pick goes to the first ranks */
 } shape;
 
 /* Rows that a rank brings beyond its real ones are padding. */
@@ -69,7 +69,7 @@ static void run_rank(const exchange_case *c, lt_backend *backend, lt_packet pack
                              kt_at(c->held_weight, rows * c->s.picks),
                              kt_at(c->count, (size_t)rank * c->held),
                              kt_at(c->members, rows * c->held),
-                             .spread = c->s.skewed ? 0 : RANKS};
+                             .spread = RANKS};
     void *x = c->s.same_rows ? kt_at(c->x, 0) : kt_at(c->received, rows * c->s.dim);
     ops->receive(backend, &(lt_receive_params){c->total, packet, c->s.same_rows ? NULL : kt_at(c->packets, 0),
                                                picks_from(c, 0), rank * c->held, held, x});
@@ -261,6 +261,65 @@ static void published_rows(void) {
     run_exchange((shape){128, 32, MAX_EXPERTS, MAX_PICKS, LT_BF16, .payload = LT_FP8}, &prefill);
 }
 
+/* ---- Experts divided by width, where every pick is live ---- */
+
+enum { SUM_ROWS = 7, SUM_DIM = 1168, FIRST_EXTRA = -2, EXTRA_ROWS = 5 };
+
+typedef struct sum_case {
+    int32_t picks;
+    kt_buffer *expert, *results, *extra, *out;
+} sum_case;
+
+static void queue_sum(const void *context, lt_backend *backend) {
+    const sum_case *c = context;
+    exchange_of(backend)->combine(backend, &(lt_combine_params){SUM_ROWS,
+                                                                SUM_DIM,
+                                                                {.picks = c->picks, .expert = kt_at(c->expert, 0)},
+                                                                kt_at(c->results, 0),
+                                                                kt_at(c->extra, 0),
+                                                                FIRST_EXTRA,
+                                                                EXTRA_ROWS,
+                                                                kt_at(c->out, 0)});
+}
+
+static void sum_of_row(const void *context, const lt_backend *backend, int32_t row, int32_t part, double *want) {
+    const sum_case *c = context;
+    (void)backend;
+    (void)part;
+    for (int32_t i = 0; i < SUM_DIM; i++) {
+        want[i] = row - FIRST_EXTRA < EXTRA_ROWS ? ((float *)c->extra->initial)[(row - FIRST_EXTRA) * SUM_DIM + i] : 0;
+        for (int32_t j = 0; j < c->picks; j++)
+            want[i] += ((float *)c->results->initial)[(row * c->picks + j) * SUM_DIM + i];
+    }
+}
+
+static void check_sum(const void *context, const lt_backend *backend) {
+    const sum_case *c = context;
+    kt_check_rows(c, backend,
+                  &(kt_rows){.what = "out",
+                             .buffer = c->out,
+                             .rows = SUM_ROWS,
+                             .width = SUM_DIM,
+                             .stride = SUM_DIM,
+                             .formula = sum_of_row,
+                             .bound = backend->is_gpu ? KT_BF16_BOUND : KT_FLOAT_BOUND});
+}
+
+static void all_picks(void) {
+    for (sum_case c = {.picks = 3}; c.picks < LT_MAX_PICKS; c.picks += 6) {
+        if (!kt_begin(0, "combine %d picks", c.picks))
+            continue;
+        c.expert = kt_input((size_t)SUM_ROWS * c.picks, sizeof(int32_t));
+        c.results = kt_input((size_t)SUM_ROWS * c.picks * SUM_DIM, KT_ACT);
+        c.extra = kt_input((size_t)EXTRA_ROWS * SUM_DIM, KT_ACT);
+        c.out = kt_output((size_t)SUM_ROWS * SUM_DIM, KT_ACT);
+        memset(c.expert->initial, 0, c.expert->count * sizeof(int32_t));
+        kt_fill_normal(c.results->initial, c.results->count, 1);
+        kt_fill_normal(c.extra->initial, c.extra->count, 1);
+        kt_run(queue_sum, check_sum, &c);
+    }
+}
+
 /* ---- The vocabulary. The last rank has none of it, and the one before only some. ---- */
 
 enum { VOCAB = 2083, PART = 304, TOKENS = 37, TOKEN_DIM = 2064 };
@@ -323,6 +382,6 @@ int main(int argc, char **argv) {
                             .hidden_dim = MAX_DIM,
                             .expert_dim = MAX_WIDTH});
     const struct CMUnitTest tests[] = {KT_TESTS(payloads), KT_TESTS(quantised_experts), KT_TESTS(published_rows),
-                                       KT_TESTS(vocabulary)};
+                                       KT_TESTS(all_picks), KT_TESTS(vocabulary)};
     return cmocka_run_group_tests(tests, NULL, kt_finish);
 }
