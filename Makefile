@@ -16,7 +16,8 @@ include mk/cuda.mk
 
 PACKAGES := jansson libpcre2-8 libutf8proc libedit libcurl libxxhash libcrypto inih liburing libprotobuf-c libsystemd
 PACKAGE_CFLAGS := $(shell pkg-config --cflags $(PACKAGES) 2>/dev/null)
-PACKAGE_LIBS := $(shell pkg-config --libs $(PACKAGES) 2>/dev/null)
+HTTP_CFLAGS := $(shell pkg-config --cflags libmicrohttpd 2>/dev/null)
+PACKAGE_LIBS := $(shell pkg-config --libs $(PACKAGES) libmicrohttpd 2>/dev/null)
 LANGUAGE_FLAGS := -std=c17 -D_GNU_SOURCE -I. -Iclient/include -I$(BUILD)/gen $(PACKAGE_CFLAGS)
 C_COMMAND := $(CC) $(LANGUAGE_FLAGS) -Wall -Wextra -Wshadow -Wvla $(if $(WERROR),-Werror) -fPIC -fvisibility=hidden \
 	-pthread $(CPPFLAGS) $(CFLAGS)
@@ -38,7 +39,7 @@ model_SOURCES := $(filter-out model/tool/%,$(wildcard model/*.c model/*/*.c))
 ipc_SOURCES := $(wildcard ipc/*.c) $(PROTO_SOURCES)
 daemon_SOURCES := $(filter-out daemon/main.c,$(wildcard daemon/*.c daemon/*/*.c))
 client_SOURCES := $(wildcard client/lib/*.c)
-cli_SOURCES := $(filter-out client/cli/main.c,$(wildcard client/cli/*.c))
+cli_SOURCES := $(filter-out client/cli/main.c,$(wildcard client/cli/*.c client/http/*.c))
 
 PROGRAMS := $(addprefix $(BUILD)/bin/,latentd latent latent-model)
 LIBRARY := $(BUILD)/lib/liblatent-client.so.1
@@ -100,7 +101,8 @@ $(BUILD)/gen/%.pb-c.c $(BUILD)/gen/%.pb-c.h: %.proto | libraries
 $(call objects,$(wildcard kernels/cpu/*.c)): $(call setting,CPU_KERNEL_FLAGS)
 $(BUILD)/obj/%.o: %.c $(call setting,C_COMMAND) | $(PROTO_SOURCES) libraries
 	$(call step,cc)
-	$(Q)$(C_COMMAND) $(if $(filter kernels/cpu/%,$<),$(CPU_KERNEL_FLAGS)) -MMD -MP -c $< -o $@
+	$(Q)$(C_COMMAND) $(if $(filter kernels/cpu/%,$<),$(CPU_KERNEL_FLAGS)) \
+		$(if $(filter client/http/%,$<),$(HTTP_CFLAGS)) -MMD -MP -c $< -o $@
 
 clean:
 	rm -rf $(BUILD)

@@ -45,7 +45,9 @@ install: all
 		| $(call write_file,$(LIBDIR)/pkgconfig/latent-client.pc)
 	sed 's|^ExecStart=[^ ]*|ExecStart=$(DAEMON_COMMAND)|' systemd/latentd.service \
 		| $(call write_file,$(UNITDIR)/latentd.service)
-	install -D -m 644 -t $(call staged,$(UNITDIR)) systemd/latentd.socket
+	sed 's|^ExecStart=[^ ]*|ExecStart=$(BINDIR)/latent|' systemd/latent-http.service \
+		| $(call write_file,$(UNITDIR)/latent-http.service)
+	install -D -m 644 -t $(call staged,$(UNITDIR)) systemd/latentd.socket systemd/latent-http.socket
 	$(call install_template,service)
 	$(call install_template,socket)
 	$(foreach page,$(MANUALS),$(call install_manual,$(page)))
@@ -66,6 +68,7 @@ uninstall:
 	rm -f $(foreach name,$(notdir $(LIBRARY)) latent/libclient.so pkgconfig/latent-client.pc,$(call staged,$(LIBDIR)/$(name)))
 	rm -f $(foreach name,$(notdir $(wildcard client/include/latent/*.h)),$(call staged,$(INCLUDEDIR)/latent/$(name)))
 	rm -f $(foreach name,.service .socket @.service @.socket,$(call staged,$(UNITDIR)/latentd$(name)))
+	rm -f $(foreach name,.service .socket,$(call staged,$(UNITDIR)/latent-http$(name)))
 	rm -f $(foreach page,$(MANUALS),$(call staged,$(call manual_path,$(page))) $(call staged,$(COMPLETIONDIR)/$(basename $(page))))
 	rm -f $(call staged,$(SYSUSERSDIR)/latentd.conf)
 	@for dir in $(call staged,$(LIBDIR)/latent) $(call staged,$(INCLUDEDIR)/latent); do \

@@ -29,6 +29,7 @@ for job; do
         library libutf8proc-dev libutf8proc
         library libedit-dev libedit
         library libcurl4-openssl-dev libcurl
+        library libmicrohttpd-dev libmicrohttpd
         library libxxhash-dev libxxhash
         library libssl-dev libcrypto
         library libinih-dev inih

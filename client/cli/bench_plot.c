@@ -45,7 +45,8 @@ static void draw_titles(FILE *out, const lt_bench *job, const latent_status *sta
     write_escaped(out, slash && slash[1] ? slash + 1 : status->model);
     fputs(" on ", out);
     write_escaped(out, status->device_name[0] ? status->device_name : status->device);
-    fprintf(out, "%s</text>\n", status->synthetic_weights ? ", synthetic weights" : "");
+    fprintf(out, "%s%s</text>\n", status->one_rank ? ", one rank without collectives" : "",
+            status->synthetic_weights ? ", synthetic weights" : "");
     fprintf(out, "<text x='%d' y='52'>%" PRId64 " tokens in, %" PRId64 " out; ", LEFT, job->input_tokens,
             job->output_tokens);
     write_escaped(out, status->kv_dtype);

@@ -101,6 +101,11 @@ static void add_totals(json_t *result, const lt_bench_timings *timings, double g
     json_object_set_new(result, "output_lens", output_lens);
 }
 
+/* One rank alone does only its share of each token, so the absent ranks count too. A CPU counts as one. */
+static uint32_t gpus_of(const latent_status *status) {
+    return LT_MAX(status->one_rank ? status->tp : status->gpus, 1);
+}
+
 static void add_identity(json_t *result, const lt_bench *job, const latent_status *status,
                          const lt_bench_timings *timings) {
     char date[32];
@@ -130,16 +135,18 @@ static void add_identity(json_t *result, const lt_bench *job, const latent_statu
         {"osl", (uint64_t)job->output_tokens},
         {"best_of", 1},
         {"burstiness", 1},
-        {"tp", 1},
-        {"ep", 1},
+        {"tp", LT_MAX(status->tp, 1)},
+        {"ep", LT_MAX(status->ep, 1)},
+        {"gpus", gpus_of(status)},
         {"pp", 1},
         {"dcp_size", 1},
         {"pcp_size", 1},
     };
     for (size_t i = 0; i < LT_COUNT(counts); i++)
         set_count(result, counts[i].key, counts[i].value);
-    json_object_update_new(result, json_pack("{s:b, s:b, s:b, s:b}", "dp_attention", false, "disagg", false,
-                                             "is_multinode", false, "synthetic_weights", status->synthetic_weights));
+    json_object_update_new(result, json_pack("{s:b, s:b, s:b, s:b, s:b}", "one_rank", status->one_rank, "dp_attention",
+                                             status->dp_attention, "disagg", false, "is_multinode", status->hosts > 1,
+                                             "synthetic_weights", status->synthetic_weights));
 }
 
 json_t *lt_bench_result(const lt_bench *job, const latent_status *status, const lt_bench_timings *timings) {
@@ -148,7 +155,7 @@ json_t *lt_bench_result(const lt_bench *job, const latent_status *status, const 
     if (result) {
         add_identity(result, job, status, timings);
         add_latencies(result, timings, scratch);
-        add_totals(result, timings, 1);
+        add_totals(result, timings, gpus_of(status));
     }
     free(scratch);
     return result;

@@ -9,7 +9,8 @@
 
 /* The keys of the daemon's status that change answers, and so must hold for all of a journal. */
 static const char *const binding_keys[] = {"model",    "model_type", "synthetic_weights", "version", "device_name",
-                                           "kv_dtype", "quantize",   "activations",       "mtp",     "tuned_attention"};
+                                           "kv_dtype", "quantize",   "activations",       "mtp",     "tuned_attention",
+                                           "tp",       "ep",         "dp_attention"};
 
 int lt_eval_begin(lt_eval *job, lt_report *report, lt_error *error) {
     for (size_t i = 0; i < job->set_count; i++)
@@ -22,6 +23,7 @@ int lt_eval_begin(lt_eval *job, lt_report *report, lt_error *error) {
     json_t *settings =
         json_pack("{s:b, s:I, s:f, s:f, s:I}", "think", job->thinking, "max_tokens", (json_int_t)job->max_tokens,
                   "temperature", job->temperature, "top_p", job->top_p, "seed", (json_int_t)job->seed);
+    json_object_set_new(settings, "effort", job->effort ? json_string(job->effort) : json_null());
     json_t *recorded = json_copy(settings);
     json_object_update_new(recorded, json_pack("{s:I, s:I, s:I, s:O?}", "repeats", (json_int_t)job->repeats,
                                                "concurrency", (json_int_t)job->concurrency, "window",

@@ -20,7 +20,7 @@ typedef struct lt_eval_set {
 } lt_eval_set;
 
 typedef struct lt_eval {
-    const char *thresholds, *journal_path, *prompt_path, *examples_path;
+    const char *thresholds, *journal_path, *prompt_path, *examples_path, *effort;
     bool thinking;
     int64_t concurrency, repeats, limit, max_tokens, shots, window, seed;
     double temperature, top_p;
@@ -45,6 +45,7 @@ typedef struct lt_eval {
         {"limit",         "N", "only each task's first N questions or windows", .integer = &(job)->limit, .min = 1,    \
          .max = INT32_MAX},                                                                                            \
         {"think", NULL, "let the model reason before it answers", .flag = &(job)->thinking},                           \
+        {"effort", "low|medium|high|max", "think, with this reasoning_effort", .text = &(job)->effort},                \
         {"max-tokens",                                                                                                 \
          "N",                                                                                                          \
          "the longest reply, reasoning included (default 16384)",                                                      \

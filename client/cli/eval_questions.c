@@ -142,6 +142,8 @@ static latent_request *request_for(const attempt *self, const json_t *turns) {
                                    LATENT_STRLEN);
     if (job->thinking)
         latent_request_set_thinking(request, true);
+    if (job->effort)
+        latent_request_set_reasoning_effort(request, job->effort);
     latent_request_set_max_tokens(request, (int32_t)job->max_tokens);
     latent_request_set_temperature(request, (float)job->temperature);
     latent_request_set_top_p(request, (float)job->top_p);

@@ -13,7 +13,7 @@
 
 static const struct {
     const char *name;
-    int (*run)(int argc, char **argv); /* NULL for a reserved name */
+    int (*run)(int argc, char **argv);
     const char *summary;
 } commands[] = {
     {"chat", lt_command_chat, "chat with the daemon's model"},
@@ -21,17 +21,16 @@ static const struct {
     {"pull", lt_command_pull, "download a model from the Hugging Face hub"},
     {"batch", lt_command_batch, "answer requests given as JSON Lines"},
     {"status", lt_command_status, "show what the daemon is doing"},
+    {"http", lt_command_http, "serve OpenAI's API for the daemon"},
     {"bench", lt_command_bench, "measure the daemon's speed as a client sees it"},
     {"eval", lt_command_eval, "score the model on a data set"},
     {"report", lt_command_report, "measure speed and accuracy into one report"},
-    {"http", NULL, NULL},
 };
 
 static void print_usage(FILE *out) {
     fputs("Usage: latent COMMAND [OPTIONS]\n\nCommands:\n", out);
     for (size_t i = 0; i < LT_COUNT(commands); i++)
-        if (commands[i].run)
-            fprintf(out, "  %-8s%s\n", commands[i].name, commands[i].summary);
+        fprintf(out, "  %-8s%s\n", commands[i].name, commands[i].summary);
     fputs("\n'latent COMMAND --help' lists a command's options; 'latent --version' prints the version.\n", out);
 }
 
@@ -50,14 +49,9 @@ static int dispatch(int argc, char **argv) {
         puts("latent " LT_VERSION);
         return LT_CLI_OK;
     }
-    for (size_t i = 0; i < LT_COUNT(commands); i++) {
-        if (strcmp(argv[0], commands[i].name) != 0)
-            continue;
-        if (commands[i].run)
+    for (size_t i = 0; i < LT_COUNT(commands); i++)
+        if (!strcmp(argv[0], commands[i].name))
             return commands[i].run(argc, argv);
-        lt_complain("%s is not supported yet", argv[0]);
-        return LT_CLI_WRONG_CALL;
-    }
     lt_complain("'%s' is not a command; options go after the command. See 'latent --help'.", argv[0]);
     return LT_CLI_WRONG_CALL;
 }

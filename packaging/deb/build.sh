@@ -63,7 +63,11 @@ seal libs "$depends" 'client library of the latentd model server'
 take liblatent-client-dev usr/include "$libdir/latent" "$libdir/pkgconfig"
 seal libdevel "liblatent-client1 (= $version)" 'header and pkg-config file of the latentd client library'
 
-take latent usr/bin/latent usr/share/man/man1/latent.1.gz $completions/latent
+take latent usr/bin/latent usr/share/man/man1/latent.1.gz $completions/latent \
+    usr/lib/systemd/system/latent-http.service usr/lib/systemd/system/latent-http.socket
+for script in postinst prerm postrm; do
+    install -m 755 "$here/latent.$script" "$root/DEBIAN/$script"
+done
 depends=$(libraries_of "$root"/usr/bin/*)
 seal utils "$depends, ca-certificates" 'command to chat with the latentd model server' 'Recommends: latentd'
 

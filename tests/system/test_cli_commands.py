@@ -8,7 +8,7 @@ import statistics
 import pytest
 from harness import call, serve
 
-COMMANDS = ["chat", "run", "pull", "batch", "status", "bench", "eval", "report"]
+COMMANDS = ["chat", "run", "pull", "batch", "status", "http", "bench", "eval", "report"]
 
 
 @pytest.mark.parametrize("words", [[], *([name] for name in COMMANDS)])
@@ -24,7 +24,8 @@ def test_help_and_version(words):
     [
         ("", "Usage"),
         ("dance", "'dance' is not a command"),
-        ("http", "http is not supported yet"),
+        ("http --listen 8000", "--listen takes ADDR:PORT"),
+        ("http --api-keys /dev/null", "holds no key"),
         ("eval", "eval needs TASK FILE"),
         ("eval mmlu file", "'mmlu' is not a task"),
         ("eval gsm8k aime file", "gsm8k needs a file"),

@@ -57,6 +57,8 @@ def test_everything_lands_under_destdir(stage):
         "usr/lib/liblatent-client.so.1",
         "usr/lib/latent/libclient.so",
         "usr/lib/pkgconfig/latent-client.pc",
+        "usr/lib/systemd/system/latent-http.service",
+        "usr/lib/systemd/system/latent-http.socket",
         "usr/lib/systemd/system/latentd.service",
         "usr/lib/systemd/system/latentd.socket",
         "usr/lib/systemd/system/latentd@.service",
@@ -143,6 +145,15 @@ def test_the_template_is_valid_and_both_services_are_confined(tmp_path):
     output("systemd-analyze", "verify", "--recursive-errors=no", "--man=no", *instances)
     for service in (units / "latentd.service", instances[0]):
         output("systemd-analyze", "security", "--offline=true", "--threshold=25", service)
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd-analyze is not installed")
+def test_the_gateways_units_are_valid_and_confined(tmp_path):
+    make("install", tmp_path)
+    service, socket = (tmp_path / f"lib/systemd/system/latent-http.{kind}" for kind in ("service", "socket"))
+    assert f"ExecStart={tmp_path}/bin/latent http\n" in service.read_text()
+    output("systemd-analyze", "verify", "--recursive-errors=no", "--man=no", service, socket)
+    output("systemd-analyze", "security", "--offline=true", "--threshold=15", service)
 
 
 def test_a_private_prefix_is_complete_in_itself(tmp_path):

@@ -1,0 +1,123 @@
+/* `latent http`: the gateway's settings, its start and its stop. */
+#include "client/cli/arguments.h"
+#include "client/cli/commands.h"
+#include "client/cli/terminal.h"
+#include "client/http/listener.h"
+#include "client/http/server.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <systemd/sd-daemon.h>
+#include <unistd.h>
+
+enum { DRAIN_POLL_NS = 20 * 1000 * 1000 };
+
+/* Without a named file, the unit's credential `api-keys` is used if it has one. */
+static int read_keys(const char *path, lt_keys *keys, lt_error *error) {
+    const char *credentials = getenv("CREDENTIALS_DIRECTORY");
+    char credential[PATH_MAX];
+    if (!path && credentials) {
+        snprintf(credential, sizeof credential, "%s/api-keys", credentials);
+        if (access(credential, F_OK) == 0 || errno != ENOENT)
+            path = credential;
+    }
+    return path ? lt_keys_read(path, keys, error) : 0;
+}
+
+/* Each connection takes a second descriptor, for the daemon. */
+static void allow_many_descriptors(void) {
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0)
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
+}
+
+/* A second signal ends the wait. */
+static void drain(const lt_gateway *gateway, const sigset_t *signals, double seconds) {
+    for (double end = lt_cli_seconds() + seconds; gateway->active_requests > 0 && lt_cli_seconds() < end;)
+        if (sigtimedwait(signals, NULL, &(struct timespec){0, DRAIN_POLL_NS}) > 0)
+            return;
+}
+
+static int serve(lt_gateway *gateway, const lt_http_listener *listener, double drain_seconds) {
+    sigset_t signals;
+    sigemptyset(&signals);
+    sigaddset(&signals, SIGTERM);
+    sigaddset(&signals, SIGINT);
+    pthread_sigmask(SIG_BLOCK, &signals, NULL);
+    signal(SIGPIPE, SIG_IGN);
+    allow_many_descriptors();
+    struct MHD_Daemon *server = lt_http_start(gateway, listener->fd);
+    if (!server) {
+        lt_complain("cannot serve on %s: %s", listener->name, strerror(errno));
+        return LT_CLI_FAILED;
+    }
+    if (!listener->is_local && gateway->keys.count == 0)
+        lt_complain("anyone who can reach this address may use the model; see --api-keys");
+    lt_complain("listening on %s; API keys: %zu", listener->name, gateway->keys.count);
+    sd_notify(false, "READY=1");
+
+    sigwait(&signals, &(int){0});
+    sd_notify(false, "STOPPING=1");
+    gateway->is_stopping = true;
+    lt_http_quiesce(server);
+    drain(gateway, &signals, drain_seconds);
+    lt_http_stop(server);
+    lt_vocabulary_drop(gateway->vocabularies.latest);
+    return LT_CLI_OK;
+}
+
+static int run(lt_gateway *gateway, const char *address, const char *keys_path, double drain_seconds) {
+    lt_error error;
+    lt_http_listener listener;
+    /* A mistake in the keys is one in the configuration, which the unit does not try again. */
+    if (read_keys(keys_path, &gateway->keys, &error) < 0)
+        return lt_cli_wrong_call("http", "%s", error.message);
+    int result = lt_http_listen(address, &listener, &error);
+    if (result == -EINVAL)
+        return lt_cli_wrong_call("http", "%s", error.message);
+    if (result < 0) {
+        lt_complain("%s", error.message);
+        return LT_CLI_FAILED;
+    }
+    int status = serve(gateway, &listener, drain_seconds);
+    lt_http_listener_close(&listener);
+    return status;
+}
+
+int lt_command_http(int argc, char **argv) {
+    lt_gateway gateway = {.vocabularies.lock = PTHREAD_MUTEX_INITIALIZER};
+    const char *address = "127.0.0.1:8000", *keys_path = NULL;
+    int64_t body_mib = 16, connections = 2048;
+    double drain_seconds = 30;
+    const lt_cli_option options[] = {
+        {"listen", "ADDR:PORT", "or the path of a Unix socket (default 127.0.0.1:8000)", .text = &address},
+        {"api-keys", "FILE", "admit only these keys, one a line; each is a tenant", .text = &keys_path},
+        {"model-name", "NAME", "serve by this name alone (default: the folder's, and any other)",
+         .text = &gateway.model_name},
+        {"allow-origin", "ORIGIN", "let web pages from there call it; * for all", .text = &gateway.allowed_origin},
+        {"max-body", "MIB", "the largest request (default 16)", .integer = &body_mib, .min = 1, .max = 256},
+        {"max-connections", "N", "open at once (default 2048)", .integer = &connections, .min = 1, .max = 1 << 16},
+        {"drain-timeout", "SECONDS", "how long requests may go on after SIGTERM (default 30)", .number = &drain_seconds,
+         .max = 86400},
+        LT_CLI_SOCKET_OPTION(&gateway.socket_path),
+        {0},
+    };
+    const lt_cli_syntax syntax = {
+        .description =
+            "Serves OpenAI's API for the daemon: /v1/chat/completions, /v1/completions and /v1/models, with\n"
+            "/health and /metrics. A socket that systemd passes takes the place of --listen.",
+        .options = options,
+    };
+    int status = lt_cli_parse(&syntax, argc, argv, NULL);
+    if (status != LT_CLI_GO_ON)
+        return status;
+    gateway.max_body_bytes = (size_t)body_mib << 20;
+    gateway.max_connections = (unsigned)connections;
+    status = run(&gateway, address, keys_path, drain_seconds);
+    lt_keys_release(&gateway.keys);
+    return status;
+}

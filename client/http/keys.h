@@ -1,0 +1,23 @@
+/* API keys. Only their digests are kept, and a key's digest is the name of its tenant. */
+#pragma once
+
+#include "base/error.h"
+
+#include <stdbool.h>
+#include <stddef.h>
+
+typedef struct lt_tenant {
+    char name[33]; /* empty on a gateway without keys */
+} lt_tenant;
+
+typedef struct lt_keys {
+    lt_tenant *tenants;
+    size_t count;
+} lt_keys;
+
+/* A line is a key, then perhaps a space and a note; or a comment after #. A file without a key is an error. */
+int lt_keys_read(const char *path, lt_keys *keys, lt_error *error);
+void lt_keys_release(lt_keys *keys);
+
+/* `authorization` is that header, or NULL. Without any keys, everyone is admitted as one tenant. */
+bool lt_keys_admit(const lt_keys *keys, const char *authorization, lt_tenant *tenant);

@@ -1,0 +1,70 @@
+#include "client/http/model.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+void lt_model_name(const char *folder, char name[LT_MODEL_NAME_BYTES]) {
+    const char *repository = strstr(folder, "models--");
+    char owner[100], model[100];
+    if (repository && sscanf(repository, "models--%99[^/]", owner) == 1 && strstr(owner, "--")) {
+        char *dashes = strstr(owner, "--");
+        snprintf(model, sizeof model, "%s", dashes + 2);
+        *dashes = '\0';
+        snprintf(name, LT_MODEL_NAME_BYTES, "%s/%s", owner, model);
+        return;
+    }
+    const char *end = folder + strlen(folder);
+    while (end > folder + 1 && end[-1] == '/')
+        end--;
+    const char *slash = memrchr(folder, '/', (size_t)(end - folder)), *start = slash ? slash + 1 : folder;
+    snprintf(name, LT_MODEL_NAME_BYTES, "%.*s", (int)(end - start), start);
+}
+
+void lt_vocabulary_drop(lt_shared_vocabulary *vocabulary) {
+    if (!vocabulary || --vocabulary->holders > 0)
+        return;
+    latent_vocabulary_free(vocabulary->tokens);
+    free(vocabulary->model);
+    free(vocabulary);
+}
+
+/* Takes `model`. */
+static lt_shared_vocabulary *fetch(latent_client *client, char *model, lt_problem *problem) {
+    lt_shared_vocabulary *fresh = calloc(1, sizeof *fresh);
+    latent_error error;
+    if (fresh && latent_get_vocabulary(client, &fresh->tokens, &error) == 0) {
+        fresh->model = model;
+        fresh->holders = 1;
+        return fresh;
+    }
+    if (fresh)
+        lt_problem_from(problem, &error);
+    else
+        lt_problem_no_memory(problem);
+    free(fresh);
+    free(model);
+    return NULL;
+}
+
+lt_shared_vocabulary *lt_vocabulary_hold(lt_vocabulary_cache *cache, latent_client *client, const latent_status *status,
+                                         lt_problem *problem) {
+    char *model;
+    if (asprintf(&model, "%s %u %" PRIu64, status->model, status->vocab_size, status->weight_bytes) < 0) {
+        lt_problem_no_memory(problem);
+        return NULL;
+    }
+    pthread_mutex_lock(&cache->lock);
+    lt_shared_vocabulary *held = cache->latest;
+    if (held && !strcmp(held->model, model)) {
+        free(model);
+    } else {
+        lt_vocabulary_drop(held);
+        held = cache->latest = fetch(client, model, problem);
+    }
+    if (held)
+        held->holders++;
+    pthread_mutex_unlock(&cache->lock);
+    return held;
+}

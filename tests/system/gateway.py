@@ -1,0 +1,54 @@
+"""Starts `latent http` in front of a daemon."""
+
+import contextlib
+import http.client
+import json
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import openai
+from harness import PATIENCE_SECONDS, command, wait_until
+
+
+class Gateway:
+    def __init__(self, process, address):
+        self.process = process
+        self.address = address
+
+    def client(self, key="none"):
+        """The official client. It does not retry, so that a test sees each failure."""
+        return openai.OpenAI(base_url=f"{self.address}/v1", api_key=key, max_retries=0, timeout=PATIENCE_SECONDS)
+
+    def connect(self):
+        return http.client.HTTPConnection(self.address.removeprefix("http://"), timeout=PATIENCE_SECONDS)
+
+    def ask(self, path, body=None, method=None, **headers):
+        """The response, with its body as `text`. A dict is sent as JSON."""
+        with contextlib.closing(self.connect()) as connection:
+            data = json.dumps(body) if isinstance(body, dict) else body
+            named = {name.replace("_", "-"): value for name, value in headers.items()}
+            connection.request(method or ("GET" if body is None else "POST"), path, data, named)
+            response = connection.getresponse()
+            response.text = response.read().decode()
+            return response
+
+
+@contextlib.contextmanager
+def serve_http(socket, *flags, wrapper=(), **options):
+    """A gateway on a free port of loopback, which must exit with 0 on SIGTERM afterwards."""
+    line = [*wrapper, *command("latent", "http", "--socket", socket, "--listen", "127.0.0.1:0", *flags)]
+    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(line, stderr=log, **options) as process:
+        said = Path(log.name).read_text
+
+        def address():
+            assert process.poll() is None, said()
+            return re.search(r"listening on (\S+);", said())
+
+        try:
+            yield Gateway(process, wait_until(address, "the gateway listens")[1])
+            process.terminate()
+            assert process.wait(PATIENCE_SECONDS) == 0, said()
+        finally:
+            process.kill()
