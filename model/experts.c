@@ -155,7 +155,7 @@ static void run_for_all_ranks(lt_pass *p, const lt_layer_weights *w) {
     run_shared(p, w);
     group->collectives->end_all_gather(group);
 
-    int32_t windows = LT_CEIL_DIV(total, lt_expert_rows(p->model)), window = LT_CEIL_DIV(total, windows);
+    int32_t windows = LT_MAX(LT_CEIL_DIV(total, lt_expert_rows(p->model)), 1), window = LT_CEIL_DIV(total, windows);
     for (int32_t first = 0; first < total; first += window)
         run_held(p, w,
                  (lt_receive_params){.rows = LT_MIN(window, total - first),

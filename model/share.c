@@ -43,14 +43,14 @@ static lt_part cut(int32_t length, int32_t unit, int32_t rank, int32_t ranks) {
 /* `narrowest` is the narrowest type of any matrix. With fewer blocks than ranks, each block goes to several. */
 static lt_part cut_width(int32_t width, lt_dtype narrowest, int32_t rank, int32_t ranks) {
     int32_t blocks = LT_CEIL_DIV(width, LT_SCALE_BLOCK);
-    if (narrowest < LT_FP8 || width == 0)
+    if (narrowest < LT_FP8 || blocks <= 0)
         return cut(width, COLUMN_UNIT, rank, ranks);
     if (blocks >= ranks)
         return cut(width, LT_SCALE_BLOCK, rank, ranks);
     int32_t block = rank * blocks / ranks, start = block * LT_SCALE_BLOCK;
     lt_part takers = cut(ranks, 1, block, blocks);
-    lt_part part =
-        cut(LT_MIN(width - start, LT_SCALE_BLOCK), lt_fp4_group(narrowest), rank - takers.first, takers.count);
+    lt_part part = cut(LT_MIN(width - start, LT_SCALE_BLOCK), lt_fp4_group(narrowest), rank - takers.first,
+                       LT_MAX(takers.count, 1));
     return (lt_part){start + part.first, part.count};
 }
 
