@@ -8,6 +8,7 @@
 #include "kernels/cuda/fp4.cuh"
 #include "kernels/cuda/hyper.cuh"
 #include "kernels/cuda/memory.cuh"
+#include "kernels/cuda/v4.cuh"
 
 namespace lt {
 
@@ -27,7 +28,7 @@ size_t carve_workspace(const Context &ctx, const lt_op_limits &limits, void *mem
         workspace.scratch_bytes = LT_ROUND_UP(workspace.scratch_bytes, 1024) + kStreamingScratchBytes;
     Carver carver(memory);
     workspace.counters = carver.take<int32_t>(kCounters);
-    workspace.mla_plan = carver.take<char>(mla_plan_bytes(ctx, limits));
+    workspace.mla_plan = carver.take<char>(LT_MAX(mla_plan_bytes(ctx, limits), v4_plan_bytes(ctx, limits)));
     workspace.scratch = carver.take<char>(workspace.scratch_bytes);
     return carver.used;
 }
@@ -164,6 +165,10 @@ const lt_ops kOps = {
     .hyper_mix = entered<hyper_mix>,
     .hyper_head = entered<hyper_head>,
     .hyper_draft = entered<hyper_draft>,
+    .v4_plan = entered<v4_plan>,
+    .v4_store = entered<v4_store>,
+    .v4_attention = entered<v4_attention>,
+    .v4_snapshots = entered<v4_snapshots>,
 };
 
 const lt_device_calls kDeviceCalls = {

@@ -8,6 +8,7 @@
 
 #include "kernels/cuda/device.cuh"
 #include "kernels/cuda/entries.cuh"
+#include "kernels/v4_cache.h"
 
 namespace lt {
 namespace {
@@ -162,12 +163,12 @@ __device__ __forceinline__ Counts count_earlier(const Threshold &threshold, cons
 }
 
 __device__ __forceinline__ void write_list(const Threshold &threshold, const Ranks &ranks, Counts earlier,
-                                           const int32_t *pages, int32_t *list) {
+                                           const int32_t *pages, int page_shift, int32_t *list) {
     unsigned lanes_below = (1u << threadIdx.x % 32) - 1;
     int written = earlier.above + min(earlier.equal, threshold.wanted), open = threshold.wanted - earlier.equal;
     ranks.for_each<false>([&](uint4 four, int step) {
         int position = ranks.position(step);
-        int page = position < ranks.count ? pages[position / LT_PAGE_TOKENS] : 0;
+        int page = position < ranks.count ? pages[position >> page_shift] : 0;
         uint32_t rank[4] = {four.x, four.y, four.z, four.w};
         bool taken[4], any_equal = false;
 #pragma unroll
@@ -193,7 +194,7 @@ __device__ __forceinline__ void write_list(const Threshold &threshold, const Ran
 #pragma unroll
         for (int i = 0; i < 4; i++)
             if (taken[i])
-                list[at++] = page * LT_PAGE_TOKENS + position % LT_PAGE_TOKENS + i;
+                list[at++] = (page << page_shift) + (position & ((1 << page_shift) - 1)) + i;
     });
 }
 
@@ -201,7 +202,7 @@ __global__ __launch_bounds__(kThreads) void choose_kernel(const __grid_constant_
     extern __shared__ uint4 store[];
     __shared__ __align__(16) Shared shared;
     release_dependents();
-    int row = p.window.first_row + blockIdx.y, count = p.batch.position[row] + 1;
+    int row = p.window.first_row + blockIdx.y, count = lt_keys_seen(p.batch.position[row], p.window.ratio);
     if (count <= p.choice.top_k)
         return await_inputs();
     for (int s = threadIdx.x; s < p.batch.sequences; s += kThreads)
@@ -222,14 +223,15 @@ __global__ __launch_bounds__(kThreads) void choose_kernel(const __grid_constant_
                 store + threadIdx.x,
                 kept};
     const int32_t *pages = p.batch.pages + shared.first_page;
-    if (int page = first / LT_PAGE_TOKENS + 8 * lane; 4 * lane < steps)
+    int page_shift = __ffs(lt_page_keys(p.window.ratio)) - 1;
+    if (int page = (first >> page_shift) + 8 * lane; 8 * lane < steps * kStep >> page_shift)
         asm volatile("prefetch.global.L1 [%0];" ::"l"(pages + page));
     await_inputs();
 
     Threshold threshold{0, UINT32_MAX, p.choice.top_k};
     if (!narrow<0>(threshold, ranks, shared) && !narrow<1>(threshold, ranks, shared))
         narrow<2>(threshold, ranks, shared);
-    write_list(threshold, ranks, count_earlier(threshold, ranks, shared), pages,
+    write_list(threshold, ranks, count_earlier(threshold, ranks, shared), pages, page_shift,
                p.choice.cache_row + (size_t)row * p.choice.top_k);
 }
 

@@ -2,34 +2,47 @@
 //
 // A group is up to kTokens rows of one sequence, which share the reading of its keys. Laid end to end, the groups'
 // pages are cut evenly among the blocks. A block is one warpgroup, and several on a multiprocessor take turns at the
-// tensor cores.
+// tensor cores. V4's pages hold 32 keys, so there a "page" is put together from two.
 #include "kernels/cuda/entries.cuh"
 #include "kernels/cuda/hopper.cuh"
+#include "kernels/v4_cache.h"
 
 namespace lt {
 namespace {
 
 using Params = lt_index_scores_params;
 
+constexpr int kHalf = LT_PAGE_TOKENS / 2;
+
 // The pages of one group that fall to this block.
 struct Span {
     int first_row, rows;
     const int32_t *pages;
     int begin, end;
+    int keys; // that its sequence has
+
+    // The cache row of a key at the start of either half of a page. A half that does not exist repeats the other.
+    template <bool kHalves>
+    __device__ int cache_row(int page, int half) const {
+        return kHalves ? pages[min(2 * page + half, (keys - 1) / kHalf)] * kHalf
+                       : pages[page] * LT_PAGE_TOKENS + half * kHalf;
+    }
 };
 
 // A sequence's rows that lie in the window and need scores.
 struct Share {
-    int first_row = 0, rows = 0, first_page = 0, pages = 0;
+    int first_row = 0, rows = 0, first_page = 0, keys = 0, pages = 0;
 
     __device__ Share(const Params &p, int s) {
         if (s >= p.batch.sequences)
             return;
         lt_sequence sequence = p.batch.sequence[s];
         int end = min(sequence.first_row + sequence.rows, p.window.first_row + p.window.rows);
-        first_row = max(sequence.first_row + max(p.indexer.top_k - sequence.position, 0), p.window.first_row);
+        int first_scored = (p.indexer.top_k + 1) * max(p.window.ratio, 1) - 1;
+        first_row = max(sequence.first_row + max(first_scored - sequence.position, 0), p.window.first_row);
         rows = max(end - first_row, 0), first_page = sequence.first_page;
-        pages = LT_CEIL_DIV(sequence.position + end - sequence.first_row, LT_PAGE_TOKENS);
+        keys = sequence.position + end - sequence.first_row;
+        keys = p.window.ratio ? keys / LT_V4_INDEXED_RATIO : keys, pages = LT_CEIL_DIV(keys, LT_PAGE_TOKENS);
     }
     template <int kTokens>
     __device__ int cost() const {
@@ -59,7 +72,7 @@ __device__ __forceinline__ void for_each_span(const Params &p, Visit visit) {
                 int skipped = at / share.pages * kTokens, page = at % share.pages,
                     count = min(share.pages - page, stop - at);
                 visit(Span{share.first_row + skipped, min(kTokens, share.rows - skipped),
-                           p.batch.pages + share.first_page, page, page + count});
+                           p.batch.pages + share.first_page, page, page + count, share.keys});
                 at += count;
             }
         }
@@ -94,9 +107,9 @@ __device__ __forceinline__ uint2 load_four(const lt_index_cache &cache, const ch
 }
 
 // Adds the weighted products with the `heads` queries of one page to a thread's two sums.
-__device__ __forceinline__ void add_heads(const lt_index_cache &cache, const char *keys, const char *queries, int heads,
-                                          float (&sum)[2]) {
-    int lane = threadIdx.x % 32, token = threadIdx.x / 32 * 16 + lane / 4;
+__device__ __forceinline__ void add_heads(const lt_index_cache &cache, const char *keys, int first_place,
+                                          const char *queries, int heads, float (&sum)[2]) {
+    int lane = threadIdx.x % 32, token = first_place + threadIdx.x / 32 % 2 * 16 + lane / 4;
     float product[LT_PAGE_TOKENS / 8][4] = {};
 #pragma unroll 2
     for (int channel = lane % 4 * 4; channel < cache.dim; channel += 16) {
@@ -122,13 +135,17 @@ __global__ __launch_bounds__(kWarpgroup) void portable_kernel(const __grid_const
     size_t page_bytes = lt_index_page_bytes(cache), row_bytes = lt_index_query_bytes(cache, p.indexer.heads);
     for_each_span<1>(p, [&](const Span &span) {
         for (int at = span.begin; at < span.end; at++) {
-            const char *keys = static_cast<const char *>(cache.pages) + span.pages[at] * page_bytes;
+            int half = threadIdx.x / 64;
+            int cache_row = p.window.ratio ? span.cache_row<true>(at, half) : span.cache_row<false>(at, half);
+            int first_place = cache_row % LT_PAGE_TOKENS;
+            const char *keys = static_cast<const char *>(cache.pages) + cache_row / LT_PAGE_TOKENS * page_bytes;
             const char *queries = static_cast<const char *>(p.indexer.queries) + span.first_row * row_bytes;
             float sum[2] = {};
             for (int heads = p.indexer.heads; heads > 0; heads -= LT_PAGE_TOKENS, queries += page_bytes)
-                add_heads(cache, keys, queries, heads, sum);
+                add_heads(cache, keys, first_place, queries, heads, sum);
             store_score(p, span.first_row, at, sum[0], sum[1],
-                        reinterpret_cast<const float *>(keys + lt_index_scale_offset(cache))[own_token()]);
+                        reinterpret_cast<const float *>(
+                            keys + lt_index_scale_offset(cache))[first_place + own_token() % kHalf]);
         }
     });
 }
@@ -156,16 +173,27 @@ struct Shared {
 #if LT_HOPPER
 
 // `turn` counts the block's pages, and `round` its spans. A group that is short of rows repeats its last one.
-template <int kTokens>
+template <bool kHalves, int kTokens>
 __device__ __forceinline__ void score_span(const Params &p, const Span &span, Shared<kTokens> &shared, int &turn,
                                            int round) {
     constexpr int kTogether = LT_MIN(kTokens, 2); // rows in one product
-    auto address = [&](int page) {
-        return static_cast<const char *>(p.indexer.cache.pages) + (size_t)page * kPageBytes;
+    auto address = [&](unsigned cache_row) {
+        return static_cast<const char *>(p.indexer.cache.pages) + (size_t)(cache_row / LT_PAGE_TOKENS) * kPageBytes;
     };
-    auto fetch = [&](int page, int stage) {
+    auto find = [&](int at) { return int2{span.cache_row<kHalves>(at, 0), kHalves ? span.cache_row<true>(at, 1) : 0}; };
+    auto fetch = [&](int2 page, int stage) {
+        Page &to = shared.page[stage];
         shared.landed[stage].arrive_expecting(kPageBytes);
-        copy_bulk(&shared.page[stage], address(page), kPageBytes, shared.landed[stage]);
+        if (!kHalves)
+            copy_bulk(&to, address(page.x), kPageBytes, shared.landed[stage]);
+#pragma unroll
+        for (int half = 0; kHalves && half < 2; half++) {
+            unsigned cache_row = half ? page.y : page.x, place = cache_row % LT_PAGE_TOKENS;
+            const char *from = address(cache_row);
+            copy_bulk(to.values + half * kHalf * kDim, from + place * kDim, kHalf * kDim, shared.landed[stage]);
+            copy_bulk(to.scales + half * kHalf, from + LT_TILE_BYTES + place * sizeof(float), kHalf * sizeof(float),
+                      shared.landed[stage]);
+        }
     };
     auto row_of = [&](int token) { return span.first_row + min(token, span.rows - 1); };
     auto queries_of = [&](int token) {
@@ -173,9 +201,12 @@ __device__ __forceinline__ void score_span(const Params &p, const Span &span, Sh
     };
 
     bool opens = threadIdx.x < min(kStages, span.end - span.begin);
-    int page = opens ? span.pages[span.begin + threadIdx.x] : 0;
-    if (round == 0 && opens)
-        prefetch_bulk(address(page), kPageBytes); // the newest page is still being written, but L2 stays coherent
+    int2 page = opens ? find(span.begin + threadIdx.x) : int2{};
+    if (round == 0 && opens) { // the newest page is still being written, but L2 stays coherent
+        prefetch_bulk(address(page.x), kPageBytes);
+        if (kHalves)
+            prefetch_bulk(address(page.y), kPageBytes);
+    }
     await_inputs();
     if (threadIdx.x == 0) {
         shared.queries_landed.arrive_expecting(sizeof shared.queries);
@@ -195,7 +226,7 @@ __device__ __forceinline__ void score_span(const Params &p, const Span &span, Sh
     for (int at = span.begin; at < span.end; at++, turn++) {
         int stage = turn % kStages;
         bool refills = threadIdx.x == 0 && at + kStages < span.end;
-        page = refills ? span.pages[at + kStages] : 0;
+        page = refills ? find(at + kStages) : int2{};
         shared.landed[stage].wait(turn / kStages);
         float scale = shared.page[stage].scales[own_token()];
 #pragma unroll
@@ -230,7 +261,7 @@ __device__ __forceinline__ void score_span(const Params &p, const Span &span, Sh
 
 #endif
 
-template <int kTokens>
+template <int kTokens, bool kHalves>
 __global__
 __launch_bounds__(kWarpgroup,
                   Shared<kTokens>::kBlocksPerMultiprocessor) void hopper_kernel(const __grid_constant__ Params p) {
@@ -245,7 +276,7 @@ __launch_bounds__(kWarpgroup,
     publish_shared();
     __syncthreads();
     int turn = 0, round = 0;
-    for_each_span<kTokens>(p, [&](const Span &span) { score_span(p, span, shared, turn, round++); });
+    for_each_span<kTokens>(p, [&](const Span &span) { score_span<kHalves>(p, span, shared, turn, round++); });
     await_inputs();
 #endif
 }
@@ -253,7 +284,8 @@ __launch_bounds__(kWarpgroup,
 template <int kTokens>
 void launch_hopper(Context &ctx, const Params &p) {
     dim3 grid(ctx.multiprocessors * Shared<kTokens>::kBlocksPerMultiprocessor);
-    launch(ctx, "index_scores", hopper_kernel<kTokens>, {grid, kWarpgroup, sizeof(Shared<kTokens>)}, p);
+    launch(ctx, "index_scores", p.window.ratio ? hopper_kernel<kTokens, true> : hopper_kernel<kTokens, false>,
+           {grid, kWarpgroup, sizeof(Shared<kTokens>)}, p);
 }
 
 } // namespace

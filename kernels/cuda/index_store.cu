@@ -1,6 +1,7 @@
 // The indexer's LayerNorm, RoPE, Hadamard step, rounding and cache write in one kernel. A row's vectors are its key and
 // then its queries. Each lies across kLanes lanes, eight values to a lane.
 #include "kernels/cuda/entries.cuh"
+#include "kernels/cuda/index_vector.cuh"
 #include "kernels/cuda/rope.cuh"
 
 namespace lt {
@@ -14,23 +15,6 @@ __device__ __forceinline__ Eight layer_norm(Eight x, const Eight &weight, const 
     x += kOnes * (-warp_sum<kLanes>(x.dot(kOnes)) / (8 * kLanes));
     x = x * weight * rsqrtf(warp_sum<kLanes>(x.dot(x)) / (8 * kLanes) + eps);
     return x += bias;
-}
-
-template <int kLanes>
-__device__ __forceinline__ Eight hadamard(Eight x) {
-#pragma unroll
-    for (int step = 1; step < 8; step *= 2) {
-        Eight before = x;
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            x.v[i] = before.v[i ^ step] + (i & step ? -before.v[i] : before.v[i]);
-    }
-#pragma unroll
-    for (int step = 1; step < kLanes; step *= 2)
-#pragma unroll
-        for (float &v : x.v)
-            v = fmaf(v, threadIdx.x & step ? -1.0f : 1.0f, __shfl_xor_sync(kAllLanes, v, step));
-    return x * (1 / sqrtf(8 * kLanes));
 }
 
 template <int kLanes>
@@ -61,22 +45,9 @@ __global__ __launch_bounds__(kThreads) void store_kernel(const __grid_constant__
         partner.v[i] = __shfl_sync(kAllLanes, x.v[i], partner_column(column, p.rope_dim) / 8, kLanes);
     if (column < p.rope_dim)
         x = rotate(x, partner, column, p.rope_dim, p.interleaved, p.angles + (size_t)row * p.rope_dim);
-    x = hadamard<kLanes>(x);
-    float scale = lt_fp8_scale(warp_max<kLanes>(x.largest_magnitude()));
-    scale = cache.dtype == LT_FP8 ? __uint_as_float((__float_as_uint(scale) + 0x7FFFFF) & 0x7F800000) : 1;
-    if (!wanted)
-        return;
-
-    int entry = is_key ? cache_row : head, place = entry % LT_PAGE_TOKENS;
-    char *page = is_key ? static_cast<char *>(cache.pages)
-                        : static_cast<char *>(p.indexer.queries) + row * lt_index_query_bytes(cache, heads);
-    page += (size_t)(entry / LT_PAGE_TOKENS) * lt_index_page_bytes(cache);
-    if (cache.dtype == LT_FP8)
-        *reinterpret_cast<uint2 *>(page + lt_plane_offset(place, column)) = (x * (1 / scale)).to_fp8();
-    else
-        *reinterpret_cast<uint4 *>(page + lt_plane_offset(place, 2 * column)) = x.to_bf16();
-    if (column == 0)
-        reinterpret_cast<float *>(page + lt_index_scale_offset(cache))[place] = scale * factor;
+    x = hadamard(x, kLanes);
+    void *pages = is_key ? cache.pages : query_pages(p.indexer, row);
+    put_index_vector({pages, cache.dtype, kDim}, is_key ? cache_row : head, x, factor, wanted);
 }
 
 } // namespace

@@ -67,26 +67,31 @@ void attend(Context &ctx, const char *name, Problem p) {
     p.tiles_per_sequence = regular <= packed ? static_cast<int>(per_sequence) : 0;
     if (L::kSparse)
         tiles = batch.rows * LT_CEIL_DIV(p.heads, L::kLines);
-
-    // Two rounds of blocks even out sequences of different lengths.
-    int64_t wanted = 2 * ctx.multiprocessors * L::kBlocksPerMultiprocessor / (tiles * kv_heads);
-    int64_t fitting = portable_attention_scratch_bytes(ctx, ctx.limits) / split_bytes(batch.rows, p.heads, p.value_dim);
-    p.splits = static_cast<int>(LT_MAX(1, LT_MIN(LT_MIN(wanted, fitting), kMaxSplits)));
-    size_t lines = static_cast<size_t>(batch.rows) * p.heads;
-    if (p.splits > 1) {
-        p.partial = static_cast<float *>(ctx.workspace.scratch);
-        p.log2_weights = p.partial + lines * p.splits * p.value_dim;
-    }
-
+    choose_splits(ctx, p, tiles * kv_heads, L::kBlocksPerMultiprocessor);
     launch(ctx, name, attention_kernel<L>, {dim3(tiles, kv_heads, p.splits), L::kThreads, sizeof(typename L::Shared)},
            p);
-    if (p.splits > 1) {
-        dim3 grid(LT_CEIL_DIV(lines, kMergeWarps), LT_CEIL_DIV(p.value_dim, kMergeChannels));
-        launch(ctx, name, merge_kernel, {grid, kMergeWarps * 32}, p);
-    }
+    merge_splits(ctx, name, p);
 }
 
 } // namespace
+
+void choose_splits(const Context &ctx, Problem &p, int64_t blocks, int blocks_per_multiprocessor) {
+    // Two rounds of blocks even out sequences of different lengths.
+    int64_t wanted = 2 * ctx.multiprocessors * blocks_per_multiprocessor / blocks;
+    int64_t fitting =
+        portable_attention_scratch_bytes(ctx, ctx.limits) / split_bytes(p.batch.rows, p.heads, p.value_dim);
+    p.splits = static_cast<int>(LT_MAX(1, LT_MIN(LT_MIN(wanted, fitting), kMaxSplits)));
+    if (p.splits > 1) {
+        p.partial = static_cast<float *>(ctx.workspace.scratch);
+        p.log2_weights = p.partial + static_cast<size_t>(p.batch.rows) * p.heads * p.splits * p.value_dim;
+    }
+}
+
+void merge_splits(Context &ctx, const char *name, const Problem &p) {
+    dim3 grid(LT_CEIL_DIV(p.batch.rows * p.heads, kMergeWarps), LT_CEIL_DIV(p.value_dim, kMergeChannels));
+    if (p.splits > 1)
+        launch(ctx, name, merge_kernel, {grid, kMergeWarps * 32}, p);
+}
 
 } // namespace portable
 

@@ -9,8 +9,8 @@
 
 #include <cmath>
 
+#include "kernels/cuda/context.cuh"
 #include "kernels/cuda/device.cuh"
-#include "kernels/ops.h"
 
 namespace lt::portable {
 
@@ -41,6 +41,10 @@ struct Problem {
     float *partial;      // [rows][heads][splits][value_dim], instead of `out` if there are several splits
     float *log2_weights; // [rows][heads][splits]; -infinity for a split in which the line sees nothing
 };
+
+// Sets `splits` and what goes with it, for a kernel with so many blocks in each split.
+void choose_splits(const Context &ctx, Problem &p, int64_t blocks, int blocks_per_multiprocessor);
+void merge_splits(Context &ctx, const char *name, const Problem &p);
 
 // Planes narrower than these widths are padded with zeros.
 template <int kValueWidth_, int kRotatedWidth_, int kLineWarps_, bool kLatent_, bool kSparse_ = false>

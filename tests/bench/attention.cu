@@ -96,8 +96,8 @@ char *random_latent_pages(Bench &bench, int pages) {
     return static_cast<char *>(cache.pages);
 }
 
-lt_batch shuffled_batch(Bench &bench, int sequences, int context, int tokens) {
-    int pages_each = context / LT_PAGE_TOKENS;
+lt_batch shuffled_batch(Bench &bench, int sequences, int context, int tokens, int page_tokens) {
+    int pages_each = context / page_tokens;
     std::vector<int32_t> table(sequences * pages_each), position, cache_row;
     std::iota(table.begin(), table.end(), 0);
     std::shuffle(table.begin(), table.end(), std::mt19937(1));
@@ -106,7 +106,7 @@ lt_batch shuffled_batch(Bench &bench, int sequences, int context, int tokens) {
         sequence.push_back({s, s * tokens, tokens, context - tokens, s * pages_each});
         for (int t = context - tokens; t < context; t++) {
             position.push_back(t);
-            cache_row.push_back(table[s * pages_each + t / LT_PAGE_TOKENS] * LT_PAGE_TOKENS + t % LT_PAGE_TOKENS);
+            cache_row.push_back(table[s * pages_each + t / page_tokens] * page_tokens + t % page_tokens);
         }
     }
     return {sequences * tokens,

@@ -91,6 +91,7 @@ inline const char *name_of(lt_dtype dtype) {
 void bench_grouped(Bench &bench);
 void bench_attention(Bench &bench);
 void bench_sparse(Bench &bench);
+void bench_v4_attention(Bench &bench);
 void bench_products(Bench &bench);
 void bench_experts(Bench &bench);
 void bench_exchange(Bench &bench);

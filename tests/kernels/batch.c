@@ -41,8 +41,8 @@ int64_t kt_batch_pairs(const kt_batch_shape *shape) {
     return pairs;
 }
 
-static int32_t pages_of(const lt_sequence *sequence) {
-    return LT_CEIL_DIV(sequence->position + sequence->rows, LT_PAGE_TOKENS);
+static int32_t pages_of(const kt_batch *b, const lt_sequence *sequence) {
+    return LT_CEIL_DIV(sequence->position + sequence->rows, b->shape.page_tokens);
 }
 
 static void make_sequences(kt_batch *b) {
@@ -58,7 +58,7 @@ static void make_sequences(kt_batch *b) {
             b->host.sequence[s] = (lt_sequence){b->host.sequences - 1 - s, b->real_rows, run->rows, context - run->rows,
                                                 b->page_count + s};
             b->real_rows += run->rows;
-            b->page_count += pages_of(&b->host.sequence[s]);
+            b->page_count += pages_of(b, &b->host.sequence[s]);
             b->longest = LT_MAX(b->longest, context);
             b->host.max_sequence_rows = LT_MAX(b->host.max_sequence_rows, run->rows);
         }
@@ -78,7 +78,7 @@ static void make_page_tables(kt_batch *b) {
     kt_shuffle(++order, b->page_count - 1);
     int32_t *entry = b->pages->initial;
     for (int32_t s = 0; s < b->real_sequences; s++) {
-        for (int32_t i = 0; i < pages_of(&b->host.sequence[s]); i++)
+        for (int32_t i = 0; i < pages_of(b, &b->host.sequence[s]); i++)
             *entry++ = *order++;
         *entry++ = WILD_PAGE;
     }
@@ -86,6 +86,7 @@ static void make_page_tables(kt_batch *b) {
 
 kt_batch kt_make_batch(const kt_batch_shape *shape) {
     kt_batch b = {.shape = *shape};
+    b.shape.page_tokens = shape->page_tokens ? shape->page_tokens : LT_PAGE_TOKENS;
     make_sequences(&b);
     make_page_tables(&b);
     b.token = kt_input(b.host.rows, sizeof(int32_t));
@@ -125,7 +126,8 @@ const lt_sequence *kt_sequence_of(const kt_batch *batch, int32_t row) {
 }
 
 int32_t kt_cache_row(const kt_batch *batch, const lt_sequence *sequence, int32_t position) {
-    return batch->host.pages[sequence->first_page + position / 64] * 64 + position % 64;
+    int32_t tokens = batch->shape.page_tokens;
+    return batch->host.pages[sequence->first_page + position / tokens] * tokens + position % tokens;
 }
 
 bool kt_is_junk_row(const kt_batch *batch, int32_t row) {

@@ -18,7 +18,8 @@ typedef struct kt_batch_shape {
     kt_run_of_sequences runs[10];
     int32_t padding_rows, padding_sequences;
     kt_scores scores;
-    bool junk; /* the padding, unused cache rows and all of the second sequence must not matter */
+    bool junk;           /* the padding, unused cache rows and all of the second sequence must not matter */
+    int32_t page_tokens; /* 0 for LT_PAGE_TOKENS */
 } kt_batch_shape;
 
 /* As begin_step leaves it. Page 0 and some others are unused, and a wild entry follows each page table. */

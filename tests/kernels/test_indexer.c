@@ -9,6 +9,7 @@ enum { MAX_DIM = 256, LONGEST = 131072 };
 typedef struct shape {
     lt_dtype dtype;
     int32_t dim, heads, top_k;
+    int32_t ratio; /* as in lt_index_window */
 } shape;
 
 typedef enum score_kind { NORMAL, FEW_VALUES, MOSTLY_ZERO, NEAR_TIES, NOT_A_NUMBER } score_kind;
@@ -20,7 +21,7 @@ typedef struct index_case {
     int32_t rope_dim;
     bool interleaved;
     int64_t key_stride, query_stride;
-    int32_t window_rows, stride;
+    int32_t tokens_per_key, window_rows, stride;
     score_kind kind;
     kt_buffer *pages, *queries, *key, *query, *head_weight, *norm_weight, *norm_bias, *angles, *scores, *chosen;
 } index_case;
@@ -28,9 +29,16 @@ typedef struct index_case {
 static const float eps = 1e-2F;
 
 static index_case make_case(shape s, const kt_batch_shape *batch) {
-    index_case c = {.s = s, .batch = kt_make_batch(batch), .cache = {NULL, s.dtype, s.dim}};
-    c.stride = LT_ROUND_UP(c.batch.longest, LT_PAGE_TOKENS);
+    kt_batch_shape paged = *batch;
+    paged.page_tokens = s.ratio ? 128 : 64;
+    index_case c = {.s = s, .batch = kt_make_batch(&paged), .cache = {NULL, s.dtype, s.dim}};
+    c.tokens_per_key = s.ratio ? s.ratio : 1;
+    c.stride = LT_ROUND_UP(c.batch.longest / c.tokens_per_key, LT_PAGE_TOKENS);
     return c;
+}
+
+static int32_t key_row(const index_case *c, const lt_sequence *sequence, int32_t key) {
+    return kt_cache_row(&c->batch, sequence, key * c->tokens_per_key) / c->tokens_per_key;
 }
 
 static void make_caches(index_case *c, kt_buffer *(*make)(size_t, size_t)) {
@@ -49,7 +57,7 @@ static lt_batch planned_batch(const index_case *c, lt_backend *backend) {
 }
 
 static bool is_sparse(const index_case *c, int32_t row) {
-    return c->batch.host.position[row] >= c->s.top_k;
+    return (c->batch.host.position[row] + 1) / c->tokens_per_key > c->s.top_k;
 }
 
 /* An entry is a key's cache row, or a query's place among all the queries' pages. */
@@ -217,15 +225,15 @@ static void run_store(shape s, int32_t rope_dim, bool interleaved, const kt_batc
 }
 
 static void store(void) {
-    static const shape shapes[] = {{LT_FP8, 128, 64, 64}, {LT_BF16, 128, 8, 64}, {LT_FP8, 64, 16, 16},
-                                   {LT_FP8, 32, 70, 64},  {LT_BF16, 256, 3, 16}, {LT_F32, 64, 2, 64}};
+    static const shape shapes[] = {{LT_FP8, 128, 64, 64, 0}, {LT_BF16, 128, 8, 64, 0}, {LT_FP8, 64, 16, 16, 0},
+                                   {LT_FP8, 32, 70, 64, 0},  {LT_BF16, 256, 3, 16, 0}, {LT_F32, 64, 2, 64, 0}};
     for (size_t i = 0; i < LT_COUNT(shapes); i++) {
         for (const kt_batch_shape *batch = kt_store_batches; batch->name; batch++)
             run_store(shapes[i], shapes[i].dim / 2, false, batch);
         run_store(shapes[i], shapes[i].dim / 2, true, &kt_store_batches[0]);
     }
-    run_store((shape){LT_FP8, 16, 2, 16}, 16, false, &kt_store_batches[1]);
-    run_store((shape){LT_BF16, 64, 2, 16}, 48, false, &kt_store_batches[1]);
+    run_store((shape){LT_FP8, 16, 2, 16, 0}, 16, false, &kt_store_batches[1]);
+    run_store((shape){LT_BF16, 64, 2, 16, 0}, 48, false, &kt_store_batches[1]);
 }
 
 /* ---- Scores ---- */
@@ -233,7 +241,7 @@ static void store(void) {
 /* The windows lie one after the other in the buffer, so that all of them can be checked. */
 static lt_index_window window_at(const index_case *c, int32_t first) {
     return (lt_index_window){first, LT_MIN(c->window_rows, c->batch.host.rows - first),
-                             kt_at(c->scores, (size_t)first * c->stride), c->stride};
+                             kt_at(c->scores, (size_t)first * c->stride), c->stride, c->s.ratio};
 }
 
 static void queue_scores(const void *context, lt_backend *backend) {
@@ -244,7 +252,7 @@ static void queue_scores(const void *context, lt_backend *backend) {
 }
 
 static int32_t scored_count(const index_case *c, int32_t row) {
-    return is_sparse(c, row) ? c->batch.host.position[row] + 1 : 0;
+    return is_sparse(c, row) ? (c->batch.host.position[row] + 1) / c->tokens_per_key : 0;
 }
 
 static void read_scores(const void *context, const void *data, int32_t row, int32_t part, float *values) {
@@ -265,8 +273,7 @@ static void scores_formula(const void *context, const lt_backend *backend, int32
     memset(want, 0, c->stride * sizeof *want);
     for (int32_t t = 0; t < scored_count(c, row); t++) {
         double key[MAX_DIM];
-        double scale =
-            read_entry(c, c->pages->initial, kt_cache_row(&c->batch, kt_sequence_of(&c->batch, row), t), key);
+        double scale = read_entry(c, c->pages->initial, key_row(c, kt_sequence_of(&c->batch, row), t), key);
         for (int32_t head = 0; head < c->s.heads; head++) {
             double product = 0;
             for (int32_t i = 0; i < c->s.dim; i++)
@@ -295,16 +302,17 @@ static void fill_entry(const index_case *c, const kt_buffer *buffer, int32_t ent
 
 static void run_scores(shape s, int32_t window_rows, const kt_batch_shape *batch) {
     unsigned flags = kt_batch_pairs(batch) * s.heads * s.dim > 200000000 ? KT_LARGE : 0;
-    if (!kt_begin(s.dtype == LT_F32 ? KT_CPU_ONLY : flags, "index_scores %s %dx%d top=%d window=%d %s",
-                  kt_dtype_name(s.dtype), s.heads, s.dim, s.top_k, window_rows, batch->name))
+    if (!kt_begin(s.dtype == LT_F32 ? KT_CPU_ONLY : flags, "index_scores %s %dx%d ratio=%d top=%d window=%d %s",
+                  kt_dtype_name(s.dtype), s.heads, s.dim, s.ratio, s.top_k, window_rows, batch->name))
         return;
     index_case c = make_case(s, batch);
     make_caches(&c, kt_input);
     c.window_rows = window_rows;
     c.scores = kt_output((size_t)c.batch.host.rows * c.stride, sizeof(float));
     for (const lt_sequence *q = c.batch.host.sequence; q < c.batch.host.sequence + c.batch.real_sequences; q++)
-        for (int32_t t = 0; !kt_is_junk_row(&c.batch, q->first_row) && t < q->position + q->rows; t++)
-            fill_entry(&c, c.pages, kt_cache_row(&c.batch, q, t), kt_between(0.5F, 2));
+        for (int32_t t = 0; !kt_is_junk_row(&c.batch, q->first_row) && t < (q->position + q->rows) / c.tokens_per_key;
+             t++)
+            fill_entry(&c, c.pages, key_row(&c, q, t), kt_between(0.5F, 2));
     kt_writable(c.scores, 0, 0);
     for (int32_t row = 0; row < c.batch.real_rows; row++) {
         kt_writable(c.scores, (size_t)row * c.stride, is_sparse(&c, row) ? c.stride : 0);
@@ -333,11 +341,21 @@ static const kt_batch_shape small_batches[] = {
     {"junk", .runs = {{4, 3, 30, 200}}, .padding_rows = 2, .padding_sequences = 2, .junk = true},
 };
 
+/* With a key for every four tokens, and a top k of 512. */
+static const kt_batch_shape compressed_batches[] = {
+    {"edge", .runs = {{1, 1, 2051}, {1, 1, 2052}, {1, 4, 2053}, {1, 2, 2176}, {1, 3, 2181}}, .padding_rows = 1},
+    {"chunk", .runs = {{1, 1, 3000}, {1, 150, 2150}, {40, 1, 1500, 4000}, {1, 67, 9000}}, .padding_rows = 2},
+    {"million", .runs = {{1, 1, 5000}, {1, 1, 1 << 20}}},
+};
+
 static void scores(void) {
+    for (size_t i = 0; i < LT_COUNT(compressed_batches); i++)
+        run_scores((shape){LT_FP8, 128, 64, 512, 4}, 140, &compressed_batches[i]);
     for (size_t i = 0; i < LT_COUNT(real_batches); i++)
-        run_scores((shape){LT_FP8, 128, 64, 2048}, 140, &real_batches[i]);
-    static const shape shapes[] = {{LT_FP8, 128, 64, 16}, {LT_FP8, 128, 8, 64},  {LT_BF16, 64, 16, 16},
-                                   {LT_FP8, 16, 70, 16},  {LT_BF16, 256, 3, 64}, {LT_F32, 32, 2, 16}};
+        run_scores((shape){LT_FP8, 128, 64, 2048, 0}, 140, &real_batches[i]);
+    static const shape shapes[] = {{LT_FP8, 128, 64, 16, 0}, {LT_FP8, 128, 8, 64, 0},  {LT_BF16, 64, 16, 16, 0},
+                                   {LT_FP8, 16, 70, 16, 0},  {LT_BF16, 256, 3, 64, 0}, {LT_F32, 32, 2, 16, 0},
+                                   {LT_FP8, 128, 64, 16, 4}, {LT_BF16, 128, 16, 3, 4}};
     for (size_t i = 0; i < LT_COUNT(shapes); i++)
         for (size_t j = 0; j < LT_COUNT(small_batches); j++)
             run_scores(shapes[i], 37, &small_batches[j]);
@@ -367,7 +385,7 @@ static void check_list(const index_case *c, int32_t row) {
     int32_t worst = -1;
     int32_t best_left = -1;
     for (int32_t t = 0; t < scored_count(c, row); t++) {
-        if (listed < c->s.top_k && list[listed] == kt_cache_row(&c->batch, sequence, t)) {
+        if (listed < c->s.top_k && list[listed] == key_row(c, sequence, t)) {
             listed++;
             worst = worst < 0 || beats(scores, worst, t) ? t : worst;
         } else if (best_left < 0 || beats(scores, t, best_left)) {
@@ -403,12 +421,13 @@ static float draw_score(score_kind kind, int32_t t) {
     }
 }
 
-static void run_choice(int32_t top_k, score_kind kind, int32_t window_rows, const kt_batch_shape *batch) {
+static void run_choice(int32_t ratio, int32_t top_k, score_kind kind, int32_t window_rows,
+                       const kt_batch_shape *batch) {
     static const char *const kinds[] = {"normal", "few-values", "mostly-zero", "near-ties", "nan"};
-    if (!kt_begin(kt_batch_pairs(batch) > 300000 ? KT_LARGE : 0, "index_choose top=%d %s window=%d %s", top_k,
-                  kinds[kind], window_rows, batch->name))
+    if (!kt_begin(kt_batch_pairs(batch) > 300000 ? KT_LARGE : 0, "index_choose ratio=%d top=%d %s window=%d %s", ratio,
+                  top_k, kinds[kind], window_rows, batch->name))
         return;
-    index_case c = make_case((shape){.top_k = top_k}, batch);
+    index_case c = make_case((shape){.top_k = top_k, .ratio = ratio}, batch);
     c.kind = kind;
     c.window_rows = window_rows;
     c.scores = kt_input((size_t)c.batch.host.rows * c.stride, sizeof(float));
@@ -425,15 +444,19 @@ static void run_choice(int32_t top_k, score_kind kind, int32_t window_rows, cons
 
 static void choice(void) {
     for (score_kind kind = NORMAL; kind <= NOT_A_NUMBER; kind++) {
-        run_choice(2048, kind, 1, &(kt_batch_shape){"six-thousand", .runs = {{1, 1, 6000}}});
+        run_choice(0, 2048, kind, 1, &(kt_batch_shape){"six-thousand", .runs = {{1, 1, 6000}}});
         for (size_t i = 0; i < LT_COUNT(real_batches); i++)
             if (kind <= FEW_VALUES || kt_batch_pairs(&real_batches[i]) <= LONGEST)
-                run_choice(2048, kind, 140, &real_batches[i]);
+                run_choice(0, 2048, kind, 140, &real_batches[i]);
         for (size_t i = 0; i < LT_COUNT(small_batches); i++)
-            run_choice(i % 2 ? 16 : 37, kind, 50, &small_batches[i]);
+            run_choice(0, i % 2 ? 16 : 37, kind, 50, &small_batches[i]);
     }
-    run_choice(2048, NORMAL, 40, &(kt_batch_shape){"middling-batch", .runs = {{60, 1, 2000, 9000}}});
-    run_choice(1, NORMAL, 1, &(kt_batch_shape){"full-context", .runs = {{1, 1, 163840}}});
+    for (size_t i = 0; i < LT_COUNT(compressed_batches); i++)
+        run_choice(4, 512, NORMAL, 140, &compressed_batches[i]);
+    for (size_t i = 0; i < LT_COUNT(small_batches); i++)
+        run_choice(4, 3, FEW_VALUES, 50, &small_batches[i]);
+    run_choice(0, 2048, NORMAL, 40, &(kt_batch_shape){"middling-batch", .runs = {{60, 1, 2000, 9000}}});
+    run_choice(0, 1, NORMAL, 1, &(kt_batch_shape){"full-context", .runs = {{1, 1, 163840}}});
 }
 
 int main(int argc, char **argv) {
