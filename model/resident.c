@@ -24,6 +24,17 @@ static int allocate(lt_backend *backend, uint64_t bytes, const char *purpose, lt
     return 0;
 }
 
+/* V4 shares the tuned kernel of latent attention, at the same sizes. */
+static bool attention_is_tuned(const lt_model *model) {
+    if (model->config.attention == LT_GROUPED_ATTENTION)
+        return false;
+    if (!lt_is_v4(&model->config))
+        return model->backend->device->mla_is_tuned(model->backend, lt_latent_cache(model, 0));
+    lt_v4_cache cache = lt_compressed_cache(model, 0);
+    return model->backend->device->mla_is_tuned(model->backend,
+                                                (lt_mla_cache){NULL, cache.dtype, cache.head_dim, cache.rope_dim});
+}
+
 static int allocate_all(lt_resident *r, const lt_source *source, lt_lasting_memory *lasting, lt_error *error) {
     lt_model *model = &r->model;
     lt_backend *backend = model->backend;
@@ -42,8 +53,7 @@ static int allocate_all(lt_resident *r, const lt_source *source, lt_lasting_memo
     r->work = lt_work_lay_out(model, &r->info, r->work_memory);
     lt_op_limits limits = lt_backend_limits(model);
     backend->device->bind_workspace(backend, &limits, r->work.workspace);
-    r->info.tuned_attention = model->config.attention == LT_LATENT_ATTENTION &&
-                              backend->device->mla_is_tuned(backend, lt_latent_cache(model, 0));
+    r->info.tuned_attention = attention_is_tuned(model);
     return lt_weights_lay_out(&model->weights, source, r->weight_memory, error);
 }
 
