@@ -272,9 +272,26 @@ typedef struct lt_experts_params {
     int32_t rows;
     const void *x; /* [rows][gate_up.cols] */
     lt_routing routing;
-    lt_matrix gate_up, down; /* of one dtype; count == routing.experts; gate_up is gated as in lt_linear_params */
+    lt_matrix gate_up, down; /* of one dtype; gate_up is gated as in lt_linear_params */
     void *out;               /* [rows][picks][down.rows], to be summed by add_norm */
+    /* The routing's last experts, if they have another type or width than the rest. Otherwise their count is 0. */
+    lt_matrix shared_gate_up, shared_down;
 } lt_experts_params;
+
+/* The call for just the first pair of matrices, or just the shared pair. */
+LT_INLINE lt_experts_params lt_some_experts(lt_experts_params p, bool shared) {
+    if (shared) {
+        p.routing.count += p.down.count;
+        p.routing.members += (size_t)p.down.count * p.rows;
+        p.gate_up = p.shared_gate_up;
+        p.down = p.shared_down;
+    } else if (p.shared_down.count) {
+        p.routing.shared = 0;
+    }
+    p.routing.experts = p.down.count;
+    p.shared_gate_up.count = p.shared_down.count = 0;
+    return p;
+}
 
 /* The masked grouped product, on rows that are already sorted by expert:  out[e][i] = W_e x[e][i]  for i < count[e],
  * gated as in lt_linear_params. Later rows are neither read nor written, and an empty expert's weights are not read.

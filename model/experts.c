@@ -64,26 +64,18 @@ static void route(const lt_pass *p, const lt_layer_weights *w) {
 
 /* ---- Every pick is this rank's ---- */
 
-/* Runs as many experts as the matrices hold, from `first` on. */
-static void run_some(const lt_pass *p, lt_matrix gate_up, lt_matrix down, int32_t first) {
-    lt_routing routing = p->buffers->routing;
-    routing.shared = first + down.count == routing.experts ? p->config->n_shared_experts : 0;
-    routing.experts = down.count;
-    routing.count += first;
-    routing.members += (size_t)first * p->batch.rows;
-    p->ops->experts(p->backend, &(lt_experts_params){.rows = p->batch.rows,
-                                                     .x = p->buffers->normed,
-                                                     .routing = routing,
-                                                     .gate_up = gate_up,
-                                                     .down = down,
-                                                     .out = p->buffers->inner});
-}
-
 static void run_all(lt_pass *p, const lt_layer_weights *w) {
     const lt_buffers *b = p->buffers;
-    run_some(p, w->gate_up, w->down, 0);
-    if (w->shared_down.count)
-        run_some(p, w->shared_gate_up, w->shared_down, w->down.count);
+    lt_routing routing = b->routing;
+    routing.shared = p->config->n_shared_experts;
+    p->ops->experts(p->backend, &(lt_experts_params){.rows = p->batch.rows,
+                                                     .x = b->normed,
+                                                     .routing = routing,
+                                                     .gate_up = w->gate_up,
+                                                     .down = w->down,
+                                                     .out = b->inner,
+                                                     .shared_gate_up = w->shared_gate_up,
+                                                     .shared_down = w->shared_down});
     if (p->model->share.layout.ranks == 1) {
         p->addends = b->inner;
         p->addend_count = b->routing.picks;

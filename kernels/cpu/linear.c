@@ -187,7 +187,7 @@ static void round_picks(expert_product *product, const lt_routing *routing, int3
     product->x_divisor = 1;
 }
 
-void lt_cpu_experts(lt_backend *backend, const lt_experts_params *p) {
+static void run_experts(lt_backend *backend, const lt_experts_params *p) {
     float *hidden = lt_cpu_of(backend)->workspace;
     float *rounded = hidden + (size_t)p->rows * p->routing.picks * p->down.cols;
     expert_product up = {&p->gate_up, true, p->x, p->routing.picks, hidden};
@@ -203,4 +203,11 @@ void lt_cpu_experts(lt_backend *backend, const lt_experts_params *p) {
     if (rounds)
         round_picks(&down, &p->routing, p->rows, hidden);
     multiply_experts(&down, &p->routing, p->rows);
+}
+
+void lt_cpu_experts(lt_backend *backend, const lt_experts_params *p) {
+    for (int32_t shared = 0; shared <= (p->shared_down.count > 0); shared++) {
+        lt_experts_params some = lt_some_experts(*p, shared);
+        run_experts(backend, &some);
+    }
 }

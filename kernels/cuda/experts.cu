@@ -1,14 +1,15 @@
-// Chooses how the experts run: FP8 tensor cores when each has many rows, otherwise the activations stay as they are.
+// Chooses how the experts run: in one kernel when each has few rows, on FP8 tensor cores when each has many, and
+// otherwise as two products that take the activations as they are.
 #include "kernels/cuda/entries.cuh"
 #include "kernels/cuda/fp4.cuh"
 #include "kernels/cuda/fp8_product.cuh"
-#include "kernels/cuda/product.cuh"
+#include "kernels/cuda/fused_experts.cuh"
 
 namespace lt {
 namespace {
 
 // Rounding the activations pays only with more rows than this in all, and for each expert.
-constexpr int kFewRows = 64, kFewRowsEach = 24;
+constexpr int kFewRows = 64, kFewRowsEach = 24, kFewMaskedRows = 32;
 
 void unrounded_experts(Context &ctx, const lt_experts_params &p) {
     int dim = p.gate_up.cols, width = p.down.cols, picks = p.rows * p.routing.picks;
@@ -24,6 +25,23 @@ void unrounded_experts(Context &ctx, const lt_experts_params &p) {
     unrounded_product(ctx, down);
 }
 
+void separate_products(Context &ctx, const lt_experts_params &p) {
+    if (p.down.dtype == LT_FP4)
+        return fp4_experts(ctx, p);
+    Product up = gate_up_product(p, nullptr);
+    if (p.rows <= kFewRows || rows_each(up) <= kFewRowsEach || !suits_fp8_product(ctx, p.down) ||
+        !suits_fp8_product(ctx, p.gate_up))
+        return unrounded_experts(ctx, p);
+    Carver scratch(ctx.workspace.scratch);
+    Fp8Rows x(scratch, p.rows, p.gate_up.cols, p.down.dtype);
+    Fp8Rows hidden(scratch, p.rows * p.routing.picks, p.down.cols, p.down.dtype);
+    quantise_rows(ctx, {p.rows, p.gate_up.cols, p.x, p.gate_up.cols}, x);
+    Product down = down_product(p, nullptr);
+    up.routing_ready = down.routing_ready = true;
+    fp8_product(ctx, up, x, hidden);
+    fp8_product(ctx, down, hidden, hidden);
+}
+
 } // namespace
 
 size_t experts_scratch_bytes(const Context &, const lt_op_limits &limits) {
@@ -36,17 +54,14 @@ size_t experts_scratch_bytes(const Context &, const lt_op_limits &limits) {
 
 void experts(lt_backend *backend, const lt_experts_params *p) {
     Context &ctx = context(backend);
-    if (p->down.dtype == LT_FP4)
-        return fp4_experts(ctx, *p);
-    Product up = gate_up_product(*p, nullptr);
-    if (p->rows <= kFewRows || rows_each(up) <= kFewRowsEach || !suits_fp8_product(ctx, p->down) ||
-        !suits_fp8_product(ctx, p->gate_up))
-        return unrounded_experts(ctx, *p);
-    Carver scratch(ctx.workspace.scratch);
-    Fp8Rows x(scratch, p->rows, p->gate_up.cols), hidden(scratch, p->rows * p->routing.picks, p->down.cols);
-    quantise_rows(ctx, {p->rows, p->gate_up.cols, p->x, p->gate_up.cols}, x);
-    fp8_product(ctx, up, x, hidden);
-    fp8_product(ctx, down_product(*p, nullptr), hidden, hidden);
+    if (suits_fused_experts(ctx, *p))
+        return fused_experts(ctx, *p);
+    if (!p->shared_down.count)
+        return separate_products(ctx, *p);
+    for (bool shared : {false, true}) {
+        lt_experts_params some = lt_some_experts(*p, shared);
+        experts(backend, &some);
+    }
 }
 
 namespace {
@@ -55,9 +70,10 @@ namespace {
 void rounded_grouped(Context &ctx, const lt_grouped_params &p, bool fp8) {
     Product product = masked_product(p);
     Bf16Rows rows{p.weight.count * p.max_rows, p.weight.cols, p.x, p.weight.cols, p.count, p.max_rows};
+    product.routing_ready = true;
     Carver scratch(ctx.workspace.scratch);
     if (fp8) {
-        Fp8Rows x(scratch, rows.rows, rows.cols);
+        Fp8Rows x(scratch, rows.rows, rows.cols, p.weight.dtype);
         quantise_rows(ctx, rows, x);
         return fp8_product(ctx, product, x, x);
     }
@@ -72,7 +88,8 @@ void grouped(lt_backend *backend, const lt_grouped_params *p) {
     Context &ctx = context(backend);
     if (p->weight.dtype == LT_FP4)
         return fp4_grouped(ctx, *p);
-    bool fp8 = p->max_rows > kFewRows && !p->gated && suits_fp8_product(ctx, p->weight);
+    bool fp8 =
+        p->max_rows > kFewMaskedRows && (!p->gated || p->weight.dtype == LT_MXFP4) && suits_fp8_product(ctx, p->weight);
     if (!fp8 && !must_round(ctx, p->weight))
         return unrounded_product(ctx, masked_product(*p));
     in_batches_of_experts(ctx, *p, [&](const lt_grouped_params &some) { rounded_grouped(ctx, some, fp8); });

@@ -1,7 +1,7 @@
 // Chooses how a product with NVFP4 weights runs, and rounds its input first if the options ask for that.
 #include "kernels/cuda/fp4.cuh"
 
-#include "kernels/cuda/fp4_rounding.cuh"
+#include "kernels/cuda/activations.cuh"
 
 namespace lt {
 namespace {
@@ -16,22 +16,11 @@ void multiply(Context &ctx, const Product &product) {
     if (ctx.hopper)
         streaming_product(ctx, product);
     else
-        portable_fp4_product(ctx, product);
+        widening_product(ctx, product);
 }
 
 bf16 *scratch(const Context &ctx) {
     return static_cast<bf16 *>(ctx.workspace.scratch);
-}
-
-// Published checkpoints keep attention's batched matrices in other types, so these get no kernel of their own.
-void multiply_each(Context &ctx, const lt_linear_params &p) {
-    for (int i = 0; i < p.weight.count; i++) {
-        Product product{p, {}, 1};
-        product.p.weight = some_of(p.weight, i, 1);
-        product.p.x = static_cast<const bf16 *>(p.x) + i * p.x_matrix_stride;
-        product.p.out = static_cast<bf16 *>(p.out) + i * p.out_matrix_stride;
-        multiply(ctx, product);
-    }
 }
 
 } // namespace
@@ -47,15 +36,13 @@ size_t fp4_scratch_bytes(const Context &ctx, const lt_op_limits &limits) {
 }
 
 void fp4_linear(Context &ctx, const lt_linear_params &p) {
-    if (p.weight.count > 1)
-        return multiply_each(ctx, p);
-    if (!rounds(ctx))
+    if (!rounds(ctx) || p.weight.count > 1)
         return multiply(ctx, {p, {}, 1});
     if (ctx.fp4_blas && fp4_blas_linear(ctx, p, ctx.workspace.scratch))
         return;
     for (int first = 0; first < p.rows; first += kFp4BatchRows) {
         Product product{some_rows(p, first, LT_MIN(kFp4BatchRows, p.rows - first)), {}, 1};
-        round_fp4_input(ctx, product, false, scratch(ctx), p.weight.cols);
+        round_fp4_input(ctx, product, nullptr, scratch(ctx), p.weight.cols);
         multiply(ctx, product);
     }
 }
@@ -68,11 +55,11 @@ void fp4_experts(Context &ctx, const lt_experts_params &p) {
         return multiply(ctx, down);
     }
     // Every expert rounds under its own scale, so each pick needs a row. The output has those, and is not yet in use.
-    round_fp4_input(ctx, up, false, static_cast<bf16 *>(p.out), p.gate_up.cols);
+    round_fp4_input(ctx, up, nullptr, static_cast<bf16 *>(p.out), p.gate_up.cols);
     // The kernel that rounds the hidden rows applies the gate, and writes over the gate values.
     up.p.gated = false, up.p.out_stride = down.p.x_stride = p.gate_up.rows;
     multiply(ctx, up);
-    round_fp4_input(ctx, down, true, scratch(ctx), p.gate_up.rows);
+    round_fp4_input(ctx, down, &p.gate_up, scratch(ctx), p.gate_up.rows);
     multiply(ctx, down);
 }
 
@@ -81,7 +68,7 @@ void fp4_grouped(Context &ctx, const lt_grouped_params &p) {
         return multiply(ctx, masked_product(p));
     in_batches_of_experts(ctx, p, [&](const lt_grouped_params &some) {
         Product product = masked_product(some);
-        round_fp4_input(ctx, product, false, scratch(ctx), p.weight.cols);
+        round_fp4_input(ctx, product, nullptr, scratch(ctx), p.weight.cols);
         multiply(ctx, product);
     });
 }

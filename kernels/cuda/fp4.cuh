@@ -1,4 +1,4 @@
-// Products with NVFP4 weights, and making such weights.
+// Products with NVFP4 weights, and making weights of both 4-bit types.
 #pragma once
 
 #include "kernels/cuda/product.cuh"
@@ -12,6 +12,20 @@ void fp4_grouped(Context &ctx, const lt_grouped_params &p);
 void fp4_randomise(Context &ctx, const lt_randomise_params &p);
 void fp4_quantise(Context &ctx, const lt_quantise_params &p);
 
+void mxfp4_pack(Context &ctx, const lt_pack_fp4_params &p);
+void mxfp4_randomise(Context &ctx, const lt_randomise_params &p);
+
+// The part of `to` that is made: from a band of a matrix on, `rows` by `cols` given values and then padding.
+struct Fp4Target {
+    lt_matrix to;
+    int first_index, first_row, rows, cols;
+
+    static Fp4Target of(const lt_matrix &whole) { return {whole, 0, 0, whole.rows, whole.cols}; }
+    static Fp4Target of(const lt_pack_fp4_params &p) {
+        return {p.to, p.index, p.first_band * LT_SCALE_BLOCK, p.rows, p.cols};
+    }
+};
+
 // Dense rows are rounded in batches of this many, which bounds the scratch.
 constexpr int kFp4BatchRows = 2048;
 
@@ -24,10 +38,8 @@ inline lt_linear_params some_rows(lt_linear_params p, int first, int rows) {
     return p;
 }
 
-// On every card, for weights in the order of fp4_tiled.cuh. Without a routing, it takes a single matrix.
-void portable_fp4_product(Context &ctx, const Product &product);
-
-// Rounds and multiplies through cuBLASLt, for weights in that order. Returns false if it leaves the product to others.
+// Rounds and multiplies through cuBLASLt, for weights in the order of fp4_tiled.cuh. Returns false if it leaves the
+// product to others.
 bool fp4_blas_linear(Context &ctx, const lt_linear_params &p, void *scratch);
 size_t fp4_blas_scratch_bytes(int cols);
 

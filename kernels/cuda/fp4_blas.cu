@@ -4,10 +4,11 @@
 #include <cstdio>
 #include <vector>
 
+#include "kernels/cuda/activations.cuh"
 #include "kernels/cuda/blas.cuh"
 #include "kernels/cuda/entries.cuh"
 #include "kernels/cuda/fp4.cuh"
-#include "kernels/cuda/fp4_rounding.cuh"
+#include "kernels/cuda/fp4_tiled.cuh"
 
 namespace lt {
 namespace {
@@ -17,6 +18,20 @@ constexpr size_t kSumBytes = 64 << 20;
 
 // The library's rows are padded to a whole block, which a few rows cannot repay.
 constexpr int kFewRows = 16;
+
+// Rounds the input and packs it for the library, with zeros as padding. A block for each padded row.
+__global__ __launch_bounds__(kThreads) void pack_kernel(lt_linear_params p, TiledFp4 to) {
+    begin_kernel();
+    int row = blockIdx.x;
+    for (int col = threadIdx.x * LT_FP4_GROUP; col < to.cols; col += kThreads * LT_FP4_GROUP) {
+        Fp4Group group{};
+        if (row < p.rows && col < p.weight.cols) {
+            const bf16 *from = static_cast<const bf16 *>(p.x) + row * p.x_stride + col;
+            group = Fp4Group::round(Eight::load(from), Eight::load(from + 8), *p.weight.input_scales);
+        }
+        to.store(row, col / LT_FP4_GROUP, group);
+    }
+}
 
 __global__ __launch_bounds__(kThreads) void scale_kernel(lt_linear_params p, const bf16 *sums, int stride) {
     begin_kernel();
@@ -28,11 +43,8 @@ __global__ __launch_bounds__(kThreads) void scale_kernel(lt_linear_params p, con
         return Eight::load(sums + (size_t)blockIdx.x * stride + at) * scale;
     };
     Eight value = scaled(column);
-    if (p.gated) {
-        for (float &gate : value.v)
-            gate = silu(gate);
-        value = value * scaled(width + column);
-    }
+    if (p.gated)
+        value = swiglu(value, scaled(width + column), p.weight.limit);
     value.store(static_cast<bf16 *>(p.out) + blockIdx.x * p.out_stride + column);
 }
 
@@ -42,7 +54,7 @@ bool multiply_batch(Context &ctx, const lt_linear_params &p, void *scratch) {
     TiledFp4 x(carver.take<char>(lt_fp4_bytes(p.rows, p.weight.cols)), p.rows, p.weight.cols);
     TiledFp4 weight(p.weight.data, p.weight.rows, p.weight.cols);
     lt_matrix padded{weight.values, reinterpret_cast<float *>(weight.scales), LT_FP4, 1, weight.rows, weight.cols};
-    pack_fp4_input(ctx, p, x);
+    launch(ctx, "pack NVFP4 rows", pack_kernel, {dim3(x.rows), kThreads}, p, x);
     if (!blas_product(ctx, {x.rows, padded, x.values, x.cols, x.scales, sums, weight.rows, false}))
         return false;
     dim3 grid(p.rows, LT_CEIL_DIV((p.weight.rows >> p.gated) / 8, kThreads));
@@ -86,8 +98,8 @@ const char *run_trial(Context &ctx, const TrialMemory &memory) {
     ctx.device->copy_in(&ctx, memory.scales, kBandScales, sizeof kBandScales);
 
     Product portable{p, {}, 1};
-    round_fp4_input(ctx, portable, false, memory.rounded, kTrialCols);
-    portable_fp4_product(ctx, portable);
+    round_fp4_input(ctx, portable, nullptr, memory.rounded, kTrialCols);
+    widening_product(ctx, portable);
     p.out = memory.results + kTrialResults;
     if (!fp4_blas_linear(ctx, p, memory.scratch))
         return "the library has no such kernel for this card";

@@ -11,11 +11,7 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// The part of `to` that is written: from a band of a matrix on, `rows` by `cols` given values and then padding.
-struct Target {
-    lt_matrix to;
-    int first_index, first_row, rows, cols;
-
+struct Target : Fp4Target {
     __host__ __device__ int row_runs() const { return LT_ROUND_UP(to.cols, LT_SCALE_BLOCK) / (4 * LT_FP4_GROUP); }
     __host__ __device__ int64_t runs() const { return (int64_t)LT_ROUND_UP(rows, LT_SCALE_BLOCK) * row_runs(); }
 };
@@ -86,23 +82,20 @@ struct AtRandom {
     }
 };
 
-Target whole(const lt_matrix &matrix) {
-    return {matrix, 0, 0, matrix.rows, matrix.cols};
-}
-
 } // namespace
 
 void pack_fp4(lt_backend *backend, const lt_pack_fp4_params *p) {
-    Target target{p->to, p->index, p->first_band * LT_SCALE_BLOCK, p->rows, p->cols};
-    store(context(backend), "pack_fp4", target, 1, FromCheckpoint{*p});
+    if (p->to.dtype == LT_MXFP4)
+        return mxfp4_pack(context(backend), *p);
+    store(context(backend), "pack_fp4", {Fp4Target::of(*p)}, 1, FromCheckpoint{*p});
 }
 
 void fp4_quantise(Context &ctx, const lt_quantise_params &p) {
-    store(ctx, "quantise", whole(p.to), p.to.count, FromBf16{p});
+    store(ctx, "quantise", {Fp4Target::of(p.to)}, p.to.count, FromBf16{p});
 }
 
 void fp4_randomise(Context &ctx, const lt_randomise_params &p) {
-    store(ctx, "randomise", whole(p.matrix), p.matrix.count, AtRandom{p});
+    store(ctx, "randomise", {Fp4Target::of(p.matrix)}, p.matrix.count, AtRandom{p});
 }
 
 } // namespace lt

@@ -55,13 +55,8 @@ struct Tile {
     }
 };
 
-__device__ __forceinline__ void copy_float_async(float *to, const float *from) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
-}
-
 template <bool kGated>
 __device__ __forceinline__ void run_fetcher(const Job &job, Shared &shared) {
-
     int thread = threadIdx.x, warp = __shfl_sync(kAllLanes, thread / 32, 0), cols = job.p.weight.cols, turn = 0;
     for (int index = 0;; index++) {
         Tile<kGated> tile(job, index);
@@ -84,15 +79,15 @@ __device__ __forceinline__ void run_fetcher(const Job &job, Shared &shared) {
                     copy_tile(to, &job.weight_map, k * kSide, weight_block * kSide, shared.landed[s]);
                 else if (warp == blockIdx.x % 2)
                     copy_tile_to_pair(to, &job.weight_map, k * kSide, weight_block * kSide, shared.landed[s]);
-                copy_float_async(&shared.scales[s].weight[warp],
-                                 job.p.weight.scales + weight_block * lt_scale_stride(cols) + k);
+                copy_word_async(&shared.scales[s].weight[warp],
+                                job.p.weight.scales + weight_block * lt_scale_stride(cols) + k);
             }
 #pragma unroll
             for (int i = 0; i < 8; i++)
                 if (first_row + 4 * i < tile.group.size)
                     copy_async(shared_address(shared.stage[s].x) + lt_plane_offset(first_row + 4 * i, thread % 8 * 16),
                                reinterpret_cast<const uint4 *>(job.x.data) + (offset[i] + 8 * k));
-            copy_float_async(&shared.scales[s].x[thread], job.x.scales + k * job.x.scale_stride + own_row);
+            copy_word_async(&shared.scales[s].x[thread], job.x.scales + k * job.x.scale_stride + own_row);
             shared.landed[s].arrive_after_copies();
         }
     }
@@ -126,7 +121,7 @@ __device__ __forceinline__ void store_hidden(const Job &job, Sums &sum, uint8_t 
 #pragma unroll
         for (int i = 0; i < 32; i++) {
             int at = i / 2 * 4 + 2 * r + i % 2;
-            sum[0][at] = silu(sum[0][at]) * sum[1][at];
+            sum[0][at] = swiglu(sum[0][at], sum[1][at], job.p.weight.limit);
             largest = fmaxf(largest, fabsf(sum[0][at]));
         }
         float scale = lt_fp8_scale(warp_max<4>(largest)), inverse = __frcp_rn(scale);
@@ -236,11 +231,14 @@ __global__ __launch_bounds__(3 * kWarpgroup, 1) void fp8_kernel(const __grid_con
 } // namespace
 
 bool suits_fp8_product(const Context &ctx, const lt_matrix &weight) {
-    return ctx.hopper && ctx.options.activations != LT_ACTIVATIONS_BF16 && weight.dtype == LT_FP8 &&
-           weight.rows % (2 * kSide) == 0 && weight.cols % kSide == 0;
+    return ctx.hopper && ctx.options.activations != LT_ACTIVATIONS_BF16 &&
+           (weight.dtype == LT_FP8 || weight.dtype == LT_MXFP4) && weight.rows % (2 * kSide) == 0 &&
+           weight.cols % kSide == 0;
 }
 
 void fp8_product(Context &ctx, const Product &product, const Fp8Rows &x, const Fp8Rows &hidden) {
+    if (product.p.weight.dtype == LT_MXFP4)
+        return mxfp4_product(ctx, product, x, hidden);
     Job job{product, {}, x, hidden, rows_each(product) > kSide ? 2 : 1};
     Shape shape{dim3(ctx.multiprocessors / job.team * job.team), 3 * kWarpgroup, sizeof(Shared), (unsigned)job.team};
     if (map_fp8_blocks(ctx, product.p.weight, job.weight_map))

@@ -16,10 +16,8 @@ __global__ void gate_kernel(lt_linear_params p, const bf16 *both) {
     if (column >= width)
         return;
     const bf16 *from = both + (size_t)blockIdx.x * p.weight.rows + column;
-    Eight value = Eight::load(from);
-    for (float &gate : value.v)
-        gate = silu(gate);
-    (value * Eight::load(from + width)).store(static_cast<bf16 *>(p.out) + blockIdx.x * p.out_stride + column);
+    swiglu(Eight::load(from), Eight::load(from + width), p.weight.limit)
+        .store(static_cast<bf16 *>(p.out) + blockIdx.x * p.out_stride + column);
 }
 
 bool is_small(const lt_matrix &weight) {
@@ -31,7 +29,7 @@ bool is_small(const lt_matrix &weight) {
 bool suits_blas(const Context &ctx, const lt_linear_params &p) {
     int few = p.weight.dtype == LT_FP8 || is_small(p.weight) ? 64 : 16;
     // A bias is added before the result is rounded, which cuBLASLt's block-scaled product cannot do.
-    if (p.weight.count > 1 || p.bias || p.rows <= few || (p.gated && p.weight.rows % 16))
+    if (p.weight.dtype == LT_MXFP4 || p.weight.count > 1 || p.bias || p.rows <= few || (p.gated && p.weight.rows % 16))
         return false;
     return p.weight.dtype == LT_BF16 ||
            (ctx.hopper && ctx.options.activations != LT_ACTIVATIONS_BF16 && p.weight.cols % LT_SCALE_BLOCK == 0);
@@ -74,7 +72,7 @@ void unrounded_product(Context &ctx, const Product &product) {
     int matrices = product.routing.members ? LT_MIN(p.rows * product.routing.picks, p.weight.count) : p.weight.count;
     size_t bytes = matrices * matrix_bytes(p.weight);
     bool brief = bytes <= (p.rows <= 8 ? 64 << 20 : p.rows <= 16 ? 16 << 20 : 0);
-    if (ctx.hopper && p.weight.dtype == LT_FP8 && !ill_fitting && !brief)
+    if (ctx.hopper && p.weight.dtype != LT_BF16 && !ill_fitting && !brief)
         streaming_product(ctx, product);
     else
         widening_product(ctx, product);

@@ -2,27 +2,29 @@
 // operand and the tokens its 8-column one, so a single token wastes little.
 #include "kernels/cuda/product.cuh"
 
-#include "kernels/cuda/hopper.cuh"
+#include "kernels/cuda/weight_lines.cuh"
 
 namespace lt {
 namespace {
 
 constexpr int kWarps = 4, kThreads = 32 * kWarps;
-constexpr int kLine = 128; // bytes of a weight row that a warp takes at a time: in FP8, one scale block
+constexpr int kLine = 128; // bytes of a row of x in shared memory
 
 // A warp has kRowTiles x 16 weight rows and kTokenTiles x 8 tokens; kSplits warps share the same rows along K.
-template <bool kFp8_, int kRowTiles_, int kTokenTiles_, int kSplits_, int kStages_>
+template <lt_dtype kType_, int kRowTiles_, int kTokenTiles_, int kSplits_, int kStages_>
 struct Tiling {
-    static constexpr bool kFp8 = kFp8_;
+    using W = Lines<kType_>;
+    static constexpr bool kFp8 = kType_ == LT_FP8, kFourBit = W::kScaleWords > 0;
     static constexpr int kRowTiles = kRowTiles_, kTokenTiles = kTokenTiles_, kSplits = kSplits_, kStages = kStages_;
     static constexpr int kRows = kWarps / kSplits * kRowTiles * 16, kTokens = kTokenTiles * 8;
-    static constexpr int kXLines = kFp8 ? 2 : 1; // lines of x to a line of weights
-    static constexpr int kWeightBytes = kSplits * kRows * kLine;
+    static constexpr int kXLines = W::kCols * sizeof(bf16) / kLine; // to a line of weights
+    static constexpr int kValueBytes = kSplits * kRows * W::kBytes, kScaleWords = kSplits * kRows * W::kScaleWords;
+    static constexpr int kWeightBytes = kValueBytes + 4 * kScaleWords;
     static constexpr int kSumStride = kRows + 4;
 
-    // A stage is weights [split][row][line], then x [split][x line][token][line].
+    // A stage is weights [split][row][line], a 4-bit type's scales likewise, and x [split][x line][token][line].
     __host__ __device__ static int stage_bytes(int tokens) { return kWeightBytes + kSplits * kXLines * tokens * kLine; }
-    __host__ __device__ static int steps(int cols) { return LT_CEIL_DIV(cols * (kFp8 ? 1 : 2), kSplits * kLine); }
+    __host__ __device__ static int steps(int cols) { return LT_CEIL_DIV(cols, kSplits * W::kCols); }
     __host__ __device__ static int scale_bytes(int cols) {
         return kFp8 ? LT_ROUND_UP(8 * lt_scale_stride(cols), kLine) : 0;
     }
@@ -34,30 +36,42 @@ struct Job : Product {
     bool prefetch;     // the matrix is small enough to be drawn into L2 whole
 };
 
-__device__ __forceinline__ uint4 load_piece(const uint8_t *line, int piece) {
-    return reinterpret_cast<const uint4 *>(line)[piece];
+__device__ __forceinline__ uint4 load_piece(const uint8_t *from) {
+    return *reinterpret_cast<const uint4 *>(from);
 }
 
-// One block's tile. Odd rows of shared memory have their 16-byte pieces permuted to avoid bank conflicts. K is summed
-// in the order in which 16-byte loads deliver it, which is the same for both operands.
+// One block's tile. Rows of shared memory have their 16-byte pieces permuted to avoid bank conflicts.
 template <typename T>
 struct Tile {
-    static constexpr int kWeightPieces = T::kSplits * 8, kWeightPasses = T::kRows * kWeightPieces / kThreads;
-    static constexpr int kXPieces = kWeightPieces * T::kXLines, kXPasses = LT_CEIL_DIV(T::kTokens * kXPieces, kThreads);
-    static constexpr int kXFlip = T::kFp8 ? 1 : 4;
+    using W = typename T::W;
+    static constexpr int kLinePieces = W::kBytes / 16, kWeightPieces = T::kSplits * kLinePieces;
+    static constexpr int kWeightPasses = T::kRows * kWeightPieces / kThreads;
+    static constexpr int kScalePasses = LT_CEIL_DIV(T::kScaleWords, kThreads);
+    static constexpr int kXPieces = T::kSplits * T::kXLines * 8,
+                         kXPasses = LT_CEIL_DIV(T::kTokens * kXPieces, kThreads);
 
     const Job &job;
     Group group;
-    int row_block, stage_tokens, row_bytes;
-    float *scales; // [2][lt_scale_stride]: for the low and the high eight rows of each row tile
+    int row_block, stage_tokens, row_pieces;
+    float *scales;        // FP8's, [2][lt_scale_stride]: for the low and the high eight rows of each row tile
+    float band_factor[2]; // a 4-bit type's, likewise
     uint8_t *stages;
-    const uint8_t *weight_from[kWeightPasses], *x_from[kXPasses];
+    const uint8_t *weight_from[kWeightPasses], *scale_from[LT_MAX(kScalePasses, 1)], *x_from[kXPasses];
     float sum[T::kRowTiles][T::kTokenTiles][4] = {};
 
     __device__ __forceinline__ Tile(const Job &j, Group g, int block, uint8_t *memory)
         : job(j), group(g), row_block(block), stage_tokens(min(j.p.rows, T::kTokens)),
-          row_bytes(j.p.weight.cols * (T::kFp8 ? 1 : 2)), scales(reinterpret_cast<float *>(memory)),
+          row_pieces(W::row_pieces(j.p.weight.cols)), scales(reinterpret_cast<float *>(memory)),
           stages(memory + T::scale_bytes(j.p.weight.cols)) {}
+
+    __device__ __forceinline__ static int weight_place(int split, int row, int piece) {
+        return (split * T::kRows + row) * W::kBytes + (T::kFourBit ? piece : piece ^ row % 2 * 4) * 16;
+    }
+    // `piece` counts through a whole step.
+    __device__ __forceinline__ int x_place(int token, int piece) const {
+        int flip = T::kFourBit ? token % 2 + piece / 8 % 2 * 2 : token % 2 * (T::kFp8 ? 1 : 4);
+        return T::kWeightBytes + (piece / 8 * stage_tokens + token) * kLine + (piece % 8 ^ flip) * 16;
+    }
 
     // A gated row tile is eight gate rows and their up rows.
     __device__ __forceinline__ int weight_row(int row) const {
@@ -67,22 +81,35 @@ struct Tile {
         return min(row_block * (T::kRows / 2) + row / 16 * 8 + row % 8, rows / 2 - 1) + row / 8 % 2 * (rows / 2);
     }
 
+    __device__ __forceinline__ int band(int high) const {
+        return group.expert * lt_scale_rows(job.p.weight.rows) + weight_row(8 * high) / LT_SCALE_BLOCK;
+    }
+
     __device__ __forceinline__ void open_weights() {
         const lt_matrix &weight = job.p.weight;
-        auto matrix = static_cast<const uint8_t *>(weight.data) + (size_t)group.expert * weight.rows * row_bytes;
 #pragma unroll
         for (int i = 0; i < kWeightPasses; i++)
-            weight_from[i] = matrix + (size_t)weight_row((i * kThreads + threadIdx.x) / kWeightPieces) * row_bytes;
+            weight_from[i] =
+                W::first_piece(weight, group.expert, weight_row((i * kThreads + threadIdx.x) / kWeightPieces),
+                               threadIdx.x % kLinePieces);
+        if constexpr (T::kFourBit) {
+#pragma unroll
+            for (int i = 0, word = threadIdx.x; i < kScalePasses; i++, word += kThreads)
+                scale_from[i] = W::first_scales(weight, group.expert, weight_row(word / W::kScaleWords % T::kRows),
+                                                word % W::kScaleWords);
+            band_factor[0] = W::factor(job, group.expert, band(0)),
+            band_factor[1] = W::factor(job, group.expert, band(1));
+        }
         int stride = lt_scale_stride(weight.cols);
         for (int i = 4 * threadIdx.x; T::kFp8 && i < 2 * stride; i += 4 * kThreads) {
-            int high = i >= stride,
-                row = group.expert * lt_scale_rows(weight.rows) + weight_row(8 * high) / LT_SCALE_BLOCK;
-            copy_async(shared_address(scales + i), weight.scales + (size_t)row * stride + i - high * stride);
+            int high = i >= stride;
+            copy_async(shared_address(scales + i), weight.scales + (size_t)band(high) * stride + i - high * stride);
         }
 #if LT_HOPPER
-        constexpr int kStaged = T::kStages * T::kSplits * kLine;
-        if (job.prefetch && group.first == 0 && threadIdx.x < T::kRows && row_bytes > kStaged)
-            prefetch_bulk(matrix + (size_t)weight_row(threadIdx.x) * row_bytes + kStaged, row_bytes - kStaged);
+        constexpr int kStaged = T::kStages * kWeightPieces;
+        if (!T::kFourBit && job.prefetch && group.first == 0 && threadIdx.x < T::kRows && row_pieces > kStaged)
+            prefetch_bulk(W::first_piece(weight, group.expert, weight_row(threadIdx.x), kStaged),
+                          16 * (row_pieces - kStaged));
 #endif
     }
 
@@ -101,13 +128,21 @@ struct Tile {
     }
 
     __device__ __forceinline__ void fetch_weights(int step) {
-        int piece = threadIdx.x % kWeightPieces, byte = (step * kWeightPieces + piece) * 16;
-        bool inside = byte < row_bytes;
+        int piece = threadIdx.x % kWeightPieces, line = step * T::kSplits + piece / kLinePieces;
+        bool inside = step * kWeightPieces + piece < row_pieces;
 #pragma unroll
         for (int i = 0; i < kWeightPasses; i++) {
-            int row = (i * kThreads + threadIdx.x) / kWeightPieces;
-            int to = (piece / 8 * T::kRows + row) * kLine + (piece % 8 ^ row % 2 * 4) * 16;
-            copy_async(shared_address(stage(step)) + to, weight_from[i] + (inside ? byte : 0), inside);
+            int to =
+                weight_place(piece / kLinePieces, (i * kThreads + threadIdx.x) / kWeightPieces, piece % kLinePieces);
+            copy_async(shared_address(stage(step)) + to, weight_from[i] + (inside ? line * W::kStride : 0), inside);
+        }
+        if constexpr (T::kFourBit) {
+#pragma unroll
+            for (int i = 0, word = threadIdx.x; i < kScalePasses; i++, word += kThreads) {
+                line = step * T::kSplits + word / (T::kRows * W::kScaleWords);
+                if (word < T::kScaleWords && line * kLinePieces < row_pieces)
+                    copy_word_async(stage(step) + T::kValueBytes + 4 * word, scale_from[i] + line * W::kScaleStride);
+            }
         }
     }
 
@@ -115,13 +150,10 @@ struct Tile {
         int piece = threadIdx.x % kXPieces, byte = (step * kXPieces + piece) * 16;
         bool inside = byte < 2 * job.p.weight.cols;
 #pragma unroll
-        for (int i = 0; i < kXPasses; i++) {
-            int token = (i * kThreads + threadIdx.x) / kXPieces;
-            int to =
-                T::kWeightBytes + (piece / 8 * stage_tokens + token) * kLine + (piece % 8 ^ token % 2 * kXFlip) * 16;
-            if (token < group.size)
-                copy_async(shared_address(stage(step)) + to, x_from[i] + (inside ? byte : 0), inside);
-        }
+        for (int i = 0; i < kXPasses; i++)
+            if (int token = (i * kThreads + threadIdx.x) / kXPieces; token < group.size)
+                copy_async(shared_address(stage(step)) + x_place(token, piece), x_from[i] + (inside ? byte : 0),
+                           inside);
     }
 
     __device__ __forceinline__ static int split() {
@@ -133,22 +165,20 @@ struct Tile {
 
     // Adds half a line of this warp's rows.
     __device__ __forceinline__ void multiply_half(int step, int half, float (&into)[T::kRowTiles][T::kTokenTiles][4]) {
-        constexpr int kSteps = T::kFp8 ? 4 : 2;
+        constexpr int kSteps = W::kPairs / 2;
         int g = threadIdx.x % 32 / 4, quad = threadIdx.x % 4;
         uint32_t a[T::kRowTiles][kSteps][4];
 #pragma unroll
         for (int i = 0; i < 2 * T::kRowTiles; i++) {
-            int row = split() * T::kRows + first_row() + 8 * i + g;
-            uint4 piece = load_piece(stage(step) + row * kLine, (4 * half + quad) ^ g % 2 * 4);
-            uint32_t word[4] = {piece.x, piece.y, piece.z, piece.w};
+            int row = first_row() + 8 * i + g;
+            uint4 piece = load_piece(stage(step) + weight_place(split(), row, W::piece(half, quad)));
+            uint32_t words[4] = {piece.x, piece.y, piece.z, piece.w};
+            auto line_scales = reinterpret_cast<const uint32_t *>(stage(step) + T::kValueBytes) +
+                               (split() * T::kRows + row) * W::kScaleWords;
 #pragma unroll
-            for (int k = 0; k < kSteps; k++) {
-                a[i / 2][k][i % 2] = T::kFp8 ? widen_fp8<0>(word[k]) : word[2 * k % 4];
-                a[i / 2][k][i % 2 + 2] = T::kFp8 ? widen_fp8<1>(word[k]) : word[(2 * k + 1) % 4];
-            }
+            for (int pair = 0; pair < W::kPairs; pair++)
+                a[i / 2][pair / 2][i % 2 + pair % 2 * 2] = W::widen(words, line_scales, half, quad, pair);
         }
-        const uint8_t *x =
-            stage(step) + T::kWeightBytes + (T::kFp8 ? 2 * split() + half : split()) * stage_tokens * kLine;
 #pragma unroll
         for (int n = 0; n < T::kTokenTiles; n++) {
             if (T::kTokenTiles == 2 && n == 1 && group.size <= 8)
@@ -156,8 +186,8 @@ struct Tile {
             int token = min(8 * n + g, group.size - 1);
 #pragma unroll
             for (int k = 0; k < kSteps; k += 2) {
-                int piece = T::kFp8 ? 2 * quad + k / 2 : 4 * half + quad;
-                uint4 b = load_piece(x + token * kLine, piece ^ token % 2 * kXFlip);
+                int piece = split() * T::kXLines * 8 + W::x_piece(half, quad, k / 2);
+                uint4 b = W::arrange(load_piece(stage(step) + x_place(token, piece)));
 #pragma unroll
                 for (int r = 0; r < T::kRowTiles; r++) {
                     mma_bf16(into[r][n], a[r][k], b.x, b.y);
@@ -169,7 +199,7 @@ struct Tile {
 
     __device__ __forceinline__ void multiply(int step) {
         int line = step * T::kSplits + split();
-        if (line * kLine >= row_bytes)
+        if (line * kLinePieces >= row_pieces)
             return;
         if (!T::kFp8) {
             multiply_half(step, 0, sum), multiply_half(step, 1, sum);
@@ -194,7 +224,8 @@ struct Tile {
             int token = 8 * n + threadIdx.x % 4 * 2 + i % 2,
                 row = first_row() + 16 * r + i % 4 / 2 * 8 + threadIdx.x % 32 / 4;
             if (token < group.size)
-                sums[(split() * stage_tokens + token) * T::kSumStride + row] = sum[r][n][i % 4];
+                sums[(split() * stage_tokens + token) * T::kSumStride + row] =
+                    sum[r][n][i % 4] * (T::kFourBit ? band_factor[i % 4 / 2] : 1);
         }
         __syncthreads();
         auto total = [&](int token, int row) {
@@ -210,12 +241,8 @@ struct Tile {
             int token = (item << p.gated) / (T::kRows / 8), eight = item & (eights - 1);
             int column = (row_block * eights + eight) * 8, row = member(job, group, token);
             Eight value = total(token, 8 * eight << p.gated);
-            if (p.gated) {
-#pragma unroll
-                for (float &gate : value.v)
-                    gate = silu(gate);
-                value = value * total(token, 16 * eight + 8);
-            }
+            if (p.gated)
+                value = swiglu(value, total(token, 16 * eight + 8), p.weight.limit);
             if (job.weighted)
                 value = value * job.routing.weight[row];
             int64_t start = row * p.out_stride + group.expert * p.out_matrix_stride;
@@ -290,42 +317,48 @@ void launch_tiling(Context &ctx, const Product &product) {
 }
 
 // Splits K as far as it takes to give every multiprocessor several blocks.
-template <bool kFp8, int kTokenTiles>
+template <lt_dtype kType, int kTokenTiles>
 void launch_few(Context &ctx, const Product &product) {
     const lt_linear_params &p = product.p;
     int groups = product.routing.count ? most_groups(product.routing, p.rows, 8 * kTokenTiles)
                                        : p.weight.count * LT_CEIL_DIV(p.rows, 8 * kTokenTiles);
     int64_t row_tiles = (int64_t)groups * LT_CEIL_DIV(p.weight.rows, 16);
-    int lines = LT_CEIL_DIV(p.weight.cols * lt_dtype_bytes(p.weight.dtype), kLine);
+    int lines = LT_CEIL_DIV(p.weight.cols, Lines<kType>::kCols);
     int enough_warps = 12 * ctx.multiprocessors;
     if (row_tiles >= enough_warps || lines < 2)
-        launch_tiling<Tiling<kFp8, 1, kTokenTiles, 1, 4>>(ctx, product);
+        launch_tiling<Tiling<kType, 1, kTokenTiles, 1, 4>>(ctx, product);
     else if (2 * row_tiles >= enough_warps || lines < 4)
-        launch_tiling<Tiling<kFp8, 1, kTokenTiles, 2, 4>>(ctx, product);
+        launch_tiling<Tiling<kType, 1, kTokenTiles, 2, 4>>(ctx, product);
     else
-        launch_tiling<Tiling<kFp8, 1, kTokenTiles, 4, 4>>(ctx, product);
+        launch_tiling<Tiling<kType, 1, kTokenTiles, 4, 4>>(ctx, product);
 }
 
-template <bool kFp8>
+template <lt_dtype kType>
 void launch_for_rows(Context &ctx, const Product &product) {
     const lt_linear_params &p = product.p;
     int each = rows_each(product);
     int64_t large_tiles = (int64_t)p.weight.count * LT_CEIL_DIV(p.weight.rows, 128) * LT_CEIL_DIV(each, 64);
     if (p.rows <= 8)
-        launch_few<kFp8, 1>(ctx, product);
+        launch_few<kType, 1>(ctx, product);
     else if (each <= 24 || large_tiles < ctx.multiprocessors)
-        launch_few<kFp8, 2>(ctx, product);
+        launch_few<kType, 2>(ctx, product);
     else
-        launch_tiling<Tiling<kFp8, 2, 8, 1, 3>>(ctx, product);
+        launch_tiling<Tiling<kType, 2, 8, 1, 3>>(ctx, product);
 }
 
 } // namespace
 
 void widening_product(Context &ctx, const Product &product) {
-    if (product.p.weight.dtype == LT_FP8)
-        launch_for_rows<true>(ctx, product);
-    else
-        launch_for_rows<false>(ctx, product);
+    switch (product.p.weight.dtype) {
+    case LT_FP8:
+        return launch_for_rows<LT_FP8>(ctx, product);
+    case LT_FP4:
+        return launch_for_rows<LT_FP4>(ctx, product);
+    case LT_MXFP4:
+        return launch_for_rows<LT_MXFP4>(ctx, product);
+    default:
+        return launch_for_rows<LT_BF16>(ctx, product);
+    }
 }
 
 } // namespace lt

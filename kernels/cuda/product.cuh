@@ -18,14 +18,14 @@ struct Product {
     bool x_rounded;     // x holds NVFP4 values, so the results are multiplied by weight.input_scales
 };
 
-// For BF16 and FP8 weights, on every card.
+// For weights of every type on every card, except for NVFP4 in the order that Hopper keeps it.
 void widening_product(Context &ctx, const Product &product);
 
-// For FP8 and NVFP4 weights on Hopper. It uses the last kStreamingScratchBytes of the scratch, which are set aside.
+// For FP8 and 4-bit weights on Hopper. It uses the last kStreamingScratchBytes of the scratch, which are set aside.
 void streaming_product(Context &ctx, const Product &product);
 constexpr size_t kStreamingScratchBytes = 32 << 20;
 
-// The better of the two for BF16 or FP8 weights.
+// The better of the two for BF16, FP8 or MXFP4 weights.
 void unrounded_product(Context &ctx, const Product &product);
 
 // The two Products of the experts, which meet in `hidden`: [rows * picks][down.cols].
@@ -47,16 +47,14 @@ inline Product masked_product(const lt_grouped_params &p) {
 }
 
 __host__ __device__ inline size_t matrix_bytes(const lt_matrix &weight) {
-    return weight.dtype == LT_FP4 ? lt_fp4_bytes(weight.rows, weight.cols)
-                                  : (size_t)weight.rows * weight.cols * lt_dtype_bytes(weight.dtype);
+    return lt_matrix_bytes(weight.dtype, weight.rows, weight.cols);
 }
 
 // The matrices from `first` on.
 inline lt_matrix some_of(lt_matrix weight, int first, int count) {
-    bool fp4 = weight.dtype == LT_FP4;
     weight.data = static_cast<char *>(weight.data) + first * matrix_bytes(weight);
-    weight.scales += first * lt_scale_rows(weight.rows) * (fp4 ? 1 : lt_scale_stride(weight.cols));
-    weight.input_scales += fp4 ? first : 0;
+    weight.scales += first * lt_scale_rows(weight.rows) * (lt_is_4bit(weight.dtype) ? 1 : lt_scale_stride(weight.cols));
+    weight.input_scales += weight.dtype == LT_FP4 ? first : 0;
     weight.count = count;
     return weight;
 }
@@ -78,7 +76,8 @@ void in_batches_of_experts(Context &ctx, const lt_grouped_params &p, Run run) {
 // How many rows a matrix can be expected to get. Of a masked product, only the most is known.
 inline int rows_each(const Product &product) {
     const lt_routing &routing = product.routing;
-    return routing.members ? product.p.rows * routing.picks / routing.experts : product.p.rows;
+    return routing.members ? product.p.rows * routing.picks / routing.experts / LT_MAX(routing.spread, 1)
+                           : product.p.rows;
 }
 
 // Up to `capacity` members of one expert.
@@ -135,6 +134,32 @@ __device__ __forceinline__ void open_product(const Product &product) {
         await_inputs();
     }
     release_dependents();
+}
+
+// The gate of a matrix with this `limit`. NaN stays NaN.
+__device__ __forceinline__ float swiglu(float gate, float up, float limit) {
+    float most = limit > 0 ? limit : INFINITY;
+    asm("min.NaN.f32 %0, %0, %2;\nmin.NaN.f32 %1, %1, %2;" : "+f"(gate), "+f"(up) : "f"(most));
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(up) : "f"(-most));
+    return silu(gate) * up;
+}
+
+__device__ __forceinline__ Eight swiglu(Eight gate, const Eight &up, float limit) {
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        gate.v[i] = swiglu(gate.v[i], up.v[i], limit);
+    return gate;
+}
+
+// Like copy_async, for four bytes.
+__device__ __forceinline__ void copy_word_async(void *to, const void *from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
+__device__ __forceinline__ void load_shared(uint32_t (&to)[4], uint32_t address) {
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(address));
 }
 
 // Adds the bias and stores one result in the row that starts at element `row_start`.

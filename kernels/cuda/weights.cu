@@ -79,6 +79,8 @@ __global__ void __launch_bounds__(kThreads) quantise_kernel(lt_quantise_params p
 void randomise(lt_backend *backend, const lt_randomise_params *p) {
     if (p->matrix.dtype == LT_FP4)
         return fp4_randomise(context(backend), *p);
+    if (p->matrix.dtype == LT_MXFP4)
+        return mxfp4_randomise(context(backend), *p);
     dim3 grid(LT_CEIL_DIV(static_cast<int64_t>(p->matrix.count) * p->matrix.rows, kWarps));
     launch(context(backend), "randomise", randomise_kernel, {grid, kThreads}, *p);
 }

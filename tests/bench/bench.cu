@@ -11,7 +11,7 @@
 
 namespace {
 
-constexpr size_t kArenaBytes = size_t{12} << 30;
+constexpr size_t kArenaBytes = size_t{13} << 30;
 constexpr double kColdBytes = 300e6;
 constexpr int kReplays = 13, kLeastCalls = 16;
 // These are burst figures, as the peers' are: a case is kept short and starts on a rested card.
@@ -40,7 +40,7 @@ Bench::Bench(lt_backend *opened, std::vector<std::string> name_filters)
     void *workspace = device.allocate(backend, device.workspace_bytes(backend, &limits));
     arena = static_cast<char *>(device.allocate(backend, kArenaBytes));
     if (!workspace || !arena)
-        throw std::runtime_error("the benchmarks need 13 GiB of free GPU memory");
+        throw std::runtime_error("the benchmarks need 14 GiB of free GPU memory");
     device.bind_workspace(backend, &limits, workspace);
 }
 
@@ -77,7 +77,7 @@ void *Bench::take(size_t bytes) {
 }
 
 lt_matrix Bench::random_matrix(lt_dtype dtype, int count, int rows, int cols, float deviation) {
-    size_t bytes = dtype == LT_FP4 ? lt_fp4_bytes(rows, cols) : (size_t)rows * cols * lt_dtype_bytes(dtype);
+    size_t bytes = lt_matrix_bytes(dtype, rows, cols);
     lt_matrix matrix{take(count * bytes), nullptr, dtype, count, rows, cols, zeros<float>(count)};
     if (dtype != LT_BF16)
         matrix.scales = zeros<float>((size_t)count * lt_scale_rows(rows) * lt_scale_stride(cols));

@@ -81,11 +81,11 @@ std::string format(const char *pattern, Args... args) {
 }
 
 inline double bytes_per_weight(lt_dtype dtype) {
-    return dtype == LT_FP4 ? 9.0 / 16 : lt_dtype_bytes(dtype);
+    return lt_is_4bit(dtype) ? 0.5 + 1.0 / lt_fp4_group(dtype) : lt_dtype_bytes(dtype);
 }
 
 inline const char *name_of(lt_dtype dtype) {
-    return dtype == LT_FP4 ? "nvfp4" : dtype == LT_FP8 ? "fp8" : "bf16";
+    return dtype == LT_MXFP4 ? "mxfp4" : dtype == LT_FP4 ? "nvfp4" : dtype == LT_FP8 ? "fp8" : "bf16";
 }
 
 void bench_grouped(Bench &bench);

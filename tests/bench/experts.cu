@@ -22,28 +22,48 @@ lt_route_params random_router(Bench &bench, int rows, int dim, int routed, int s
     return p;
 }
 
-// V2-Lite's layer under a random router.
-void measure_experts(Bench &bench, lt_dtype dtype, int rows) {
-    constexpr int kDim = 2048, kWidth = 1408;
-    std::string name = format("experts %s, V2-Lite's layer, %d rows", name_of(dtype), rows);
+struct Layer {
+    const char *name;
+    lt_dtype dtype, shared_dtype;
+    int dim, width, routed, shared;
+};
+
+const Layer kLayers[] = {
+    {"V2-Lite's layer", LT_FP8, LT_FP8, 2048, 1408, 64, 2},
+    {"V2-Lite's layer", LT_FP4, LT_FP4, 2048, 1408, 64, 2},
+    {"V4-Flash's layer", LT_MXFP4, LT_FP8, 4096, 2048, 256, 1},
+    {"an eighth of V4-Flash's layer", LT_MXFP4, LT_FP8, 4096, 256, 256, 1},
+};
+
+// Under a random router that picks six.
+void measure_experts(Bench &bench, const Layer &layer, int rows) {
+    std::string name = format("experts %s, %s, %d rows", name_of(layer.dtype), layer.name, rows);
     if (!bench.begin(name))
         return;
-    lt_route_params route = random_router(bench, rows, kDim, 64, 2, 6);
+    lt_route_params route = random_router(bench, rows, layer.dim, layer.routed, layer.shared, 6);
     bench.ops->route(bench.backend, &route);
-    std::vector<int32_t> count(route.routing.experts);
+    std::vector<int32_t> count(layer.routed);
     bench.backend->device->copy_out(bench.backend, count.data(), route.routing.count, count.size() * sizeof(int32_t));
     bench.finish();
     int used = count.size() - std::count(count.begin(), count.end(), 0);
 
-    double weights = 3.0 * kDim * kWidth, bytes = used * weights * bytes_per_weight(dtype),
-           picks = rows * route.routing.picks;
+    double weights = 3.0 * layer.dim * layer.width, picks = rows * route.routing.picks;
+    double bytes =
+        weights * (used * bytes_per_weight(layer.dtype) + layer.shared * bytes_per_weight(layer.shared_dtype));
+    int apart = layer.shared_dtype != layer.dtype ? layer.shared : 0, together = route.routing.experts - apart;
     std::vector<lt_experts_params> sets(Bench::cold_sets(bytes), {rows, route.x, route.routing});
-    void *out = bench.zeros<uint16_t>(picks * kDim);
+    void *out = bench.zeros<uint16_t>(picks * layer.dim);
+    auto make = [&](lt_dtype dtype, int experts, lt_matrix &gate_up, lt_matrix &down) {
+        gate_up = bench.random_matrix(dtype, experts, 2 * layer.width, layer.dim, 0.02f);
+        down = bench.random_matrix(dtype, experts, layer.dim, layer.width, 0.02f);
+    };
     for (lt_experts_params &set : sets) {
-        set.gate_up = bench.random_matrix(dtype, count.size(), 2 * kWidth, kDim, 0.02f);
-        set.down = bench.random_matrix(dtype, count.size(), kDim, kWidth, 0.02f), set.out = out;
+        set.out = out;
+        make(layer.dtype, together, set.gate_up, set.down);
+        if (apart)
+            make(layer.shared_dtype, apart, set.shared_gate_up, set.shared_down);
     }
-    Case what{name, bytes + 2 * (rows + picks) * kDim, 2 * picks * weights, dtype == LT_FP8};
+    Case what{name, bytes + 2 * (rows + picks) * layer.dim, 2 * picks * weights, layer.dtype != LT_FP4};
     bench.measure(what, sets.size(), [&](int set) { bench.ops->experts(bench.backend, &sets[set]); });
 }
 
@@ -61,9 +81,9 @@ void measure_route(Bench &bench, bool v3, int rows) {
 } // namespace
 
 void bench_experts(Bench &bench) {
-    for (lt_dtype dtype : {LT_FP8, LT_FP4})
-        for (int rows : {1, 16, 64, 256, 512, 8192})
-            measure_experts(bench, dtype, rows);
+    for (const Layer &layer : kLayers)
+        for (int rows : {1, 4, 16, 64, 128, 256, 512, 1024, 8192})
+            measure_experts(bench, layer, rows);
     for (bool v3 : {false, true})
         for (int rows : {1, 64, 8192})
             measure_route(bench, v3, rows);

@@ -16,13 +16,12 @@ struct Shape {
 };
 
 const Shape kShapes[] = {
-    {LT_FP4, 4096, 7168, {188, 188, 200, 312, 804}},
-    {LT_FP4, 7168, 2048, {103, 103, 110, 173, 417}},
-    {LT_FP8, 4096, 7168, {236, 236, 236, 236, 397}},
-    {LT_FP8, 7168, 2048, {128, 128, 128, 128, 216}},
+    {LT_MXFP4, 4096, 7168, {151, 151, 157, 172, 430}}, {LT_MXFP4, 7168, 2048, {81.3, 81.9, 86.1, 104, 244}},
+    {LT_FP4, 4096, 7168, {188, 188, 200, 312, 804}},   {LT_FP4, 7168, 2048, {103, 103, 110, 173, 417}},
+    {LT_FP8, 4096, 7168, {236, 236, 236, 236, 397}},   {LT_FP8, 7168, 2048, {128, 128, 128, 128, 216}},
 };
 
-// With `fp8_in` the rows are rounded beforehand, as DeepGEMM's are.
+// With `fp8_in` the rows are rounded beforehand, as DeepGEMM's and Humming's are.
 void measure_load(Bench &bench, const Shape &shape, const std::string &load, const std::vector<int32_t> &count,
                   const char *peer = nullptr, double peer_micros = 0, bool fp8_in = false) {
     std::string name = format("grouped %s, %d x %d, %s%s", name_of(shape.dtype), shape.outputs, shape.inputs,
@@ -45,7 +44,7 @@ void measure_load(Bench &bench, const Shape &shape, const std::string &load, con
     Case what{name,
               bytes + live * ((fp8_in ? 1.0 : 2.0) * shape.inputs + 2.0 * shape.outputs),
               2 * live * weights,
-              shape.dtype == LT_FP8,
+              shape.dtype != LT_FP4,
               peer,
               peer_micros};
     if (!fp8_in)
@@ -53,7 +52,7 @@ void measure_load(Bench &bench, const Shape &shape, const std::string &load, con
     if (!lt::suits_fp8_product(ctx, sets[0].weight))
         return;
     lt::Carver scratch(ctx.workspace.scratch);
-    lt::Fp8Rows x(scratch, kExperts * max_rows, shape.inputs);
+    lt::Fp8Rows x(scratch, kExperts * max_rows, shape.inputs, shape.dtype);
     lt::quantise_rows(ctx, {kExperts * max_rows, shape.inputs, p.x, shape.inputs}, x);
     bench.measure(what, sets.size(), [&](int set) { lt::fp8_product(ctx, lt::masked_product(sets[set]), x, x); });
 }
@@ -67,10 +66,12 @@ void bench_grouped(Bench &bench) {
     for (const Shape &shape : kShapes) {
         for (size_t i = 0; i < LT_COUNT(kEqualLoads); i++) {
             int rows = kEqualLoads[i];
-            const char *peer = shape.dtype == LT_FP8 ? "DeepGEMM" : rows <= 16 ? "Marlin" : "Humming";
+            const char *peer = shape.dtype == LT_FP8                 ? "DeepGEMM"
+                               : shape.dtype == LT_FP4 && rows <= 16 ? "Marlin"
+                                                                     : "Humming";
             std::vector<int32_t> count(kExperts, rows);
             measure_load(bench, shape, format("%d rows each", rows), count, peer, shape.peer_micros[i]);
-            if (shape.dtype == LT_FP8 && rows >= 64)
+            if (shape.dtype != LT_FP4 && rows >= 64)
                 measure_load(bench, shape, format("%d rows each", rows), count, peer, shape.peer_micros[i], true);
         }
         measure_load(bench, shape, "256 / rank rows", skewed);

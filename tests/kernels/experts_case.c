@@ -3,35 +3,42 @@
 typedef struct experts_case {
     kt_experts_shape s;
     int32_t rows, real_rows, picks, junk_row, junk_rows;
-    kt_matrix gate_up, down;
+    kt_matrix gate_up[2], down[2]; /* the second ones are the shared experts' own */
     kt_buffer *x, *expert, *weight, *count, *members, *out;
 } experts_case;
 
 static void queue(const void *context, lt_backend *backend) {
     const experts_case *c = context;
-    kt_pack(backend, &c->gate_up);
-    kt_pack(backend, &c->down);
-    backend->ops->experts(backend, &(lt_experts_params){
-                                       .rows = c->rows,
-                                       .x = kt_at(c->x, 0),
-                                       .routing = {c->s.routed + c->s.shared, c->picks, kt_at(c->expert, 0),
-                                                   kt_at(c->weight, 0), kt_at(c->count, 0), kt_at(c->members, 0)},
-                                       .gate_up = kt_device_matrix(&c->gate_up),
-                                       .down = kt_device_matrix(&c->down),
-                                       .out = kt_at(c->out, 0),
-                                   });
+    for (int32_t i = 0; i < 2; i++) {
+        kt_pack(backend, &c->gate_up[i]);
+        kt_pack(backend, &c->down[i]);
+    }
+    backend->ops->experts(backend,
+                          &(lt_experts_params){
+                              .rows = c->rows,
+                              .x = kt_at(c->x, 0),
+                              .routing = {c->s.routed + c->s.shared, c->picks, kt_at(c->expert, 0), kt_at(c->weight, 0),
+                                          kt_at(c->count, 0), kt_at(c->members, 0), c->s.shared},
+                              .gate_up = kt_device_matrix(&c->gate_up[0]),
+                              .down = kt_device_matrix(&c->down[0]),
+                              .out = kt_at(c->out, 0),
+                              .shared_gate_up = kt_device_matrix(&c->gate_up[1]),
+                              .shared_down = kt_device_matrix(&c->down[1]),
+                          });
 }
 
 static void formula(const void *context, const lt_backend *backend, int32_t row, int32_t choice, double *want) {
     const experts_case *c = context;
     int32_t pick = row * c->picks + choice;
     int32_t expert = ((int32_t *)c->expert->initial)[pick];
-    bool round = kt_rounds(backend, c->s.dtype);
+    bool apart = expert >= c->down[0].shape.count;
+    int32_t index = apart ? expert - c->s.routed : expert;
+    bool round = kt_rounds(backend, c->down[apart].shape.dtype);
     double x[KT_MAX_HIDDEN];
     double hidden[KT_MAX_WIDTH];
     kt_widen((float *)c->x->initial + row * c->s.hidden, c->s.hidden, x);
-    kt_multiply(&c->gate_up, expert, true, round, x, hidden);
-    kt_multiply(&c->down, expert, false, round, hidden, want);
+    kt_multiply(&c->gate_up[apart], index, true, round, x, hidden);
+    kt_multiply(&c->down[apart], index, false, round, hidden, want);
     for (int32_t i = 0; i < c->s.hidden; i++)
         want[i] *= ((float *)c->weight->initial)[pick];
 }
@@ -45,7 +52,8 @@ static kt_bound bound(const experts_case *c, const lt_backend *backend) {
         return backend->is_gpu ? (kt_bound){8e-2, 3e-2} : (kt_bound){2e-2, 2e-3};
     if (!backend->is_gpu)
         return KT_FLOAT_BOUND;
-    if (c->s.dtype == LT_FP8 && backend->options.activations == LT_ACTIVATIONS_AUTO && c->rows > 64)
+    bool fp8 = kt_takes_fp8(c->s.dtype) || kt_takes_fp8(c->s.shared_dtype);
+    if (fp8 && backend->options.activations == LT_ACTIVATIONS_AUTO && c->rows > 64)
         return (kt_bound){1.2e-1, 6e-2};
     return (kt_bound){1.5e-2, 6e-3};
 }
@@ -100,15 +108,23 @@ static void make_routing(experts_case *c) {
         kt_shuffle(members + e * c->rows, count[e]);
 }
 
+static void make_matrices(experts_case *c, int32_t pair, lt_dtype dtype, int32_t count, int32_t width) {
+    c->gate_up[pair] = kt_random_matrix(dtype, count, 2 * width, c->s.hidden);
+    c->gate_up[pair].shape.limit = kt_limit(c->rows);
+    c->down[pair] = kt_random_matrix(dtype, count, c->s.hidden, width);
+}
+
 void kt_experts_case(kt_experts_shape s, int32_t real_rows, int32_t rows, int32_t bad_row) {
     experts_case c = {.s = s, .rows = rows, .real_rows = real_rows, .picks = s.chosen + s.shared};
     bool large = s.hidden > 1000 || (int64_t)rows * c.picks * s.hidden * s.width > 100000000;
-    if (!kt_begin((large ? KT_LARGE : 0) | kt_rounding_flag(s.dtype), "experts %s %dx%d %d+%d of %d rows=%d/%d%s%s",
-                  kt_dtype_name(s.dtype), s.hidden, s.width, s.chosen, s.shared, s.routed, real_rows, rows,
-                  s.skewed ? " skewed" : "", bad_row >= 0 ? " junk" : ""))
+    if (!kt_begin((large ? KT_LARGE : 0) | kt_rounding_flag(s.dtype), "experts %s%s%s %dx%d %d+%d of %d rows=%d/%d%s%s",
+                  kt_dtype_name(s.dtype), s.shared_width ? "+" : "",
+                  s.shared_width ? kt_dtype_name(s.shared_dtype) : "", s.hidden, s.width, s.chosen, s.shared, s.routed,
+                  real_rows, rows, s.skewed ? " skewed" : "", bad_row >= 0 ? " junk" : ""))
         return;
-    c.gate_up = kt_random_matrix(s.dtype, s.routed + s.shared, 2 * s.width, s.hidden);
-    c.down = kt_random_matrix(s.dtype, s.routed + s.shared, s.hidden, s.width);
+    make_matrices(&c, 0, s.dtype, s.routed + (s.shared_width ? 0 : s.shared), s.width);
+    if (s.shared_width)
+        make_matrices(&c, 1, s.shared_dtype, s.shared, s.shared_width);
     c.x = kt_input(rows * s.hidden, KT_ACT);
     c.out = kt_output((size_t)rows * c.picks * s.hidden, KT_ACT);
     for (int32_t row = 0; row < rows; row++) {

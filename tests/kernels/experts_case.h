@@ -3,13 +3,16 @@
 
 #include "tests/kernels/values.h"
 
-enum { KT_MAX_HIDDEN = 7168, KT_MAX_WIDTH = 2048 };
+enum { KT_MAX_HIDDEN = 7168, KT_MAX_WIDTH = 3072 };
 
 typedef struct kt_experts_shape {
     lt_dtype dtype;
     int32_t hidden, width;
     int32_t routed, chosen, shared;
     bool skewed; /* every row picks expert 1, and most experts get nothing */
+    /* If there is a width, the shared experts have matrices of their own. */
+    lt_dtype shared_dtype;
+    int32_t shared_width;
 } kt_experts_shape;
 
 /* With `bad_row` at 0 or more, that row and the padding are junk. */

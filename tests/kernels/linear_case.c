@@ -19,7 +19,7 @@ static void queue(const void *context, lt_backend *backend) {
 }
 
 static bool may_round_to_fp8(const linear_case *c) {
-    return c->weight.shape.dtype == LT_FP8 && c->weight.shape.count == 1;
+    return kt_takes_fp8(c->weight.shape.dtype) && c->weight.shape.count == 1;
 }
 
 static void formula(const void *context, const lt_backend *backend, int32_t row, int32_t head, double *want) {
@@ -81,6 +81,7 @@ void kt_linear_case(kt_linear_shape s, lt_dtype dtype, int32_t rows, int32_t jun
         .out_f32 = s.out_f32,
     };
     c.weight = kt_random_matrix(dtype, count, s.outputs, s.cols);
+    c.weight.shape.limit = kt_limit(rows);
     c.bias = s.bias ? kt_vector(s.outputs, -1, 1) : NULL;
     c.x = kt_input(rows * c.p.x_stride, KT_ACT);
     c.out = kt_output(rows * c.p.out_stride, s.out_f32 ? sizeof(float) : KT_ACT);

@@ -1,7 +1,7 @@
 /* The grouped expert product, given a routing. */
 #include "tests/kernels/experts_case.h"
 
-enum { MAX_ROWS = 1500, MAX_HIDDEN = 2048, MAX_WIDTH = 1408, MAX_EXPERTS = 257, MAX_PICKS = 9 };
+enum { MAX_ROWS = 1500, MAX_EXPERTS = 385, MAX_PICKS = 9 };
 
 typedef kt_experts_shape shape;
 
@@ -12,6 +12,7 @@ static void run(shape s, int32_t rows) {
 static const shape tiny[] = {
     {LT_FP8, 256, 128, .routed = 16, .chosen = 3, .shared = 1},
     {LT_BF16, 96, 32, .routed = 8, .chosen = 2, .shared = 2},
+    {LT_MXFP4, 256, 128, .routed = 16, .chosen = 3, .shared = 1},
 };
 
 static void row_counts(void) {
@@ -26,6 +27,7 @@ static void other_shapes(void) {
         {LT_FP8, 128, 128, .routed = 256, .chosen = 8, .shared = 1},
         {LT_FP8, 192, 256, .routed = 4, .chosen = 2},
         {LT_BF16, 256, 176, .routed = 5, .chosen = 1},
+        {LT_MXFP4, 160, 128, .routed = 4, .chosen = 2},
     };
     for (size_t i = 0; i < LT_COUNT(shapes); i++) {
         run(shapes[i], 4);
@@ -44,17 +46,45 @@ static void uneven_load(void) {
 }
 
 static void published_widths(void) {
-    shape s = {LT_FP8, MAX_HIDDEN, MAX_WIDTH, .routed = 10, .chosen = 6, .shared = 2};
+    shape s = {LT_FP8, 2048, 1408, .routed = 10, .chosen = 6, .shared = 2};
     run(s, 1);
     run(s, 16);
     run(s, 64);
-    s = (shape){LT_FP8, MAX_HIDDEN, MAX_WIDTH, .routed = 6, .chosen = 2, .shared = 1};
+    s = (shape){LT_FP8, 2048, 1408, .routed = 6, .chosen = 2, .shared = 1};
     run(s, 200);
     s.skewed = true;
     run(s, MAX_ROWS);
-    s = (shape){LT_BF16, MAX_HIDDEN, MAX_WIDTH, .routed = 4, .chosen = 2, .shared = 1};
+    s = (shape){LT_BF16, 2048, 1408, .routed = 4, .chosen = 2, .shared = 1};
     run(s, 3);
     run(s, 300);
+}
+
+static void shared_experts_apart(void) {
+    static const shape shapes[] = {
+        {LT_MXFP4, 256, 128, .routed = 12, .chosen = 2, .shared = 1, .shared_dtype = LT_FP8, .shared_width = 128},
+        {LT_FP4, 384, 128, .routed = 12, .chosen = 2, .shared = 2, .shared_dtype = LT_FP8, .shared_width = 256},
+        {LT_FP4, 256, 256, .routed = 12, .chosen = 2, .shared = 1, .shared_dtype = LT_BF16, .shared_width = 48},
+    };
+    static const int32_t rows[] = {1, 7, 35, 140};
+    for (size_t i = 0; i < LT_COUNT(shapes); i++)
+        for (size_t j = 0; j < LT_COUNT(rows); j++)
+            run(shapes[i], rows[j]);
+}
+
+/* V4-Flash and V4-Pro, whole and as one rank of eight holds them. */
+static void v4_widths(void) {
+    shape s = {
+        LT_MXFP4, 4096, 2048, .routed = 4, .chosen = 2, .shared = 1, .shared_dtype = LT_FP8, .shared_width = 2048};
+    run(s, 1);
+    run(s, 70);
+    s.hidden = 7168, s.width = s.shared_width = 3072, s.routed = 2;
+    run(s, 4);
+    s.width = s.shared_width = 384, s.routed = 9;
+    run(s, 2);
+    run(s, 200);
+    s.hidden = 1024, s.width = s.shared_width = 256, s.routed = 384, s.chosen = 6;
+    run(s, 1);
+    run(s, 256);
 }
 
 /* Five rows padded to eight, and one bad row among many. */
@@ -71,11 +101,11 @@ int main(int argc, char **argv) {
              (lt_op_limits){.rows = MAX_ROWS,
                             .experts = MAX_EXPERTS,
                             .picks = MAX_PICKS,
-                            .hidden_dim = MAX_HIDDEN,
-                            .expert_dim = MAX_WIDTH});
+                            .hidden_dim = KT_MAX_HIDDEN,
+                            .expert_dim = KT_MAX_WIDTH});
     const struct CMUnitTest tests[] = {
-        KT_TESTS(row_counts),       KT_TESTS(other_shapes),    KT_TESTS(uneven_load),
-        KT_TESTS(published_widths), KT_TESTS(rows_stay_apart),
+        KT_TESTS(row_counts),      KT_TESTS(other_shapes),         KT_TESTS(uneven_load), KT_TESTS(published_widths),
+        KT_TESTS(rows_stay_apart), KT_TESTS(shared_experts_apart), KT_TESTS(v4_widths),
     };
     return cmocka_run_group_tests(tests, NULL, kt_finish);
 }

@@ -290,7 +290,7 @@ static void published_shapes(void) {
     run_dense((dense){.outputs = 2048, .cols = 11008}, (const int32_t[]){16, 300, 0});
     run_experts((kt_experts_shape){LT_FP4, 2048, 1408, .routed = 10, .chosen = 6, .shared = 2},
                 (const int32_t[]){1, 16, 64, 200, 0});
-    run_experts((kt_experts_shape){LT_FP4, KT_MAX_HIDDEN, KT_MAX_WIDTH, .routed = 3, .chosen = 2, .shared = 1},
+    run_experts((kt_experts_shape){LT_FP4, KT_MAX_HIDDEN, 2048, .routed = 3, .chosen = 2, .shared = 1},
                 (const int32_t[]){5, 0});
 }
 

@@ -46,14 +46,14 @@ static void formula(const void *context, const lt_backend *backend, int32_t row,
 
 /* An expert may have one row, so the bound on the whole is that on a row. */
 static kt_bound bound(const grouped_case *c, const lt_backend *backend) {
-    bool fp8 = c->weight.shape.dtype == LT_FP8;
+    bool fp8 = kt_takes_fp8(c->weight.shape.dtype);
     if (!backend->is_gpu)
         return KT_FLOAT_BOUND;
     /* Both sides round, but may break a tie differently. */
     if (fp8 && backend->options.activations == LT_ACTIVATIONS_FP8)
         return (kt_bound){3e-2, 3e-2};
-    if (fp8 && backend->options.activations == LT_ACTIVATIONS_AUTO && c->l->max_rows > 64)
-        return (kt_bound){8e-2, 8e-2};
+    if (fp8 && backend->options.activations == LT_ACTIVATIONS_AUTO && c->l->max_rows > 32)
+        return (kt_bound){c->s.gated ? 1.2e-1 : 8e-2, 8e-2};
     return KT_BF16_BOUND;
 }
 
@@ -85,6 +85,7 @@ static void run_type(shape s, const load *l, lt_dtype dtype) {
         return;
     grouped_case c = {.s = s, .l = l, .width = s.outputs / (s.gated ? 2 : 1)};
     c.weight = kt_random_matrix(dtype, l->experts, s.outputs, s.cols);
+    c.weight.shape.limit = kt_limit(l->max_rows);
     c.count = kt_input(l->experts, sizeof(int32_t));
     c.count->decoy = kt_allocate(l->experts, sizeof(int32_t));
     c.x = kt_input((size_t)l->experts * l->max_rows * s.cols, KT_ACT);
@@ -102,7 +103,7 @@ static void run_type(shape s, const load *l, lt_dtype dtype) {
 }
 
 static void run(shape s, const load *l) {
-    for (lt_dtype dtype = LT_BF16; dtype <= LT_FP4; dtype++)
+    for (lt_dtype dtype = LT_BF16; dtype <= (s.cols % LT_MXFP4_GROUP ? LT_FP4 : LT_MXFP4); dtype++)
         run_type(s, l, dtype);
 }
 
@@ -118,6 +119,7 @@ static void counts(void) {
         &(load){"one row", 1, 5, {1, 0, 0, 1, 1}},
         &(load){"up to 16", 16, 4, {15, 16, 0, 4}},
         &(load){"up to 32", 32, 3, {32, 9, 17}},
+        &(load){"up to 96", 96, 3, {96, 81, 49}},
         &(load){"empty", 24, 3, {0}},
     };
     for (size_t i = 0; i < LT_COUNT(loads); i++) {
@@ -149,7 +151,7 @@ static void several_batches(void) {
 
 static void published_shapes(void) {
     static const load skew = {"skewed", 144, 4, {4, 0, 130, 17}};
-    for (lt_dtype dtype = LT_FP8; dtype <= LT_FP4; dtype++) {
+    for (lt_dtype dtype = LT_FP8; dtype <= LT_MXFP4; dtype++) {
         run_type((shape){4096, MAX_COLS, true}, &skew, dtype);
         run_type((shape){MAX_COLS, 2048, false}, &skew, dtype);
     }

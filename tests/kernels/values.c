@@ -172,10 +172,33 @@ static void fill_fp4(kt_matrix *m) {
     m->input_scales = kt_vector(s.count, 0.002F, 0.02F);
 }
 
+/* Most scales are one of four neighbours, which differ from band to band. One in sixteen lies up to 2^20 lower, and as
+ * many groups are zeros under a scale that is far off. */
+static void fill_mxfp4(kt_matrix *m) {
+    lt_matrix s = m->shape;
+    size_t groups = (size_t)s.count * s.rows * s.cols / 32;
+    m->data = kt_input(s.count * lt_matrix_bytes(s.dtype, s.rows, s.cols), 1);
+    m->codes = kt_input(2 * groups, sizeof(uint64_t));
+    m->group_scales = kt_input(groups, 1);
+    m->scales = kt_input((size_t)s.count * lt_scale_rows(s.rows), sizeof(float));
+    long usual = 127 - lrint(log2(1.6 * sqrt(s.cols)));
+    for (size_t i = 0; i < groups; i++) {
+        uint32_t kind = kt_below(16);
+        long top = usual - (long)(i / (s.cols / 32) / 128 % 3 == 1);
+        for (size_t half = 0; half < 2; half++)
+            ((uint64_t *)m->codes->initial)[2 * i + half] = next() & (kind == 0 ? 0x8888888888888888 : UINT64_MAX);
+        ((uint8_t *)m->group_scales->initial)[i] = kind == 0 ? 254 * kt_below(2) : top - kt_below(kind == 1 ? 21 : 4);
+    }
+}
+
+float kt_limit(int32_t rows) {
+    return rows % 3 ? 1.5F : 0;
+}
+
 kt_matrix kt_random_matrix(lt_dtype dtype, int32_t count, int32_t rows, int32_t cols) {
     kt_matrix m = {.shape = {.dtype = dtype, .count = count, .rows = rows, .cols = cols}};
-    if (dtype == LT_FP4) {
-        fill_fp4(&m);
+    if (lt_is_4bit(dtype)) {
+        (dtype == LT_FP4 ? fill_fp4 : fill_mxfp4)(&m);
         return m;
     }
     m.data = kt_input((size_t)count * rows * cols, lt_dtype_bytes(dtype));
@@ -207,15 +230,17 @@ double kt_fp4_weight(const kt_matrix *matrix, size_t index, int32_t row, int32_t
     const lt_matrix *m = &matrix->shape;
     size_t at = (index * m->rows + row) * m->cols + col;
     int32_t code = ((const uint8_t *)matrix->codes->initial)[at / 2] >> (col % 2 ? 4 : 0) & 15;
-    return (code < 8 ? e2m1_values[code] : -e2m1_values[code - 8]) *
-           kt_load(matrix->group_scales->initial, LT_FP8, at / 16) *
+    double value = code < 8 ? e2m1_values[code] : -e2m1_values[code - 8];
+    if (m->dtype == LT_MXFP4)
+        return ldexp(value, ((const uint8_t *)matrix->group_scales->initial)[at / 32] - 127);
+    return value * kt_load(matrix->group_scales->initial, LT_FP8, at / 16) *
            ((const float *)matrix->scales->initial)[index * lt_scale_rows(m->rows) + row / 128];
 }
 
 /* Each matrix goes in two pieces, the later rows first. */
 void kt_pack(lt_backend *backend, const kt_matrix *matrix) {
     lt_matrix m = kt_device_matrix(matrix);
-    int32_t groups = m.cols / 16;
+    int32_t groups = m.cols / lt_fp4_group(m.dtype);
     int32_t middle = m.rows / 256 * 128;
     for (int32_t piece = 0; matrix->codes && piece < 2 * m.count; piece++) {
         int32_t first = piece % 2 ? 0 : middle;
@@ -223,7 +248,7 @@ void kt_pack(lt_backend *backend, const kt_matrix *matrix) {
         backend->ops->pack_fp4(backend, &(lt_pack_fp4_params){
                                             .rows = piece % 2 ? middle : m.rows - middle,
                                             .cols = m.cols,
-                                            .values = kt_at(matrix->codes, group),
+                                            .values = kt_at(matrix->codes, group * lt_fp4_group(m.dtype) / 16),
                                             .scales = kt_at(matrix->group_scales, group),
                                             .value_stride = m.cols / 2,
                                             .scale_stride = groups,
@@ -234,12 +259,16 @@ void kt_pack(lt_backend *backend, const kt_matrix *matrix) {
     }
 }
 
+bool kt_takes_fp8(lt_dtype dtype) {
+    return dtype == LT_FP8 || dtype == LT_MXFP4;
+}
+
 unsigned kt_rounding_flag(lt_dtype dtype) {
-    return dtype == LT_FP8 ? KT_ROUNDS : dtype == LT_FP4 ? KT_ROUNDS_FP4 : 0;
+    return kt_takes_fp8(dtype) ? KT_ROUNDS : dtype == LT_FP4 ? KT_ROUNDS_FP4 : 0;
 }
 
 bool kt_rounds(const lt_backend *backend, lt_dtype dtype) {
-    return (dtype == LT_FP8 && backend->options.activations == LT_ACTIVATIONS_FP8) ||
+    return (kt_takes_fp8(dtype) && backend->options.activations == LT_ACTIVATIONS_FP8) ||
            (dtype == LT_FP4 && backend->options.activations == LT_ACTIVATIONS_NVFP4);
 }
 
@@ -252,7 +281,7 @@ static double dot_fp4(const kt_matrix *matrix, size_t index, int32_t row, const 
 
 static double dot(const kt_matrix *matrix, size_t index, int32_t row, const double *x) {
     const lt_matrix *m = &matrix->shape;
-    if (m->dtype == LT_FP4)
+    if (lt_is_4bit(m->dtype))
         return dot_fp4(matrix, index, row, x);
     size_t scale_row = (index * lt_scale_rows(m->rows) + row / 128) * lt_scale_stride(m->cols);
     size_t start = (index * m->rows + row) * m->cols;
@@ -273,10 +302,13 @@ void kt_multiply(const kt_matrix *matrix, int32_t index, bool gated, bool round,
     for (int32_t col = 0; round && !fp4 && col < matrix->shape.cols; col += 128)
         kt_round_group(x + col, LT_MIN(matrix->shape.cols - col, 128));
     int32_t width = matrix->shape.rows / (gated ? 2 : 1);
+    double limit = matrix->shape.limit > 0 ? matrix->shape.limit : INFINITY;
     for (int32_t i = 0; i < width; i++) {
         out[i] = dot(matrix, index, i, x);
-        if (gated)
-            out[i] *= dot(matrix, index, width + i, x) / (1 + exp(-out[i]));
+        if (gated) {
+            double gate = fmin(out[i], limit);
+            out[i] = gate / (1 + exp(-gate)) * fmax(-limit, fmin(dot(matrix, index, width + i, x), limit));
+        }
     }
 }
 
@@ -294,5 +326,6 @@ void kt_widen(const float *from, int32_t count, double *to) {
 }
 
 const char *kt_dtype_name(lt_dtype dtype) {
-    return dtype == LT_F32 ? "f32" : dtype == LT_BF16 ? "bf16" : dtype == LT_FP8 ? "fp8" : "nvfp4";
+    static const char *const names[] = {"f32", "bf16", "fp8", "nvfp4", "mxfp4"};
+    return names[dtype];
 }

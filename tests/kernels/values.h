@@ -34,7 +34,7 @@ void kt_fill_rows(kt_buffer *buffer, int64_t first, int32_t rows, int64_t stride
 typedef struct kt_matrix {
     lt_matrix shape;
     kt_buffer *data, *scales;
-    /* In NVFP4, the weights as a checkpoint has them, which kt_pack puts into `data`. */
+    /* In the 4-bit types, the weights as a checkpoint has them, which kt_pack puts into `data`. */
     kt_buffer *codes, *group_scales, *input_scales;
 } kt_matrix;
 
@@ -42,10 +42,16 @@ typedef struct kt_matrix {
 kt_matrix kt_random_matrix(lt_dtype dtype, int32_t count, int32_t rows, int32_t cols);
 lt_matrix kt_device_matrix(const kt_matrix *matrix);
 
+/* The limit of a gated matrix in a case of so many rows: none in a third of them, and otherwise one that bites. */
+float kt_limit(int32_t rows);
+
 double kt_fp4_weight(const kt_matrix *matrix, size_t index, int32_t row, int32_t col);
 
 /* Queues what it takes to get a matrix ready for a product. */
 void kt_pack(lt_backend *backend, const kt_matrix *matrix);
+
+/* Whether the input of such weights may be rounded to FP8. */
+bool kt_takes_fp8(lt_dtype dtype);
 
 /* The flag for kt_begin that weights of this type call for, and whether a back end must round their input. */
 unsigned kt_rounding_flag(lt_dtype dtype);
