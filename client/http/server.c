@@ -159,7 +159,7 @@ static enum MHD_Result answer(exchange *self, const char *path) {
 
 static bool find_route(exchange *self, const char *path, const char *method) {
     for (size_t i = 0; i < LT_COUNT(routes); i++) {
-        if (i == MODEL ? strncmp(path, model_prefix, strlen(model_prefix)) : strcmp(path, routes[i].path))
+        if (i == MODEL ? strncmp(path, model_prefix, strlen(model_prefix)) != 0 : strcmp(path, routes[i].path) != 0)
             continue;
         self->route = (route)i;
         if (!strcmp(!strcmp(method, "HEAD") ? "GET" : method, routes[i].method))
@@ -211,7 +211,8 @@ static enum MHD_Result receive_body(exchange *self, const char *bytes, size_t si
     check_size(self, self->received);
     if (!self->refusal.status && (self->route == CHAT || self->route == COMPLETIONS)) {
         self->held += size;
-        if ((gateway->held_body_bytes += size) > LT_MAX(BODIES_AT_ONCE * gateway->max_body_bytes, LEAST_BODY_BUDGET))
+        gateway->held_body_bytes += size;
+        if (gateway->held_body_bytes > LT_MAX(BODIES_AT_ONCE * gateway->max_body_bytes, LEAST_BODY_BUDGET))
             lt_problem_set(&self->refusal, 429, "overloaded", "too many large requests are arriving at once");
         lt_buffer_add(&self->body, bytes, size);
         if (self->body.failed)

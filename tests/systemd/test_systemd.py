@@ -315,6 +315,32 @@ def test_an_instance_serves_a_second_model(guest):
     assert chat(guest) == ANSWER
 
 
+def ask_gateway(guest, key):
+    body = json.dumps({"messages": [{"role": "user", "content": "Hello"}], "stream": True})
+    head = f"POST /v1/chat/completions HTTP/1.0\r\nAuthorization: Bearer {key}\r\nContent-Length: {len(body)}\r\n\r\n"
+    return guest.run(f"exec 3<>/dev/tcp/127.0.0.1/8000; printf %s '{head}{body}' >&3; cat <&3")
+
+
+def test_the_gateway_starts_on_demand_in_its_sandbox_and_takes_keys(guest):
+    guest.run("systemctl start latentd.socket; systemctl enable --now latent-http.socket")
+    assert "".join(re.findall(r'"content":"(.*?)"', ask_gateway(guest, "any"))) == ANSWER
+    pid = guest.show("latent-http", "MainPID")
+    assert guest.run(f"ps -o uid= {pid}") not in ("0", guest.run("id -u latent"))
+    assert guest.run(f"readlink /proc/{pid}/ns/net") != guest.run("readlink /proc/1/ns/net")
+
+    guest.run("""
+        (umask 077; echo secret >/etc/latent/api-keys)
+        mkdir /run/systemd/system/latent-http.service.d
+        printf '[Service]\\nLoadCredential=api-keys:/etc/latent/api-keys\\n' \\
+            >/run/systemd/system/latent-http.service.d/keys.conf
+        systemctl daemon-reload
+        systemctl restart latent-http latentd
+    """)
+    assert [ask_gateway(guest, key).split()[1] for key in ("any", "secret")] == ["401", "200"]
+    guest.run("systemctl disable --now latent-http.socket; systemctl stop latent-http")
+    assert guest.show("latent-http", "Result") == "success"
+
+
 def test_an_upgrade_restarts_the_service_and_keeps_its_configuration_and_weights(guest):
     guest.run("systemctl start latentd")
     before = guest.show("latentd", "MainPID")

@@ -150,7 +150,7 @@ static void the_right_choice_takes_each_place_equally_often(void **state) {
         char letter = strstr(text, ") right")[-1], reply[64];
         json_decref(message);
         places[letter - 'A']++;
-        for (char said = 'A'; said <= 'D'; said++) {
+        for (int said = 'A'; said <= 'D'; said++) {
             lt_eval_marks marks = {0};
             snprintf(reply, sizeof reply, forms[draw % LT_COUNT(forms)], said);
             task->mark((lt_eval_question){row, draw}, reply, &marks);
