@@ -97,7 +97,7 @@ static void predict_row(const route_case *c, int32_t row) {
         scores[e] = sqrt(log1p(exp(scores[e])));
     if (!c->r.sigmoid && !c->r.sqrt_softplus)
         kt_softmax(scores, c->r.routed);
-    if (c->r.hashed) {
+    if (c->table) {
         predict_from_table(c, row);
         return;
     }
@@ -162,7 +162,7 @@ static void check_row(const route_case *c, int32_t row) {
         return;
     const double *scores = c->scores + row * c->r.routed;
     double sum = 1e-20;
-    const int32_t *named = c->r.hashed ? listed_experts(c, row) : expert;
+    const int32_t *named = c->table ? listed_experts(c, row) : expert;
     int32_t times[LT_MAX_EXPERTS] = {0};
     for (int32_t j = 0; j < c->r.chosen; j++) {
         sum += scores[named[j]];
