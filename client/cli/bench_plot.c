@@ -50,7 +50,7 @@ static void draw_titles(FILE *out, const lt_bench *job, const latent_status *sta
     fprintf(out, "<text x='%d' y='52'>%" PRId64 " tokens in, %" PRId64 " out; ", LEFT, job->input_tokens,
             job->output_tokens);
     write_escaped(out, status->kv_dtype);
-    fputs(" cache; InferenceX's method, unofficial. Points are labelled with their concurrency.</text>\n", out);
+    fputs(" cache; InferenceX's method, unofficial. Labels give the concurrency.</text>\n", out);
     fprintf(out, "<text x='%d' y='%d' text-anchor='middle'>tokens a second per user (median)</text>\n",
             (LEFT + RIGHT) / 2, HEIGHT - 16);
     fprintf(out,
