@@ -74,7 +74,7 @@ static void run_rank(const exchange_case *c, lt_backend *backend, lt_packet pack
     ops->receive(backend, &(lt_receive_params){c->total, packet, c->s.same_rows ? NULL : kt_at(c->packets, 0),
                                                picks_from(c, 0), rank * c->held, held, x});
     backend->ops->experts(backend, &(lt_experts_params){c->total, x, held, held_part(&c->gate_up, rank),
-                                                        held_part(&c->down, rank), kt_at(c->results, 0)});
+                                                        held_part(&c->down, rank), .out = kt_at(c->results, 0)});
     ops->combine(backend,
                  &(lt_combine_params){c->total, c->s.dim, held, kt_at(c->results, 0), kt_at(c->extra, own * c->s.dim),
                                       (int32_t)own, c->l->rows.of[rank], kt_at(c->combined, rows * c->s.dim)});
@@ -247,7 +247,7 @@ static void payloads(void) {
 }
 
 static void quantised_experts(void) {
-    for (lt_dtype weights = LT_FP8; weights <= LT_FP4; weights++) {
+    for (lt_dtype weights = LT_FP8; weights <= LT_MXFP4; weights++) {
         run_exchange((shape){256, 128, 16, 4, .weights = weights}, &decoding);
         run_exchange((shape){256, 128, 16, 4, .weights = weights}, &prefill);
         run_exchange((shape){256, 128, 16, 4, weights, .skewed = true}, &prefill);
@@ -257,7 +257,7 @@ static void quantised_experts(void) {
 static void published_rows(void) {
     run_exchange((shape){MAX_DIM, 128, 16, MAX_PICKS, LT_FP8, .payload = LT_FP8}, &decoding);
     run_exchange((shape){MAX_DIM, 128, 16, MAX_PICKS, LT_FP4, .payload = LT_FP4}, &decoding);
-    run_exchange((shape){MAX_DIM, 128, 16, 6, .weights = LT_FP4, .skewed = true}, &decoding);
+    run_exchange((shape){MAX_DIM, 128, 16, 6, .weights = LT_MXFP4, .skewed = true}, &decoding);
     run_exchange((shape){128, 32, MAX_EXPERTS, MAX_PICKS, LT_BF16, .payload = LT_FP8}, &prefill);
 }
 
