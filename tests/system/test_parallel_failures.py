@@ -46,7 +46,7 @@ def test_a_rank_that_dies_while_idle_is_noticed_at_once(model):
     with running(model, "ep") as (daemon, others):
         os.kill(others[1], signal.SIGKILL)
         assert daemon.process.wait(PATIENCE_SECONDS) == 1
-        assert daemon.log().splitlines()[-1].startswith("latentd: rank 1")
+        assert "latentd: rank 1 died" in daemon.log() or "latentd: rank 1, on host 0, has gone" in daemon.log()
 
 
 def test_a_rank_that_stalls_fails_the_requests_after_the_step_timeout(model):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import select
 import shutil
 import signal
@@ -81,8 +82,9 @@ def await_line(daemon, words):
 
 
 def refusal(daemon):
+    """The whole log, since a thread or a rank that is still loading may add a line after the reason."""
     assert daemon.process.wait(PATIENCE_SECONDS) == 1
-    return daemon.log().splitlines()[-1]
+    return daemon.log()
 
 
 @pytest.mark.parametrize("kind", ["tp", "dp", None])
@@ -192,9 +194,7 @@ def test_a_failure_to_load_on_another_host_reaches_the_coordinators_log(cluster,
     second = cluster.start(1, "--model", copy)
     await_line(second, "waiting for the coordinator")
     next(copy.glob("*.safetensors")).write_bytes(b"spoilt")
-    line = refusal(cluster.start(0))
-    assert line.startswith("latentd: rank ")
-    assert "safetensors" in line
+    assert re.search(r"(?m)^latentd: rank \d: .*safetensors", refusal(cluster.start(0)))
     refusal(second)
 
 
