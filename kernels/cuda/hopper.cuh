@@ -129,28 +129,8 @@ __device__ __forceinline__ void sync_whole_cluster() {
     asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
 }
 
-// Keeps this block's shared memory in place until the whole cluster has come here.
-__device__ __forceinline__ void outlast_cluster_reads() {
-    asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
-}
-
-// From the same place in the shared memory of another block of the cluster.
-__device__ __forceinline__ float4 load_from_block(const float *own, int block) {
-    float4 value;
-    asm volatile("{\n.reg .b32 remote;\nmapa.shared::cluster.u32 remote, %4, %5;\n"
-                 "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote];\n}"
-                 : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
-                 : "r"(shared_address(own)), "r"(block));
-    return value;
-}
-
 __device__ __forceinline__ void prefetch_map(const void *tensor_map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(tensor_map));
-}
-
-__device__ __forceinline__ void prefetch_tile(const void *tensor_map, int column, int row) {
-    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(tensor_map), "r"(column), "r"(row)
-                 : "memory");
 }
 
 __device__ __forceinline__ void prefetch_bulk(const void *from, int bytes) {
@@ -241,6 +221,11 @@ __device__ __forceinline__ void product_fp8(float (&sum)[32], uint64_t a, uint64
 __device__ __forceinline__ void product_bf16(float (&sum)[32], uint64_t a, uint64_t b, bool add) {
     asm volatile(LT_WGMMA("%34", "m64n64k16.f32.bf16.bf16", LT_REGS32, "%32, %33, p, 1, 1, 0, 0")
                  : LT_SUM32(0) : "l"(a), "l"(b), "r"(int{add}));
+}
+
+__device__ __forceinline__ void product_bf16(float (&sum)[64], uint64_t a, uint64_t b, bool add) {
+    asm volatile(LT_WGMMA("%66", "m64n128k16.f32.bf16.bf16", LT_REGS64, "%64, %65, p, 1, 1, 0, 0")
+                 : LT_SUM32(0), LT_SUM32(32) : "l"(a), "l"(b), "r"(int{add}));
 }
 
 __device__ __forceinline__ void product_bf16(float (&sum)[8], const uint32_t (&a)[4], uint64_t b, bool add) {

@@ -64,9 +64,13 @@ void run_own(Context &ctx, lt_linear_params p) {
 
 } // namespace
 
-// The widening product starts sooner, and the streaming one runs faster.
+// Among experts, the widening product starts sooner, and the streaming one runs faster.
 void unrounded_product(Context &ctx, const Product &product) {
     const lt_linear_params &p = product.p;
+    // Attention's batched matrices have few columns, which leaves nothing worth splitting.
+    bool shallow = p.weight.count > 1 && p.weight.cols <= 512;
+    if (!product.routing.count && !shallow && suits_split_product(ctx, p))
+        return split_product(ctx, p);
     // Attention's batched matrices may be half a streaming tile high, and are small for a few rows.
     bool ill_fitting = !product.routing.count && p.weight.count > 1 && (p.weight.rows % 256 || p.rows < 256);
     int matrices = product.routing.members ? LT_MIN(p.rows * product.routing.picks, p.weight.count) : p.weight.count;

@@ -25,7 +25,11 @@ void widening_product(Context &ctx, const Product &product);
 void streaming_product(Context &ctx, const Product &product);
 constexpr size_t kStreamingScratchBytes = 32 << 20;
 
-// The better of the two for BF16, FP8 or MXFP4 weights.
+// For dense or batched BF16 and FP8 weights and few rows, on Hopper.
+bool suits_split_product(const Context &ctx, const lt_linear_params &p);
+void split_product(Context &ctx, const lt_linear_params &p);
+
+// The best of these for BF16, FP8 or MXFP4 weights.
 void unrounded_product(Context &ctx, const Product &product);
 
 // The two Products of the experts, which meet in `hidden`: [rows * picks][down.cols].
@@ -171,15 +175,20 @@ __device__ __forceinline__ void store_one(const lt_linear_params &p, int64_t row
         static_cast<bf16 *>(p.out)[row_start + column] = __float2bfloat16(value);
 }
 
-// Places the bits of the low or the high E4M3 pair in a BF16 pair. That gives the values over kFp8Factor, subnormals
+// Places the bits of two E4M3 values in a BF16 pair. That gives the values over kFp8Factor, subnormals
 // included, and the tensor cores keep enough of such small sums.
 constexpr float kFp8Factor = 0x1p120f;
 
+template <int kLow, int kHigh>
+__device__ __forceinline__ uint32_t widen_fp8_bytes(uint32_t four) {
+    uint32_t sign_extended;
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(sign_extended) : "r"(four), "n"(0x8080 + kLow * 0x11 + kHigh * 0x1100));
+    return sign_extended << 4 & 0x87F087F0;
+}
+
 template <int kHalf>
 __device__ __forceinline__ uint32_t widen_fp8(uint32_t four) {
-    uint32_t sign_extended;
-    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(sign_extended) : "r"(four), "n"(kHalf ? 0xB3A2 : 0x9180));
-    return sign_extended << 4 & 0x87F087F0;
+    return widen_fp8_bytes<2 * kHalf, 2 * kHalf + 1>(four);
 }
 
 // No routing of `rows` tokens has more groups than this.
