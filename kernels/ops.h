@@ -133,7 +133,8 @@ typedef struct lt_choice {
     int32_t *cache_row; /* [rows][top_k] */
 } lt_choice;
 
-/* Shares out a step's latent attention among the multiprocessors. One plan serves every layer of the step. */
+/* Shares out a step's latent attention among the multiprocessors. One plan serves every layer of the step.
+ * Where mla_is_tuned, it leaves out any sequence with more than max_sequence_rows, for mla_expanded to take. */
 typedef struct lt_mla_plan_params {
     lt_batch batch;
     lt_mla_cache cache; /* any layer's */
@@ -408,6 +409,8 @@ typedef struct lt_pack_fp4_params {
 } lt_pack_fp4_params;
 
 /* Defined in hyper.h. */
+struct lt_mla_expanded_params;
+struct lt_solo_params;
 struct lt_hyper_start_params;
 struct lt_hyper_mix_params;
 struct lt_hyper_head_params;
@@ -452,4 +455,9 @@ typedef struct lt_ops {
     void (*v4_store)(lt_backend *, const struct lt_v4_store_params *);
     void (*v4_attention)(lt_backend *, const struct lt_v4_attention_params *);
     void (*v4_snapshots)(lt_backend *, const struct lt_v4_snapshots_params *);
+
+    /* Shortcuts, which are NULL in a back end without them. The second queues nothing and returns false for a model
+     * that it does not suit. */
+    void (*mla_expanded)(lt_backend *, const struct lt_mla_expanded_params *);
+    bool (*solo)(lt_backend *, const struct lt_solo_params *);
 } lt_ops;

@@ -43,23 +43,28 @@ void lt_ffn_lay_out(lt_model *model, lt_arena *arena) {
     b->exchange.combined = lt_arena_take(arena, layout.ranks * rows * row_bytes);
 }
 
-static void route(const lt_pass *p, const lt_layer_weights *w) {
+lt_route_params lt_route_of(const lt_pass *p, const lt_layer_weights *w) {
     const lt_model_config *c = p->config;
     const lt_buffers *b = p->buffers;
-    p->ops->route(p->backend, &(lt_route_params){.rows = p->batch.rows,
-                                                 .cache_row = b->cache_row,
-                                                 .x = b->normed,
-                                                 .router = w->router,
-                                                 .bias = w->router_bias,
-                                                 .sigmoid = c->sigmoid_scores,
-                                                 .normalise = c->norm_topk_prob,
-                                                 .groups = c->n_group,
-                                                 .top_groups = c->topk_group,
-                                                 .scale = c->routed_scaling_factor,
-                                                 .routing = b->routing,
-                                                 .sqrt_softplus = c->sqrt_softplus_scores,
-                                                 .table = w->expert_table,
-                                                 .token = p->batch.token});
+    return (lt_route_params){.rows = p->batch.rows,
+                             .cache_row = b->cache_row,
+                             .x = b->normed,
+                             .router = w->router,
+                             .bias = w->router_bias,
+                             .sigmoid = c->sigmoid_scores,
+                             .normalise = c->norm_topk_prob,
+                             .groups = c->n_group,
+                             .top_groups = c->topk_group,
+                             .scale = c->routed_scaling_factor,
+                             .routing = b->routing,
+                             .sqrt_softplus = c->sqrt_softplus_scores,
+                             .table = w->expert_table,
+                             .token = p->batch.token};
+}
+
+static void route(const lt_pass *p, const lt_layer_weights *w) {
+    const lt_route_params params = lt_route_of(p, w);
+    p->ops->route(p->backend, &params);
 }
 
 /* ---- Every pick is this rank's ---- */

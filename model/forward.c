@@ -82,6 +82,7 @@ lt_pass lt_begin_main_pass(const lt_model *model, const lt_step *step) {
                             .token = step->token};
     lt_pass p = lt_begin_pass(model, batch, 0, step->repeats);
     p.rank_rows = step->ranks ? &step->ranks->rows : NULL;
+    p.host_sequence = step->host_sequence;
     lt_embed(&p);
     return p;
 }

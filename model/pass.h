@@ -5,6 +5,9 @@
 
 #include "model/forward.h"
 
+/* DeepSeek's code gives the norms of the two latents this value, whatever rms_norm_eps says. */
+#define LT_LATENT_NORM_EPS 1e-6F
+
 /* A batch on its way through layers. A sublayer's output is added to the residual stream by the norm that follows. */
 typedef struct lt_pass {
     const lt_model *model;
@@ -15,7 +18,8 @@ typedef struct lt_pass {
     lt_batch batch;
     const void *addends;
     int32_t addend_count;
-    const lt_rank_rows *rank_rows; /* of every rank's batch; NULL if all have as many as this one */
+    const lt_rank_rows *rank_rows;    /* of every rank's batch; NULL if all have as many as this one */
+    const lt_sequence *host_sequence; /* as in lt_step */
 } lt_pass;
 
 /* Resolves the batch, whose position and cache_row it supplies, and its rotation angles. The last two arguments are
@@ -37,7 +41,7 @@ lt_embeddings lt_look_up(const lt_pass *p);
 /* Into buffers->residual. */
 void lt_embed(const lt_pass *p);
 
-static inline void *lt_advance(const lt_pass *p, void *activations, int32_t elements) {
+static inline void *lt_advance(const lt_pass *p, void *activations, int64_t elements) {
     return (char *)activations + (size_t)elements * lt_dtype_bytes(p->backend->act);
 }
 
@@ -87,7 +91,11 @@ void lt_choose_with(const lt_pass *p, lt_indexer indexer);
 void lt_run_dense(lt_pass *p, lt_matrix gate_up, lt_matrix down);
 void lt_run_experts(lt_pass *p, const lt_layer_weights *w);
 
+lt_route_params lt_route_of(const lt_pass *p, const lt_layer_weights *w);
+
 void lt_run_layer(lt_pass *p, int32_t layer);
+/* Runs all the layers at once instead, if the back end can. */
+bool lt_run_solo(const lt_pass *p);
 
 /* After the main pass `p` and its acceptance: fills the drafter's cache, and leaves the step's drafts in the slots. */
 void lt_run_drafter(const lt_pass *p, const lt_step *step);

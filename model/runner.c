@@ -73,6 +73,7 @@ static void queue_step(lt_runner *runner, const lt_step_sequence *sequences, int
     backend->device->copy_in(backend, resident->work.step_input, staged->input, host.input_bytes);
     lt_step device = on_device(runner, shape);
     device.ranks = ranks;
+    device.host_sequence = host.sequence;
     lt_copy_snapshots(&resident->model, device.restore, shape.restores);
     if (graph)
         backend->device->launch_graph(backend, graph);

@@ -30,7 +30,8 @@ typedef struct lt_step_ranks {
 /* Pointers into the two blocks, both on the host or both on the device. */
 typedef struct lt_step {
     lt_step_shape shape;
-    const lt_step_ranks *ranks; /* on the host; NULL if every rank's shape is this one */
+    const lt_sequence *host_sequence; /* a copy of `sequence` on the host, or NULL, as it must be for a graph */
+    const lt_step_ranks *ranks;       /* on the host; NULL if every rank's shape is this one */
 
     lt_sequence *sequence;  /* [sequences] */
     bool *repeats;          /* [sequences]: see lt_begin_step_params */

@@ -169,6 +169,7 @@ const lt_ops kOps = {
     .v4_store = entered<v4_store>,
     .v4_attention = entered<v4_attention>,
     .v4_snapshots = entered<v4_snapshots>,
+    .mla_expanded = entered<mla_expanded>,
 };
 
 const lt_device_calls kDeviceCalls = {

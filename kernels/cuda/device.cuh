@@ -61,6 +61,11 @@ __device__ __forceinline__ int warp_prefix_sum(int value) {
     return value;
 }
 
+__device__ __forceinline__ float fast_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 __device__ __forceinline__ float silu(float x) {
     return __fdividef(x, 1.0f + __expf(-x));
 }

@@ -30,6 +30,9 @@ void randomise(lt_backend *, const lt_randomise_params *);
 void quantise(lt_backend *, const lt_quantise_params *);
 void pack_fp4(lt_backend *, const lt_pack_fp4_params *);
 
+void mla_expanded(lt_backend *, const lt_mla_expanded_params *);
+bool run_solo(lt_backend *, const lt_solo_params *);
+
 bool mla_is_tuned(lt_backend *, lt_mla_cache cache);
 void portable_mla_attention(Context &, const lt_mla_attention_params &);
 

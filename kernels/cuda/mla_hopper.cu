@@ -13,14 +13,14 @@ using namespace latent;
 using MlaJob = Job<lt_mla_attention_params>;
 
 __device__ __forceinline__ const char *page_address(const MlaJob &job, unsigned page) {
-    return static_cast<const char *>(job.p.cache.pages) + (size_t)page * kPageBytes;
+    return static_cast<const char *>(job.p.cache.pages) + (size_t)page * kMlaPageBytes;
 }
 
 // Copies 16 bytes of each of a row's five tiles, from one address register.
 template <int kOffset = 0>
 __device__ __forceinline__ void copy_pieces(uint32_t to, const char *from) {
     asm volatile("cp.async.cg.shared.global [%0 + %2], [%1 + %2], 16;" ::"r"(to), "l"(from), "n"(kOffset) : "memory");
-    if constexpr (kOffset < kRopeOffset)
+    if constexpr (kOffset < kMlaRopeOffset)
         copy_pieces<kOffset + LT_TILE_BYTES>(to, from);
 }
 
@@ -35,7 +35,7 @@ __device__ __forceinline__ void gather_rows(const MlaJob &job, unsigned own_row,
                     page_address(job, row / LT_PAGE_TOKENS) + lt_plane_offset(row % LT_PAGE_TOKENS, byte));
     }
     unsigned thread = fresh_thread_index(), lane = thread % 32, first = thread / 32 * 16;
-    const char *scale = page_address(job, own_row / LT_PAGE_TOKENS) + kScaleOffset + own_row % LT_PAGE_TOKENS * 4;
+    const char *scale = page_address(job, own_row / LT_PAGE_TOKENS) + kMlaScaleOffset + own_row % LT_PAGE_TOKENS * 4;
     if (lane < 16)
         copy_scale(stage, first + lane, scale);
 }
@@ -70,8 +70,8 @@ __device__ __forceinline__ void run_fetcher(const MlaJob &job, S &shared) {
                 gather_rows(job, current, shared_address(shared.page[stage]));
                 shared.landed[stage].arrive_after_copies();
             } else if (threadIdx.x == 0) {
-                shared.landed[stage].arrive_expecting(kPageBytes);
-                copy_bulk(shared.page[stage], page_address(job, current), kPageBytes, shared.landed[stage]);
+                shared.landed[stage].arrive_expecting(kMlaPageBytes);
+                copy_bulk(shared.page[stage], page_address(job, current), kMlaPageBytes, shared.landed[stage]);
             } else {
                 shared.landed[stage].arrive();
             }

@@ -17,9 +17,6 @@
 
 namespace lt::latent {
 
-constexpr int kRopeOffset = kLatentDim * LT_PAGE_TOKENS, kScaleOffset = kRopeOffset + LT_TILE_BYTES;
-constexpr int kPageBytes = kScaleOffset + LT_PAGE_TOKENS * sizeof(float);
-
 // Normalised results of the parts of split units, and the base-2 logarithms of their weights.
 struct Partials {
     bf16 *value;       // [slot][lane][tile_rows][kLatentDim]
@@ -63,7 +60,7 @@ struct Shared {
     static constexpr bool kPrecise = kPrecise_;
     static constexpr int kRopeTile = kLatentDim / LT_TILE_ROW_BYTES, kRestTile = kRopeTile + 1;
     static constexpr int kQueryTiles = kRestTile + (kPrecise ? kRopeTile : 0),
-                         kStageBytes = LT_ROUND_UP(kPageBytes, 1024);
+                         kStageBytes = LT_ROUND_UP(kMlaPageBytes, 1024);
     static constexpr int kStages =
         (226 * 1024 - kQueryTiles * kQueryTileBytes - 2 * sizeof(Handover<kRows>)) / kStageBytes;
 
@@ -131,7 +128,7 @@ __device__ __forceinline__ unsigned fresh_thread_index() {
 }
 
 __device__ __forceinline__ void copy_scale(uint32_t stage, int token, const char *from) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(stage + kScaleOffset + token * 4), "l"(from)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(stage + kMlaScaleOffset + token * 4), "l"(from)
                  : "memory");
 }
 
@@ -145,11 +142,6 @@ __device__ __forceinline__ uint32_t widen_to_f16(uint16_t pair) {
     uint32_t wide;
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(pair));
     return wide;
-}
-
-__device__ __forceinline__ float fast_exp2(float x) {
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
 }
 
 // Returns what the row's products must be multiplied by. Its scale is a power of two, so that dividing loses nothing.
@@ -284,7 +276,7 @@ __device__ __forceinline__ void clear_unused_rows(uint8_t *page, int used_tokens
     for (int token = used_tokens + thread / 32; token < LT_PAGE_TOKENS; token += 4)
         *reinterpret_cast<uint4 *>(page + lt_plane_offset(token, thread % 32 * 16)) = {};
     if (thread >= used_tokens && thread < LT_PAGE_TOKENS)
-        reinterpret_cast<float *>(page + kScaleOffset)[thread] = 0;
+        reinterpret_cast<float *>(page + kMlaScaleOffset)[thread] = 0;
     publish_shared();
     sync_warpgroup(1);
 }
@@ -303,7 +295,7 @@ __device__ __forceinline__ void run_scorer(const typename S::Job &job, S &shared
         float product[32];
         auto take_page = [&](int at, bool last) {
             uint8_t *page = shared.page[turn % S::kStages];
-            auto token_scales = reinterpret_cast<const float2 *>(page + kScaleOffset) + lane % 4;
+            auto token_scales = reinterpret_cast<const float2 *>(page + kMlaScaleOffset) + lane % 4;
             float sink[2] = {-INFINITY, -INFINITY};
             if constexpr (S::Kind::kSinks)
 #pragma unroll

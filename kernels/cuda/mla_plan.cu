@@ -11,10 +11,12 @@ namespace {
 // await_inputs().
 __global__ __launch_bounds__(kPlanThreads) void plan_kernel(lt_batch batch, int top_k, MlaTiling tiling, MlaPlan plan) {
     await_inputs();
+    auto rows_of = [&](int s) { return batch.sequence[s].rows > batch.max_sequence_rows ? 0 : batch.sequence[s].rows; };
     int units = scan(
-        batch.sequences, [&](int s) { return LT_CEIL_DIV(batch.sequence[s].rows, tiling.unit_tokens); },
+        batch.sequences, [&](int s) { return LT_CEIL_DIV(rows_of(s), tiling.unit_tokens); },
         [&](int s, int unit) {
             lt_sequence sequence = batch.sequence[s];
+            sequence.rows = rows_of(s);
             int most_seen = top_k > 0 ? top_k : INT32_MAX;
             for (int at = 0; at < sequence.rows; at += tiling.unit_tokens) {
                 int position = sequence.position + at;

@@ -13,6 +13,9 @@ namespace lt {
 
 constexpr int kLatentDim = 512, kRopeDim = 64, kMaxTileRows = 64;
 
+constexpr int kMlaRopeOffset = kLatentDim * LT_PAGE_TOKENS, kMlaScaleOffset = kMlaRopeOffset + LT_TILE_BYTES;
+constexpr int kMlaPageBytes = kMlaScaleOffset + LT_PAGE_TOKENS * sizeof(float);
+
 struct MlaTiling {
     int tile_rows; // 16, 32 or 64
     int unit_tokens, lanes, parts;

@@ -3,6 +3,7 @@
 #include <numeric>
 #include <random>
 
+#include "kernels/expanded.h"
 #include "tests/bench/attention.cuh"
 
 namespace {
@@ -19,7 +20,7 @@ const Shape kShapes[] = {
     {16, 128, 4096, 1, 106},  {16, 128, 4096, 2, 109},  {16, 128, 4096, 4, 114},  {16, 1, 32768, 1, 22.5},
     {16, 16, 32768, 1, 108},  {128, 1, 4096, 1, 16.0},  {128, 16, 4096, 1, 40.9}, {128, 128, 4096, 1, 218},
     {128, 128, 4096, 2, 427}, {128, 128, 4096, 4, 874}, {128, 1, 32768, 1, 28.3}, {128, 16, 32768, 1, 208},
-    {16, 1, 8192, 8192, 0},   {128, 1, 4096, 1024, 0},
+    {16, 1, 8192, 8192, 0},   {16, 1, 1024, 1024, 0},   {16, 1, 32768, 1024, 0},  {128, 1, 4096, 1024, 0},
 };
 
 // Writes `rows` random entries, from cache row 0 on, each time it is called.
@@ -68,6 +69,27 @@ void measure_attention(Bench &bench, const Shape &shape) {
         p.cache.pages = pool + set * set_bytes;
         bench.ops->mla_attention(bench.backend, &p);
     });
+}
+
+// With the making of keys and values, which stands for the two absorbed products.
+void measure_expanded(Bench &bench, const Shape &shape) {
+    constexpr int kDim = LT_EXPANDED_DIM;
+    lt_mla_cache cache{nullptr, LT_FP8, kLatent, kRope};
+    std::string name = format("mla expanded, %d heads, last %d of %d tokens", shape.heads, shape.tokens, shape.context);
+    if (!bench.backend->device->mla_is_tuned(bench.backend, cache) || !bench.begin(name))
+        return;
+    size_t pairs = (size_t)shape.tokens * shape.heads;
+    cache.pages = random_latent_pages(bench, shape.context / LT_PAGE_TOKENS);
+    lt_mla_expanded_params p{shape.tokens, shape.context - shape.tokens,
+                             shuffled_batch(bench, 1, shape.context, 1).pages, cache};
+    p.absorb_key = bench.random_matrix(LT_FP8, shape.heads, kLatent, kDim, 0.04f);
+    p.absorb_value = bench.random_matrix(LT_FP8, shape.heads, kDim, kLatent, 0.04f), p.scale = 0.1f;
+    p.query = bench.random_rows(pairs, kDim + kRope), p.query_stride = shape.heads * (kDim + kRope);
+    p.out = bench.zeros<uint16_t>(pairs * kDim);
+    p.work_rows = kStoreRows, p.work = bench.zeros<uint16_t>((size_t)kStoreRows * shape.heads * kLatent);
+    double seen = shape.context - (shape.tokens - 1) / 2.0, width = 2 * kDim + kRope;
+    double operations = 2 * pairs * seen * width + 4.0 * shape.context * shape.heads * kDim * kLatent;
+    bench.measure({name, 2 * pairs * width, operations}, 1, [&](int) { bench.ops->mla_expanded(bench.backend, &p); });
 }
 
 void measure_store(Bench &bench, int rows) {
@@ -122,6 +144,9 @@ lt_batch shuffled_batch(Bench &bench, int sequences, int context, int tokens, in
 void bench_attention(Bench &bench) {
     for (const Shape &shape : kShapes)
         measure_attention(bench, shape);
+    for (const Shape &shape : kShapes)
+        if (shape.tokens >= LT_EXPANDED_LEAST_ROWS)
+            measure_expanded(bench, shape);
     for (int rows : {1, kStoreRows})
         measure_store(bench, rows);
 }

@@ -1,0 +1,25 @@
+/* Latent attention in expanded form, for a long run of one sequence's query tokens. It makes every head's keys and
+ * values from the cache, which costs less than the absorbed form's wide heads once enough queries share them.
+ *
+ * It is a shortcut that a back end may offer where mla_is_tuned. Its result is that of `linear` with absorb_key,
+ * mla_attention and `linear` with absorb_value, which are its specification. */
+#pragma once
+
+#include "kernels/ops.h"
+
+enum { LT_EXPANDED_DIM = 128 /* of a head's unrotated key, and of its value */, LT_EXPANDED_LEAST_ROWS = 512 };
+
+typedef struct lt_mla_expanded_params {
+    int32_t rows, position; /* of the first row */
+    const int32_t *pages;   /* the sequence's */
+    lt_mla_cache cache;
+    lt_matrix absorb_key, absorb_value; /* [heads][latent_dim][dim] and [heads][dim][latent_dim], in BF16 or FP8 */
+    float scale;
+    const void *query; /* [rows][heads][dim + rope_dim], after mla_store */
+    int64_t query_stride;
+    void *out; /* [rows][heads][dim] */
+
+    /* Act [work_rows][heads][latent_dim], for at least `rows` and LT_EXPANDED_LEAST_ROWS. More makes it faster. */
+    void *work;
+    int32_t work_rows;
+} lt_mla_expanded_params;
