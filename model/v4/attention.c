@@ -80,15 +80,29 @@ static void project_input(const lt_pass *p, const lt_layer_weights *w) {
                                                        .out_f32 = true});
 }
 
+/* Many rows are faster as a plain product for each group, which a GPU may give to its library. Where every plain
+ * product must round its input, wo_a stays batched, so that a row's result does not depend on its chunk. */
+static bool takes_groups_singly(const lt_pass *p, lt_matrix o_a) {
+    enum { MANY_BF16_ROWS = 65, MANY_FP8_ROWS = 1536 };
+    if (o_a.dtype == LT_BF16)
+        return p->batch.rows >= MANY_BF16_ROWS;
+    return p->batch.rows >= MANY_FP8_ROWS && p->backend->options.activations != LT_ACTIVATIONS_FP8;
+}
+
 static void project_output(lt_pass *p, const lt_layer_weights *w) {
-    p->ops->linear(p->backend, &(lt_linear_params){.rows = p->batch.rows,
-                                                   .weight = w->o_a,
-                                                   .x = p->buffers->mixed,
-                                                   .x_stride = (int64_t)w->o_a.count * w->o_a.cols,
-                                                   .x_matrix_stride = w->o_a.cols,
-                                                   .out = p->buffers->heads,
-                                                   .out_stride = w->o.cols,
-                                                   .out_matrix_stride = w->o_a.rows});
+    int32_t at_once = takes_groups_singly(p, w->o_a) ? 1 : w->o_a.count;
+    for (int32_t group = 0; group < w->o_a.count; group += at_once) {
+        lt_matrix some = lt_target_of(&(lt_piece){.to = w->o_a, .index = group, .rows = w->o_a.rows});
+        some.count = at_once;
+        p->ops->linear(p->backend, &(lt_linear_params){.rows = p->batch.rows,
+                                                       .weight = some,
+                                                       .x = lt_advance(p, p->buffers->mixed, group * some.cols),
+                                                       .x_stride = (int64_t)w->o_a.count * some.cols,
+                                                       .x_matrix_stride = some.cols,
+                                                       .out = lt_advance(p, p->buffers->heads, group * some.rows),
+                                                       .out_stride = w->o.cols,
+                                                       .out_matrix_stride = some.rows});
+    }
     lt_project_to_residual(p, w->o, NULL, p->buffers->heads);
     lt_sum_over_ranks(p);
 }

@@ -103,10 +103,10 @@ def transformers_model(config, weights):
 
 
 @torch.no_grad()
-def transformers_logits(model, tokens):
+def transformers_logits(model, tokens, chunk_tokens=256):
     """In chunks, which bounds the memory that attention takes."""
     cache, logits = None, []
-    for chunk in torch.tensor([tokens], device=model.device).split(256, 1):
+    for chunk in torch.tensor([tokens], device=model.device).split(chunk_tokens, 1):
         output = model(chunk, past_key_values=cache, use_cache=True)
         cache = output.past_key_values
         logits.append(output.logits[0].cpu())
@@ -258,9 +258,9 @@ def test_real_widths_with_the_tuned_kernels(tmp_path, widths):
     lengths = [5, 140, 4 * checkpoint.config["index_topk"] + 700]
     requests = [greedy(dice.choices(range(VOCAB_SIZE), k=length), 40, prompt_logprobs=True) for length in lengths]
     model = transformers_model(checkpoint.config, weights_of(checkpoint.tensors, "cuda"))
-    for flags, limit in [((), 0.15), (("--graphs", "off", "--prefill-chunk", 1000), 0.15), (EXACT_FLAGS, 0.05)]:
+    for flags, limit in [((), 0.15), (EXACT_FLAGS, 0.03), (("--graphs", "off", "--prefill-chunk", 1000), 0.15)]:
         with serve(folder, "--max-batch", 8, *flags) as daemon:
-            found = gaps(lambda tokens: transformers_logits(model, tokens), daemon.batch(requests))
+            found = gaps(lambda tokens: transformers_logits(model, tokens, 1024), daemon.batch(requests))
             is_tuned = "attention kernels: tuned" in daemon.log()
         parts = {"all": found, "sparse prefill": found[-600:-40], "sparse decode": found[-40:]}
         print(widths, flags, {part: round(fmean(values), 3) for part, values in parts.items()})
