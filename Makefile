@@ -13,6 +13,7 @@ MAKEFLAGS += --no-print-directory
 
 include mk/settings.mk
 include mk/cuda.mk
+include mk/xgrammar.mk
 
 PACKAGES := jansson libpcre2-8 libutf8proc libedit libcurl libxxhash libcrypto inih liburing libprotobuf-c libsystemd
 PACKAGE_CFLAGS := $(shell pkg-config --cflags $(PACKAGES) 2>/dev/null)
@@ -25,7 +26,7 @@ CPU_KERNEL_FLAGS := -fopenmp -O3 -ffp-contract=fast -Wno-psabi
 LINK_COMMAND := $(CC) $(CFLAGS) $(LDFLAGS)
 # GCC's OpenMP runtime is linked statically, so that kernels/cpu/backend.c can configure it before it starts.
 OPENMP_LIBS := $(if $(findstring clang,$(shell $(CC) --version 2>/dev/null)),-fopenmp,-l:libgomp.a)
-LIBS := -Wl,--as-needed $(PACKAGE_LIBS) -pthread $(OPENMP_LIBS) -lm
+LIBS := -Wl,--as-needed $(XGRAMMAR_LIBS) $(PACKAGE_LIBS) -pthread $(OPENMP_LIBS) -lm
 
 objects = $(patsubst %,$(BUILD)/obj/%.o,$(basename $(1)))
 archive = $(patsubst %,$(BUILD)/obj/%.a,$(1))
@@ -35,7 +36,7 @@ PROTO_SOURCES := $(patsubst %.proto,$(BUILD)/gen/%.pb-c.c,$(wildcard proto/*.pro
 base_SOURCES := $(wildcard base/*.c)
 kernels_SOURCES := kernels/group.c $(wildcard kernels/cpu/*.c) \
 	$(if $(CUDA_NVCC),$(wildcard kernels/cuda/*.cu),kernels/no_cuda.c)
-model_SOURCES := $(filter-out model/tool/%,$(wildcard model/*.c model/*/*.c))
+model_SOURCES := $(filter-out model/tool/% model/grammar/no_xgrammar.c,$(wildcard model/*.c model/*/*.c)) $(XGRAMMAR_SHIM)
 ipc_SOURCES := $(wildcard ipc/*.c) $(PROTO_SOURCES)
 daemon_SOURCES := $(filter-out daemon/main.c,$(wildcard daemon/*.c daemon/*/*.c))
 client_SOURCES := $(wildcard client/lib/*.c)
@@ -47,11 +48,12 @@ EXAMPLES := $(patsubst client/%.c,$(BUILD)/%,$(wildcard client/examples/*.c))
 
 all: $(PROGRAMS) $(BUILD)/lib/libclient.so $(EXAMPLES)
 	@echo 'Built $(BUILD)/bin $(BACK_ENDS)'
+	$(if $(XGRAMMAR_LIBS),,@echo 'Without XGrammar, it refuses json_schema and forced tool calls; `make setup` builds that.')
 
 # Targets that install packages first build in a second make, which sees what was installed.
 JOBS = $(if $(filter -j%,$(MAKEFLAGS)),,-j$(shell nproc))
 
-setup:
+setup: xgrammar
 	@scripts/setup.sh build
 
 run: setup
@@ -109,7 +111,7 @@ clean:
 
 help:
 	@echo 'make            build the programs and the library in $(BUILD)/'
-	@echo 'make setup      install the distribution packages that the build needs'
+	@echo 'make setup      install the distribution packages that the build needs, and XGrammar'
 	@echo 'make run        set up, build, download MODEL and chat with it'
 	@echo 'make test       set up and run every test that this machine can'
 	@echo '                `make test-packages` and `make test-systemd` are the slower ones'

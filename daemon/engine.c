@@ -8,6 +8,7 @@
 
 #include "daemon/clock.h"
 #include "daemon/log.h"
+#include "daemon/masks.h"
 #include "daemon/ranks/ranks.h"
 
 /* Far beyond the longest chunk of prefill on either device. */
@@ -25,6 +26,8 @@ struct lt_engine {
     lt_served served;
     lt_ranks *ranks;   /* NULL for a single process */
     double step_start; /* when the device began the oldest step in flight */
+    lt_joint_step steps[LT_STEPS_IN_FLIGHT];
+    uint64_t submitted, collected;
 
     pthread_mutex_t lock; /* over the rest */
     pthread_cond_t changed;
@@ -140,14 +143,6 @@ static int leave_device(lt_engine *engine, int status) {
     return is_abandoned ? -ETIMEDOUT : status;
 }
 
-static int submit(lt_engine *engine, const lt_joint_step *step, lt_error *error) {
-    enter_device(engine);
-    int status = lt_ranks_submit(engine->ranks, step, error);
-    if (status == 0)
-        status = lt_served_submit(&engine->served, step->plans[0], error);
-    return leave_device(engine, status);
-}
-
 static int await_results(lt_engine *engine, lt_joint_step *step, lt_error *error) {
     enter_device(engine);
     int status = lt_ranks_collect(engine->ranks, error);
@@ -158,10 +153,13 @@ static int await_results(lt_engine *engine, lt_joint_step *step, lt_error *error
     return leave_device(engine, status);
 }
 
-static int collect(lt_engine *engine, lt_joint_step *step, lt_error *error) {
+static int collect(lt_engine *engine, lt_error *error) {
+    lt_joint_step *step = &engine->steps[engine->collected++ % LT_STEPS_IN_FLIGHT];
     int status = await_results(engine, step, error);
     if (status < 0)
         return status;
+    for (int32_t rank = 0; step->is_masked && rank < engine->served.pools; rank++)
+        lt_note_drafts(step->plans[rank], step->results[rank]);
     double now = lt_now_seconds(), seconds = now - engine->step_start;
     engine->step_start = now;
     pthread_mutex_lock(&engine->lock);
@@ -173,21 +171,44 @@ static int collect(lt_engine *engine, lt_joint_step *step, lt_error *error) {
     return 0;
 }
 
+/* While the device runs the layers of the latest step. Another rank's masks pass through this one's buffer. */
+static int fill_masks(void *context, uint32_t *masks, int32_t count, lt_error *error) {
+    (void)count;
+    lt_engine *engine = context;
+    int status = engine->submitted - engine->collected > 1 ? collect(engine, error) : 0;
+    const lt_joint_step *step = &engine->steps[engine->collected % LT_STEPS_IN_FLIGHT];
+    enter_device(engine);
+    for (int32_t rank = engine->served.pools - 1; rank >= 0 && status == 0; rank--) {
+        size_t bytes = lt_fill_masks(step->plans[rank], engine->served.info.vocab, masks);
+        if (rank > 0 && bytes > 0)
+            status = lt_ranks_send_masks(engine->ranks, rank, masks, bytes, error);
+    }
+    return status;
+}
+
+static int submit(lt_engine *engine, lt_error *error) {
+    const lt_joint_step *step = &engine->steps[engine->submitted++ % LT_STEPS_IN_FLIGHT];
+    const lt_masker masker = {fill_masks, engine};
+    enter_device(engine);
+    int status = lt_ranks_submit(engine->ranks, step, error);
+    if (status == 0)
+        status = lt_served_submit(&engine->served, step->plans[0], step->is_masked ? &masker : NULL, error);
+    return leave_device(engine, status);
+}
+
 static int run_steps(lt_engine *engine, lt_error *error) {
     /* A GPU gets its next step while it runs one. The CPU runs a step inside the submit, where a second step would only
      * hold back the first one's tokens. */
     int depth = engine->served.backend->is_gpu ? LT_STEPS_IN_FLIGHT : 1;
-    lt_joint_step steps[LT_STEPS_IN_FLIGHT];
-    for (uint64_t submitted = 0, collected = 0;;) {
-        int in_flight = (int)(submitted - collected);
-        bool is_planned =
-            in_flight < depth && next_step(engine, &steps[submitted % LT_STEPS_IN_FLIGHT], in_flight == 0);
+    for (;;) {
+        int in_flight = (int)(engine->submitted - engine->collected);
+        bool is_planned = in_flight < depth &&
+                          next_step(engine, &engine->steps[engine->submitted % LT_STEPS_IN_FLIGHT], in_flight == 0);
         if (!is_planned && in_flight == 0)
             return 0;
         if (in_flight == 0)
             engine->step_start = lt_now_seconds();
-        int status = is_planned ? submit(engine, &steps[submitted++ % LT_STEPS_IN_FLIGHT], error)
-                                : collect(engine, &steps[collected++ % LT_STEPS_IN_FLIGHT], error);
+        int status = is_planned ? submit(engine, error) : collect(engine, error);
         if (status < 0)
             return lt_fail(error, status, "the model failed: %s", error->message);
     }

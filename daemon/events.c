@@ -230,6 +230,10 @@ bool lt_send_progress(lt_connection *connection, lt_request *request, const lt_p
     case LT_OUTCOME_NO_MEMORY:
         lt_connection_send_error(connection, request->id, LT__ERROR_CODE__OVERLOADED, "out of memory");
         break;
+    case LT_OUTCOME_DEAD_END:
+        lt_connection_send_error(connection, request->id, LT__ERROR_CODE__INVALID_REQUEST,
+                                 "no token can continue the reply so that it satisfies the schema");
+        break;
     case LT_OUTCOME_NOT_FINITE:
         lt_log(LOG_WARNING, "a request of uid %u failed on a logit that is not finite", request->uid);
         lt_connection_send_error(connection, request->id, LT__ERROR_CODE__NON_FINITE,

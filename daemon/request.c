@@ -29,6 +29,7 @@ void lt_request_free(lt_request *request) {
     lt_sequence_free(request->sequence);
     if (request->reply)
         lt_reply_free(request->reply);
+    lt_constraint_free(request->constraint);
     lt_turn_free(request->turn);
     free(request->tokenized.ids);
     free(request->biases);
@@ -62,7 +63,7 @@ bool lt_request_is_small(const lt_request *request) {
     const Lt__Request *message = request->message;
     if (message->kind_case == LT__REQUEST__KIND_TOKENIZE)
         return is_small_input(message->tokenize->input);
-    if (message->generate->turn && message->generate->turn->kept > 0)
+    if (message->generate->has_json_schema || (message->generate->turn && message->generate->turn->kept > 0))
         return false;
     return is_small_input(message->generate->input) && message->generate->n_logit_bias <= SMALL_BIAS_ENTRIES;
 }
@@ -139,13 +140,21 @@ static int make_sequence(lt_request *request, lt_task *task, const lt_prompt *pr
     return lt_sequence_new(task, served->info.max_context, &request->sequence, error);
 }
 
-/* These need a mask over the tokens that may be sampled. */
-static int refuse_constraints(const Lt__Generate *given, const lt_chat *chat, lt_error *error) {
-    if (given->has_json_schema)
-        return lt_fail(error, -ENOTSUP, "json_schema is not supported yet");
-    if (chat->tool_choice == LT_TOOLS_REQUIRED)
-        return lt_fail(error, -ENOTSUP, "a tool_choice that forces a call is not supported yet");
-    return 0;
+static int constrain(lt_request *request, lt_task *task, lt_reply_start start, const lt_chat *chat,
+                     const lt_served *served) {
+    const Lt__Generate *given = request->message->generate;
+    if (!given->has_json_schema && chat->tool_choice != LT_TOOLS_REQUIRED)
+        return 0;
+    if (!served->grammars)
+        return lt_fail(&request->error, -ENOTSUP, "json_schema needs a tokenizer, and this model has none");
+    lt_string schema = lt_wire_string(given->json_schema);
+    lt_reply_shape shape = {given->has_json_schema ? &schema : NULL, chat, start};
+    int status = lt_constraint_new(served->grammars, &shape, &request->constraint, &request->error);
+    task->constraint = request->constraint;
+    /* Nothing can follow a complete value, so its end cannot be ignored. */
+    for (int32_t i = 0; given->ignore_eos && i < served->generation.eos_count; i++)
+        request->stop_tokens[task->stop_token_count++] = served->generation.eos[i];
+    return status;
 }
 
 static int prepare_generate(lt_request *request, const lt_served *served) {
@@ -162,7 +171,7 @@ static int prepare_generate(lt_request *request, const lt_served *served) {
     if (status == -E2BIG)
         lt_error_set(&request->error, "the prompt is longer than the context of %d tokens", served->info.max_context);
     if (status == 0)
-        status = refuse_constraints(given, &transcript->chat, &request->error);
+        status = constrain(request, &task, prompt.reply_start, &transcript->chat, served);
     if (status == 0)
         status = make_sequence(request, &task, &prompt, &transcript->chat, served);
     free(prompt.tokens.ids);

@@ -24,7 +24,8 @@ typedef struct lt_request {
     lt_error error;
     lt_sequence_state *sequence;
     lt_token_list tokenized;
-    lt_reply *reply; /* NULL without a tokenizer */
+    lt_reply *reply;           /* NULL without a tokenizer */
+    lt_constraint *constraint; /* NULL if the reply is free */
     lt_logit_bias *biases;
     int32_t stop_tokens[LT_MAX_STOP_TOKENS + LT_MAX_EOS_TOKENS];
     bool wants_logprobs, wants_prompt_ids;

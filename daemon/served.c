@@ -172,18 +172,21 @@ int lt_served_load(lt_served *served, const lt_config *config, const lt_loading 
         lt_log(LOG_INFO, "loading %s on %s", config->model, served->backend->name);
     if ((status = open_runner(served, config, loading, error)) < 0)
         return status;
+    if (served->text && !(served->grammars = lt_grammars_new(served->text, served->info.vocab)))
+        return lt_fail(error, -ENOMEM, "out of memory");
     if (leads)
         log_summary(served, config, lt_now_ms() - start_ms);
     return 0;
 }
 
-int lt_served_submit(const lt_served *served, const lt_plan *plan, lt_error *error) {
+int lt_served_submit(const lt_served *served, const lt_plan *plan, const lt_masker *masker, lt_error *error) {
     if (!plan)
-        return lt_runner_submit(served->runner, NULL, 0, 0, error);
+        return lt_runner_submit_masked(served->runner, NULL, 0, 0, masker, error);
     int status = 0;
     for (int32_t i = 0; i < plan->setup_count && status == 0; i++)
         status = lt_runner_setup_slot(served->runner, plan->setups[i].slot, &plan->setups[i].setup, error);
-    return status < 0 ? status : lt_runner_submit(served->runner, plan->inputs, plan->count, plan->drafts, error);
+    return status < 0 ? status
+                      : lt_runner_submit_masked(served->runner, plan->inputs, plan->count, plan->drafts, masker, error);
 }
 
 void lt_served_close(lt_served *served) {
@@ -193,6 +196,7 @@ void lt_served_close(lt_served *served) {
         lt_group_close(served->group);
     if (served->backend)
         served->backend->device->close(served->backend);
+    lt_grammars_free(served->grammars);
     if (served->text)
         lt_text_close(served->text);
     *served = (lt_served){0};

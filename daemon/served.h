@@ -4,14 +4,15 @@
 #include "daemon/config.h"
 #include "daemon/ranks/link.h"
 #include "daemon/sched/scheduler.h"
-#include "model/text/text.h"
+#include "model/grammar/constraint.h"
 
 /* Once loaded, any thread may read all but `backend`, `group` and `runner`. */
 typedef struct lt_served {
     lt_backend *backend;
     lt_group *group; /* NULL for a single rank */
     lt_runner *runner;
-    lt_text *text; /* NULL for synthetic weights from a folder without a tokenizer, and on ranks other than 0 */
+    lt_text *text;         /* NULL for synthetic weights from a folder without a tokenizer, and on ranks other than 0 */
+    lt_grammars *grammars; /* NULL without `text` */
     lt_generation generation;
     lt_layout layout;
     lt_runner_info info;           /* of one rank; max_context is no more than its pool holds */
@@ -43,4 +44,4 @@ void lt_served_close(lt_served *served);
 lt_rank_device lt_served_device(const lt_served *served, const lt_runner_options *options);
 
 /* Sets up the plan's slots and submits it. A rank with nothing to run gives NULL, and takes part all the same. */
-int lt_served_submit(const lt_served *served, const lt_plan *plan, lt_error *error);
+int lt_served_submit(const lt_served *served, const lt_plan *plan, const lt_masker *masker, lt_error *error);

@@ -313,6 +313,7 @@ typedef struct lt_sample_row {
     int32_t position; /* of the new token; LT_FROM_SLOT if it follows the slot's token and `drafts` drafts */
     int32_t drafts;   /* so many of the slot's drafts come before it, and count as generated */
     lt_sampling sampling;
+    int32_t mask; /* 1 + the index of its token mask; 0 for none */
 } lt_sample_row;
 
 enum { LT_SEEN_IN_PROMPT = 0x8000, LT_SEEN_COUNT_MASK = 0x7FFF };
@@ -327,9 +328,10 @@ typedef struct lt_sample_params {
     const float *logits; /* [rows][vocab] */
     const lt_sample_row *row;
     lt_slot_state *slots;
-    const uint16_t *seen; /* [slots][vocab]: LT_SEEN_IN_PROMPT | times generated; read only by rows with penalties */
-    const float *bias;    /* [slots][vocab]; read only by rows with has_bias */
-    lt_sampled *out;      /* [rows]; with NULL and no top_logprobs, each token becomes its slot's next draft instead */
+    const uint16_t *seen;  /* [slots][vocab]: LT_SEEN_IN_PROMPT | times generated; read only by rows with penalties */
+    const float *bias;     /* [slots][vocab]; read only by rows with has_bias */
+    lt_sampled *out;       /* [rows]; with NULL and no top_logprobs, each token becomes its slot's next draft instead */
+    const uint32_t *masks; /* [][lt_mask_words(vocab)] */
 } lt_sample_params;
 
 typedef struct lt_score_params {

@@ -8,9 +8,9 @@
 enum { LT_MAX_TOP_LOGPROBS = 20 };
 
 /* In order: the repetition penalty (tokens in the prompt or the reply: positive logits are divided by it, others
- * multiplied), the frequency and presence penalties (tokens in the reply), the bias, the temperature, top-k, top-p over
- * what top-k left, and min-p. Tokens that tie with the last one kept are kept too. The draw is the largest
- * logit / temperature - ln(-ln(lt_sampling_uniform)) among the kept; ties go to the lower id. */
+ * multiplied), the frequency and presence penalties (tokens in the reply), the bias, the token mask, the temperature,
+ * top-k, top-p over what top-k left, and min-p. Tokens that tie with the last one kept are kept too. The draw is the
+ * largest logit / temperature - ln(-ln(lt_sampling_uniform)) among the kept; ties go to the lower id. */
 typedef struct lt_sampling {
     uint64_t seed;
     float temperature;                         /* 0 is greedy */
@@ -25,6 +25,16 @@ typedef struct lt_sampling {
 
 LT_INLINE bool lt_sampling_has_penalties(const lt_sampling *sampling) {
     return sampling->repetition_penalty != 1 || sampling->frequency_penalty != 0 || sampling->presence_penalty != 0;
+}
+
+/* A token mask has a bit for each token, from the lowest of its first word on. Only tokens whose bit is set are drawn.
+ */
+LT_INLINE int32_t lt_mask_words(int32_t vocab) {
+    return (vocab + 31) / 32;
+}
+
+LT_INLINE bool lt_mask_allows(const uint32_t *mask, int32_t token) {
+    return mask[token >> 5] >> (token & 31) & 1;
 }
 
 /* SplitMix64's output function. */
@@ -47,8 +57,8 @@ typedef struct lt_token_logprob {
     float logprob;
 } lt_token_logprob;
 
-/* Log-probabilities are the model's own, before penalties, bias and temperature. If any logit of the row is NaN or
- * +infinity, the chosen token is 0 and its logprob is NaN. */
+/* Log-probabilities are the model's own, before penalties, bias, mask and temperature. If any logit of the row is NaN
+ * or +infinity, the chosen token is 0 and its logprob is NaN. */
 typedef struct lt_sampled {
     lt_token_logprob chosen;
     lt_token_logprob top[LT_MAX_TOP_LOGPROBS]; /* the first top_logprobs entries, likeliest first */

@@ -18,7 +18,7 @@ $(TEST_PROGRAMS): $(BUILD)/%: $(BUILD)/obj/%.o $(call archive,test-support daemo
 
 test-programs: all $(TEST_PROGRAMS) $(BUILD)/bench/serving
 
-test:
+test: xgrammar
 	@scripts/setup.sh build test
 	@scripts/venv.sh $(VENV) tests/requirements.txt
 	@$(MAKE) $(JOBS) test-programs
@@ -32,7 +32,7 @@ test-multi-gpu:
 		*) echo 'Skipped: this host has fewer than two GPUs. GPUS=0,0 runs two ranks on one.' ;; esac
 
 .PHONY: test-on-gpus
-test-on-gpus:
+test-on-gpus: xgrammar
 	@scripts/setup.sh build test
 	@scripts/venv.sh $(VENV) scripts/pytest-requirements.txt
 	@$(MAKE) $(JOBS) all
@@ -56,7 +56,7 @@ test-systemd:
 	LATENT_IMAGE=$(IMAGE) LATENT_DEBS=$(CPU_BUILD)/deb $(VENV)/bin/python -m pytest -v tests/systemd $(PYTEST_FLAGS)
 
 SOURCE_ROOMS := base client daemon ipc kernels model tests
-FORMATTED = $(shell find $(SOURCE_ROOMS) -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh')
+FORMATTED = $(shell find $(SOURCE_ROOMS) -name '*.[ch]' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
 lint:
 	@scripts/setup.sh build test lint

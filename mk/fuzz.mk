@@ -8,7 +8,7 @@ FUZZ_CFLAGS := -O1 -g -fno-omit-frame-pointer -fsanitize=fuzzer-no-link,address,
 
 fuzz:
 	@scripts/setup.sh build fuzz
-	@$(MAKE) $(JOBS) fuzz-programs BUILD=$(FUZZ_BUILD) NVCC= CC=$(call quote,$(FUZZ_CC)) CFLAGS='$(FUZZ_CFLAGS)'
+	@$(MAKE) $(JOBS) fuzz-programs BUILD=$(FUZZ_BUILD) NVCC= XGRAMMAR= CC=$(call quote,$(FUZZ_CC)) CFLAGS='$(FUZZ_CFLAGS)'
 	@tests/fuzz/run.sh $(FUZZ_BUILD) $(FUZZ_SECONDS) $(FUZZERS)
 
 FUZZ_PROGRAMS := $(addprefix $(BUILD)/bin/fuzz_,$(FUZZERS))

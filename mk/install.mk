@@ -7,6 +7,7 @@ INCLUDEDIR ?= $(PREFIX)/include
 UNITDIR ?= $(PREFIX)/lib/systemd/system
 SYSUSERSDIR ?= $(PREFIX)/lib/sysusers.d
 MANDIR ?= $(PREFIX)/share/man
+DOCDIR ?= $(PREFIX)/share/doc/latentd
 COMPLETIONDIR ?= $(PREFIX)/share/bash-completion/completions
 
 # The dynamic linker and systemd search only these two. Under any other prefix, nothing outside it is touched.
@@ -51,6 +52,7 @@ install: all
 	$(call install_template,service)
 	$(call install_template,socket)
 	$(foreach page,$(MANUALS),$(call install_manual,$(page)))
+	$(if $(XGRAMMAR_LIBS),install -D -m 644 $(call quote,$(XGRAMMAR)/LICENSE) $(call staged,$(DOCDIR)/LICENSE.xgrammar))
 	install -D -m 644 systemd/latentd.sysusers $(call staged,$(SYSUSERSDIR)/latentd.conf)
 	@if [ -e $(call staged,$(CONFIG_FILE)) ] || [ -L $(call staged,$(CONFIG_FILE)) ]; then \
 		echo 'Kept the existing '$(call staged,$(CONFIG_FILE)); \
@@ -70,8 +72,8 @@ uninstall:
 	rm -f $(foreach name,.service .socket @.service @.socket,$(call staged,$(UNITDIR)/latentd$(name)))
 	rm -f $(foreach name,.service .socket,$(call staged,$(UNITDIR)/latent-http$(name)))
 	rm -f $(foreach page,$(MANUALS),$(call staged,$(call manual_path,$(page))) $(call staged,$(COMPLETIONDIR)/$(basename $(page))))
-	rm -f $(call staged,$(SYSUSERSDIR)/latentd.conf)
-	@for dir in $(call staged,$(LIBDIR)/latent) $(call staged,$(INCLUDEDIR)/latent); do \
+	rm -f $(call staged,$(SYSUSERSDIR)/latentd.conf) $(call staged,$(DOCDIR)/LICENSE.xgrammar)
+	@for dir in $(call staged,$(LIBDIR)/latent) $(call staged,$(INCLUDEDIR)/latent) $(call staged,$(DOCDIR)); do \
 		[ ! -d "$$dir" ] || rmdir --ignore-fail-on-non-empty "$$dir"; \
 	done
 	$(if $(LIVE_SYSTEM),ldconfig)
@@ -79,7 +81,7 @@ uninstall:
 
 DEB_DIR ?= $(BUILD)/deb
 
-deb:
+deb: xgrammar
 	@scripts/setup.sh build deb
 	@$(MAKE) $(JOBS) all
 	@rm -rf $(DEB_DIR)/stage $(DEB_DIR)/*latent*.deb

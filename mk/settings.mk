@@ -10,7 +10,7 @@ $(BUILD)/settings/%: always
 
 # `make install` keeps the last build's choices. Under sudo, PATH and the environment differ, and it would otherwise
 # build something else and install that.
-CHOICES := CC CPPFLAGS CFLAGS LDFLAGS WERROR NVCC NVCCFLAGS CUDA_ARCHS
+CHOICES := CC CPPFLAGS CFLAGS LDFLAGS WERROR NVCC NVCCFLAGS CUDA_ARCHS CXX CXXFLAGS XGRAMMAR
 all: $(call setting,$(CHOICES))
 ifeq ($(MAKECMDGOALS),install)
 $(foreach path,$(wildcard $(call setting,$(CHOICES))),$(eval $(notdir $(path)) := $$(file <$(path))))

@@ -106,6 +106,7 @@ lt_work_extras lt_work_lay_out(lt_model *model, const lt_runner_info *info, void
 
     b->routing = lt_take_routing(&arena, rows, limits->experts, limits->picks);
     lt_vocabulary_lay_out(model, &arena);
+    b->masks = lt_arena_take(&arena, sizeof(uint32_t) * largest.shape.samples * lt_mask_words(limits->vocab));
     b->last_row = lt_arena_take(&arena, slots * sizeof(int32_t));
     b->slots = lt_arena_take(&arena, slots * sizeof(lt_slot_state));
     b->seen = lt_arena_take(&arena, slots * limits->vocab * sizeof(uint16_t));

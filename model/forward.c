@@ -68,6 +68,8 @@ static void sample(const lt_pass *p, const lt_step *step, lt_final_states *final
 }
 
 void lt_answer(const lt_pass *p, const lt_step *step, lt_final_states *final_states) {
+    if (step->before_sampling)
+        step->before_sampling(step->context);
     score(p, step, final_states);
     if (step->shape.checks)
         sample(p, step, final_states);

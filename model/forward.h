@@ -47,7 +47,8 @@ typedef struct lt_buffers {
     lt_v4_buffers v4;
     lt_exchange_buffers exchange;
 
-    float *logits; /* [limits.logit_rows][vocab] */
+    float *logits;   /* [limits.logit_rows][vocab] */
+    uint32_t *masks; /* one for each sample of the largest step: see lt_sample_params */
 
     int32_t *last_row; /* per slot: see lt_accept_params */
 

@@ -1,5 +1,5 @@
 /* Queues steps on a resident model. A step is one copy in, the forward pass or its graph, one copy out and one fence;
- * the host waits only when it collects. */
+ * the host waits only when it collects. A step with token masks is cut in two, and they are copied in between. */
 #include "model/runner.h"
 
 #include <errno.h>
@@ -19,6 +19,7 @@ enum { SETUPS_IN_FLIGHT = LT_FENCES - LT_STEPS_IN_FLIGHT, MAX_GRAPHS = 48, WARM_
 typedef struct staged_step {
     void *input, *output;
     lt_step_result *results;
+    lt_slot_state *slots; /* after a masked step that drafts */
 } staged_step;
 
 typedef struct staged_setup {
@@ -29,6 +30,7 @@ typedef struct staged_setup {
 typedef struct decode_graph {
     int32_t sequences;
     lt_graph *graph;
+    lt_graph *layers, *rest; /* the same in two parts, captured when a masked step first needs them */
 } decode_graph;
 
 struct lt_runner {
@@ -38,6 +40,7 @@ struct lt_runner {
     void *staging;
     staged_step steps[LT_STEPS_IN_FLIGHT];
     staged_setup setups[SETUPS_IN_FLIGHT];
+    uint32_t *masks;
     uint64_t submitted, collected, setup_count;
     decode_graph graphs[1 + LT_MAX_DRAFTS][MAX_GRAPHS]; /* by number of drafts, then by rising size */
     int32_t graph_count[1 + LT_MAX_DRAFTS];
@@ -61,8 +64,70 @@ static lt_step on_device(const lt_runner *runner, lt_step_shape shape) {
     return lt_step_lay_out(shape, runner->resident.work.step_input, runner->resident.work.step_output);
 }
 
+/* What happens between the two parts of a masked step. */
+typedef struct interval {
+    lt_runner *runner;
+    const lt_masker *masker;
+    int32_t masks;
+    decode_graph *decode;
+    int status;
+    lt_error *error;
+} interval;
+
+static size_t mask_bytes(const lt_runner *runner, int32_t masks) {
+    return sizeof(uint32_t) * masks * lt_mask_words(runner->resident.info.vocab);
+}
+
+static void copy_masks_in(void *context) {
+    interval *between = context;
+    lt_runner *runner = between->runner;
+    between->status = between->masker->fill(between->masker->context, runner->masks, between->masks, between->error);
+    runner->backend->device->copy_in(runner->backend, runner->resident.model.buffers.masks, runner->masks,
+                                     mask_bytes(runner, between->masks));
+}
+
+static void cut_capture(void *context) {
+    interval *between = context;
+    lt_backend *backend = between->runner->backend;
+    between->status = backend->device->end_graph(backend, &between->decode->layers, between->error);
+    backend->device->begin_graph(backend);
+}
+
+static int capture_parts(interval *between, lt_step_shape shape) {
+    lt_backend *backend = between->runner->backend;
+    lt_step step = on_device(between->runner, shape);
+    step.before_sampling = cut_capture;
+    step.context = between;
+    backend->device->begin_graph(backend);
+    lt_forward(&between->runner->resident.model, &step);
+    int status = backend->device->end_graph(backend, &between->decode->rest, between->error);
+    return status ? status : between->status;
+}
+
+static void queue_parts(interval *between, lt_step *device) {
+    lt_backend *backend = between->runner->backend;
+    if (between->decode) {
+        backend->device->launch_graph(backend, between->decode->layers);
+        copy_masks_in(between);
+        backend->device->launch_graph(backend, between->decode->rest);
+    } else {
+        device->before_sampling = copy_masks_in;
+        device->context = between;
+        lt_forward(&between->runner->resident.model, device);
+    }
+}
+
+/* The next step's masks depend on the drafts that it checks. */
+static void copy_drafts_out(lt_runner *runner, const staged_step *staged, const lt_step_sequence *sequences,
+                            int32_t count) {
+    runner->backend->device->copy_out(runner->backend, staged->slots, runner->resident.model.buffers.slots,
+                                      sizeof *staged->slots * runner->resident.info.slots);
+    for (int32_t i = 0; i < count; i++)
+        staged->results[i].drafts = sequences[i].is_masked ? staged->slots[sequences[i].slot].token + 1 : NULL;
+}
+
 static void queue_step(lt_runner *runner, const lt_step_sequence *sequences, int32_t count, lt_step_shape shape,
-                       const lt_step_ranks *ranks, lt_graph *graph) {
+                       const lt_step_ranks *ranks, lt_graph *graph, interval *between) {
     lt_backend *backend = runner->backend;
     const lt_resident *resident = &runner->resident;
     int32_t turn = (int32_t)(runner->submitted++ % LT_STEPS_IN_FLIGHT);
@@ -75,20 +140,24 @@ static void queue_step(lt_runner *runner, const lt_step_sequence *sequences, int
     device.ranks = ranks;
     device.host_sequence = host.sequence;
     lt_copy_snapshots(&resident->model, device.restore, shape.restores);
-    if (graph)
+    if (between)
+        queue_parts(between, &device);
+    else if (graph)
         backend->device->launch_graph(backend, graph);
     else
         lt_forward(&resident->model, &device);
     lt_copy_snapshots(&resident->model, device.save, shape.saves);
+    if (shape.masks && shape.drafts)
+        copy_drafts_out(runner, staged, sequences, count);
     if (host.output_bytes)
         backend->device->copy_out(backend, staged->output, resident->work.step_output, host.output_bytes);
     backend->device->set_fence(backend, turn);
 }
 
-static const decode_graph *graph_for(const lt_runner *runner, lt_step_shape shape) {
+static decode_graph *graph_for(lt_runner *runner, lt_step_shape shape) {
     if (shape.max_sequence_rows > 1 + shape.drafts || shape.scores)
         return NULL;
-    const decode_graph *graphs = runner->graphs[shape.drafts];
+    decode_graph *graphs = runner->graphs[shape.drafts];
     for (int32_t i = 0; i < runner->graph_count[shape.drafts]; i++)
         if (graphs[i].sequences >= shape.sequences)
             return &graphs[i];
@@ -102,6 +171,11 @@ static int check_group(const lt_runner *runner, lt_error *error) {
 
 int lt_runner_submit(lt_runner *runner, const lt_step_sequence *sequences, int32_t count, int32_t drafts,
                      lt_error *error) {
+    return lt_runner_submit_masked(runner, sequences, count, drafts, NULL, error);
+}
+
+int lt_runner_submit_masked(lt_runner *runner, const lt_step_sequence *sequences, int32_t count, int32_t drafts,
+                            const lt_masker *masker, lt_error *error) {
     if (runner->submitted - runner->collected == LT_STEPS_IN_FLIGHT)
         return lt_fail(error, -EBUSY, "%d steps are in flight already", LT_STEPS_IN_FLIGHT);
     const lt_model *model = &runner->resident.model;
@@ -110,6 +184,8 @@ int lt_runner_submit(lt_runner *runner, const lt_step_sequence *sequences, int32
         return lt_fail(error, -EINVAL, "a step takes at least one sequence");
     lt_step_shape shape = {0};
     int status = lt_step_measure(&runner->resident.info, sequences, count, drafts, &shape, error);
+    if (!status && shape.masks && !masker)
+        status = lt_fail(error, -EINVAL, "a step with masked sequences needs their masks");
     if (!status)
         status = check_group(runner, error);
     /* Ranks take the same graph, or none, so that their collectives have the same sizes. */
@@ -119,12 +195,15 @@ int lt_runner_submit(lt_runner *runner, const lt_step_sequence *sequences, int32
         status = lt_agree_on_step(model->group, &runner->resident.info, &shape, &widest, &ranks, error);
     if (status)
         return status;
-    const decode_graph *decode = graph_for(runner, widest);
+    decode_graph *decode = graph_for(runner, widest);
     if (decode)
-        queue_step(runner, sequences, count, padded_to(shape, decode->sequences), NULL, decode->graph);
-    else
-        queue_step(runner, sequences, count, shape, has_own_rows ? &ranks : NULL, NULL);
-    return 0;
+        shape = padded_to(shape, decode->sequences);
+    interval between = {runner, masker, shape.masks, decode, .error = error};
+    if (masker && decode && !decode->rest && (status = capture_parts(&between, shape)))
+        return status;
+    queue_step(runner, sequences, count, shape, has_own_rows && !decode ? &ranks : NULL, decode ? decode->graph : NULL,
+               masker ? &between : NULL);
+    return between.status;
 }
 
 int lt_runner_collect(lt_runner *runner, const lt_step_result **results, lt_error *error) {
@@ -194,7 +273,9 @@ static size_t lay_out_staging(lt_runner *runner) {
         runner->steps[i].input = lt_arena_take(&arena, largest.input_bytes);
         runner->steps[i].output = lt_arena_take(&arena, largest.output_bytes);
         runner->steps[i].results = lt_arena_take(&arena, sizeof(lt_step_result) * info->slots);
+        runner->steps[i].slots = lt_arena_take(&arena, sizeof(lt_slot_state) * info->slots);
     }
+    runner->masks = lt_arena_take(&arena, mask_bytes(runner, largest.shape.samples));
     for (int32_t i = 0; i < SETUPS_IN_FLIGHT; i++) {
         runner->setups[i].seen = lt_arena_take(&arena, sizeof(uint16_t) * info->vocab);
         runner->setups[i].bias = lt_arena_take(&arena, sizeof(float) * info->vocab);
@@ -231,7 +312,7 @@ static int warm_up(lt_runner *runner, int32_t rows, int32_t padding, int32_t dra
         return status;
     if (padding)
         *shape = padded_to(*shape, padding);
-    queue_step(runner, &sequence, 1, *shape, NULL, NULL);
+    queue_step(runner, &sequence, 1, *shape, NULL, NULL, NULL);
     const lt_step_result *results = NULL;
     return lt_runner_collect(runner, &results, error);
 }
@@ -248,7 +329,7 @@ static int capture(lt_runner *runner, int32_t sequences, int32_t drafts, lt_erro
     lt_forward(&runner->resident.model, &step);
     status = backend->device->end_graph(backend, &graph, error);
     if (!status)
-        runner->graphs[drafts][runner->graph_count[drafts]++] = (decode_graph){sequences, graph};
+        runner->graphs[drafts][runner->graph_count[drafts]++] = (decode_graph){.sequences = sequences, .graph = graph};
     return status;
 }
 
@@ -316,6 +397,13 @@ int lt_runner_open(lt_backend *backend, const lt_runner_options *options, lt_run
     return status;
 }
 
+static void free_graphs(lt_backend *backend, const decode_graph *decode) {
+    lt_graph *const graphs[] = {decode->graph, decode->layers, decode->rest};
+    for (size_t i = 0; i < LT_COUNT(graphs); i++)
+        if (graphs[i])
+            backend->device->free_graph(backend, graphs[i]);
+}
+
 void lt_runner_close(lt_runner *runner) {
     if (!runner)
         return;
@@ -323,7 +411,7 @@ void lt_runner_close(lt_runner *runner) {
     (void)lt_drain(backend, NULL); /* queued work may still use what is freed below; its failure no longer matters */
     for (int32_t drafts = 0; drafts <= LT_MAX_DRAFTS; drafts++)
         for (int32_t i = 0; i < runner->graph_count[drafts]; i++)
-            backend->device->free_graph(backend, runner->graphs[drafts][i].graph);
+            free_graphs(backend, &runner->graphs[drafts][i]);
     if (runner->staging)
         backend->device->release_staging(backend, runner->staging);
     lt_finite_check_end(runner->finite_check);

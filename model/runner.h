@@ -111,6 +111,7 @@ typedef struct lt_step_sequence {
     const int32_t *pages;
     int32_t page_count;
     const lt_sampling *sampling; /* draws a token after the last row, or with drafts after each; NULL for none */
+    bool is_masked;              /* each of those draws has a token mask: see lt_runner_submit_masked */
     const int32_t *targets;      /* scores targets[i] after row i, for i < target_count <= rows */
     int32_t target_count;
 
@@ -130,10 +131,15 @@ static inline int32_t lt_checked_drafts(const lt_step_sequence *sequence) {
     return sequence->tokens ? 0 : sequence->rows - 1;
 }
 
+static inline int32_t lt_masks_of(const lt_step_sequence *sequence) {
+    return sequence->is_masked ? 1 + lt_checked_drafts(sequence) : 0;
+}
+
 typedef struct lt_step_result {
     const lt_sampled *sampled; /* [1 + *accepted]; NULL without `sampling` */
     const int32_t *accepted;   /* how many of the drafts were right; likewise */
     const lt_scored *scored;   /* [target_count] */
+    const int32_t *drafts;     /* that the step made for a masked sequence; NULL if it made none */
 } lt_step_result;
 
 enum { LT_STEPS_IN_FLIGHT = 2 };
@@ -146,6 +152,19 @@ enum { LT_STEPS_IN_FLIGHT = 2 };
  * results and needs slots set up. */
 int lt_runner_submit(lt_runner *runner, const lt_step_sequence *sequences, int32_t count, int32_t drafts,
                      lt_error *error);
+
+/* Writes `count` token masks: for each masked sequence in turn, that of its first draw and then those after each draft.
+ * A mask depends on the tokens before it, so it must first collect the step before, which it alone may do from within a
+ * submit. */
+typedef struct lt_masker {
+    int (*fill)(void *context, uint32_t *masks, int32_t count, lt_error *error);
+    void *context;
+} lt_masker;
+
+/* The same, but the step is queued in two parts, and the masks are filled while the device runs the layers. If one rank
+ * has a masker for a step, all have. With NULL, no sequence may be masked. */
+int lt_runner_submit_masked(lt_runner *runner, const lt_step_sequence *sequences, int32_t count, int32_t drafts,
+                            const lt_masker *masker, lt_error *error);
 
 /* Waits for the oldest step in flight. `*results` has one entry per sequence and lasts until the next submit. */
 int lt_runner_collect(lt_runner *runner, const lt_step_result **results, lt_error *error);

@@ -108,6 +108,8 @@ static const char *find_fault(const lt_runner_info *info, const lt_step_sequence
         return "it runs past the context";
     if (lt_checked_drafts(s) && !s->sampling)
         return "it has drafts but does not sample";
+    if (s->is_masked && !s->sampling)
+        return "it has a mask but does not sample";
     if (s->follows_shared && (!s->tokens || s->position < 2))
         return "no shared page can come before it";
     if ((s->tokens && !all_below(s->tokens, s->rows, info->vocab)) ||
@@ -131,6 +133,7 @@ static void count_sequence(lt_step_shape *sum, const lt_runner_info *info, const
     sum->max_sequence_rows = LT_MAX(sum->max_sequence_rows, draft_rows);
     sum->checks += s->sampling != NULL;
     sum->samples += s->sampling ? 1 + lt_checked_drafts(s) : 0;
+    sum->masks += lt_masks_of(s);
     sum->scores += s->target_count;
     sum->draft_rows += info->max_drafts ? draft_rows : 0;
     sum->restores += s->restore.position > 0;
@@ -200,7 +203,8 @@ static void pack_samples(const lt_step *step, const lt_step_sequence *s, lt_step
                                         .draft_row = end.draft_rows - 1 - drafts,
                                         .has_penalties = lt_sampling_has_penalties(s->sampling)};
     for (int32_t i = 0; i <= drafts; i++) {
-        step->sample[at.samples + i] = (lt_sample_row){s->slot, position, i, *s->sampling};
+        step->sample[at.samples + i] =
+            (lt_sample_row){s->slot, position, i, *s->sampling, s->is_masked ? at.masks + i + 1 : 0};
         step->sample_source[at.samples + i] = end.rows - 1 - drafts + i;
     }
 }
@@ -225,7 +229,7 @@ static void pack_draft_rows(const lt_step *step, const lt_step_sequence *s, lt_s
 static void pack_drafts(const lt_step *step, const lt_step_sequence *s, lt_step_shape at) {
     for (int32_t i = 0; i < step->shape.drafts; i++) {
         const lt_draft_pass *pass = &step->draft[i];
-        pass->sample[at.checks] = (lt_sample_row){s->slot, LT_FROM_SLOT, i, *s->sampling};
+        pass->sample[at.checks] = (lt_sample_row){s->slot, LT_FROM_SLOT, i, *s->sampling, .mask = 0};
         pass->sample[at.checks].sampling.top_logprobs = 0;
         if (i > 0) {
             pass->sequence[at.checks] = (lt_sequence){s->slot, at.checks, 1, LT_FROM_SLOT, (int32_t)at.pages};

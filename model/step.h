@@ -7,7 +7,7 @@
 typedef struct lt_step_shape {
     int32_t sequences, rows, max_sequence_rows;
     int32_t checks; /* sequences that sample */
-    int32_t samples, scores;
+    int32_t samples, masks, scores;
     int32_t draft_rows; /* of the drafter's first pass; 0 without a drafter */
     int32_t drafts;     /* to be made for each check */
     int32_t restores, saves;
@@ -32,6 +32,9 @@ typedef struct lt_step {
     lt_step_shape shape;
     const lt_sequence *host_sequence; /* a copy of `sequence` on the host, or NULL, as it must be for a graph */
     const lt_step_ranks *ranks;       /* on the host; NULL if every rank's shape is this one */
+    /* If set, it is called once the layers are queued, and before anything that samples. */
+    void (*before_sampling)(void *context);
+    void *context;
 
     lt_sequence *sequence;  /* [sequences] */
     bool *repeats;          /* [sequences]: see lt_begin_step_params */

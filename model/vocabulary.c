@@ -80,7 +80,8 @@ void lt_draw(const lt_pass *p, const lt_sample_row *row, int32_t rows, lt_sample
                                                        .slots = b->slots,
                                                        .seen = b->seen,
                                                        .bias = b->bias,
-                                                       .out = out});
+                                                       .out = out,
+                                                       .masks = b->masks});
     if (!lt_divides_attention(p->model->share.layout))
         return;
     if (out)

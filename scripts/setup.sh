@@ -1,5 +1,5 @@
 #!/bin/sh
-# Usage: setup.sh [build] [test] [lint] [deb] [fuzz] [qemu]
+# Usage: setup.sh [build] [xgrammar] [test] [lint] [deb] [fuzz] [qemu]
 # Installs the Debian or Ubuntu packages that these jobs need. It looks for what a package provides, not for the package,
 # so a library or compiler from elsewhere counts.
 set -eu
@@ -48,6 +48,9 @@ for job; do
         need shellcheck command -v shellcheck
         need python3-venv python3 -c 'import ensurepip'
         ;;
+    xgrammar)
+        need python3-venv python3 -c 'import ensurepip'
+        ;;
     deb)
         need dpkg-dev command -v dpkg-shlibdeps
         ;;
@@ -62,7 +65,7 @@ for job; do
         need e2fsprogs env PATH="$PATH:/usr/sbin" mke2fs -V
         ;;
     *)
-        echo "usage: $0 [build] [test] [lint] [deb] [fuzz] [qemu]" >&2
+        echo "usage: $0 [build] [xgrammar] [test] [lint] [deb] [fuzz] [qemu]" >&2
         exit 2
         ;;
     esac

@@ -110,13 +110,6 @@ static int load(follower *self, lt_error *error) {
 
 /* ---- Steps ---- */
 
-static int submit(follower *self, lt_error *error) {
-    lt_plan *plan = &self->plans[self->submitted++ % LT_STEPS_IN_FLIGHT];
-    if (!lt_take_step(&self->order, plan, self->served.info.slots))
-        return misunderstood(error);
-    return lt_served_submit(&self->served, plan, error);
-}
-
 static int collect(follower *self, lt_error *error) {
     const lt_step_result *results;
     int status = lt_runner_collect(self->served.runner, &results, error);
@@ -124,6 +117,30 @@ static int collect(follower *self, lt_error *error) {
         return status;
     lt_put_results(&self->answer, &self->plans[self->collected++ % LT_STEPS_IN_FLIGHT], results);
     return lost(lt_link_send(self->control, &self->answer), error);
+}
+
+/* Rank 0 needs the results of the step before to make the masks. Without --dp-attention it alone samples. */
+static int receive_masks(void *context, uint32_t *masks, int32_t count, lt_error *error) {
+    follower *self = context;
+    size_t bytes = sizeof *masks * count * lt_mask_words(self->served.info.vocab);
+    while (count > 0 && self->served.layout.dp_attention) {
+        int status = lt_link_receive(self->control, &self->order, LT_MAX_PARCEL_BYTES, true);
+        if (status < 0)
+            return lost(status, error);
+        if (lt_parcel_read(&self->order, LT_PARCEL_MASKS, masks, bytes))
+            break;
+        status = self->order.head.kind == LT_PARCEL_COLLECT ? collect(self, error) : misunderstood(error);
+        if (status < 0)
+            return status;
+    }
+    return 0;
+}
+
+static int submit(follower *self, const lt_masker *masker, lt_error *error) {
+    lt_plan *plan = &self->plans[self->submitted++ % LT_STEPS_IN_FLIGHT];
+    if (!lt_take_step(&self->order, plan, self->served.info.slots))
+        return misunderstood(error);
+    return lt_served_submit(&self->served, plan, masker, error);
 }
 
 static int obey(follower *self, lt_error *error) {
@@ -135,7 +152,9 @@ static int obey(follower *self, lt_error *error) {
             lt_store_keep_pool(self->store, stamp);
             return 0;
         }
-        status = self->order.head.kind == LT_PARCEL_SUBMIT    ? submit(self, error)
+        status = self->order.head.kind == LT_PARCEL_SUBMIT ? submit(self, NULL, error)
+                 : self->order.head.kind == LT_PARCEL_SUBMIT_MASKED
+                     ? submit(self, &(lt_masker){receive_masks, self}, error)
                  : self->order.head.kind == LT_PARCEL_COLLECT ? collect(self, error)
                                                               : misunderstood(error);
         if (status < 0)

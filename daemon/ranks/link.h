@@ -9,7 +9,7 @@
 #include "model/runner.h"
 
 /* Raise it with any change to a message or to a struct in one. */
-enum { LT_LINK_VERSION = 1 };
+enum { LT_LINK_VERSION = 2 };
 
 typedef enum lt_parcel_kind {
     /* Between hosts, before a socket is handed to a rank. These three keep their numbers in every version. */
@@ -18,10 +18,12 @@ typedef enum lt_parcel_kind {
     LT_PARCEL_VERDICT,
 
     /* From rank 0. */
-    LT_PARCEL_LAYOUT,  /* an lt_layout, with which to load */
-    LT_PARCEL_SUBMIT,  /* see steps.h */
-    LT_PARCEL_COLLECT, /* empty */
-    LT_PARCEL_STOP,    /* an int32_t: the stamp under which to keep the pool, or 0 */
+    LT_PARCEL_LAYOUT,        /* an lt_layout, with which to load */
+    LT_PARCEL_SUBMIT,        /* see steps.h */
+    LT_PARCEL_SUBMIT_MASKED, /* the same, for lt_runner_submit_masked */
+    LT_PARCEL_COLLECT,       /* empty */
+    LT_PARCEL_MASKS,         /* the token masks of the latest step, to a rank that samples masked sequences */
+    LT_PARCEL_STOP,          /* an int32_t: the stamp under which to keep the pool, or 0 */
 
     /* To rank 0. */
     LT_PARCEL_DEVICE,   /* an lt_rank_device */

@@ -105,10 +105,12 @@ bool lt_pools_plan(lt_pools *pools, lt_joint_step *step) {
     for (int32_t i = 1; i < pools->count; i++)
         fullest = pools->all[i].sequences > pools->all[fullest].sequences ? i : fullest;
     const lt_plan *first = NULL;
+    step->is_masked = false;
     for (int32_t i = 0; i < pools->count; i++) {
         int32_t rank = (fullest + i) % pools->count;
         lt_scheduler *scheduler = pools->all[rank].scheduler;
         step->plans[rank] = first ? lt_scheduler_plan_with(scheduler, first->drafts) : lt_scheduler_plan(scheduler);
+        step->is_masked |= lt_plan_masks(step->plans[rank]) > 0;
         first = first ? first : step->plans[rank];
     }
     if (first)

@@ -10,6 +10,7 @@ typedef struct lt_pools lt_pools;
 typedef struct lt_joint_step {
     const lt_plan *plans[LT_MAX_RANKS];
     const lt_step_result *results[LT_MAX_RANKS];
+    bool is_masked; /* some plan has a masked sequence */
 } lt_joint_step;
 
 /* NULL when memory runs out. The options hold for each pool. */

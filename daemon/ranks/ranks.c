@@ -209,9 +209,16 @@ int lt_ranks_submit(lt_ranks *ranks, const lt_joint_step *step, lt_error *error)
             lt_put_step(&ranks->order, step->plans[rank], true);
         else if (rank == 1)
             lt_put_step(&ranks->order, step->plans[0], false);
+        if (step->is_masked)
+            ranks->order.head.kind = LT_PARCEL_SUBMIT_MASKED;
         status = check_sent(lt_link_send(ranks->members[rank].sockets[LT_CONTROL_SOCKET], &ranks->order), rank, error);
     }
     return status;
+}
+
+int lt_ranks_send_masks(lt_ranks *ranks, int32_t rank, const uint32_t *masks, size_t bytes, lt_error *error) {
+    int socket = ranks->members[rank].sockets[LT_CONTROL_SOCKET];
+    return check_sent(lt_link_say(socket, LT_PARCEL_MASKS, masks, bytes), rank, error);
 }
 
 int lt_ranks_collect(lt_ranks *ranks, lt_error *error) {

@@ -45,6 +45,7 @@ int lt_ranks_await_ready(lt_ranks *ranks, lt_rank_memory *memory, int32_t slots,
 
 /* Each comes before rank 0's own call to its runner. */
 int lt_ranks_submit(lt_ranks *ranks, const lt_joint_step *step, lt_error *error);
+int lt_ranks_send_masks(lt_ranks *ranks, int32_t rank, const uint32_t *masks, size_t bytes, lt_error *error);
 int lt_ranks_collect(lt_ranks *ranks, lt_error *error);
 
 /* Fills in the results of the other ranks' pools, which last until the next lt_ranks_collect. */

@@ -90,6 +90,8 @@ void lt_put_results(lt_parcel *parcel, const lt_plan *plan, const lt_step_result
             lt_parcel_put(parcel, results[i].accepted, 1, sizeof(int32_t));
             lt_parcel_put(parcel, results[i].sampled, 1 + *results[i].accepted, sizeof(lt_sampled));
         }
+        if (plan->inputs[i].is_masked && plan->drafts)
+            lt_parcel_put(parcel, results[i].drafts, plan->drafts, sizeof(int32_t));
         lt_parcel_put(parcel, results[i].scored, plan->inputs[i].target_count, sizeof(lt_scored));
     }
 }
@@ -104,6 +106,8 @@ bool lt_take_results(lt_parcel *parcel, const lt_plan *plan, lt_step_result *res
                 return false;
             results[i].sampled = lt_parcel_take(parcel, 1 + *accepted, sizeof(lt_sampled));
         }
+        if (input->is_masked && plan->drafts)
+            results[i].drafts = lt_parcel_take(parcel, plan->drafts, sizeof(int32_t));
         results[i].scored = lt_parcel_take(parcel, input->target_count, sizeof(lt_scored));
     }
     return is_all_taken(parcel);

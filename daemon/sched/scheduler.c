@@ -149,6 +149,7 @@ static void plan_rows(lt_scheduler *scheduler, lt_plan *plan, lt_sequence_state 
         .pages = sequence->pages,
         .page_count = sequence->page_count,
         .sampling = samples ? &sequence->task.sampling : NULL,
+        .is_masked = samples && sequence->task.constraint,
         .targets = scores ? sequence->tokens + position + 1 : NULL,
         .target_count = scores ? LT_MIN(rows, targets - position) : 0,
         .follows_shared = follows_shared,

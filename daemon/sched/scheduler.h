@@ -56,6 +56,14 @@ typedef struct lt_plan {
     int32_t setup_count;
 } lt_plan;
 
+/* How many token masks the step needs. `plan` may be NULL. */
+static inline int32_t lt_plan_masks(const lt_plan *plan) {
+    int32_t masks = 0;
+    for (int32_t i = 0; plan && i < plan->count; i++)
+        masks += lt_masks_of(&plan->inputs[i]);
+    return masks;
+}
+
 /* The next step, or NULL if nothing can run before something else happens. Fewer than LT_STEPS_IN_FLIGHT must be in
  * flight. Submit it before the next plan or completion; the other calls leave it and all it points to intact. */
 const lt_plan *lt_scheduler_plan(lt_scheduler *scheduler);

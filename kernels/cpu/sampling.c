@@ -100,7 +100,7 @@ static void keep_best(float *values, const float *weights, int32_t vocab, double
         values[i] = lt_float_bits(fabsf(values[i])) > cut ? -INFINITY : values[i];
 }
 
-/* `values` holds the logits after penalties and bias. It and `weights` are used up. */
+/* `values` holds the logits after penalties, bias and mask. It and `weights` are used up. */
 static int32_t draw(const lt_sampling *sampling, int32_t position, int32_t vocab, float *values, float *weights) {
     int32_t best = argmax(values, vocab);
     float largest = values[best];
@@ -144,6 +144,9 @@ static void sample_row(const lt_sample_params *p, int32_t index, float *scratch)
             apply_penalties(p, row, logits, scratch);
         for (int32_t i = 0; sampling->has_bias && i < p->vocab; i++)
             scratch[i] += p->bias[(size_t)row->slot * p->vocab + i];
+        for (int32_t i = 0; row->mask && i < p->vocab; i++)
+            if (!lt_mask_allows(p->masks + (size_t)(row->mask - 1) * lt_mask_words(p->vocab), i))
+                scratch[i] = -INFINITY;
         token = draw(sampling, position, p->vocab, scratch, scratch + p->vocab);
     }
 

@@ -74,11 +74,12 @@ struct Row {
     int64_t index;
     lt_sampling sampling;
     int64_t slot;
-    int drafts;
+    int drafts, mask;
     int position; // of the new token
 
     __device__ Row(const lt_sample_params &params, int64_t row, const lt_sample_row &request)
         : p(params), index(row), sampling(request.sampling), slot(request.slot), drafts(request.drafts),
+          mask(request.mask),
           position(request.position == LT_FROM_SLOT ? p.slots[slot].position + 1 + drafts : request.position) {}
 
     __device__ const float *logits() const { return p.logits + index * p.vocab; }
@@ -94,7 +95,8 @@ struct Row {
         return counts;
     }
 
-    // Applies the penalties and the bias. The roundings are spelled out because all three kernels must agree on them.
+    // Applies the penalties, the bias and the mask. The roundings are spelled out because all three kernels must agree
+    // on them.
     __device__ void adjust(Part &part) const {
         if (lt_sampling_has_penalties(&sampling)) {
             uint32_t drafted = count_drafts();
@@ -112,6 +114,13 @@ struct Row {
             for (int i = 0; i < kPerThread; i++)
                 if (Part::token(i) < p.vocab)
                     part.v[i] = __fadd_rn(part.v[i], p.bias[slot * p.vocab + Part::token(i)]);
+        }
+        if (mask) {
+            const uint32_t *allowed = p.masks + static_cast<int64_t>(mask - 1) * lt_mask_words(p.vocab);
+#pragma unroll
+            for (int i = 0; i < kPerThread; i++)
+                if (Part::token(i) < p.vocab && !lt_mask_allows(allowed, Part::token(i)))
+                    part.v[i] = -INFINITY;
         }
     }
 

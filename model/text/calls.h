@@ -26,3 +26,6 @@ const lt_tool_call *lt_call_parser_calls(const lt_call_parser *parser, size_t *c
 
 /* After the end: whether markup was dropped or left open. */
 bool lt_call_parser_dropped_any(const lt_call_parser *parser);
+
+/* Some tokenizers flag these tokens special. Dropping them would destroy a call, or the text that speaks of one. */
+bool lt_is_call_markup(lt_string token);

@@ -223,8 +223,7 @@ static void abandon_partial(lt_reply *reply) {
     reply->partial_size = 0;
 }
 
-/* Some tokenizers flag these special. Dropping them would destroy a call, or the text that speaks of one. */
-static bool is_call_markup(lt_string token) {
+bool lt_is_call_markup(lt_string token) {
     static const char *const markup[] = {LT_DSML,     LT_CALLS_BEGIN,    LT_CALLS_END,        LT_CALL_BEGIN,
                                          LT_CALL_END, LT_CALL_SEPARATOR, LT_CHATML_CALL_OPEN, LT_CHATML_CALL_CLOSE};
     for (size_t i = 0; i < LT_COUNT(markup); i++)
@@ -242,7 +241,7 @@ static void put_token(lt_reply *reply, int32_t token) {
     } else if (token == reply->think_close && reply->state == LT_REPLY_THINKING) {
         abandon_partial(reply);
         enter(reply, LT_REPLY_PLAIN);
-    } else if (!reply->vocabulary->tokens[token].special || is_call_markup(bytes)) {
+    } else if (!reply->vocabulary->tokens[token].special || lt_is_call_markup(bytes)) {
         for (size_t i = 0; i < bytes.size; i++)
             put_byte(reply, bytes.data[i]);
     }

@@ -8,8 +8,8 @@
 
 enum { MAX_ROWS = 2048, MAX_VOCAB = 129280, ALTERNATIVES = 4 };
 
-typedef enum inputs { SMOOTH, TIED, MASKED, BAD_ROWS, DRAFTS, SAME_ROWS } inputs;
-static const char *const input_names[] = {"smooth", "tied", "masked", "bad-rows", "drafts", "same-rows"};
+typedef enum inputs { SMOOTH, TIED, MASKED, BAD_ROWS, DRAFTS, SAME_ROWS, TOKEN_MASKS } inputs;
+static const char *const input_names[] = {"smooth", "tied", "masked", "bad-rows", "drafts", "same-rows", "token-masks"};
 
 typedef struct ranked {
     double value;
@@ -27,7 +27,7 @@ typedef struct sample_case {
     int32_t rows, vocab;
     inputs kind;
     bool drafting;
-    kt_buffer *logits, *row, *slots, *seen, *bias, *out, *target;
+    kt_buffer *logits, *row, *slots, *seen, *bias, *masks, *out, *target;
     prediction *want;
 } sample_case;
 
@@ -73,6 +73,10 @@ static void predict_logprobs(const sample_case *c, int32_t row, int32_t top_coun
 static double adjusted_logit(const sample_case *c, int32_t row, int32_t token) {
     const lt_sampling *s = &row_of(c, row)->sampling;
     size_t at = (size_t)row_of(c, row)->slot * c->vocab + token;
+    int32_t mask = row_of(c, row)->mask;
+    if (mask &&
+        !(((uint32_t *)c->masks->initial)[(mask - 1) * LT_CEIL_DIV(c->vocab, 32) + token / 32] & 1U << token % 32))
+        return -INFINITY;
     double value = logits_of(c, row)[token];
     int32_t seen = ((uint16_t *)c->seen->initial)[at], times = seen % LT_SEEN_IN_PROMPT;
     for (int32_t i = 1; i <= row_of(c, row)->drafts; i++)
@@ -212,7 +216,7 @@ static void queue_sample(const void *context, lt_backend *backend) {
     const sample_case *c = context;
     backend->ops->sample(backend, &(lt_sample_params){c->rows, c->vocab, kt_at(c->logits, 0), kt_at(c->row, 0),
                                                       kt_at(c->slots, 0), kt_at(c->seen, 0), kt_at(c->bias, 0),
-                                                      c->drafting ? NULL : kt_at(c->out, 0)});
+                                                      c->drafting ? NULL : kt_at(c->out, 0), kt_at(c->masks, 0)});
 }
 
 /* ---- Cases ---- */
@@ -244,6 +248,19 @@ static void fill_slot(const sample_case *c, int32_t slot, const lt_sampling *s) 
     }
     for (int32_t i = 0; s->has_bias && i < c->vocab; i++)
         ((float *)c->bias->initial)[first + i] = kt_below(4) ? 0 : kt_below(2) ? -100 : kt_between(-3, 3);
+}
+
+/* Rows take no mask, or one that allows the last token and none, a few or half of the others. The bits past the
+ * vocabulary are set. */
+static int32_t fill_mask(const sample_case *c, int32_t row) {
+    int32_t words = lt_mask_words(c->vocab), index = c->rows - 1 - row;
+    uint32_t *mask = (uint32_t *)c->masks->initial + (size_t)index * words;
+    for (int32_t i = 0; i < words; i++)
+        mask[i] = row % 5 == 0   ? 0
+                  : row % 5 == 1 ? (uint32_t)(kt_below(16) == 0) << kt_below(32)
+                                 : kt_below(UINT32_MAX);
+    mask[words - 1] |= ~0U << (c->vocab - 1) % 32;
+    return row % 5 == 4 ? 0 : index + 1;
 }
 
 /* Drafts are the likeliest token, which penalties must notice, or any other. */
@@ -299,6 +316,7 @@ static void run(inputs kind, int32_t rows, int32_t padding, int32_t vocab) {
     c.slots = kt_output(rows + 1, sizeof(lt_slot_state));
     c.seen = kt_input((size_t)(rows + 1) * vocab, sizeof(uint16_t));
     c.bias = kt_input((size_t)(rows + 1) * vocab, sizeof(float));
+    c.masks = kt_input((size_t)rows * lt_mask_words(vocab), sizeof(uint32_t));
     c.out = kt_output(rows, sizeof(lt_sampled));
     for (int32_t row = 0; row < rows; row++) {
         lt_sampling s = kind == SAME_ROWS ? (lt_sampling){.temperature = 0.8F} : settings[row % LT_COUNT(settings)];
@@ -309,7 +327,8 @@ static void run(inputs kind, int32_t rows, int32_t padding, int32_t vocab) {
         int32_t drafts = kind == SAME_ROWS ? 0 : (int32_t)kt_below(LT_MAX_DRAFTS + !c.drafting);
         int32_t position = kind != SAME_ROWS && kt_below(2) ? LT_FROM_SLOT : LT_MAX(row, rows / 2) + 1;
         int32_t slot = row < rows - padding ? rows - row : -1;
-        ((lt_sample_row *)c.row->initial)[row] = (lt_sample_row){slot, position, drafts, s};
+        ((lt_sample_row *)c.row->initial)[row] =
+            (lt_sample_row){slot, position, drafts, s, kind == TOKEN_MASKS ? fill_mask(&c, row) : 0};
         if (slot < 0)
             continue;
         kt_writable(c.out, row, 1);
@@ -337,6 +356,8 @@ static void published_vocabularies(void) {
     run(TIED, 12, 0, 102400);
     run(BAD_ROWS, 4, 0, 49152);
     run(MASKED, 4, 0, 49152);
+    run(TOKEN_MASKS, 12, 1, MAX_VOCAB);
+    run(TOKEN_MASKS, 90, 2, 4999);
 }
 
 static void distribution(void) {

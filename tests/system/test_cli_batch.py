@@ -118,10 +118,9 @@ def test_each_bad_request_is_refused_by_name(daemon):
         ({**chat, "tool_choice": "any"}, "tool_choice must be"),
         ({**chat, "tool_choice": "required"}, "tool_choice needs tools"),
         ({**chat, "tools": [{"function": {"name": "f"}}], "tool_choice": {"function": {"name": "g"}}}, "not among"),
-        ({**chat, "tools": [{"function": {"name": "f"}}], "tool_choice": "required"}, "call is not supported yet"),
         ({"response_format": {"type": "yaml"}}, "response_format must be"),
-        ({"response_format": {"type": "json_object"}}, "json_schema is not supported yet"),
-        ({"json_schema": {}}, "json_schema is not supported yet"),
+        ({"response_format": {"type": "yaml"}}, "response_format"),
+        ({"json_schema": {"not": {}}}, "json_schema: not is not supported"),
     ]
     requests = [{**GOOD, **change, "id": i} for i, (change, _) in enumerate(cases)]
     status, replies = run_batch(daemon, json_lines([*requests, GOOD]).encode())

@@ -19,7 +19,7 @@ CUDA_HEADER = re.compile(r"(cuda|cublas|cub/|nccl|cooperative_groups|kernels/cud
 
 def includes(room):
     """Each (file, header), with both as paths from the root where the header is the project's."""
-    sources = [path for path in (ROOT / room).rglob("*") if path.suffix in (".c", ".h", ".cu", ".cuh")]
+    sources = [path for path in (ROOT / room).rglob("*") if path.suffix in (".c", ".cc", ".h", ".cu", ".cuh")]
     assert sources
     for path in sources:
         for header in re.findall(r'^\s*#\s*include\s*["<](.*?)[">]', path.read_text(), re.MULTILINE):

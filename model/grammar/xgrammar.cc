@@ -1,0 +1,83 @@
+// The only file that sees XGrammar.
+#include "model/grammar/xgrammar.h"
+
+#include <cerrno>
+#include <string_view>
+#include <xgrammar/xgrammar.h>
+
+struct lt_compiler {
+    xgrammar::GrammarCompiler inner;
+};
+
+struct lt_matcher {
+    xgrammar::GrammarMatcher inner;
+};
+
+namespace {
+
+// XGrammar's messages open with a time, a place in its source and perhaps a failed condition.
+std::string_view reason_in(std::string_view message) {
+    for (std::string_view before : {".cc:", "Check failed: "})
+        if (size_t at = message.find(before); at != message.npos)
+            if (at = message.find(": ", at + before.size()); at != message.npos)
+                message.remove_prefix(at + 2);
+    return message.substr(0, message.find('\n'));
+}
+
+template <typename Work>
+int guarded(lt_error *error, Work work) {
+    try {
+        work();
+        return 0;
+    } catch (const std::bad_alloc &) {
+        return lt_fail(error, -ENOMEM, "out of memory");
+    } catch (const std::exception &failure) {
+        std::string_view reason = reason_in(failure.what());
+        return lt_fail(error, -EINVAL, "%.*s", static_cast<int>(reason.size()), reason.data());
+    } catch (...) {
+        return lt_fail(error, -EINVAL, "XGrammar gave no reason");
+    }
+}
+
+} // namespace
+
+int lt_compiler_new(const lt_string *tokens, int32_t vocab, const int32_t *stops, int32_t stop_count,
+                    int64_t cache_bytes, lt_compiler **compiler, lt_error *error) {
+    return guarded(error, [&] {
+        std::vector<std::string> texts;
+        for (int32_t i = 0; i < vocab; i++)
+            texts.emplace_back(tokens[i].data, tokens[i].data + tokens[i].size);
+        xgrammar::TokenizerInfo info(texts, xgrammar::VocabType::RAW, vocab, std::vector(stops, stops + stop_count));
+        // On the caller's thread alone, since an exception on another could not be caught here.
+        *compiler = new lt_compiler{xgrammar::GrammarCompiler(info, 1, true, cache_bytes)};
+    });
+}
+
+void lt_compiler_free(lt_compiler *compiler) {
+    delete compiler;
+}
+
+int lt_matcher_new(lt_compiler *compiler, const char *tag, lt_matcher **matcher, lt_error *error) {
+    return guarded(
+        error, [&] { *matcher = new lt_matcher{xgrammar::GrammarMatcher(compiler->inner.CompileStructuralTag(tag))}; });
+}
+
+void lt_matcher_free(lt_matcher *matcher) {
+    delete matcher;
+}
+
+bool lt_matcher_accept(lt_matcher *matcher, int32_t token) {
+    bool is_allowed = false;
+    guarded(nullptr, [&] { is_allowed = matcher->inner.AcceptToken(token); });
+    return is_allowed;
+}
+
+bool lt_matcher_take_back(lt_matcher *matcher, int32_t tokens) {
+    return guarded(nullptr, [&] { matcher->inner.Rollback(tokens); }) == 0;
+}
+
+bool lt_matcher_fill(lt_matcher *matcher, uint32_t *mask, int32_t words) {
+    int64_t shape = words;
+    DLTensor tensor{mask, {kDLCPU, 0}, 1, xgrammar::GetBitmaskDLType(), &shape, nullptr, 0};
+    return guarded(nullptr, [&] { matcher->inner.FillNextTokenBitmask(&tensor); }) == 0;
+}

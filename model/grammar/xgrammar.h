@@ -1,0 +1,34 @@
+/* XGrammar in C. No call throws. A compiler may be used by any number of threads, a matcher by one at a time. */
+#pragma once
+
+#include <stdint.h>
+
+#include "base/error.h"
+#include "base/slice.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct lt_compiler lt_compiler;
+typedef struct lt_matcher lt_matcher;
+
+/* `tokens` [vocab] has each token's bytes, empty for one that is never allowed. `stops` are allowed where a grammar is
+ * complete. The compiler keeps recent grammars up to `cache_bytes`. -ENOTSUP in a build without XGrammar. */
+int lt_compiler_new(const lt_string *tokens, int32_t vocab, const int32_t *stops, int32_t stop_count,
+                    int64_t cache_bytes, lt_compiler **compiler, lt_error *error);
+void lt_compiler_free(lt_compiler *compiler);
+
+/* From one of XGrammar's structural tags, as JSON. -EINVAL, with XGrammar's reason, if it does not compile. */
+int lt_matcher_new(lt_compiler *compiler, const char *tag, lt_matcher **matcher, lt_error *error);
+void lt_matcher_free(lt_matcher *matcher);
+
+/* These return false on any failure. A token that is not allowed changes nothing. */
+bool lt_matcher_accept(lt_matcher *matcher, int32_t token);
+bool lt_matcher_take_back(lt_matcher *matcher, int32_t tokens);
+/* As in kernels/sampling.h. Not after a stop token. */
+bool lt_matcher_fill(lt_matcher *matcher, uint32_t *mask, int32_t words);
+
+#ifdef __cplusplus
+}
+#endif
