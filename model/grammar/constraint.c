@@ -21,7 +21,7 @@ struct lt_grammars {
 
     pthread_mutex_t lock; /* over making these two */
     lt_compiler *compiler;
-    uint32_t with_tabs[]; /* a mask */
+    uint32_t with_raw_space[]; /* a mask */
 };
 
 typedef enum phase { MAY_THINK, THINKING, ANSWERING, ENDED } phase;
@@ -70,13 +70,18 @@ void lt_grammars_free(lt_grammars *grammars) {
     free(grammars);
 }
 
+/* JSON can do without these, but DSML's strings cannot escape them. */
+static bool is_raw_space(char c) {
+    return c == '\t' || c == '\r';
+}
+
 /* Empty for a token that has no place in an answer. XGrammar lets control characters into a string of bounded length,
  * where JSON has none. */
 static lt_string text_in_answer(const lt_vocabulary *vocabulary, int32_t token) {
     lt_string bytes = lt_vocabulary_text(vocabulary, token);
     bool fits = bytes.size > 0 && (!vocabulary->tokens[token].marker || lt_is_call_markup(bytes));
     for (size_t i = 0; i < bytes.size; i++)
-        fits &= (unsigned char)bytes.data[i] >= ' ' || bytes.data[i] == '\n' || bytes.data[i] == '\t';
+        fits &= (unsigned char)bytes.data[i] >= ' ' || bytes.data[i] == '\n' || is_raw_space(bytes.data[i]);
     return fits ? bytes : lt_string_of("");
 }
 
@@ -88,7 +93,9 @@ static int make_compiler(lt_grammars *grammars, lt_error *error) {
         return lt_fail(error, -ENOMEM, "out of memory");
     for (int32_t i = 0; i < grammars->vocab; i++) {
         tokens[i] = text_in_answer(&grammars->text->tokenizer.vocabulary, i);
-        set_allowed(grammars->with_tabs, i, memchr(tokens[i].data, '\t', tokens[i].size) != NULL);
+        for (size_t at = 0; at < tokens[i].size; at++)
+            if (is_raw_space(tokens[i].data[at]))
+                set_allowed(grammars->with_raw_space, i, true);
     }
     int status = lt_compiler_new(tokens, grammars->vocab, grammars->stops, grammars->stop_count, CACHE_BYTES,
                                  &grammars->compiler, error);
@@ -104,7 +111,7 @@ static bool fill_answer(const lt_constraint *constraint, uint32_t *mask) {
         return false;
     uint32_t any = 0;
     for (int32_t i = 0; i < grammars->words; i++)
-        any |= mask[i] &= constraint->has_raw_strings ? ~0U : ~grammars->with_tabs[i];
+        any |= mask[i] &= constraint->has_raw_strings ? ~0U : ~grammars->with_raw_space[i];
     /* Both fit only within a string, and the parser of calls would take the second for the call's end even there. */
     if (grammars->call_separator >= 0 && grammars->call_end >= 0 && lt_mask_allows(mask, grammars->call_separator))
         set_allowed(mask, grammars->call_end, false);

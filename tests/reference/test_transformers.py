@@ -11,6 +11,7 @@ import pytest
 TESTS = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(TESTS), str(TESTS / "system")]
 
+import smollm  # noqa: E402
 from checkpoints import FAMILIES, FP8, NVFP4, SPARSE_FAMILIES, VOCAB_SIZE, Checkpoint, Tensor, read_tensors  # noqa: E402
 from harness import DEVICE, EXACT_FLAGS, TOLERANCE, call, greedy, serve  # noqa: E402
 
@@ -20,7 +21,6 @@ transformers = pytest.importorskip("transformers")
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F8_E4M3": torch.float8_e4m3fn}
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 SCALES = ("_scale_inv", "_scale", "_scale_2")
-REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def values_of(tensor):
@@ -279,12 +279,7 @@ def test_yarn_on_both_sides_of_the_original_context(tmp_path, mscale):
 
 @pytest.fixture(scope="module")
 def real_model():
-    hub = pytest.importorskip("huggingface_hub")
-    files = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
-    try:
-        return Path([hub.hf_hub_download(REAL_MODEL, file) for file in files][0]).parent
-    except OSError as error:
-        pytest.skip(f"{REAL_MODEL} cannot be downloaded: {error}")
+    return smollm.download()
 
 
 def test_smollm2(real_model):

@@ -129,7 +129,7 @@ def test_each_bad_request_is_refused_by_name(daemon):
     for i, (reply, (_, cause)) in enumerate(zip(replies, cases, strict=True)):
         assert (set(reply), reply["id"]) == ({"id", "error"}, i)
         assert cause in reply["error"]["message"]
-        assert reply["error"]["code"] == ("unsupported" if "yet" in cause else "invalid_request")
+        assert reply["error"]["code"] == ("unsupported" if "supported" in cause else "invalid_request")
 
 
 def test_values_that_mean_off_are_accepted(daemon):

@@ -112,16 +112,10 @@ def test_tool_calls_whole_streamed_and_sent_back(tmp_path):
         assert len(one.choices[0].message.tool_calls) == 1
 
 
-def test_a_response_format_reaches_the_daemon(client, daemon):
-    schema = {"enum": ["yes"]}
-    asked = {"response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}}
-    (direct,) = daemon.try_batch([{"messages": HELLO["messages"], "json_schema": schema, "max_tokens": 30}])
-    if "error" in direct:  # a build without XGrammar
-        with pytest.raises(openai.BadRequestError, match="json_schema"):
-            client.chat.completions.create(**HELLO, **asked)
-    else:
-        reply = client.chat.completions.create(**HELLO, **asked, max_tokens=30)
-        assert json.loads(reply.choices[0].message.content) == "yes"
+def test_a_response_format_reaches_the_daemon(client):
+    shape = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"enum": ["yes"]}}}
+    reply = client.chat.completions.create(**HELLO, response_format=shape, max_tokens=30)
+    assert json.loads(reply.choices[0].message.content) == "yes"
 
 
 def test_a_chats_logprobs_are_the_daemons(client, daemon):

@@ -65,6 +65,7 @@ def test_everything_lands_under_destdir(stage):
         "usr/lib/systemd/system/latentd@.socket",
         *(f"usr/share/man/{page}" for page in MANUALS.values()),
         *(f"usr/share/bash-completion/completions/{program}" for program in PROGRAMS),
+        "usr/share/doc/latentd/LICENSE.xgrammar",
         "usr/lib/sysusers.d/latentd.conf",
         "etc/latent/latentd.conf",
     }

@@ -1,0 +1,251 @@
+"""Whatever a random checkpoint samples under a schema or a forced tool choice, it is valid."""
+
+import json
+
+import jsonschema
+import openai
+import parrot
+import pytest
+import ranks
+from checkpoints import BYTE_BASE, EOS
+from gateway import serve_http
+from harness import DEVICE, EXACT_FLAGS, TOLERANCE, greedy, serve
+
+END_THINK = 5
+HELLO = [{"role": "user", "content": "Hello"}]
+WORD = {"type": "string", "maxLength": 6}
+PERSON = {
+    "type": "object",
+    "properties": {
+        "name": WORD,
+        "age": {"type": "integer", "minimum": -5, "maximum": 120},
+        "pets": {"type": "array", "items": {"$ref": "#/$defs/pet"}, "minItems": 1, "maxItems": 2},
+        "zip": {"anyOf": [{"type": "string", "pattern": "^[0-9]{3}$"}, {"type": "null"}]},
+        "happy": {"type": "boolean"},
+    },
+    "required": ["name", "age", "pets"],
+    "additionalProperties": False,
+    "$defs": {"pet": {"enum": ["cat", "狗", 7]}},
+}
+TOOLS = {"greet": PERSON, "clock": {"type": "object", "properties": {}, "additionalProperties": False}}
+DECLARED = [
+    {"type": "function", "function": {"name": "greet", "parameters": PERSON}},
+    {"type": "function", "function": {"name": "clock"}},
+]
+GREET = {"type": "function", "function": {"name": "greet"}}
+# A random model would otherwise spend most of its tokens on layout.
+TERSE = {str(BYTE_BASE + byte): -8 for byte in b" \n"}
+
+
+def asking(seed=0, **more):
+    return {"messages": HELLO, "seed": seed, "temperature": 1, "max_tokens": 1500, "logit_bias": TERSE, **more}
+
+
+def assert_valid(reply, schema=PERSON):
+    assert reply["finish_reason"] == "stop", reply["text"]
+    jsonschema.validate(json.loads(reply["text"]), schema)
+
+
+def names_of_valid_calls(reply):
+    assert (reply["finish_reason"], reply["text"]) == ("tool_calls", "")
+    calls = [call["function"] for call in reply["tool_calls"]]
+    for call in calls:
+        jsonschema.validate(json.loads(call["arguments"]), TOOLS[call["name"]])
+    return [call["name"] for call in calls]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return ranks.make_model(tmp_path_factory.mktemp("schemas"))
+
+
+@pytest.fixture(scope="module")
+def plain(model):
+    with serve(model, *EXACT_FLAGS, "--mtp", 0, "--chat-format", "v3.1") as daemon:
+        yield daemon
+
+
+def test_any_sampled_reply_validates(plain):
+    settings = [{}, {"temperature": 0}, {"temperature": 20}, {"top_k": 3}, {"top_p": 0.3}, {"ignore_eos": True}]
+    requests = [asking(seed, json_schema=PERSON, **settings[seed % len(settings)]) for seed in range(24)]
+    replies = plain.batch(requests)
+    for reply in replies:
+        assert_valid(reply)
+    assert len({reply["text"] for reply in replies}) > 16
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "object", "required": ["a"], "additionalProperties": {"const": 1}, "maxProperties": 1},
+        {"type": "string", "format": "date"},
+        {"type": "array", "minItems": 1, "maxItems": 1},
+        {"type": "array", "items": {"$ref": "#"}, "maxItems": 1},
+        {"type": "object", "properties": {"not": {"const": "if"}}, "required": ["not"]},
+    ],
+)
+def test_other_schemas_hold_too(plain, schema):
+    closing = {**TERSE, **{str(BYTE_BASE + byte): 4 for byte in b'"]}'}}
+    for reply in plain.batch([asking(seed, json_schema=schema, logit_bias=closing) for seed in range(3)]):
+        assert_valid(reply, schema)
+
+
+def test_a_mask_outweighs_a_bias_and_leaves_the_logprobs_alone(plain):
+    prompt = ranks.TEXT[:20]
+    held, free = plain.batch(
+        [
+            greedy(prompt, 9, json_schema={"const": "ab"}, top_logprobs=3, logit_bias={str(EOS): 100}),
+            greedy(prompt, 1, top_logprobs=3),
+        ]
+    )
+    assert (held["text"], held["finish_reason"]) == ('"ab"', "stop")
+    assert [top["token"] for top in held["top_logprobs"][0]] == [top["token"] for top in free["top_logprobs"][0]]
+    (scored,) = plain.batch([greedy(prompt + held["tokens"], 0, prompt_logprobs=True)])
+    assert held["logprobs"] == pytest.approx(scored["prompt_logprobs"][-len(held["tokens"]) :], abs=TOLERANCE)
+
+
+def test_a_limit_or_a_stop_string_still_ends_the_reply(plain):
+    schema = {"const": "abcdef"}
+    cut, stopped = plain.batch([asking(json_schema=schema, max_tokens=3), asking(json_schema=schema, stop=["de"])])
+    assert (cut["text"], cut["finish_reason"]) == ('"ab', "length")
+    assert (stopped["text"], stopped["finish_reason"]) == ('"abc', "stop")
+
+
+@pytest.mark.parametrize("chat_format", ["r1", "v3.1"])
+def test_with_thinking_the_answer_is_the_value_and_the_reasoning_is_apart(tmp_path, chat_format):
+    schema = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+    folder = parrot.write(tmp_path, ['{"n"', ": 4", "2}"])
+    question = [{"role": "user", "content": "What is 6 times 7?"}]
+    # R1's prompt ends with a newline, from which the bias leads the checkpoint into its speech.
+    start = {str(256 + len(parrot.MARKERS)): 1}
+    request = {"messages": question, "thinking": True, "json_schema": schema, "temperature": 0, "logit_bias": start}
+    with serve(folder, "--chat-format", chat_format) as daemon:
+        (reply,) = daemon.batch([{**request, "max_tokens": 30}])
+    assert (reply["reasoning"], json.loads(reply["text"])) == ("Let me ponder.", {"n": 42})
+
+
+def test_the_reasoning_cannot_end_the_reply(plain):
+    eager = {**TERSE, str(EOS): 100, str(END_THINK): 3}
+    replies = plain.batch([asking(seed, json_schema=PERSON, thinking=True, logit_bias=eager) for seed in range(4)])
+    for reply in replies:
+        assert_valid(reply)
+    assert any(reply["reasoning"] for reply in replies)
+
+
+@pytest.mark.parametrize("chat_format", ["v3", "r1", "v3.1", "v3.2", "v4", "chatml"])
+def test_a_forced_call_satisfies_its_tool(model, tmp_path, chat_format):
+    folder = model if chat_format != "chatml" else ranks.Checkpoint.make("llama").save(tmp_path)
+    common = {"tools": DECLARED, "logit_bias": {**TERSE, str(END_THINK): 4, str(BYTE_BASE + ord("/")): 3}}
+    thinks = {"thinking": True} if chat_format in ("v3.1", "v4") else {}
+    with serve(folder, "--chat-format", chat_format, "--mtp", 0) as daemon:
+        named = daemon.batch([asking(seed, tool_choice=GREET, **common, **thinks) for seed in range(2)], 1)
+        required = daemon.batch([asking(seed, tool_choice="required", **common) for seed in range(3)])
+        (one,) = daemon.batch([asking(tool_choice="required", parallel_tool_calls=False, **common)])
+    assert [names_of_valid_calls(reply) for reply in named] == [["greet"], ["greet"]]
+    assert all(names_of_valid_calls(reply) for reply in required)
+    assert len(names_of_valid_calls(one)) == 1
+
+
+def test_with_optional_tools_the_answer_is_a_value_or_calls(plain):
+    def leaning_to(character):
+        bias = {**TERSE, str(BYTE_BASE + ord(character)): 50}
+        return asking(tools=DECLARED[1:], parallel_tool_calls=False, json_schema={"const": 1}, logit_bias=bias)
+
+    value, calls = plain.batch([leaning_to("1"), leaning_to("<")])
+    assert (value["text"], names_of_valid_calls(calls)) == ("1", ["clock"])
+
+
+@pytest.mark.parametrize(
+    "way", ["drafts", "preempted", "tp", "dp"], ids=["drafts", "preempted", "tensor-parallel", "data-parallel"]
+)
+def test_every_way_of_running_gives_the_tokens_of_a_plain_run(model, plain, way):
+    flags = {"drafts": (), "preempted": ("--kv-tokens", 320)}.get(way) if way not in ranks.KINDS else ranks.spread(way)
+    # At this temperature the noise that the drafter shares with the model decides, so drafts are often right.
+    texts = {
+        "type": "array",
+        "items": {"type": "string", "minLength": 20, "maxLength": 30},
+        "minItems": 2,
+        "maxItems": 2,
+    }
+    eager = {**TERSE, str(END_THINK): 70}
+    hot = {"temperature": 20, "max_tokens": 250}
+    requests = [asking(seed, json_schema=texts, **hot) for seed in range(3)]
+    requests += [asking(3, json_schema=texts, thinking=True, logit_bias=eager, **hot)]
+    requests += [asking(4, temperature=20, max_tokens=60, ignore_eos=True)]
+    with serve(model, *EXACT_FLAGS, "--mtp", 3, "--chat-format", "v3.1", *flags, env=ranks.ONE_THREAD) as daemon:
+        replies = daemon.batch(requests)
+        assert (daemon.status()["preemptions"] > 0) == (way == "preempted")
+    for reply in replies[:3]:
+        assert_valid(reply, texts)
+    assert sum(reply["usage"]["accepted_tokens"] for reply in replies[:4]) > 10
+    same = [a["tokens"] == b["tokens"] for a, b in zip(replies, plain.batch(requests), strict=True)]
+    assert sum(same) >= len(same) - (0 if DEVICE == "cpu" else 1)  # a GPU's rounding depends on the batch
+
+
+def nested(depth):
+    return {"type": "array", "items": nested(depth - 1)} if depth else {}
+
+
+def test_a_bad_schema_fails_alone_and_says_why(plain):
+    def tool(parameters):
+        return {"tools": [{"function": {"name": "f", "parameters": parameters}}], "tool_choice": "required"}
+
+    chain = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(499)} | {"d499": {"const": 1}}
+    schemas = [
+        ({"type": "nonsense"}, "nonsense"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
+        ({"type": "string", "pattern": "(a"}, "json_schema: "),
+        ({"type": "string", "pattern": "(" * 600}, "a pattern has more than 512 bytes"),
+        ({"$ref": "#/$defs/missing"}, "missing"),
+        ({"$ref": "#"}, "json_schema: "),
+        ({"$ref": "other.json"}, "does not start with #/"),
+        ({"properties": {"a": {"uniqueItems": True}}}, "uniqueItems is not supported"),
+        ({"allOf": [WORD, WORD]}, "allOf with several schemas"),
+        ({"anyOf": [WORD], "minLength": 1}, "minLength beside anyOf"),
+        ({"type": "array", "minItems": 10**9}, "minItems is above 100000"),
+        (nested(70), "nested more than 64 deep"),
+        ({"description": "x" * 140_000}, "may have 131072 bytes"),
+        ({"anyOf": [{"$ref": "#"}] * 501}, "may have 500 references"),
+    ]
+    cases = [({"json_schema": schema}, why) for schema, why in schemas] + [
+        (tool({"type": "string"}), "the parameters of tool f: their type"),
+        (tool({"not": {}}), "the parameters of tool f: not is not supported"),
+        ({"json_schema": {}, "messages": [*HELLO, {"role": "assistant", "content": "{"}]}, "has begun"),
+    ]
+    at_the_limits = [
+        {"$ref": "#/$defs/d0", "$defs": chain},
+        nested(63),
+        {"type": "string", "pattern": "(" * 255 + "a" + ")" * 255},
+    ]
+    replies = plain.try_batch(
+        [asking(**more) for more, _ in cases] + [asking(json_schema=s, max_tokens=3) for s in at_the_limits]
+    )
+    for reply, (_, why) in zip(replies, cases, strict=False):
+        assert why in json.dumps(reply.get("error")) and ".cc" not in json.dumps(reply), why
+    assert [reply.get("error") for reply in replies[len(cases) :]] == [None] * len(at_the_limits)
+
+
+def test_a_reply_that_cannot_go_on_fails_alone(model):
+    """DSML would need the control character as it is, and no answer has those."""
+    parameters = {"properties": {"a": {"const": "x\x01"}}, "required": ["a"]}
+    tools = [{"function": {"name": "f", "parameters": parameters}}]
+    with serve(model, "--chat-format", "v3.2") as daemon:
+        stuck, other = daemon.try_batch([asking(tools=tools, tool_choice="required"), asking(json_schema=PERSON)])
+    assert "no token can continue the reply" in stuck["error"]["message"]
+    assert_valid(other)
+
+
+def test_openai_clients_get_both(plain):
+    with serve_http(plain.socket) as gateway:
+        create = gateway.client().chat.completions.create
+        common = {"model": plain.status()["model"], "messages": HELLO, "seed": 1, "logit_bias": TERSE}
+        shape = {"type": "json_schema", "json_schema": {"name": "person", "schema": PERSON}}
+        chunks = create(**common, response_format=shape, stream=True)
+        jsonschema.validate(json.loads("".join(c.choices[0].delta.content or "" for c in chunks)), PERSON)
+        closing = {**TERSE, **{str(BYTE_BASE + byte): 4 for byte in b'"]}'}}
+        any_object = create(**{**common, "logit_bias": closing}, response_format={"type": "json_object"})
+        assert isinstance(json.loads(any_object.choices[0].message.content), dict)
+        (call,) = create(**common, tools=DECLARED, tool_choice=GREET).choices[0].message.tool_calls
+        jsonschema.validate(json.loads(call.function.arguments), PERSON)
+        with pytest.raises(openai.BadRequestError, match="contains is not supported"):
+            create(**common, response_format={**shape, "json_schema": {"name": "n", "schema": {"contains": {}}}})
