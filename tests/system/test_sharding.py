@@ -16,15 +16,16 @@ PUBLISHED = ROOT.parent / "shared/published"
 SMALL = ("--max-batch", 4, "--prefill-chunk", 48, "--kv-tokens", 4096)
 
 _WIDE = {"num_attention_heads": 8, "num_key_value_heads": 8}
+_FOUR_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4, "qk_rope_head_dim": 64}
 _V4_WIDE = {"num_attention_heads": 8, "o_groups": 8}
 MODELS = {
     "v2": ("deepseek_v2", _WIDE),
-    # Every second rank's queries start inside a scale block, and each expert's only block is divided.
+    # Each expert's only scale block is divided. On eight ranks, every second one's queries start inside a block.
     "v3 fp8": ("deepseek_v3_fp8", {**_WIDE, "qk_rope_head_dim": 64, "kv_lora_rank": 128}),
-    # Three blocks of which the last is short, and two shared experts.
+    # Experts three blocks wide, two of them shared.
     "v3 fp8 blocks": (
         "deepseek_v3_fp8",
-        {"moe_intermediate_size": 384, "n_shared_experts": 2, "qk_rope_head_dim": 128},
+        {"moe_intermediate_size": 384, "n_shared_experts": 2, **_FOUR_HEADS},
     ),
     "v3 nvfp4": ("deepseek_v3_nvfp4", _WIDE),
     "v32": ("deepseek_v32", {**_WIDE, "num_nextn_predict_layers": 1}),
