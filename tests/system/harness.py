@@ -55,6 +55,16 @@ def greedy(tokens, max_tokens, **more):
     return {"tokens": tokens, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True, "logprobs": True, **more}
 
 
+def logprobs_from_prefill(daemon, reply):
+    """Forces the reply's tokens through prefill."""
+    request = {"tokens": reply["prompt_tokens"] + reply["tokens"], "max_tokens": 0, "prompt_logprobs": True}
+    return daemon.batch([request])[0]["prompt_logprobs"][-len(reply["tokens"]) :]
+
+
+def gaps_from_prefill(daemon, reply):
+    return [abs(a - b) for a, b in zip(logprobs_from_prefill(daemon, reply), reply["logprobs"], strict=True)]
+
+
 class Daemon:
     def __init__(self, process, socket, log_path):
         self.process = process

@@ -3,7 +3,7 @@
 from statistics import fmean
 
 import pytest
-from harness import ROOT, greedy, serve
+from harness import ROOT, gaps_from_prefill, greedy, serve
 
 TRAINED = ROOT.parent / "shared" / "checkpoints" / "tiny-v3-fp8"
 FP8_FLAGS = ("--kv-dtype", "fp8", "--activations", "bf16")
@@ -18,13 +18,6 @@ def model(request, checkpoint):
     if request.param == "trained" and not TRAINED.is_dir():
         pytest.skip("the trained checkpoint is not here")
     return TRAINED if request.param == "trained" else checkpoint
-
-
-def gaps_from_prefill(daemon, reply):
-    """Forces the reply's tokens through prefill, and compares with how they were decoded."""
-    request = {"tokens": reply["prompt_tokens"] + reply["tokens"], "max_tokens": 0, "prompt_logprobs": True}
-    forced = daemon.batch([request])[0]["prompt_logprobs"][-len(reply["tokens"]) :]
-    return [abs(a - b) for a, b in zip(forced, reply["logprobs"], strict=True)]
 
 
 def test_a_short_chat_stays_close_to_bf16(model):
