@@ -2,6 +2,7 @@
 #include "model/grammar/xgrammar.h"
 
 #include <cerrno>
+#include <iostream>
 #include <string_view>
 #include <xgrammar/xgrammar.h>
 
@@ -14,6 +15,14 @@ struct lt_matcher {
 };
 
 namespace {
+
+// XGrammar writes warnings that quote a user's schema to std::cerr, which is the daemon's log. Nothing else uses it.
+struct Silence : std::streambuf {
+    std::streambuf *former = std::cerr.rdbuf(this);
+
+    ~Silence() override { std::cerr.rdbuf(former); }
+    int overflow(int) override { return 0; }
+};
 
 // XGrammar's messages open with a time, a place in its source and perhaps a failed condition.
 std::string_view reason_in(std::string_view message) {
@@ -44,6 +53,7 @@ int guarded(lt_error *error, Work work) {
 int lt_compiler_new(const lt_string *tokens, int32_t vocab, const int32_t *stops, int32_t stop_count,
                     int64_t cache_bytes, lt_compiler **compiler, lt_error *error) {
     return guarded(error, [&] {
+        static Silence silence;
         std::vector<std::string> texts;
         for (int32_t i = 0; i < vocab; i++)
             texts.emplace_back(tokens[i].data, tokens[i].data + tokens[i].size);

@@ -1,4 +1,4 @@
-"""An agent's loop through the official client and the gateway, on the real default model, which calls only if forced."""
+"""An agent's loop through the official client and the gateway, on the default model, which calls only if forced."""
 
 import json
 import sys

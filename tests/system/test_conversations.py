@@ -86,6 +86,15 @@ def next_round(say, before, result="r"):
     return after
 
 
+def test_a_constraint_holds_for_its_own_turn_and_its_tokens_are_kept(say):
+    tool = {"name": "clock", "parameters": {"properties": {"cmd": {"const": "ls"}}, "required": ["cmd"]}}
+    forced = say("user q", f"declare {json.dumps(tool)}", "think", "force clock", "generate")
+    assert (forced["finish"], len(forced["id"])) == (["tool_calls"], 1)
+    assert len(forced["tokens"]) > len(REASONING) + 2 * len(CALL)
+    free = next_round(say, forced)
+    assert len(free["tokens"]) == len(REASONING) + len(CALL) + 2
+
+
 def test_batch_returns_calls_that_can_be_sent_back(caller):
     request = {"messages": [QUESTION], "tools": [{"type": "function", "function": TOOL}], "temperature": 0}
     reply, declined, cut = caller.batch([request, {**request, "tool_choice": "none"}, {**request, "max_tokens": 4}])

@@ -225,6 +225,11 @@ def test_a_bad_schema_fails_alone_and_says_why(plain):
     assert [reply.get("error") for reply in replies[len(cases) :]] == [None] * len(at_the_limits)
 
 
+def test_no_schema_reaches_the_log(plain):
+    (reply,) = plain.batch([asking(json_schema={"type": "string", "pattern": "secret^b"})])
+    assert "secret" in reply["text"] and "secret" not in plain.log()
+
+
 def test_a_reply_that_cannot_go_on_fails_alone(model):
     """DSML would need the control character as it is, and no answer has those."""
     parameters = {"properties": {"a": {"const": "x\x01"}}, "required": ["a"]}
