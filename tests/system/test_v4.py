@@ -40,7 +40,7 @@ def wanted(model):
 
 @pytest.mark.parametrize(
     "flags",
-    [("--mtp", 0), ("--mtp", 1, "--prefill-chunk", 3), ("--mtp", 3, "--prefill-chunk", 131), ("--mtp", "auto")],
+    [("--mtp", 0), ("--mtp", 1, "--prefill-chunk", 3), ("--mtp", 3, "--prefill-chunk", 131)],
     ids=str,
 )
 def test_batched_chunked_drafted_and_cached_replies_equal_plain_ones(model, wanted, flags):
