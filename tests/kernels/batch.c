@@ -150,6 +150,25 @@ double kt_score_shift(const kt_batch *batch, const lt_sequence *sequence, int32_
     }
 }
 
+lt_op_limits kt_attention_limits(int32_t heads, int32_t value_dim) {
+    return (lt_op_limits){.rows = KT_MAX_ROWS,
+                          .sequences = KT_MAX_SEQUENCES,
+                          .context_tokens = KT_MAX_CONTEXT,
+                          .heads = heads,
+                          .value_dim = value_dim};
+}
+
+kt_rows kt_real_rows(const kt_batch *batch, const char *what, const kt_buffer *buffer, int32_t parts, int32_t width) {
+    return (kt_rows){.what = what,
+                     .buffer = buffer,
+                     .rows = batch->real_rows,
+                     .parts = parts,
+                     .width = width,
+                     .part_stride = width,
+                     .junk_row = batch->junk_row,
+                     .junk_rows = batch->junk_rows};
+}
+
 void kt_junk_unwritten(kt_buffer *cache) {
     uint8_t unwritten[16];
     memset(unwritten, 0xFF, sizeof unwritten);

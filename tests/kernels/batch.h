@@ -42,6 +42,12 @@ int32_t kt_cache_row(const kt_batch *batch, const lt_sequence *sequence, int32_t
 bool kt_is_junk_row(const kt_batch *batch, int32_t row);
 double kt_score_shift(const kt_batch *batch, const lt_sequence *sequence, int32_t position);
 
+/* Room for every batch here. */
+lt_op_limits kt_attention_limits(int32_t heads, int32_t value_dim);
+
+/* An output with `parts` adjacent parts for each row of the batch, without its padding and its junk. */
+kt_rows kt_real_rows(const kt_batch *batch, const char *what, const kt_buffer *buffer, int32_t parts, int32_t width);
+
 /* Marks as junk every byte of a cache that is still 0xFF in a run of 16, which no real token leaves. */
 void kt_junk_unwritten(kt_buffer *cache);
 

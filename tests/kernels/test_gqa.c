@@ -65,17 +65,6 @@ static double cached_value(const gqa_case *c, const char *pages, place at, int32
     return kt_load(pages + at.value, c->s.dtype, i) * (c->s.dtype == LT_FP8 ? kt_load(pages + at.scale, LT_F32, 0) : 1);
 }
 
-static kt_rows real_heads(const gqa_case *c, const char *what, const kt_buffer *buffer, int32_t heads) {
-    return (kt_rows){.what = what,
-                     .buffer = buffer,
-                     .rows = c->batch.real_rows,
-                     .parts = heads,
-                     .width = c->s.dim,
-                     .part_stride = c->s.dim,
-                     .junk_row = c->batch.junk_row,
-                     .junk_rows = c->batch.junk_rows};
-}
-
 /* ---- Storing ---- */
 
 static void queue_store(const void *context, lt_backend *backend) {
@@ -139,13 +128,13 @@ static void value_formula(const void *context, const lt_backend *backend, int32_
 
 static void check_store(const void *context, const lt_backend *backend) {
     const gqa_case *c = context;
-    kt_rows rows = real_heads(c, "query", c->qkv, c->s.heads);
+    kt_rows rows = kt_real_rows(&c->batch, "query", c->qkv, c->s.heads, c->s.dim);
     rows.stride = c->stride;
     rows.formula = query_formula;
     rows.bound = backend->is_gpu ? KT_BF16_BOUND : KT_FLOAT_BOUND;
     kt_check_rows(c, backend, &rows);
 
-    rows = real_heads(c, "key", c->pages, c->s.kv_heads);
+    rows = kt_real_rows(&c->batch, "key", c->pages, c->s.kv_heads, c->s.dim);
     rows.read = read_key;
     rows.formula = key_formula;
     rows.bound = kt_cache_bound(backend, lt_rotated_dtype(c->s.dtype));
@@ -237,7 +226,7 @@ static void attention_formula(const void *context, const lt_backend *backend, in
 
 static void check_attention(const void *context, const lt_backend *backend) {
     const gqa_case *c = context;
-    kt_rows rows = real_heads(c, "out", c->out, c->s.heads);
+    kt_rows rows = kt_real_rows(&c->batch, "out", c->out, c->s.heads, c->s.dim);
     rows.stride = c->s.heads * c->s.dim;
     rows.formula = attention_formula;
     rows.formula_cost = 2 * c->batch.longest * c->s.dim;
@@ -312,12 +301,7 @@ static void other_sizes(void) {
 }
 
 int main(int argc, char **argv) {
-    kt_start(argc, argv,
-             (lt_op_limits){.rows = KT_MAX_ROWS,
-                            .sequences = KT_MAX_SEQUENCES,
-                            .context_tokens = KT_MAX_CONTEXT,
-                            .heads = MAX_HEADS,
-                            .value_dim = MAX_DIM});
+    kt_start(argc, argv, kt_attention_limits(MAX_HEADS, MAX_DIM));
     const struct CMUnitTest tests[] = {KT_TESTS(store), KT_TESTS(published_sizes), KT_TESTS(other_sizes)};
     return cmocka_run_group_tests(tests, NULL, kt_finish);
 }

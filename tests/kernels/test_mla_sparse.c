@@ -1,0 +1,39 @@
+/* Latent attention over chosen rows. */
+#include "tests/kernels/mla_case.h"
+
+static void sparse(void) {
+    static const kt_batch_shape real[] = {
+        {"edge", .runs = {{1, 1, 2047}, {1, 1, 2048}, {1, 1, 2049}, {1, 4, 2050}}, .padding_rows = 1,
+         .padding_sequences = 4},
+        {"longest", .runs = {{1, 1, 131072}}},
+        {"drafts", .runs = {{1, 2, 5000}}},
+        {"chunk", .runs = {{1, 1, 70}, {1, 9, 2052}, {3, 1, 3000, 3000}}},
+    };
+    for (size_t i = 0; i < LT_COUNT(real); i++)
+        kt_mla_attend((kt_mla_shape){LT_FP8, 512, 64, MAX_HEADS}, 2048, &real[i]);
+    kt_mla_attend((kt_mla_shape){LT_BF16, 512, 64, MAX_HEADS}, 2048, &real[2]);
+
+    static const kt_batch_shape batches[] = {
+        {"prefill", .runs = {{1, 131, 131}}},
+        {"chunks-and-decodes", .runs = {{4, 1, 1, 300}, {1, 37, 230}, {1, 3, 101}}, .padding_rows = 3,
+         .padding_sequences = 2},
+        {"growing", .runs = {{1, 2, 900}}, .scores = KT_GROWING},
+        {"junk", .runs = {{6, 1, 90, 200}}, .padding_rows = 2, .padding_sequences = 2, .junk = true},
+    };
+    for (size_t i = 0; i < LT_COUNT(batches); i++) {
+        kt_mla_attend((kt_mla_shape){LT_FP8, 512, 64, 16}, 100, &batches[i]);
+        kt_mla_attend((kt_mla_shape){LT_FP8, 96, 32, 3}, 16, &batches[i]);
+        kt_mla_attend((kt_mla_shape){LT_BF16, 64, 32, 52}, 64, &batches[i]);
+        kt_mla_attend((kt_mla_shape){LT_F32, 48, 16, 2}, 70, &batches[i]);
+    }
+    kt_mla_attend((kt_mla_shape){LT_FP8, 512, 64, 4}, 16, &batches[0]);
+    kt_mla_attend((kt_mla_shape){LT_FP8, 512, 64, 72}, 200, &batches[2]);
+    kt_mla_attend((kt_mla_shape){LT_FP8, 512, 64, MAX_HEADS}, 448,
+                  &(kt_batch_shape){"many", .runs = {{75, 1, 300, 500}}});
+}
+
+int main(int argc, char **argv) {
+    kt_start(argc, argv, kt_attention_limits(MAX_HEADS, MAX_LATENT));
+    const struct CMUnitTest tests[] = {KT_TESTS(sparse)};
+    return cmocka_run_group_tests(tests, NULL, kt_finish);
+}
