@@ -181,16 +181,6 @@ static void bad_stop_strings_are_refused(void **state) {
     assert_null(reply);
 }
 
-static int open_toy(void **state) {
-    *state = toy_text_open((toy_folder){0});
-    return 0;
-}
-
-static int close_toy(void **state) {
-    lt_text_close(*state);
-    return 0;
-}
-
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_character_split_over_tokens_arrives_whole),
@@ -208,5 +198,5 @@ int main(void) {
         cmocka_unit_test(stop_strings_agree_with_a_plain_search),
         cmocka_unit_test(bad_stop_strings_are_refused),
     };
-    return cmocka_run_group_tests(tests, open_toy, close_toy);
+    return cmocka_run_group_tests(tests, toy_text_set_up, toy_text_tear_down);
 }

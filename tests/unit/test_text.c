@@ -156,16 +156,6 @@ static void the_template_and_model_type_choose_the_format(void **state) {
     }
 }
 
-static int open_toy(void **state) {
-    *state = toy_text_open((toy_folder){.chat_format = "v3"});
-    return 0;
-}
-
-static int close_toy(void **state) {
-    lt_text_close(*state);
-    return 0;
-}
-
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_token_limit_is_exact),
@@ -178,5 +168,5 @@ int main(void) {
         cmocka_unit_test(a_bad_default_stops_the_start_by_name),
         cmocka_unit_test(the_template_and_model_type_choose_the_format),
     };
-    return cmocka_run_group_tests(tests, open_toy, close_toy);
+    return cmocka_run_group_tests(tests, toy_text_set_up, toy_text_tear_down);
 }

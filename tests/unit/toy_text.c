@@ -66,3 +66,13 @@ lt_text *toy_text_open(toy_folder folder) {
         fail_msg("%s", error.message);
     return text;
 }
+
+int toy_text_set_up(void **state) {
+    *state = toy_text_open((toy_folder){.chat_format = "v3"});
+    return 0;
+}
+
+int toy_text_tear_down(void **state) {
+    lt_text_close(*state);
+    return 0;
+}

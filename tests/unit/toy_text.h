@@ -27,3 +27,7 @@ int toy_text_try(toy_folder folder, lt_text **text, lt_error *error);
 
 /* Fails the test if the folder does not open. */
 lt_text *toy_text_open(toy_folder folder);
+
+/* cmocka fixtures whose state is the lt_text of a folder in the format v3. */
+int toy_text_set_up(void **state);
+int toy_text_tear_down(void **state);
