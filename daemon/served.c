@@ -181,12 +181,12 @@ int lt_served_load(lt_served *served, const lt_config *config, const lt_loading 
 
 int lt_served_submit(const lt_served *served, const lt_plan *plan, const lt_masker *masker, lt_error *error) {
     if (!plan)
-        return lt_runner_submit_masked(served->runner, NULL, 0, 0, masker, error);
+        return lt_runner_submit(served->runner, NULL, 0, 0, masker, error);
     int status = 0;
     for (int32_t i = 0; i < plan->setup_count && status == 0; i++)
         status = lt_runner_setup_slot(served->runner, plan->setups[i].slot, &plan->setups[i].setup, error);
     return status < 0 ? status
-                      : lt_runner_submit_masked(served->runner, plan->inputs, plan->count, plan->drafts, masker, error);
+                      : lt_runner_submit(served->runner, plan->inputs, plan->count, plan->drafts, masker, error);
 }
 
 void lt_served_close(lt_served *served) {

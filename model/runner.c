@@ -170,12 +170,7 @@ static int check_group(const lt_runner *runner, lt_error *error) {
 }
 
 int lt_runner_submit(lt_runner *runner, const lt_step_sequence *sequences, int32_t count, int32_t drafts,
-                     lt_error *error) {
-    return lt_runner_submit_masked(runner, sequences, count, drafts, NULL, error);
-}
-
-int lt_runner_submit_masked(lt_runner *runner, const lt_step_sequence *sequences, int32_t count, int32_t drafts,
-                            const lt_masker *masker, lt_error *error) {
+                     const lt_masker *masker, lt_error *error) {
     if (runner->submitted - runner->collected == LT_STEPS_IN_FLIGHT)
         return lt_fail(error, -EBUSY, "%d steps are in flight already", LT_STEPS_IN_FLIGHT);
     const lt_model *model = &runner->resident.model;

@@ -111,7 +111,7 @@ typedef struct lt_step_sequence {
     const int32_t *pages;
     int32_t page_count;
     const lt_sampling *sampling; /* draws a token after the last row, or with drafts after each; NULL for none */
-    bool is_masked;              /* each of those draws has a token mask: see lt_runner_submit_masked */
+    bool is_masked;              /* each of those draws has a token mask: see lt_runner_submit */
     const int32_t *targets;      /* scores targets[i] after row i, for i < target_count <= rows */
     int32_t target_count;
 
@@ -144,15 +144,6 @@ typedef struct lt_step_result {
 
 enum { LT_STEPS_IN_FLIGHT = 2 };
 
-/* Queues a step, copying all it needs; the CPU back end runs it before returning. Steps run in order, so a page or slot
- * that an earlier step uses may be handed to another sequence in a later one. The step ends by making
- * `drafts` drafts for each sequence that samples. Any failure is final.
- * Every rank of a group submits and collects every step. Under data-parallel attention each brings its own sequences,
- * or none, and the call waits for the other ranks' calls. Otherwise all bring the same, and only rank 0 samples, has
- * results and needs slots set up. */
-int lt_runner_submit(lt_runner *runner, const lt_step_sequence *sequences, int32_t count, int32_t drafts,
-                     lt_error *error);
-
 /* Writes `count` token masks: for each masked sequence in turn, that of its first draw and then those after each draft.
  * A mask depends on the tokens before it, so it must first collect the step before, which it alone may do from within a
  * submit. */
@@ -161,10 +152,16 @@ typedef struct lt_masker {
     void *context;
 } lt_masker;
 
-/* The same, but the step is queued in two parts, and the masks are filled while the device runs the layers. If one rank
+/* Queues a step, copying all it needs; the CPU back end runs it before returning. Steps run in order, so a page or slot
+ * that an earlier step uses may be handed to another sequence in a later one. The step ends by making
+ * `drafts` drafts for each sequence that samples. Any failure is final.
+ * Every rank of a group submits and collects every step. Under data-parallel attention each brings its own sequences,
+ * or none, and the call waits for the other ranks' calls. Otherwise all bring the same, and only rank 0 samples, has
+ * results and needs slots set up.
+ * With a masker the step is queued in two parts, and the masks are filled while the device runs the layers. If one rank
  * has a masker for a step, all have. With NULL, no sequence may be masked. */
-int lt_runner_submit_masked(lt_runner *runner, const lt_step_sequence *sequences, int32_t count, int32_t drafts,
-                            const lt_masker *masker, lt_error *error);
+int lt_runner_submit(lt_runner *runner, const lt_step_sequence *sequences, int32_t count, int32_t drafts,
+                     const lt_masker *masker, lt_error *error);
 
 /* Waits for the oldest step in flight. `*results` has one entry per sequence and lasts until the next submit. */
 int lt_runner_collect(lt_runner *runner, const lt_step_result **results, lt_error *error);

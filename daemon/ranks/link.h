@@ -20,7 +20,7 @@ typedef enum lt_parcel_kind {
     /* From rank 0. */
     LT_PARCEL_LAYOUT,        /* an lt_layout, with which to load */
     LT_PARCEL_SUBMIT,        /* see steps.h */
-    LT_PARCEL_SUBMIT_MASKED, /* the same, for lt_runner_submit_masked */
+    LT_PARCEL_SUBMIT_MASKED, /* the same, for a step with token masks */
     LT_PARCEL_COLLECT,       /* empty */
     LT_PARCEL_MASKS,         /* the token masks of the latest step, to a rank that samples masked sequences */
     LT_PARCEL_STOP,          /* an int32_t: the stamp under which to keep the pool, or 0 */
