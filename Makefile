@@ -40,7 +40,7 @@ model_SOURCES := $(filter-out model/tool/% model/grammar/no_xgrammar.c,$(wildcar
 ipc_SOURCES := $(wildcard ipc/*.c) $(PROTO_SOURCES)
 daemon_SOURCES := $(filter-out daemon/main.c,$(wildcard daemon/*.c daemon/*/*.c))
 client_SOURCES := $(wildcard client/lib/*.c)
-cli_SOURCES := $(filter-out client/cli/main.c,$(wildcard client/cli/*.c client/http/*.c))
+cli_SOURCES := $(filter-out client/cli/main.c,$(wildcard client/cli/*.c client/http/*.c client/measure/*.c))
 
 PROGRAMS := $(addprefix $(BUILD)/bin/,latentd latent latent-model)
 LIBRARY := $(BUILD)/lib/liblatent-client.so.1

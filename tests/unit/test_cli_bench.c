@@ -1,5 +1,5 @@
 /* The figures of `latent bench`, from timelines whose true rates are known. */
-#include "client/cli/bench_figures.h"
+#include "client/measure/bench_figures.h"
 
 #include <math.h>
 #include <setjmp.h>

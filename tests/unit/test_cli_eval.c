@@ -1,8 +1,8 @@
 /* How `latent eval` marks replies, and its confidence intervals. */
 #include "base/integer.h"
-#include "client/cli/eval_math.h"
-#include "client/cli/eval_statistics.h"
-#include "client/cli/eval_tasks.h"
+#include "client/measure/eval_math.h"
+#include "client/measure/eval_statistics.h"
+#include "client/measure/eval_tasks.h"
 
 #include <math.h>
 #include <setjmp.h>

@@ -1,9 +1,9 @@
 /* Puts a set's questions to the model, each as often as asked, and marks the replies. */
 #include "base/integer.h"
-#include "client/cli/closed_loop.h"
-#include "client/cli/eval.h"
-#include "client/cli/eval_statistics.h"
 #include "client/cli/terminal.h"
+#include "client/measure/closed_loop.h"
+#include "client/measure/eval.h"
+#include "client/measure/eval_statistics.h"
 
 #include <errno.h>
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 /* Throughput per GPU against tokens a second per user, as SVG. The line joins the points that no other beats in both.
  */
-#include "client/cli/bench.h"
+#include "client/measure/bench.h"
 
 #include <inttypes.h>
 #include <math.h>

@@ -1,4 +1,4 @@
-#include "client/cli/report.h"
+#include "client/measure/report.h"
 
 #include "client/cli/arguments.h"
 #include "client/cli/connection.h"

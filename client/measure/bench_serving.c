@@ -1,9 +1,9 @@
 /* `latent bench` by InferenceX's method: a closed loop at each concurrency, after a warm-up, and the table. */
 #include "base/integer.h"
-#include "client/cli/bench_result.h"
-#include "client/cli/bench_workload.h"
-#include "client/cli/closed_loop.h"
 #include "client/cli/terminal.h"
+#include "client/measure/bench_result.h"
+#include "client/measure/bench_workload.h"
+#include "client/measure/closed_loop.h"
 
 #include <errno.h>
 #include <inttypes.h>

@@ -1,7 +1,7 @@
-#include "client/cli/bench_result.h"
+#include "client/measure/bench_result.h"
 
 #include "base/integer.h"
-#include "client/cli/bench_figures.h"
+#include "client/measure/bench_figures.h"
 
 #include <math.h>
 #include <stdlib.h>

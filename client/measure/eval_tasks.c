@@ -1,7 +1,7 @@
-#include "client/cli/eval_tasks.h"
+#include "client/measure/eval_tasks.h"
 
 #include "base/integer.h"
-#include "client/cli/eval_math.h"
+#include "client/measure/eval_math.h"
 
 #include <regex.h>
 #include <stdio.h>

@@ -1,5 +1,5 @@
 /* The client draws with NumPy's RandomState: the Mersenne Twister MT19937, and rejection under a bit mask. */
-#include "client/cli/bench_workload.h"
+#include "client/measure/bench_workload.h"
 
 #include "base/integer.h"
 

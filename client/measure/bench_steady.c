@@ -1,7 +1,7 @@
 /* `latent bench` by rounds: the sweep over concurrency, and its table or JSON. */
-#include "client/cli/bench.h"
-#include "client/cli/bench_round.h"
 #include "client/cli/terminal.h"
+#include "client/measure/bench.h"
+#include "client/measure/bench_round.h"
 
 #include <inttypes.h>
 #include <math.h>

@@ -1,4 +1,4 @@
-#include "client/cli/eval_data.h"
+#include "client/measure/eval_data.h"
 
 #include "base/integer.h"
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/error.h"
-#include "client/cli/bench_figures.h"
+#include "client/measure/bench_figures.h"
 
 #include <latent/client.h>
 

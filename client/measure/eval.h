@@ -1,9 +1,9 @@
 /* The settings of an evaluation, and the data sets that it scores. */
 #pragma once
 
-#include "client/cli/eval_journal.h"
-#include "client/cli/eval_tasks.h"
-#include "client/cli/report.h"
+#include "client/measure/eval_journal.h"
+#include "client/measure/eval_tasks.h"
+#include "client/measure/report.h"
 
 enum { LT_EVAL_MAX_SETS = 32, LT_EVAL_MAX_REPEATS = 1024, LT_EVAL_MAX_CONCURRENCY = 4096 };
 

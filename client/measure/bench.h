@@ -1,7 +1,7 @@
 /* The settings of a measurement of speed, and its two methods. */
 #pragma once
 
-#include "client/cli/report.h"
+#include "client/measure/report.h"
 
 enum {
     LT_BENCH_MAX_LEVELS = 64,

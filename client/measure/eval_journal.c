@@ -1,4 +1,4 @@
-#include "client/cli/eval_journal.h"
+#include "client/measure/eval_journal.h"
 
 #include <errno.h>
 #include <stdbool.h>

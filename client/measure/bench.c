@@ -1,5 +1,5 @@
 /* `latent bench`: its settings, and the choice of method. */
-#include "client/cli/bench.h"
+#include "client/measure/bench.h"
 
 #include "base/integer.h"
 #include "client/cli/arguments.h"

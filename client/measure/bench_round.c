@@ -1,4 +1,4 @@
-#include "client/cli/bench_round.h"
+#include "client/measure/bench_round.h"
 
 #include "client/cli/terminal.h"
 

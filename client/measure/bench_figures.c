@@ -1,4 +1,4 @@
-#include "client/cli/bench_figures.h"
+#include "client/measure/bench_figures.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -1,5 +1,5 @@
 /* An evaluation's course: its recorded settings, each set's verdict, and the table. */
-#include "client/cli/eval.h"
+#include "client/measure/eval.h"
 
 #include "base/integer.h"
 #include "client/cli/terminal.h"

@@ -1,4 +1,4 @@
-#include "client/cli/closed_loop.h"
+#include "client/measure/closed_loop.h"
 
 #include "client/cli/terminal.h"
 

@@ -1,6 +1,6 @@
-#include "client/cli/eval_statistics.h"
+#include "client/measure/eval_statistics.h"
 
-#include "client/cli/report.h"
+#include "client/measure/report.h"
 
 #include <math.h>
 

@@ -1,10 +1,10 @@
 /* Perplexity. The text is cut into runs, and each is scored after one token of context: the BOS, or for a model without
  * one the token before the run. So every token counts once, but for the very first where there is no BOS. */
 #include "base/integer.h"
-#include "client/cli/closed_loop.h"
-#include "client/cli/eval.h"
-#include "client/cli/eval_statistics.h"
 #include "client/cli/terminal.h"
+#include "client/measure/closed_loop.h"
+#include "client/measure/eval.h"
+#include "client/measure/eval_statistics.h"
 
 #include <errno.h>
 #include <stdlib.h>

@@ -1,9 +1,9 @@
 /* `latent eval`, and `latent report`, which measures the speed first. */
 #include "client/cli/arguments.h"
-#include "client/cli/bench.h"
 #include "client/cli/commands.h"
-#include "client/cli/eval.h"
 #include "client/cli/terminal.h"
+#include "client/measure/bench.h"
+#include "client/measure/eval.h"
 
 #include <limits.h>
 

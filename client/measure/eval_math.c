@@ -1,6 +1,6 @@
 /* Both answers are brought to a plain spelling. Expressions are then worked out, with each letter standing for an
  * arbitrary number, which tells (x+1)^2 from x^2+1 without any algebra. */
-#include "client/cli/eval_math.h"
+#include "client/measure/eval_math.h"
 
 #include "base/integer.h"
 

@@ -1,7 +1,7 @@
 /* The tasks of `latent eval`: how each one's files are read, its questions put, and its replies marked. */
 #pragma once
 
-#include "client/cli/eval_data.h"
+#include "client/measure/eval_data.h"
 
 #include <stdbool.h>
 #include <stdint.h>

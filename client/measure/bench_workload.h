@@ -1,7 +1,7 @@
 /* The requests of InferenceX's method. For a given seed their lengths are the very ones that its client draws. */
 #pragma once
 
-#include "client/cli/bench.h"
+#include "client/measure/bench.h"
 
 /* A prompt is consecutive ids from `first_token` on, round the vocabulary. */
 typedef struct lt_bench_request {

@@ -1,7 +1,7 @@
 /* One concurrency's timings as a result with InferenceX's fields: those of its client's file and of its aggregate. */
 #pragma once
 
-#include "client/cli/bench.h"
+#include "client/measure/bench.h"
 
 /* Times are seconds on one clock. */
 typedef struct lt_bench_timing {
