@@ -70,7 +70,7 @@ ruff-format:
 ruff:
 	$(VENV)/bin/ruff check scripts tests
 mypy:
-	$(VENV)/bin/mypy scripts tests/checkpoints.py tests/manager.py tests/bench/restart.py tests/bench/schemas.py tests/fuzz/seeds.py
+	$(VENV)/bin/mypy scripts tests/*.py tests/bench/*.py tests/fuzz/*.py
 shellcheck:
 	shellcheck .ci/run scripts/*.sh packaging/*.*sh packaging/deb/* tests/*/*.sh
 

@@ -13,6 +13,7 @@ TESTS = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(TESTS))
 
 import checkpoints  # noqa: E402
+from random_weights import Tensor  # noqa: E402
 
 Json = dict[str, Any]
 
@@ -62,7 +63,7 @@ def tokenizer_folders() -> Iterator[Json]:
         }
 
 
-def header(tensors: dict[str, checkpoints.Tensor]) -> Any:
+def header(tensors: dict[str, Tensor]) -> Any:
     file = checkpoints.safetensors(tensors)
     return json.loads(file[8 : 8 + struct.unpack_from("<Q", file)[0]])
 
@@ -79,8 +80,8 @@ def model_folders() -> Iterator[Json]:
 
 
 def checkpoint_folders() -> Iterator[Json | bytes]:
-    first = {"a": checkpoints.Tensor("BF16", [2, 3], bytes(12)), "b": checkpoints.Tensor("F8_E4M3", [4], bytes(4))}
-    second = {"c": checkpoints.Tensor("F32", [], bytes(4)), "d": checkpoints.Tensor("U8", [0, 2], b"")}
+    first = {"a": Tensor("BF16", [2, 3], bytes(12)), "b": Tensor("F8_E4M3", [4], bytes(4))}
+    second = {"c": Tensor("F32", [], bytes(4)), "d": Tensor("U8", [0, 2], b"")}
     index = {"weight_map": dict.fromkeys(first, "a.safetensors") | dict.fromkeys(second, "b.safetensors")}
     shards = {"a.safetensors": header(first), "b.safetensors": header(second)}
     yield from (checkpoints.safetensors(first), {"model.safetensors": header(first | second)}, shards)
