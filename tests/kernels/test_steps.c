@@ -18,8 +18,9 @@ typedef struct begin_case {
 
 static void queue_begin(const void *context, lt_backend *backend) {
     const begin_case *c = context;
-    backend->ops->begin_step(backend, &(lt_begin_step_params){kt_device_batch(&c->given), kt_at(c->slots, 0),
-                                                              c->first_token, kt_at(c->repeats, 0), SPARE_ROW});
+    backend->ops->begin_step(backend,
+                             &(lt_begin_step_params){kt_device_batch(&c->given), kt_at(c->slots, 0), c->first_token,
+                                                     kt_at(c->repeats, 0), SPARE_ROW, LT_PAGE_TOKENS});
 }
 
 static void expect_same_integers(const char *what, const kt_buffer *got, const kt_buffer *want) {
