@@ -152,7 +152,11 @@ static void checked_experts(lt_backend *backend, const lt_experts_params *p) {
     const lt_op_limits *limits = &self(backend)->limits;
     check_matrix(p->gate_up);
     check_matrix(p->down);
-    assert_int_equal(p->gate_up.count, p->routing.experts);
+    if (p->shared_down.count) {
+        check_matrix(p->shared_gate_up);
+        check_matrix(p->shared_down);
+    }
+    assert_int_equal(p->gate_up.count + p->shared_gate_up.count, p->routing.experts);
     assert_in_range(p->routing.experts, 1, limits->experts);
     assert_int_equal(p->routing.picks, limits->picks);
     assert_int_equal(p->gate_up.rows, 2 * limits->expert_dim);
