@@ -5,10 +5,47 @@
 #include <ctype.h>
 #include <stdlib.h>
 
+/* The end of the string or number that starts at `at`, or else of that one byte. */
+static size_t token_end(lt_string text, size_t at) {
+    size_t end = at + 1;
+    if (text.data[at] == '"') {
+        while (end < text.size && text.data[end] != '"')
+            end += text.data[end] == '\\' ? 2 : 1;
+        return LT_MIN(end + 1, text.size);
+    }
+    bool is_number = text.data[at] == '-' || isdigit((unsigned char)text.data[at]);
+    while (is_number && end < text.size && text.data[end] && strchr("0123456789+-.eE", text.data[end]))
+        end++;
+    return end;
+}
+
+static bool is_huge_integer(lt_string token) {
+    const char *limit = token.data[0] == '-' ? "-9223372036854775808" : "9223372036854775807";
+    for (size_t i = token.data[0] == '-'; i < token.size; i++)
+        if (!isdigit((unsigned char)token.data[i]))
+            return false;
+    return token.size > strlen(limit) || (token.size == strlen(limit) && memcmp(token.data, limit, token.size) > 0);
+}
+
+json_t *lt_json_load(lt_string text, size_t flags, json_error_t *syntax) {
+    json_t *value = json_loadb(text.data, text.size, flags, syntax);
+    if (value || json_error_code(syntax) != json_error_numeric_overflow)
+        return value;
+    /* Jansson could only make reals of all integers, and a prompt would then show 1.0 for 1. */
+    char *copy = malloc(text.size + text.size / 8 + 1), *to = copy;
+    for (size_t at = 0; copy && at < text.size;) {
+        lt_string token = lt_string_slice(text, at, token_end(text, at));
+        to = mempcpy(to, token.data, token.size);
+        to = is_huge_integer(token) ? mempcpy(to, ".0", 2) : to;
+        at += token.size;
+    }
+    value = copy ? json_loadb(copy, (size_t)(to - copy), flags, syntax) : NULL;
+    free(copy);
+    return value;
+}
+
 json_t *lt_json_parse(lt_string text) {
-    size_t flags = JSON_ALLOW_NUL | JSON_DECODE_ANY;
-    json_t *value = json_loadb(text.data, text.size, flags, NULL);
-    return value ? value : json_loadb(text.data, text.size, flags | JSON_DECODE_INT_AS_REAL, NULL);
+    return lt_json_load(text, JSON_ALLOW_NUL | JSON_DECODE_ANY, &(json_error_t){0});
 }
 
 bool lt_json_is_object_text(lt_string text) {

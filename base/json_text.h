@@ -5,7 +5,10 @@
 
 #include <jansson.h>
 
-/* Any value, or NULL if `text` is not JSON. Integers beyond 64 bits make all its numbers reals. */
+/* Like json_loadb, but an integer beyond 64 signed bits, which schemas have as bounds, becomes a real. */
+json_t *lt_json_load(lt_string text, size_t flags, json_error_t *syntax);
+
+/* Any value, or NULL if `text` is not JSON. */
 json_t *lt_json_parse(lt_string text);
 
 bool lt_json_is_object_text(lt_string text);

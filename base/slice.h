@@ -22,3 +22,7 @@ static inline lt_string lt_string_slice(lt_string text, size_t start, size_t end
 static inline bool lt_string_equal(lt_string a, lt_string b) {
     return a.size == b.size && (a.size == 0 || memcmp(a.data, b.data, a.size) == 0);
 }
+
+static inline lt_string lt_without_byte_order_mark(lt_string text) {
+    return lt_string_slice(text, text.size >= 3 && memcmp(text.data, "\xef\xbb\xbf", 3) == 0 ? 3 : 0, text.size);
+}

@@ -90,7 +90,7 @@ static int read_logit_bias(latent_request *request, const char *key, json_t *val
 
 static int read_seed(latent_request *request, const char *key, json_t *value, lt_error *error) {
     if (!json_is_integer(value))
-        return wrong_type(key, "an integer", error);
+        return wrong_type(key, "an integer that fits 64 signed bits", error);
     latent_request_set_seed(request, (uint64_t)json_integer_value(value));
     return 0;
 }
@@ -103,6 +103,10 @@ static int read_priority(latent_request *request, const char *key, json_t *value
 }
 
 static int read_schema(latent_request *request, const char *key, json_t *value, lt_error *error) {
+    if (json_is_string(value)) { /* as SGLang takes it */
+        latent_request_set_json_schema(request, json_string_value(value), json_string_length(value));
+        return 0;
+    }
     if (!json_is_object(value) && !json_is_true(value))
         return wrong_type(key, "a JSON schema", error);
     char *text = json_dumps(value, JSON_COMPACT | JSON_ENCODE_ANY);
@@ -118,6 +122,8 @@ static int read_response_format(latent_request *request, const char *key, json_t
     if (is_word(type, "json_schema"))
         return read_schema(request, "response_format.json_schema.schema",
                            lt_json_member(lt_json_member(value, "json_schema"), "schema"), error);
+    if (is_word(type, "json_object") && lt_json_member(value, "schema")) /* as llama.cpp takes it */
+        return read_schema(request, "response_format.schema", lt_json_member(value, "schema"), error);
     if (is_word(type, "json_object"))
         latent_request_set_json_schema(request, "{\"type\":\"object\"}", LATENT_STRLEN);
     else if (!is_word(type, "text"))

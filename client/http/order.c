@@ -1,6 +1,7 @@
 #include "client/http/order.h"
 
 #include "base/integer.h"
+#include "base/json_text.h"
 #include "client/cli/request_json.h"
 
 #include <errno.h>
@@ -12,9 +13,30 @@ enum { MAX_COPIED_BYTES = 256 << 20 };
 
 /* Unknown keys are ignored, but ignoring these would give another answer than the one asked for. */
 static const char *const unsupported_keys[] = {
-    "suffix",          "functions",          "function_call", "audio",       "min_tokens",   "use_beam_search",
-    "prompt_logprobs", "cache_salt",         "chat_template", "guided_json", "guided_regex", "guided_choice",
-    "guided_grammar",  "structured_outputs", "regex",         "ebnf",
+    "suffix",
+    "functions",
+    "function_call",
+    "audio",
+    "min_tokens",
+    "use_beam_search",
+    "prompt_logprobs",
+    "cache_salt",
+    "chat_template",
+    "guided_json",
+    "guided_regex",
+    "guided_choice",
+    "guided_grammar",
+    "structured_outputs",
+    "regex",
+    "ebnf",
+    "grammar",
+    "bad_words",
+    "allowed_token_ids",
+    "truncate_prompt_tokens",
+    "include_stop_str_in_output",
+    "no_stop_trim",
+    "stop_regex",
+    "lora_path",
 };
 
 /* Keys of `latent batch` that are not for the caller to set. */
@@ -56,6 +78,11 @@ static bool read_common(lt_order *order, lt_problem *problem) {
     for (size_t i = 0; i < LT_COUNT(private_keys); i++)
         json_object_del(body, private_keys[i]);
     json_object_set(body, "stop_tokens", lt_json_member(body, "stop_token_ids"));
+    /* Clients spell out defaults: vLLM's priority is 0, and an empty field of a form gives an empty stop string. */
+    if (asks_for_nothing(lt_json_member(body, "priority")))
+        json_object_del(body, "priority");
+    if (asks_for_nothing(lt_json_member(body, "stop")))
+        json_object_del(body, "stop");
 
     const json_t *n = lt_json_member(body, "n"), *best_of = lt_json_member(body, "best_of");
     json_int_t choices = n ? json_integer_value(n) : 1;
@@ -93,6 +120,11 @@ static bool read_chat(lt_order *order, lt_problem *problem) {
         return false;
     if (!order->wants_logprobs && !asks_for_nothing(lt_json_member(body, "top_logprobs")))
         return refuse(problem, "logprobs", "true for top_logprobs");
+    const json_t *messages = lt_json_member(body, "messages");
+    const json_t *last = json_array_get(messages, json_array_size(messages) - 1);
+    const char *role = json_string_value(lt_json_member(last, "role"));
+    if (json_is_false(lt_json_member(body, "add_generation_prompt")) && role && strcmp(role, "assistant") != 0)
+        return refuse(problem, "add_generation_prompt", "true, unless the last message is the assistant's");
     json_object_del(body, "prompt");
     order->prompts = json_pack("[n]");
     return read_thinking(body, problem);
@@ -127,8 +159,8 @@ static bool read_completion(lt_order *order, lt_problem *problem) {
 
 bool lt_order_read(lt_order *order, bool is_chat, const lt_buffer *body, lt_problem *problem) {
     json_error_t syntax;
-    *order = (lt_order){.is_chat = is_chat,
-                        .body = json_loadb(body->size ? body->bytes : "", body->size, JSON_ALLOW_NUL, &syntax)};
+    lt_string text = lt_without_byte_order_mark((lt_string){body->size ? body->bytes : "", body->size});
+    *order = (lt_order){.is_chat = is_chat, .body = lt_json_load(text, JSON_ALLOW_NUL, &syntax)};
     if (!order->body)
         return lt_problem_set(problem, 400, "invalid_request", "the body is not valid JSON: %s at byte %d", syntax.text,
                               syntax.position);
@@ -146,7 +178,9 @@ bool lt_order_read(lt_order *order, bool is_chat, const lt_buffer *body, lt_prob
 
 latent_request *lt_order_request(lt_order *order, size_t prompt, lt_problem *problem) {
     json_t *input = json_array_get(order->prompts, prompt);
-    json_object_set(order->body, "prompt", json_is_string(input) ? input : json_null());
+    bool adds_bos = !json_is_false(lt_json_member(order->body, "add_special_tokens"));
+    json_object_set(order->body, adds_bos ? "prompt" : "text", json_is_string(input) ? input : json_null());
+    json_object_set(order->body, adds_bos ? "text" : "prompt", json_null());
     json_object_set(order->body, "tokens", json_is_array(input) ? input : json_null());
     latent_request *request = latent_request_new();
     latent_request_set_echo_prompt(request, order->echoes);

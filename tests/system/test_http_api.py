@@ -159,6 +159,28 @@ def test_an_echo_scores_the_prompt_as_harnesses_expect(speaker):
     assert was_likeliest == [True, False, True]
 
 
+def test_defaults_that_are_spelled_out_change_nothing(speaker):
+    body = {**HELLO, "priority": 0, "stop": "", "bad_words": [], "add_generation_prompt": True}
+    response = speaker.ask("/v1/chat/completions", json.dumps(body).encode("utf-8-sig"))
+    assert json.loads(response.text)["choices"][0]["message"]["content"] == "".join(WORDS)
+
+
+def test_an_integer_beyond_64_bits_leaves_the_other_numbers_alone(speaker):
+    def prompt_bytes(bound):
+        parameters = {"description": f'" {10**20}', "minimum": -(2**63), "default": 2**63 - 1, "maximum": bound}
+        tools = [{"type": "function", "function": {"name": "run", "parameters": parameters}}]
+        return speaker.client().chat.completions.create(**HELLO, tools=tools, seed=1, n=2).usage.prompt_tokens
+
+    assert prompt_bytes(2**64 - 1) - prompt_bytes(1) == len(json.dumps(2.0**64)) - 1
+
+
+def test_a_completion_can_go_without_the_bos(client):
+    def prompt_tokens(**more):
+        return client.completions.create(model="any", prompt=["a", [9]], max_tokens=0, **more).usage.prompt_tokens
+
+    assert (prompt_tokens(), prompt_tokens(extra_body={"add_special_tokens": False})) == (3, 2)
+
+
 def test_an_echoed_text_has_no_bos(client):
     (choice,) = client.completions.create(model="any", prompt="a b", echo=True, logprobs=0, max_tokens=0).choices
     assert (choice.text, choice.logprobs.text_offset[:2], choice.finish_reason) == ("a b", [0, 0], "length")
@@ -177,6 +199,9 @@ def test_an_echoed_text_has_no_bos(client):
         ("chat/completions", {"top_logprobs": 2}, "invalid_request", "logprobs"),
         ("chat/completions", {"logit_bias": {"384": 1}}, "invalid_request", "logit_bias"),
         ("chat/completions", {"guided_regex": "a+"}, "unsupported", "guided_regex"),
+        ("chat/completions", {"bad_words": ["a"]}, "unsupported", "bad_words"),
+        ("chat/completions", {"add_generation_prompt": False}, "invalid_request", "add_generation_prompt"),
+        ("chat/completions", {"seed": 2**63}, "invalid_request", "seed"),
         ("completions", {"prompt": []}, "invalid_request", "prompt"),
         ("completions", {"prompt": [[1], [-1]]}, "invalid_request", ...),
         ("completions", {"prompt": "a", "best_of": 2}, "invalid_request", "best_of"),
