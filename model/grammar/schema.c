@@ -2,7 +2,9 @@
 #include "model/grammar/schema.h"
 
 #include <errno.h>
+#include <math.h>
 
+#include "base/integer.h"
 #include "model/text/files.h"
 
 enum { MAX_BYTES = 128 << 10, MAX_DEPTH = 64, MAX_REFERENCES = 500, MAX_PATTERN_BYTES = 512, MAX_COUNT = 100000 };
@@ -16,6 +18,9 @@ static const char narrowing[] = " properties required items prefixItems pattern 
 static const char counts[] = " minLength maxLength minItems maxItems minProperties maxProperties ";
 static const char holding_one[] = " items additionalProperties unevaluatedItems unevaluatedProperties propertyNames ";
 static const char holding_many[] = " properties patternProperties $defs definitions prefixItems anyOf oneOf allOf ";
+
+static const char enforced_formats[] = " email date time date-time duration ipv4 ipv6 hostname uuid uri uri-reference "
+                                       "uri-template json-pointer relative-json-pointer ";
 
 static bool is_in(const char *list, const char *key) {
     size_t size = strlen(key);
@@ -74,9 +79,43 @@ static int check_keywords(json_t *schema, lt_error *error) {
     const char *reference = json_string_value(json_object_get(schema, "$ref"));
     if (reference && strcmp(reference, "#") != 0 && strncmp(reference, "#/", 2) != 0)
         return lt_fail(error, -ENOTSUP, "a $ref that does not start with #/ is not supported");
-    if ((json_object_get(schema, "pattern") || json_object_get(schema, "format")) &&
-        (json_object_get(schema, "minLength") || json_object_get(schema, "maxLength")))
-        return lt_fail(error, -ENOTSUP, "a length beside pattern or format is not supported");
+    return 0;
+}
+
+/* What in the pattern XGrammar would get wrong, or NULL. It skips lookaheads. It also never escapes a character of the
+ * string, so it avoids those that need it where the pattern has a choice, and otherwise writes broken JSON. */
+static const char *find_flaw(const char *pattern) {
+    int depth = 0;
+    bool is_in_class = false;
+    for (const char *at = pattern; *at; at++) {
+        bool is_escape = *at == '\\' && at[1];
+        at += is_escape;
+        bool is_demanded = !is_in_class && depth == 0 && at[1] != '?' && at[1] != '*';
+        if (is_demanded && strchr(is_escape ? "\"\\nrt" : "\"\n\r\t", *at))
+            return "a quote, backslash, tab or line break that a pattern demands";
+        if (is_escape)
+            continue;
+        if (!is_in_class && (strncmp(at, "(?=", 3) == 0 || strncmp(at, "(?!", 3) == 0))
+            return "a lookahead in a pattern";
+        depth += is_in_class ? 0 : (*at == '(') - (*at == ')');
+        is_in_class = is_in_class ? *at != ']' : *at == '[';
+    }
+    return NULL;
+}
+
+/* XGrammar heeds only the first of format, pattern and lengths. Validators must check the others and need not check a
+ * format, so that gives way, except to a pattern that cannot be used: Zod writes one beside the format "email". */
+static int settle_string(json_t *schema, lt_error *error) {
+    const char *pattern = json_string_value(json_object_get(schema, "pattern"));
+    const char *format = json_string_value(json_object_get(schema, "format"));
+    const char *flaw = pattern ? find_flaw(pattern) : NULL;
+    bool has_length = json_object_get(schema, "minLength") || json_object_get(schema, "maxLength");
+    if (pattern && has_length)
+        return lt_fail(error, -ENOTSUP, "a length beside pattern is not supported");
+    if (flaw && !(format && is_in(enforced_formats, format)))
+        return lt_fail(error, -ENOTSUP, "%s is not supported", flaw);
+    if (pattern || has_length)
+        json_object_del(schema, flaw ? "pattern" : "format");
     return 0;
 }
 
@@ -113,8 +152,36 @@ static bool describe_the_implied(json_t *schema) {
     return done;
 }
 
+/* XGrammar wants an integer's bounds whole and within 64 bits. */
+static bool round_bounds(json_t *schema) {
+    static const struct {
+        const char *key;
+        double (*round)(double);
+    } bounds[] = {{"minimum", ceil}, {"exclusiveMinimum", floor}, {"maximum", floor}, {"exclusiveMaximum", ceil}};
+    bool done = true;
+    for (size_t i = 0; has_type(schema, "integer") && !has_type(schema, "number") && i < LT_COUNT(bounds); i++) {
+        const json_t *bound = json_object_get(schema, bounds[i].key);
+        double whole = bounds[i].round(json_real_value(bound));
+        json_int_t nearest = whole >= 0x1p63 ? INT64_MAX : whole <= -0x1p63 ? INT64_MIN : (json_int_t)whole;
+        if (json_is_real(bound))
+            done &= json_object_set_new(schema, bounds[i].key, json_integer(nearest)) == 0;
+    }
+    return done;
+}
+
+/* Draft 7, which Zod and Pydantic 1 write, has a tuple as a list under `items`. */
+static bool respell_tuple(json_t *schema) {
+    json_t *items = json_object_get(schema, "items");
+    return !json_is_array(items) ||
+           (json_object_set(schema, "prefixItems", items) == 0 && json_object_del(schema, "items") == 0);
+}
+
 static int prepare(json_t *schema, lt_error *error) { // NOLINT(misc-no-recursion)
+    if (!respell_tuple(schema) || !round_bounds(schema))
+        return lt_fail(error, -ENOMEM, "out of memory");
     int status = check_keywords(schema, error);
+    if (status == 0)
+        status = settle_string(schema, error);
     const char *key, *name;
     json_t *value, *part;
     json_object_foreach(schema, key, value) {

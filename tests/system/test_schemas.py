@@ -12,6 +12,7 @@ from gateway import serve_http
 from harness import DEVICE, EXACT_FLAGS, TOLERANCE, greedy, serve
 
 END_THINK = 5
+DRAFT_7 = "http://json-schema.org/draft-07/schema#"
 HELLO = [{"role": "user", "content": "Hello"}]
 WORD = {"type": "string", "maxLength": 6}
 PERSON = {
@@ -82,6 +83,12 @@ def test_any_sampled_reply_validates(plain):
         {"type": "array", "minItems": 1, "maxItems": 1},
         {"type": "array", "items": {"$ref": "#"}, "maxItems": 1},
         {"type": "object", "properties": {"not": {"const": "if"}}, "required": ["not"]},
+        {"type": "string", "format": "uri", "minLength": 1, "maxLength": 2},
+        {"type": "string", "format": "date", "pattern": "^1999-01-0[1-9]$"},
+        {"type": "string", "format": "date", "pattern": "^(?!x)[0-9-]+$"},
+        {"type": "string", "pattern": r'^[a"(?=]\(?!(b|\\)\n?$'},
+        {"$schema": DRAFT_7, "type": "array", "items": [{"const": 1}, {"type": "null"}], "minItems": 2},
+        {"type": "integer", "minimum": 0.5, "exclusiveMaximum": 1.5},
     ],
 )
 def test_other_schemas_hold_too(plain, schema):
@@ -196,6 +203,9 @@ def test_a_bad_schema_fails_alone_and_says_why(plain):
         ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
         ({"type": "string", "pattern": "(a"}, "json_schema: "),
         ({"type": "string", "pattern": "(" * 600}, "a pattern has more than 512 bytes"),
+        ({"type": "string", "pattern": "^(?!a)[ab]$"}, "a lookahead in a pattern is not supported"),
+        ({"type": "string", "pattern": r"^C:\\a$"}, "backslash, tab or line break that a pattern demands"),
+        ("{", "it is not a JSON object"),
         ({"$ref": "#/$defs/missing"}, "missing"),
         ({"$ref": "#"}, "json_schema: "),
         ({"$ref": "other.json"}, "does not start with #/"),
@@ -223,6 +233,15 @@ def test_a_bad_schema_fails_alone_and_says_why(plain):
     for reply, (_, why) in zip(replies, cases, strict=False):
         assert why in json.dumps(reply.get("error")) and ".cc" not in json.dumps(reply), why
     assert [reply.get("error") for reply in replies[len(cases) :]] == [None] * len(at_the_limits)
+
+
+def test_a_schema_in_the_spelling_of_other_servers(plain):
+    schema = {"type": "integer", "minimum": 2**63 - 2, "maximum": 2**64 - 1}
+    spellings = [{"json_schema": json.dumps(schema)}, {"response_format": {"type": "json_object", "schema": schema}}]
+    with serve_http(plain.socket) as gateway:
+        for spelling in spellings:
+            reply = json.loads(gateway.ask("/v1/chat/completions", asking(**spelling)).text)
+            jsonschema.validate(json.loads(reply["choices"][0]["message"]["content"]), schema)
 
 
 def test_no_schema_reaches_the_log(plain):
