@@ -41,6 +41,7 @@ void lt_complain(const char *format, ...) {
     vsnprintf(message, sizeof message, format, args);
     va_end(args);
     lt_progress_clear();
+    fflush(stdout); /* in a log of both, the complaint comes after what led to it */
     fputs("latent: ", stderr);
     lt_write_harmless(stderr, message, strlen(message));
     fputc('\n', stderr);

@@ -5,12 +5,30 @@
 #include "client/measure/bench.h"
 #include "client/measure/eval.h"
 
+#include <errno.h>
 #include <limits.h>
+#include <sys/stat.h>
 
 #define OPERANDS "TASK FILE... [TASK FILE...]"
 #define TASKS                                                                                                          \
     "TASK is perplexity (of any text), gsm8k, mgsm, gpqa, aime or math500, and its files are the data\n"               \
     "set's own. The exit status is 1 if a request fails or a score misses its threshold. For example:\n\n"
+
+static bool is_same_file(const char *one, const char *other) {
+    struct stat a, b;
+    return one && other && stat(one, &a) == 0 && stat(other, &b) == 0 && S_ISREG(a.st_mode) && a.st_dev == b.st_dev &&
+           a.st_ino == b.st_ino;
+}
+
+/* Results replace what their file held, which must not be the questions or hours of kept answers. */
+static int check_apart(const char *option, const char *path, const lt_eval *job, lt_error *error) {
+    bool is_input = is_same_file(path, job->journal_path) || is_same_file(path, job->prompt_path) ||
+                    is_same_file(path, job->examples_path);
+    for (size_t set = 0; set < job->set_count; set++)
+        for (size_t i = 0; i < job->sets[set].path_count; i++)
+            is_input |= is_same_file(path, job->sets[set].paths[i]);
+    return is_input ? lt_fail(error, -EINVAL, "%s would overwrite %s, which this run reads", option, path) : 0;
+}
 
 /* `speed` may be NULL. */
 static int measure(const lt_bench *speed, lt_eval *accuracy, lt_report *report) {
@@ -22,6 +40,10 @@ static int measure(const lt_bench *speed, lt_eval *accuracy, lt_report *report) 
     if (!lt_report_open(report))
         return LT_CLI_FAILED;
     int result = lt_eval_begin(accuracy, report, &error);
+    if (result == 0)
+        result = check_apart("--output", report->output_path, accuracy, &error);
+    if (result == 0 && speed)
+        result = check_apart("--plot", speed->plot_path, accuracy, &error);
     if (result == 0 && speed)
         result = lt_bench_run(speed, report, &error);
     if (result == 0)

@@ -1,5 +1,7 @@
 #include "client/measure/eval_journal.h"
 
+#include "base/json_text.h"
+
 #include <errno.h>
 #include <stdbool.h>
 #include <stdlib.h>
@@ -55,7 +57,7 @@ static int read_lines(lt_eval_journal *journal, json_t *settings, lt_error *erro
     bool is_first = true, ends_line = true;
     int result = 0;
     for (ssize_t size; result == 0 && (size = getline(&line, &capacity, journal->file)) > 0; is_first = false) {
-        json_t *record = json_loadb(line, (size_t)size, JSON_ALLOW_NUL, NULL);
+        json_t *record = lt_json_parse(lt_without_byte_order_mark((lt_string){line, (size_t)size}));
         json_object_del(record, "reasoning"); /* large, and only for people */
         if (is_first)
             result = check_heading(journal->path, record, settings, error);

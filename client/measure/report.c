@@ -24,7 +24,7 @@ double lt_json_figure_at(const json_t *object, const char *key) {
 
 void lt_print_figure(int width, int decimals, double value) {
     if (isfinite(value))
-        printf("%*.*f", width, decimals, value);
+        printf(" %*.*f", width - 1, decimals, value);
     else
         printf("%*s", width, "-");
 }

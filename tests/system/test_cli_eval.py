@@ -122,7 +122,7 @@ def test_examples_and_a_prompt_of_ones_own(run, speaker, tmp_path):
 def test_resuming_asks_only_what_is_missing(run, speaker, tmp_path):
     kept = tmp_path / "kept"
     run("eval gsm8k gsm8k.txt --resume kept --limit 3")
-    kept.write_bytes(kept.read_bytes()[:-20])
+    kept.write_bytes(b"\xef\xbb\xbf" + kept.read_bytes()[:-20].replace(b"\n", b"\r\n"))
     for asked in (2, 0):
         before = speaker.status()["requests"]
         done = run("eval --json gsm8k gsm8k.txt --resume kept")
@@ -139,6 +139,8 @@ def test_resuming_leaves_alone_a_file_that_does_not_fit(run, model, tmp_path):
     refusals["another think, false"] = run("eval gsm8k gsm8k.txt --resume kept --think")
     refusals["has version 2"] = run("eval gsm8k gsm8k.txt --resume newer")
     refusals["was not written by --resume"] = run("eval gsm8k gsm8k.txt --resume gsm8k.txt")
+    refusals["--output would overwrite ./kept"] = run("eval gsm8k gsm8k.txt --resume kept --output ./kept")
+    refusals["--plot would overwrite aime.txt"] = run("report --plot aime.txt gsm8k gsm8k.txt aime aime.txt")
     with kept.open() as held:
         fcntl.flock(held, fcntl.LOCK_EX)
         refusals["another evaluation is using"] = run("eval gsm8k gsm8k.txt --resume kept")
