@@ -31,6 +31,7 @@ struct lt_constraint {
     lt_matcher *matcher;
     bool has_raw_strings; /* DSML's, which are not JSON */
     phase phase;
+    char last_byte;   /* of the answer */
     int32_t followed; /* tokens of the reply */
     int32_t drafts[LT_MAX_DRAFTS];
 };
@@ -75,6 +76,13 @@ static bool is_raw_space(char c) {
     return c == '\t' || c == '\r';
 }
 
+/* XGrammar counts a character's bytes, but lets through overlong forms, surrogates and values past U+10FFFF. */
+static bool breaks_utf8(char before, char byte) {
+    unsigned char lead = before, next = byte;
+    return next == 0xC0 || next == 0xC1 || next > 0xF4 || (lead == 0xE0 && next < 0xA0) ||
+           (lead == 0xED && next > 0x9F) || (lead == 0xF0 && next < 0x90) || (lead == 0xF4 && next > 0x8F);
+}
+
 /* Empty for a token that has no place in an answer. XGrammar lets control characters into a string of bounded length,
  * where JSON has none. */
 static lt_string text_in_answer(const lt_vocabulary *vocabulary, int32_t token) {
@@ -82,6 +90,8 @@ static lt_string text_in_answer(const lt_vocabulary *vocabulary, int32_t token) 
     bool fits = bytes.size > 0 && (!vocabulary->tokens[token].marker || lt_is_call_markup(bytes));
     for (size_t i = 0; i < bytes.size; i++)
         fits &= (unsigned char)bytes.data[i] >= ' ' || bytes.data[i] == '\n' || is_raw_space(bytes.data[i]);
+    for (size_t i = 0; i < bytes.size; i++)
+        fits &= !breaks_utf8(i ? bytes.data[i - 1] : ' ', bytes.data[i]);
     return fits ? bytes : lt_string_of("");
 }
 
@@ -105,10 +115,22 @@ static int make_compiler(lt_grammars *grammars, lt_error *error) {
 
 /* ---- Masks ---- */
 
+static void forbid_broken_characters(const lt_constraint *constraint, uint32_t *mask) {
+    if (!breaks_utf8(constraint->last_byte, '\x80') && !breaks_utf8(constraint->last_byte, '\xBF'))
+        return;
+    const lt_grammars *grammars = constraint->grammars;
+    for (int32_t token = 0; token < grammars->vocab; token++) {
+        lt_string bytes = lt_mask_allows(mask, token) ? lt_text_token(grammars->text, token) : lt_string_of("");
+        if (bytes.size > 0 && breaks_utf8(constraint->last_byte, bytes.data[0]))
+            set_allowed(mask, token, false);
+    }
+}
+
 static bool fill_answer(const lt_constraint *constraint, uint32_t *mask) {
     const lt_grammars *grammars = constraint->grammars;
     if (!lt_matcher_fill(constraint->matcher, mask, grammars->words))
         return false;
+    forbid_broken_characters(constraint, mask);
     uint32_t any = 0;
     for (int32_t i = 0; i < grammars->words; i++)
         any |= mask[i] &= constraint->has_raw_strings ? ~0U : ~grammars->with_raw_space[i];
@@ -143,6 +165,9 @@ static bool follow(lt_constraint *constraint, int32_t token, int32_t *matched) {
         if (!lt_matcher_accept(constraint->matcher, token))
             return false;
         ++*matched;
+        lt_string bytes = lt_text_token(grammars->text, token);
+        if (bytes.size > 0)
+            constraint->last_byte = bytes.data[bytes.size - 1];
         constraint->phase = ANSWERING;
         for (int32_t i = 0; i < grammars->stop_count; i++)
             constraint->phase = token == grammars->stops[i] ? ENDED : constraint->phase;
@@ -166,14 +191,14 @@ bool lt_constraint_fill(lt_constraint *constraint, const int32_t *reply, int32_t
         return false;
 
     /* A draft that its mask forbids cannot be accepted, so the draws after it are never used. */
-    phase settled = constraint->phase;
+    const lt_constraint settled = *constraint;
     matched = 0;
     for (int32_t i = 1; i < count; i++, masks += words) {
         int32_t draft = constraint->drafts[i - 1];
         if (!lt_mask_allows(masks, draft) || !follow(constraint, draft, &matched) || !fill(constraint, masks + words))
             break;
     }
-    constraint->phase = settled;
+    *constraint = settled;
     return matched == 0 || lt_matcher_take_back(constraint->matcher, matched);
 }
 

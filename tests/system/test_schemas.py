@@ -7,7 +7,7 @@ import openai
 import parrot
 import pytest
 import ranks
-from checkpoints import BYTE_BASE, EOS
+from checkpoints import BYTE_BASE, EOS, Checkpoint
 from gateway import serve_http
 from harness import DEVICE, EXACT_FLAGS, TOLERANCE, greedy, serve
 
@@ -55,6 +55,11 @@ def names_of_valid_calls(reply):
     return [call["name"] for call in calls]
 
 
+def shallow(folder, family="deepseek_v2"):
+    """Tools make long prompts, at a token a byte."""
+    return Checkpoint.make(family, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=2).save(folder)
+
+
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return ranks.make_model(tmp_path_factory.mktemp("schemas"))
@@ -95,6 +100,14 @@ def test_other_schemas_hold_too(plain, schema):
     closing = {**TERSE, **{str(BYTE_BASE + byte): 4 for byte in b'"]}'}}
     for reply in plain.batch([asking(seed, json_schema=schema, logit_bias=closing) for seed in range(3)]):
         assert_valid(reply, schema)
+
+
+@pytest.mark.parametrize("broken", [b"\xc0\x80", b"\xe0\x80", b"\xed\xa0", b"\xf0\x80", b"\xf4\x90", b"\xf7\x80"])
+def test_strings_are_whole_utf8(plain, broken):
+    leaning = {str(BYTE_BASE + byte): 50 for byte in broken}
+    (reply,) = plain.batch([asking(json_schema=WORD, logit_bias=leaning)])
+    assert_valid(reply, WORD)
+    assert "\ufffd" not in reply["text"]
 
 
 def test_a_mask_outweighs_a_bias_and_leaves_the_logprobs_alone(plain):
@@ -140,8 +153,8 @@ def test_the_reasoning_cannot_end_the_reply(plain):
 
 
 @pytest.mark.parametrize("chat_format", ["v3", "r1", "v3.1", "v3.2", "v4", "chatml"])
-def test_a_forced_call_satisfies_its_tool(model, tmp_path, chat_format):
-    folder = model if chat_format != "chatml" else ranks.Checkpoint.make("llama").save(tmp_path)
+def test_a_forced_call_satisfies_its_tool(tmp_path, chat_format):
+    folder = shallow(tmp_path, "llama" if chat_format == "chatml" else "deepseek_v2")
     common = {"tools": DECLARED, "logit_bias": {**TERSE, str(END_THINK): 4, str(BYTE_BASE + ord("/")): 3}}
     thinks = {"thinking": True} if chat_format in ("v3.1", "v4") else {}
     with serve(folder, "--chat-format", chat_format, "--mtp", 0) as daemon:
@@ -249,11 +262,11 @@ def test_no_schema_reaches_the_log(plain):
     assert "secret" in reply["text"] and "secret" not in plain.log()
 
 
-def test_a_reply_that_cannot_go_on_fails_alone(model):
+def test_a_reply_that_cannot_go_on_fails_alone(tmp_path):
     """DSML would need the control character as it is, and no answer has those."""
     parameters = {"properties": {"a": {"const": "x\x01"}}, "required": ["a"]}
     tools = [{"function": {"name": "f", "parameters": parameters}}]
-    with serve(model, "--chat-format", "v3.2") as daemon:
+    with serve(shallow(tmp_path), "--chat-format", "v3.2") as daemon:
         stuck, other = daemon.try_batch([asking(tools=tools, tool_choice="required"), asking(json_schema=PERSON)])
     assert "no token can continue the reply" in stuck["error"]["message"]
     assert_valid(other)
