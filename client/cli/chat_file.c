@@ -20,8 +20,11 @@ static int expand(const char *path, const char *suffix, char full[PATH_MAX]) {
 }
 
 static int replace_file(const char *path, const void *bytes, size_t size) {
-    char target[PATH_MAX], draft[PATH_MAX];
-    if (expand(path, "", target) < 0 || expand(path, ".XXXXXX", draft) < 0)
+    char named[PATH_MAX], resolved[PATH_MAX], draft[PATH_MAX];
+    if (expand(path, "", named) < 0)
+        return -ENAMETOOLONG;
+    const char *target = realpath(named, resolved) ? resolved : named; /* or a link would be replaced */
+    if (expand(target, ".XXXXXX", draft) < 0)
         return -ENAMETOOLONG;
     struct stat old;
     if (stat(target, &old) == 0 && !S_ISREG(old.st_mode))

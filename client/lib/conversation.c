@@ -277,12 +277,23 @@ static bool starts_with(const void *bytes, size_t size, const char *start) {
     return size >= strlen(start) && memcmp(bytes, start, strlen(start)) == 0;
 }
 
+/* Whether digits and a newline follow FILE_KIND. They do not in a file whose line ends were converted. */
+static bool has_version(const char *bytes, size_t size) {
+    size_t end = strlen(FILE_KIND);
+    while (end < size && bytes[end] >= '0' && bytes[end] <= '9')
+        end++;
+    return end > strlen(FILE_KIND) && end < size && bytes[end] == '\n';
+}
+
 int latent_conversation_load(latent_client *client, const void *bytes, size_t size, latent_conversation **conversation,
                              latent_error *error) {
     if (!starts_with(bytes, size, FILE_KIND))
         return lt_client_fail(error, -EINVAL, "this is not a saved conversation");
     if (!starts_with(bytes, size, FILE_HEADER))
-        return lt_client_fail(error, -ENOTSUP, "the conversation was saved in a format that needs a newer libclient");
+        return has_version(bytes, size)
+                   ? lt_client_fail(error, -ENOTSUP,
+                                    "the conversation was saved in a format that needs a newer libclient")
+                   : lt_client_fail(error, -EINVAL, "the saved conversation is damaged or cut short");
     ProtobufCMessage *decoded = NULL;
     size_t header = strlen(FILE_HEADER);
     int result = lt_message_decode(&lt__chat__descriptor, (const uint8_t *)bytes + header, size - header, &decoded);

@@ -262,13 +262,15 @@ def test_a_saved_chat_goes_on_where_it_was(caller, tmp_path):
         assert "Let me look." in terminal.enter(f"/load {path}")
         assert prompt_size(terminal.enter("two")) == size
     assert path.stat().st_mode & 0o077 == 0
-    line = ["chat", "--socket", caller.socket, "--load", path, "--save", path, "two"]
+    (link := tmp_path / "link").symlink_to(path.name)
+    line = ["chat", "--socket", caller.socket, "--load", path, "--save", link, "two"]
     assert prompt_size(call("latent", *line).stderr) == size
     assert prompt_size(call("latent", *line).stderr) > size
 
     saved = path.read_bytes()
     assert saved.startswith(b"latent conversation 1\n")
     faults = {"not a saved": b"{}", "newer": saved.replace(b"1\n", b"2\n", 1), "cut short": saved[:-2]}
+    faults["damaged"] = saved.replace(b"\n", b"\r\n")
     for cause, contents in faults.items():
         path.write_bytes(contents)
         done = call("latent", *line)
