@@ -3,7 +3,7 @@
 // Scores become ranks, unsigned integers in the same order. Each round counts the next 11 bits of the ranks that are
 // still in doubt and finds the digit at which the choice ends. Then every warp counts what it has above that threshold
 // and on it, which tells it where in the list to write. No step keeps candidates, so ties cannot overflow anything.
-// On Hopper, a cluster of blocks shares a row when there are few, and they count into each other's shared memory.
+// On Hopper, a cluster of blocks shares a long row when there are few, and they count into each other's shared memory.
 #include <cooperative_groups.h>
 
 #include "kernels/cuda/device.cuh"
@@ -28,19 +28,21 @@ struct Shared {
     int digit, above, equal, first_page;
 };
 
-// The grid's x. Before Hopper it is one block.
+// The blocks that share a row: the grid's x, or only the first of them. Before Hopper it is one block.
 struct Cluster {
-    __device__ static void sync() {
+    int blocks;
+
+    __device__ void sync() const {
 #if __CUDA_ARCH__ >= 900
-        if (gridDim.x > 1)
+        if (blocks > 1)
             return cooperative_groups::this_cluster().sync();
 #endif
         __syncthreads();
     }
     template <typename T>
-    __device__ static T *in_block(T *own, [[maybe_unused]] int block) {
+    __device__ T *in_block(T *own, [[maybe_unused]] int block) const {
 #if __CUDA_ARCH__ >= 900
-        if (gridDim.x > 1)
+        if (blocks > 1)
             return cooperative_groups::this_cluster().map_shared_rank(own, block);
 #endif
         return own;
@@ -106,23 +108,23 @@ struct Threshold {
 
 // Narrows the threshold to one digit. Returns whether all that it leaves in doubt are wanted.
 template <int kRound>
-__device__ __forceinline__ bool narrow(Threshold &threshold, const Ranks &ranks, Shared &shared) {
+__device__ __forceinline__ bool narrow(Threshold &threshold, const Ranks &ranks, Cluster cluster, Shared &shared) {
     constexpr int kShift = LT_MAX(32 - (kRound + 1) * kDigitBits, 0);
-    int *counts = gridDim.x > 1 ? shared.own : shared.all[kRound];
+    int *counts = cluster.blocks > 1 ? shared.own : shared.all[kRound];
     ranks.for_each<kRound == 0>([&](uint4 four, int) {
         for (uint32_t rank : {four.x, four.y, four.z, four.w})
             if (kRound == 0 || rank - threshold.low <= threshold.high - threshold.low)
                 atomicAdd(&counts[(rank - threshold.low) >> kShift], 1);
     });
     __syncthreads();
-    if (gridDim.x > 1) {
+    if (cluster.blocks > 1) {
         for (int digit = threadIdx.x; digit < kDigits; digit += kThreads) {
             int count = shared.own[digit];
             shared.own[digit] = 0;
-            for (int block = 0; count > 0 && block < gridDim.x; block++)
-                atomicAdd(Cluster::in_block(&shared.all[kRound][digit], block), count);
+            for (int block = 0; count > 0 && block < cluster.blocks; block++)
+                atomicAdd(cluster.in_block(&shared.all[kRound][digit], block), count);
         }
-        Cluster::sync();
+        cluster.sync();
     }
 
     // A thread takes two digits, from the top down.
@@ -147,16 +149,17 @@ __device__ __forceinline__ bool narrow(Threshold &threshold, const Ranks &ranks,
 }
 
 // What the warps before this one hold.
-__device__ __forceinline__ Counts count_earlier(const Threshold &threshold, const Ranks &ranks, Shared &shared) {
+__device__ __forceinline__ Counts count_earlier(const Threshold &threshold, const Ranks &ranks, Cluster cluster,
+                                                Shared &shared) {
     int lane = threadIdx.x % 32, warp = threadIdx.x / 32, above = 0, reaching = 0;
     ranks.for_each<false>([&](uint4 four, int) {
         for (uint32_t rank : {four.x, four.y, four.z, four.w})
             above += rank > threshold.high, reaching += rank >= threshold.low;
     });
     Counts own{__reduce_add_sync(kAllLanes, above), __reduce_add_sync(kAllLanes, reaching - above)}, earlier{};
-    if (lane < gridDim.x)
-        *Cluster::in_block(&shared.warp_counts[blockIdx.x][warp], lane) = own;
-    Cluster::sync();
+    if (lane < cluster.blocks)
+        *cluster.in_block(&shared.warp_counts[blockIdx.x][warp], lane) = own;
+    cluster.sync();
     for (int block = 0; block < blockIdx.x + (lane < warp); block++)
         earlier.above += shared.warp_counts[block][lane].above, earlier.equal += shared.warp_counts[block][lane].equal;
     return {__reduce_add_sync(kAllLanes, earlier.above), __reduce_add_sync(kAllLanes, earlier.equal)};
@@ -203,17 +206,21 @@ __global__ __launch_bounds__(kThreads) void choose_kernel(const __grid_constant_
     __shared__ __align__(16) Shared shared;
     release_dependents();
     int row = p.window.first_row + blockIdx.y, count = lt_keys_seen(p.batch.position[row], p.window.ratio);
-    if (count <= p.choice.top_k)
-        return await_inputs();
+    Cluster cluster{count > kWarps * kStep ? (int)gridDim.x : 1};
+    if (count <= p.choice.top_k || blockIdx.x >= cluster.blocks) {
+        if (blockIdx.x + blockIdx.y == 0) // idle blocks make room for later kernels, and one block's wait is enough
+            await_inputs();
+        return;
+    }
     for (int s = threadIdx.x; s < p.batch.sequences; s += kThreads)
         if (lt_sequence sequence = p.batch.sequence[s];
             row >= sequence.first_row && row < sequence.first_row + sequence.rows)
             shared.first_page = sequence.first_page;
     for (int digit = threadIdx.x; digit < kDigits; digit += kThreads)
         shared.own[digit] = shared.all[0][digit] = shared.all[1][digit] = shared.all[2][digit] = 0;
-    Cluster::sync();
+    cluster.sync();
 
-    int steps = LT_CEIL_DIV(count, (int)gridDim.x * kWarps * kStep);
+    int steps = LT_CEIL_DIV(count, cluster.blocks * kWarps * kStep);
     int first = (blockIdx.x * kWarps + threadIdx.x / 32) * steps * kStep, lane = threadIdx.x % 32;
     steps = min(steps, LT_CEIL_DIV(max(count - first, 0), kStep));
     Ranks ranks{p.window.scores + (size_t)blockIdx.y * p.window.stride,
@@ -229,9 +236,9 @@ __global__ __launch_bounds__(kThreads) void choose_kernel(const __grid_constant_
     await_inputs();
 
     Threshold threshold{0, UINT32_MAX, p.choice.top_k};
-    if (!narrow<0>(threshold, ranks, shared) && !narrow<1>(threshold, ranks, shared))
-        narrow<2>(threshold, ranks, shared);
-    write_list(threshold, ranks, count_earlier(threshold, ranks, shared), pages, page_shift,
+    if (!narrow<0>(threshold, ranks, cluster, shared) && !narrow<1>(threshold, ranks, cluster, shared))
+        narrow<2>(threshold, ranks, cluster, shared);
+    write_list(threshold, ranks, count_earlier(threshold, ranks, cluster, shared), pages, page_shift,
                p.choice.cache_row + (size_t)row * p.choice.top_k);
 }
 

@@ -277,7 +277,8 @@ __launch_bounds__(kWarpgroup,
     __syncthreads();
     int turn = 0, round = 0;
     for_each_span<kTokens>(p, [&](const Span &span) { score_span<kHalves>(p, span, shared, turn, round++); });
-    await_inputs();
+    if (blockIdx.x == 0) // idle blocks make room for later kernels, and one block's wait is enough
+        await_inputs();
 #endif
 }
 

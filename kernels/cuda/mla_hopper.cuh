@@ -181,18 +181,23 @@ __device__ __forceinline__ float stage_query(const typename S::Job &job, const Q
 // Spare rows repeat the last one; their results are dropped.
 template <typename S>
 __device__ __forceinline__ void stage_queries(const typename S::Job &job, const Segment &segment, S &shared) {
-    constexpr int kInFlight = S::kRows == 16 || S::kPrecise ? 4 : 8; // as many as the registers hold
+    constexpr int kInFlight = 4;
     auto rotated = S::Kind::rotated_query(job, segment);
+    auto load = [&](int row) { return S::Kind::load_query(job, segment, min(row, segment.rows(job) - 1)); };
+    int first = threadIdx.x / 32 % 4 * kInFlight;
+    Query query[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; i++)
+        query[i] = load(first + i);
     sync_warpgroup(1);
 #pragma unroll 1
-    for (int first = threadIdx.x / 32 % 4 * kInFlight; first < S::kRows; first += 4 * kInFlight) {
-        Query query[kInFlight];
-#pragma unroll
-        for (int i = 0; i < kInFlight; i++)
-            query[i] = S::Kind::load_query(job, segment, min(first + i, segment.rows(job) - 1));
+    for (; first < S::kRows; first += 4 * kInFlight) {
 #pragma unroll
         for (int i = 0; i < kInFlight; i++) {
-            float factor = stage_query(job, query[i], rotated(unpack_bf16(query[i].rope)), shared, first + i);
+            Query current = query[i];
+            if (S::kRows > 4 * kInFlight) // the last round reads its own rows again, which saves a branch
+                query[i] = load(min(first + 4 * kInFlight, first % (4 * kInFlight) + S::kRows - 4 * kInFlight) + i);
+            float factor = stage_query(job, current, rotated(unpack_bf16(current.rope)), shared, first + i);
             if (threadIdx.x % 32 == 0)
                 shared.to_log2[first + i] = factor;
         }
@@ -288,7 +293,8 @@ __device__ __forceinline__ void run_scorer(const typename S::Job &job, S &shared
     int warp = __shfl_sync(kAllLanes, threadIdx.x / 32 % 4, 0), lane = threadIdx.x % 32, row = 16 * warp + lane / 4;
     bool has_rows = S::kRows == kMaxTileRows || 16 * warp < S::kRows;
     Segment segment(job.plan);
-    await_inputs();
+    if (segment.exists() || blockIdx.y == 0) // idle blocks make room for later kernels, and one block's wait is enough
+        await_inputs();
     for (int turn = 0; segment.exists(); segment.advance(job.plan)) {
         stage_queries(job, segment, shared);
         Softmax softmax{{shared.to_log2[row], shared.to_log2[row + 8]}};
@@ -593,20 +599,15 @@ void launch_variant(Context &ctx, const typename S::Job &job) {
     launch(ctx, S::Kind::kName, attention_kernel<S>, shape, job);
 }
 
-template <typename Kind, int kRows>
-void launch_rows(Context &ctx, const Job<typename Kind::Params> &job, bool precise) {
-    (precise ? launch_variant<Shared<Kind, kRows, true>> : launch_variant<Shared<Kind, kRows, false>>)(ctx, job);
-}
-
-template <typename Kind>
-void attend(Context &ctx, const typename Kind::Params &p, const MlaTiling &tiling, const MlaPlan &plan, bool precise) {
+template <typename Kind, bool kPrecise>
+void attend(Context &ctx, const typename Kind::Params &p, const MlaTiling &tiling, const MlaPlan &plan) {
     using Job = latent::Job<typename Kind::Params>;
     Carver scratch(ctx.workspace.scratch);
     Job job{p, tiling, plan, Partials(scratch, ctx)};
     int rows = tiling.tile_rows;
-    (rows == 16   ? launch_rows<Kind, 16>
-     : rows == 32 ? launch_rows<Kind, 32>
-                  : launch_rows<Kind, 64>)(ctx, job, precise);
+    (rows == 16   ? launch_variant<Shared<Kind, 16, kPrecise>>
+     : rows == 32 ? launch_variant<Shared<Kind, 32, kPrecise>>
+                  : launch_variant<Shared<Kind, 64, kPrecise>>)(ctx, job);
     int merge_blocks = LT_MIN(p.batch.rows * p.heads, 3 * ctx.multiprocessors);
     launch(ctx, "mla_merge", p.batch.rows >= tiling.parts / 8 ? merge_kernel<true, Job> : merge_kernel<false, Job>,
            {dim3(merge_blocks), 256}, job);

@@ -138,9 +138,8 @@ void v4_attention(lt_backend *backend, const lt_v4_attention_params *p) {
         return portable_v4_attention(ctx, *p);
     V4Plan plan = V4Plan::of(ctx);
     V4::Params params{*p, plan.sequence_of, __builtin_ctz(lt_page_keys(p->cache.ratio))};
-    // Rounding the queries saves little time outside prompts.
-    bool precise = ctx.options.activations == LT_ACTIVATIONS_BF16 || p->batch.max_sequence_rows <= 1 + LT_MAX_DRAFTS;
-    attend<V4>(ctx, params, v4_tiling(ctx, p->batch, p->heads), plan.at_ratio(p->cache.ratio), precise);
+    // The model keeps its queries in BF16, and rounding them to FP8 would move the results by some percent.
+    attend<V4, true>(ctx, params, v4_tiling(ctx, p->batch, p->heads), plan.at_ratio(p->cache.ratio));
 }
 
 } // namespace lt

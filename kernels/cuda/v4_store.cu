@@ -119,24 +119,41 @@ __device__ __forceinline__ void store_window_key(const Job &job, int row) {
     x.put_key(cache, has_room ? ring : spilled);
 }
 
+// In each of its rounds a thread takes eight values of one head.
+template <int kRounds>
 __device__ __forceinline__ void store_queries(const lt_v4_store_params &p, int block) {
     int dim = p.cache.index_dim, heads = p.indexer.heads, shift = __ffs(dim / 8) - 1;
-    int vector = (block * kThreads + threadIdx.x) >> shift, row = vector / heads, head = vector % heads;
     int column = threadIdx.x * 8 & (dim - 1), rotated = column - (dim - p.cache.rope_dim);
-    bool wanted = row < p.batch.rows && lt_keys_seen(p.batch.position[row], LT_V4_INDEXED_RATIO) > p.indexer.top_k;
-    await_inputs();
-    if (!__any_sync(kAllLanes, wanted))
-        return;
-    Eight x{};
-    float factor = 0;
-    if (wanted) {
-        x = Eight::load(static_cast<const bf16 *>(p.index_query) + row * p.index_query_stride + head * dim + column);
-        factor = p.head_weight[row * p.head_weight_stride + head] * rsqrtf(heads * dim);
-        if (rotated >= 0)
-            x = rotate(x, {}, rotated, 0, true, p.angles + (size_t)row * p.cache.rope_dim);
+    int row[kRounds], head[kRounds];
+    bool wanted[kRounds];
+#pragma unroll
+    for (int i = 0; i < kRounds; i++) {
+        unsigned vector = ((block * kRounds + i) * kThreads + threadIdx.x) >> shift;
+        row[i] = vector / heads, head[i] = vector % heads;
+        wanted[i] =
+            row[i] < p.batch.rows && lt_keys_seen(p.batch.position[row[i]], LT_V4_INDEXED_RATIO) > p.indexer.top_k;
     }
-    put_index_vector({query_pages(p.indexer, row), p.cache.dtype, dim}, head, spread_and_round(p.cache, x), factor,
-                     wanted);
+    await_inputs();
+    uint4 bits[kRounds] = {};
+    float weight[kRounds] = {};
+#pragma unroll
+    for (int i = 0; i < kRounds; i++) {
+        if (!wanted[i])
+            continue;
+        const bf16 *from = static_cast<const bf16 *>(p.index_query) + row[i] * p.index_query_stride + head[i] * dim;
+        bits[i] = *reinterpret_cast<const uint4 *>(from + column);
+        weight[i] = p.head_weight[row[i] * p.head_weight_stride + head[i]];
+    }
+#pragma unroll
+    for (int i = 0; i < kRounds; i++) {
+        if (!__any_sync(kAllLanes, wanted[i]))
+            continue;
+        Eight x = Eight::from_bf16(bits[i]);
+        if (wanted[i] && rotated >= 0)
+            x = rotate(x, {}, rotated, 0, true, p.angles + (size_t)row[i] * p.cache.rope_dim);
+        put_index_vector({query_pages(p.indexer, row[i]), p.cache.dtype, dim}, head[i], spread_and_round(p.cache, x),
+                         weight[i] * rsqrtf(heads * dim), wanted[i]);
+    }
 }
 
 // ---- The compressors ----
@@ -283,7 +300,7 @@ __device__ __forceinline__ void compress_within_chunk(const Job &job, bool for_i
     compressor.finish(position);
 }
 
-template <int kRatio>
+template <int kRatio, int kQueryRounds = 1>
 __global__ __launch_bounds__(kThreads, 2) void store_kernel(const __grid_constant__ Job job) {
     release_dependents();
     int block = blockIdx.x;
@@ -301,7 +318,7 @@ __global__ __launch_bounds__(kThreads, 2) void store_kernel(const __grid_constan
     if (block < job.key_blocks)
         store_window_key(job, block * kWarps + threadIdx.x / 32);
     else if (kRatio == LT_V4_INDEXED_RATIO)
-        store_queries(job.p, block - job.key_blocks);
+        store_queries<kQueryRounds>(job.p, block - job.key_blocks);
 }
 
 } // namespace
@@ -314,11 +331,15 @@ void v4_store(lt_backend *backend, const lt_v4_store_params *p) {
     int query_threads = compressors == 2 && p->indexer.queries ? p->indexer.heads * p->cache.index_dim / 8 : 0;
     Job job{*p, V4Plan::of(ctx).sequence_of, batch.sequences * compressors, entries * compressors,
             LT_CEIL_DIV(batch.rows, kWarps)};
+    // With several rounds a thread has more loads in flight, but a few rows finish later.
+    constexpr int kManyRounds = 4;
+    int rounds = batch.rows > ctx.multiprocessors ? kManyRounds : 1;
     dim3 grid(job.sequence_blocks + job.entry_blocks + job.key_blocks +
-              LT_CEIL_DIV(batch.rows * query_threads, kThreads));
+              LT_CEIL_DIV(batch.rows * query_threads, rounds * kThreads));
     auto kernel = ratio == 0                     ? store_kernel<0>
-                  : ratio == LT_V4_INDEXED_RATIO ? store_kernel<LT_V4_INDEXED_RATIO>
-                                                 : store_kernel<LT_V4_PAGE_TOKENS>;
+                  : ratio != LT_V4_INDEXED_RATIO ? store_kernel<LT_V4_PAGE_TOKENS>
+                  : rounds == 1                  ? store_kernel<LT_V4_INDEXED_RATIO>
+                                                 : store_kernel<LT_V4_INDEXED_RATIO, kManyRounds>;
     launch(ctx, "v4_store", kernel, {grid, kThreads}, job);
 }
 

@@ -8,6 +8,7 @@
 namespace {
 
 constexpr int kWindow = 128, kIndexHeads = 64, kIndexDim = 128, kScoredRows = 512;
+constexpr int kStride = (1 << 20) / LT_V4_INDEXED_RATIO; // as in a daemon that allows the longest context
 constexpr int kProjected = 4 * (kLatent + kIndexDim) + kIndexHeads;
 
 enum Step { kStore = 1, kIndexer = 2, kAttention = 4, kAll = 7 };
@@ -35,6 +36,7 @@ const Shape kShapes[] = {
     {kAttention, 4, 16, 1, 32768, 4096},
     {kAll, 4, 64, 1, 1024, 1},
     {kAll, 4, 64, 1, 4096, 1},
+    {kAll, 4, 64, 1, 32768, 1},
     {kAll, 128, 64, 1, 4096, 1},
     {kAll, 4, 64, 1, 1 << 20, 1},
     {kAll, 128, 64, 1, 1 << 20, 1},
@@ -79,8 +81,7 @@ class Layer {
         if (steps & kStore)
             bench.ops->v4_store(bench.backend, &store);
         for (int first = 0; steps & kIndexer && top_k && first < batch.rows; first += kScoredRows) {
-            lt_index_window window{first, std::min(kScoredRows, batch.rows - first), scores,
-                                   shape.context / shape.ratio, shape.ratio};
+            lt_index_window window{first, std::min(kScoredRows, batch.rows - first), scores, kStride, shape.ratio};
             lt_index_scores_params scoring{batch, store.indexer, window};
             lt_index_choose_params choosing{batch, window, attention.choice};
             bench.ops->index_scores(bench.backend, &scoring);
@@ -128,8 +129,7 @@ class Layer {
         store.index_query = bench.random_rows(rows, kIndexHeads * kIndexDim);
         store.index_query_stride = kIndexHeads * kIndexDim;
         store.head_weight = index + 4 * kIndexDim, store.head_weight_stride = kProjected;
-        scores =
-            top_k ? bench.zeros<float>(std::min<size_t>(rows, kScoredRows) * shape.context / shape.ratio) : nullptr;
+        scores = top_k ? bench.zeros<float>(std::min<size_t>(rows, kScoredRows) * kStride) : nullptr;
 
         attention = {batch, cache, shape.heads, 0.044f, 1e-6f, bench.random_rows(rows * shape.heads, kLatent)};
         attention.q_stride = shape.heads * kLatent, attention.sinks = ones;

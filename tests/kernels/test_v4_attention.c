@@ -112,11 +112,7 @@ static bool may_be_tuned(shape s) {
 static kt_bound bound(const attention_case *c, const lt_backend *backend) {
     if (!backend->is_gpu)
         return (kt_bound){2e-4, 1e-4};
-    if (backend->options.portable_kernels || !may_be_tuned(c->s))
-        return (kt_bound){2e-2, 8e-3};
-    bool rounds_queries =
-        backend->options.activations != LT_ACTIVATIONS_BF16 && c->batch.host.max_sequence_rows > 1 + LT_MAX_DRAFTS;
-    return rounds_queries ? (kt_bound){1.2e-1, 5e-2} : (kt_bound){2e-2, 1e-2};
+    return backend->options.portable_kernels || !may_be_tuned(c->s) ? (kt_bound){2e-2, 8e-3} : (kt_bound){2e-2, 1e-2};
 }
 
 static void check(const void *context, const lt_backend *backend) {
@@ -188,7 +184,7 @@ static void run(shape s, int32_t ratio, kt_batch_shape batch) {
     int64_t work = 0;
     for (const kt_run_of_sequences *r = batch.runs; r->count; r++)
         work += (int64_t)r->count * (r->rows * s.heads + 100) * s.dim * (s.window + (ratio ? r->context / ratio : 0));
-    unsigned flags = (s.dtype == LT_F32 ? KT_CPU_ONLY : may_be_tuned(s) ? KT_ROUNDS : 0) | (work > 1e8 ? KT_LARGE : 0);
+    unsigned flags = (s.dtype == LT_F32 ? KT_CPU_ONLY : 0) | (work > 1e8 ? KT_LARGE : 0);
     if (!kt_begin(flags, "v4_attention %s %dx%d window=%d ratio=%d top=%d %s", kt_dtype_name(s.dtype), s.heads, s.dim,
                   s.window, ratio, s.top_k, batch.name))
         return;
