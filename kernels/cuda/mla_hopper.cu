@@ -90,6 +90,7 @@ struct Mla {
     static constexpr const char *kName = kSparse ? "sparse mla_attention" : "mla_attention";
     static constexpr int kNarrowDim = kLatentDim;
     static constexpr bool kGathers = kSparse, kSinks = false, kNormalises = false, kHasUnusedRows = true;
+    static constexpr bool kMayRound = true;
 
 #if LT_HOPPER
     template <typename S>
@@ -126,10 +127,8 @@ void mla_attention(lt_backend *backend, const lt_mla_attention_params *p) {
     if (!mla_is_tuned(backend, p->cache))
         return portable_mla_attention(ctx, *p);
     MlaTiling tiling(ctx, p->batch, p->heads, p->choice.top_k);
-    bool sparse = p->choice.top_k > 0, precise = ctx.options.activations == LT_ACTIVATIONS_BF16;
-    auto run = sparse ? (precise ? attend<Mla<true>, true> : attend<Mla<true>, false>)
-                      : (precise ? attend<Mla<false>, true> : attend<Mla<false>, false>);
-    run(ctx, *p, tiling, MlaPlan::of(ctx));
+    (p->choice.top_k > 0 ? attend<Mla<true>> : attend<Mla<false>>)(ctx, *p, tiling, MlaPlan::of(ctx),
+                                                                   ctx.options.activations == LT_ACTIVATIONS_BF16);
 }
 
 } // namespace lt

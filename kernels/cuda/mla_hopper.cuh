@@ -32,6 +32,7 @@ struct Partials {
 //    BF16 channels are values too, and their sums are rotated back by the row's `angles`.
 //  - kGathers: whether a whole warpgroup runs fetch(), instead of one thread.
 //  - kSinks: whether the softmax has `sinks`. kNormalises: whether queries get an RMS norm with `eps`.
+//  - kMayRound: whether queries are ever rounded to one FP8 term.
 //  - kHasUnusedRows: whether a last page may hold anything after its last token.
 //  - load_query(), and rotated_query(), which returns a function that finishes a lane's two rotated values.
 template <typename Params>
@@ -599,15 +600,23 @@ void launch_variant(Context &ctx, const typename S::Job &job) {
     launch(ctx, S::Kind::kName, attention_kernel<S>, shape, job);
 }
 
-template <typename Kind, bool kPrecise>
-void attend(Context &ctx, const typename Kind::Params &p, const MlaTiling &tiling, const MlaPlan &plan) {
+template <typename Kind, int kRows>
+void launch_rows(Context &ctx, const Job<typename Kind::Params> &job, bool precise) {
+    if constexpr (Kind::kMayRound)
+        if (!precise)
+            return launch_variant<Shared<Kind, kRows, false>>(ctx, job);
+    launch_variant<Shared<Kind, kRows, true>>(ctx, job);
+}
+
+template <typename Kind>
+void attend(Context &ctx, const typename Kind::Params &p, const MlaTiling &tiling, const MlaPlan &plan, bool precise) {
     using Job = latent::Job<typename Kind::Params>;
     Carver scratch(ctx.workspace.scratch);
     Job job{p, tiling, plan, Partials(scratch, ctx)};
     int rows = tiling.tile_rows;
-    (rows == 16   ? launch_variant<Shared<Kind, 16, kPrecise>>
-     : rows == 32 ? launch_variant<Shared<Kind, 32, kPrecise>>
-                  : launch_variant<Shared<Kind, 64, kPrecise>>)(ctx, job);
+    (rows == 16   ? launch_rows<Kind, 16>
+     : rows == 32 ? launch_rows<Kind, 32>
+                  : launch_rows<Kind, 64>)(ctx, job, precise);
     int merge_blocks = LT_MIN(p.batch.rows * p.heads, 3 * ctx.multiprocessors);
     launch(ctx, "mla_merge", p.batch.rows >= tiling.parts / 8 ? merge_kernel<true, Job> : merge_kernel<false, Job>,
            {dim3(merge_blocks), 256}, job);

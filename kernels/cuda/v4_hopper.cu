@@ -16,6 +16,8 @@ struct V4 {
     static constexpr const char *kName = "v4_attention";
     static constexpr int kNarrowDim = kLatentDim - kRopeDim;
     static constexpr bool kGathers = true, kSinks = true, kNormalises = true, kHasUnusedRows = false;
+    // The model keeps its queries in BF16, and rounding them to FP8 would move the results by some percent.
+    static constexpr bool kMayRound = false;
 
 #if LT_HOPPER
     static constexpr int kScaleByte = kNarrowDim + 2 * kRopeDim, kKeyBytes = kScaleByte + 16;
@@ -138,8 +140,7 @@ void v4_attention(lt_backend *backend, const lt_v4_attention_params *p) {
         return portable_v4_attention(ctx, *p);
     V4Plan plan = V4Plan::of(ctx);
     V4::Params params{*p, plan.sequence_of, __builtin_ctz(lt_page_keys(p->cache.ratio))};
-    // The model keeps its queries in BF16, and rounding them to FP8 would move the results by some percent.
-    attend<V4, true>(ctx, params, v4_tiling(ctx, p->batch, p->heads), plan.at_ratio(p->cache.ratio));
+    attend<V4>(ctx, params, v4_tiling(ctx, p->batch, p->heads), plan.at_ratio(p->cache.ratio), true);
 }
 
 } // namespace lt
