@@ -8,15 +8,17 @@
 //
 // Many rows would have left L2 by then. So the second kernel runs beside the first and follows it by counters. It can
 // start only once every block of the first has, and those wait for nobody, so this cannot deadlock.
-#include <cstdlib>
-
 #include "kernels/cuda/hyper.cuh"
 
 namespace lt {
 namespace {
 
-constexpr int kTileRows = 8, kWarpColumns = 32, kMostWarps = 8;
+constexpr int kTileRows = 8, kWarpColumns = 32, kFewestWarps = 4, kMostWarps = 8;
 constexpr int kCollapseThreads = 128, kPartColumns = 8 * kCollapseThreads;
+
+// Measured on an H200: up to so many rows each has its own blocks of collapse_kernel, and from so many on the kernels
+// run side by side. Shorter runs then cost more fences, and longer ones fall out of L2.
+constexpr int kSingleRows = 64, kSideBySideRows = 768, kRunShift = 2;
 
 // Of one row, over some columns.
 struct alignas(16) Sums {
@@ -311,20 +313,20 @@ __device__ __forceinline__ void await_count(const int32_t *counter, int count) {
 // A block takes kRows rows, and kPartColumns of their columns. One more block makes those rows' next updates, so that
 // nothing waits for Sinkhorn's iterations but the kernel's end.
 template <int kRows>
-__global__ __maxnreg__(kRows == 1 ? 96 : 56) void collapse_kernel(Mix p, int parts) {
+__global__ __maxnreg__(kRows == 1 ? 96 : 56) void collapse_kernel(Mix p) {
     __shared__ uint4 staging[kRows][LT_STREAMS][kCollapseThreads];
     __shared__ Sums total[kRows];
     __shared__ float weights[kRows][LT_HYPER_NUMBERS]; // the streams', and the arguments for the next update
     release_dependents();
-    int dim = p.state.dim, first = blockIdx.x / parts * kRows, rows = min(p.rows - first, kRows);
-    int part = blockIdx.x % parts, column = (part - 1) * kPartColumns + 8 * threadIdx.x;
+    int dim = p.state.dim, first = blockIdx.y * kRows, rows = min(p.rows - first, kRows);
+    int part = blockIdx.x, column = (part - 1) * kPartColumns + 8 * threadIdx.x;
     int warp = threadIdx.x / 32, number = min(threadIdx.x % 32, LT_HYPER_NUMBERS - 1),
         run = first / kTileRows >> p.run_shift;
     bool has_columns = part > 0 && column < dim;
     float scale = p.weights.scale[min(number / LT_STREAMS, 2)], base = p.weights.base[number];
     Eight norm_weight = has_columns ? Eight::load(p.norm_weight + column) : Eight{};
     // The counter shows that all these rows need is done. One block's wait keeps the kernel from ending too early.
-    if (!p.counters || blockIdx.x == gridDim.x - 1)
+    if (!p.counters || (part == 0 && blockIdx.y == gridDim.y - 1))
         await_inputs();
     if (p.counters)
         await_count(p.counters + run, p.slices);
@@ -339,14 +341,15 @@ __global__ __maxnreg__(kRows == 1 ? 96 : 56) void collapse_kernel(Mix p, int par
         add_slices<kRows == 1 ? 16 : 8>(p.sums + (first + warp) * p.slices, p.slices, part > 0, total[warp]);
         const float(&g)[6][2] = total[warp].products;
         float squares = g[0][0] + g[1][1] + g[4][0] + g[5][1];
-        float value = scale * total[warp].numbers[number] * rsqrtf(squares / (LT_STREAMS * dim) + p.eps) + base;
+        float value =
+            scale * total[warp].numbers[number] * rsqrtf(__fdividef(squares, LT_STREAMS * dim) + p.eps) + base;
         if (part > 0) {
             value = sigmoid(value) + p.hyper_eps;
             float pre[LT_STREAMS];
 #pragma unroll
             for (int j = 0; j < LT_STREAMS; j++)
                 pre[j] = __shfl_sync(kAllLanes, value, j);
-            value *= rsqrtf(mixed_squares(g, pre) / dim + p.eps);
+            value *= rsqrtf(__fdividef(mixed_squares(g, pre), dim) + p.eps);
         }
         if (threadIdx.x % 32 < LT_HYPER_NUMBERS)
             weights[warp][number] = value;
@@ -370,7 +373,7 @@ __global__ __maxnreg__(kRows == 1 ? 96 : 56) void collapse_kernel(Mix p, int par
     }
     if (p.counters && threadIdx.x == kCollapseThreads - 1) {
         int run_rows = kTileRows << p.run_shift,
-            readers = LT_CEIL_DIV(min(p.rows - run * run_rows, run_rows), kRows) * parts;
+            readers = LT_CEIL_DIV(min(p.rows - run * run_rows, run_rows), kRows) * gridDim.x;
         if (atomicAdd(p.counters + run, 1) == p.slices + readers - 1)
             p.counters[run] = 0;
     }
@@ -379,16 +382,12 @@ __global__ __maxnreg__(kRows == 1 ? 96 : 56) void collapse_kernel(Mix p, int par
 template <int kRows>
 void launch_collapse(Context &ctx, const Mix &p) {
     int parts = 1 + LT_CEIL_DIV(p.state.dim, kPartColumns);
-    launch(ctx, "hyper_mix", collapse_kernel<kRows>, {dim3(LT_CEIL_DIV(p.rows, kRows) * parts), dim3(kCollapseThreads)},
-           p, parts);
+    launch(ctx, "hyper_mix", collapse_kernel<kRows>, {dim3(parts, LT_CEIL_DIV(p.rows, kRows)), dim3(kCollapseThreads)},
+           p);
 }
 
 int fewest_slices(int dim) {
     return LT_CEIL_DIV(dim, kMostWarps * kWarpColumns);
-}
-
-int knob(const char *name, int usual) {
-    return getenv(name) ? atoi(getenv(name)) : usual;
 }
 
 } // namespace
@@ -406,19 +405,18 @@ void hyper_mix(lt_backend *backend, const lt_hyper_mix_params *params) {
     if (tiles == 0)
         return;
     int groups = LT_MIN(tiles, LT_MAX(ctx.multiprocessors / fewest_slices(dim), 1));
-    int warps = LT_MIN(LT_MAX(LT_CEIL_DIV(units, ctx.multiprocessors / groups), knob("H_WARPS", 4)), kMostWarps);
+    int warps = LT_MIN(LT_MAX(LT_CEIL_DIV(units, ctx.multiprocessors / groups), kFewestWarps), kMostWarps);
+    if (ctx.dependent_launch && p.rows >= kSideBySideRows && tiles <= kCounters << kRunShift) {
+        p.counters = ctx.workspace.counters;
+        p.run_shift = kRunShift;
+        warps = kMostWarps;
+    }
     p.slices = LT_CEIL_DIV(units, warps);
     p.sums = static_cast<Sums *>(ctx.workspace.scratch);
-    if (ctx.dependent_launch && p.rows >= knob("H_SIDE", 600) && tiles <= kCounters << knob("H_RUN", 1)) {
-        p.counters = ctx.workspace.counters;
-        p.run_shift = knob("H_RUN", 1);
-    }
     // Attention's output is one addend, and V4's experts' are seven.
     if (!launch_update<1>(ctx, p, groups, warps) && !launch_update<7>(ctx, p, groups, warps))
         launch_update<0>(ctx, p, groups, warps);
-    if (knob("H_ONLY", 0))
-        return;
-    (p.rows > knob("H_FOUR", 64) ? launch_collapse<4> : launch_collapse<1>)(ctx, p);
+    (p.rows > kSingleRows ? launch_collapse<4> : launch_collapse<1>)(ctx, p);
 }
 
 } // namespace lt

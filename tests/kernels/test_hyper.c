@@ -229,7 +229,7 @@ static void mix(void) {
             run((hyper_case){MIX, rows[r], dims[d], (r + d) % 2 ? 7 : 1, true,
                              .junk_rows = rows[r] % 8 == 1 && r ? 3 : 0});
         run((hyper_case){MIX, 3, dims[d], .addend_count = 0});
-        run((hyper_case){MIX, 640, dims[d], .addend_count = 0});
+        run((hyper_case){MIX, 800, dims[d], .addend_count = 0});
     }
     run((hyper_case){MIX, MAX_ROWS, 2064, 1, .has_update = true});
     run((hyper_case){MIX, 1, 16, 1, .has_update = true, .iterations = 1});
