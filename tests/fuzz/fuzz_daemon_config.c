@@ -14,6 +14,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         return 0;
     }
     REQUIRE(*config.model && *config.socket && *lt_config_kv_dtype_name(&config) && *lt_config_quantize_name(&config));
-    REQUIRE(config.kv_tokens >= 0 && config.max_batch >= 0 && config.device_index >= 0 && config.stall_timeout_s > 0);
+    REQUIRE(config.kv_tokens >= 0 && config.max_batch >= 0 && config.stall_timeout_s > 0);
+    REQUIRE(config.ranks >= 1 && config.ranks <= LT_MAX_RANKS && config.host_index < config.hosts);
+    for (int32_t rank = 0; rank < config.ranks; rank++)
+        REQUIRE(lt_gpu_of_rank(&config, rank) >= 0);
     return 0;
 }
