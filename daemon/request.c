@@ -68,6 +68,14 @@ bool lt_request_is_small(const lt_request *request) {
     return is_small_input(message->generate->input) && message->generate->n_logit_bias <= SMALL_BIAS_ENTRIES;
 }
 
+bool lt_request_compiles(const lt_request *request) {
+    if (request->message->kind_case != LT__REQUEST__KIND_GENERATE)
+        return false;
+    const Lt__Generate *given = request->message->generate;
+    return given->has_json_schema || (given->input->kind_case == LT__INPUT__KIND_CHAT &&
+                                      given->input->chat->tool_choice == LT__TOOL_CHOICE__REQUIRED);
+}
+
 static int encode_chat(const Lt__Chat *given, const lt_text *text, size_t limit, lt_transcript *transcript,
                        lt_prompt *prompt, lt_error *error) {
     int status = lt_transcript_read(transcript, given, lt_text_fingerprint(text), error);

@@ -58,5 +58,8 @@ void lt_request_free(lt_request *request);
 /* Whether preparing it takes about as little time as handing it to another thread. */
 bool lt_request_is_small(const lt_request *request);
 
+/* Whether preparing it compiles a schema, which may take any time. */
+bool lt_request_compiles(const lt_request *request);
+
 /* Checks every field, and renders and tokenizes the prompt. Any thread may call it. */
 void lt_request_prepare(lt_request *request, const lt_served *served);

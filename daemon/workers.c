@@ -1,11 +1,17 @@
-/* A fixed pool of threads between two queues. No uid gets all of them, and the uid with the fewest goes first. */
+/* A fixed pool of threads between two queues. No uid gets all of them, and the uid with the fewest goes first.
+ * Schemas get fewer still, since a gateway's tenants are one uid and a slow schema must not hold up their prompts. */
 #include "daemon/workers.h"
 
 #include <errno.h>
 #include <pthread.h>
 #include <stdlib.h>
 
-enum { WORKER_COUNT = 4 };
+enum { WORKER_COUNT = 4, COMPILERS_OF_UID = WORKER_COUNT - 2, COMPILERS = WORKER_COUNT - 1 };
+
+typedef struct job {
+    const lt_request *request;
+    bool compiles;
+} job;
 
 struct lt_workers {
     const lt_served *served;
@@ -16,7 +22,7 @@ struct lt_workers {
     pthread_mutex_t lock; /* over the rest */
     pthread_cond_t changed;
     struct lt_request_queue given, done;
-    uid_t busy_uids[WORKER_COUNT]; /* of the requests being prepared */
+    job busy[WORKER_COUNT];
     int busy_count;
     bool stopping;
 };
@@ -24,8 +30,17 @@ struct lt_workers {
 static int threads_of(const lt_workers *workers, uid_t uid) {
     int count = 0;
     for (int i = 0; i < workers->busy_count; i++)
-        count += workers->busy_uids[i] == uid;
+        count += workers->busy[i].request->uid == uid;
     return count;
+}
+
+static bool may_compile(const lt_workers *workers, uid_t uid) {
+    int all = 0, own = 0;
+    for (int i = 0; i < workers->busy_count; i++) {
+        all += workers->busy[i].compiles;
+        own += workers->busy[i].compiles && workers->busy[i].request->uid == uid;
+    }
+    return all < COMPILERS && own < COMPILERS_OF_UID;
 }
 
 /* NULL if there is nothing to do for now. */
@@ -35,25 +50,26 @@ static lt_request *start_next(lt_workers *workers) {
     for (lt_request *request = STAILQ_FIRST(&workers->given); request && fewest > 0;
          request = STAILQ_NEXT(request, queue_link)) {
         int threads = threads_of(workers, request->uid);
-        if (threads < fewest) {
+        if (threads < fewest && (!lt_request_compiles(request) || may_compile(workers, request->uid))) {
             fewest = threads;
             next = request;
         }
     }
     if (next) {
         STAILQ_REMOVE(&workers->given, next, lt_request, queue_link);
-        workers->busy_uids[workers->busy_count++] = next->uid;
+        workers->busy[workers->busy_count++] = (job){next, lt_request_compiles(next)};
     }
     return next;
 }
 
 static void finish(lt_workers *workers, lt_request *request) {
-    uid_t *entry = workers->busy_uids;
-    while (*entry != request->uid)
+    job *entry = workers->busy;
+    while (entry->request != request)
         entry++;
-    *entry = workers->busy_uids[--workers->busy_count];
+    *entry = workers->busy[--workers->busy_count];
     STAILQ_INSERT_TAIL(&workers->done, request, queue_link);
     lt_server_wake(workers->server);
+    pthread_cond_signal(&workers->changed); /* a schema and a prompt may both have waited for this */
 }
 
 static void *work(void *context) {

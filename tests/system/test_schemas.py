@@ -1,6 +1,7 @@
 """Whatever a random checkpoint samples under a schema or a forced tool choice, it is valid."""
 
 import json
+import subprocess
 
 import jsonschema
 import openai
@@ -9,7 +10,7 @@ import pytest
 import ranks
 from checkpoints import BYTE_BASE, EOS, Checkpoint
 from gateway import serve_http
-from harness import DEVICE, EXACT_FLAGS, TOLERANCE, greedy, serve
+from harness import DEVICE, EXACT_FLAGS, TOLERANCE, command, greedy, json_lines, launch, serve
 
 END_THINK = 5
 DRAFT_7 = "http://json-schema.org/draft-07/schema#"
@@ -255,6 +256,24 @@ def test_a_schema_in_the_spelling_of_other_servers(plain):
         for spelling in spellings:
             reply = json.loads(gateway.ask("/v1/chat/completions", asking(**spelling)).text)
             jsonschema.validate(json.loads(reply["choices"][0]["message"]["content"]), schema)
+
+
+def test_slow_schemas_hold_up_no_prompt_of_the_same_uid(model):
+    """Each would compile for minutes. The daemon is killed instead."""
+    members = {f"k{i}": {"type": "integer"} for i in range(600)}
+    slow = [asking(json_schema={"type": "object", "properties": members, "maxProperties": 300 + i}) for i in range(4)]
+    lines = json_lines([*slow, asking(tools=DECLARED, max_tokens=0)])
+    with launch("--model", model, "--device", DEVICE, "--kv-tokens", 4096, "--chat-format", "v3.1") as daemon:
+        daemon.wait_for_status(ready=True)
+        line = command("latent", "batch", "--socket", daemon.socket)
+        with subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True) as client:
+            try:
+                client.stdin.write(lines)
+                client.stdin.close()
+                status = daemon.wait_for(lambda status: status["prompt_tokens"] > 500, "the last prompt is read")
+            finally:
+                client.kill()
+    assert status["generated_tokens"] == 0
 
 
 def test_no_schema_reaches_the_log(plain):
