@@ -149,7 +149,7 @@ static enum MHD_Result answer(exchange *self, const char *path) {
         lt_gateway_metrics(self->gateway, &self->out);
         return respond_with_buffer(self, 200, "text/plain; version=0.0.4; charset=utf-8");
     }
-    const char *id = self->route == MODEL ? path + strlen(model_prefix) : NULL;
+    const char *id = self->route == MODEL && strcmp(path, model_prefix) != 0 ? path + strlen(model_prefix) : NULL;
     bool is_fine = self->route == HEALTH ? lt_gateway_health(self->gateway, &self->out, &self->refusal)
                                          : lt_gateway_models(self->gateway, id, &self->out, &self->refusal);
     return is_fine ? respond_with_buffer(self, 200, "application/json") : respond_with_problem(self, &self->refusal);

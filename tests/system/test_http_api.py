@@ -159,6 +159,10 @@ def test_an_echo_scores_the_prompt_as_harnesses_expect(speaker):
     assert was_likeliest == [True, False, True]
 
 
+def test_the_list_of_models_may_have_a_trailing_slash(speaker):
+    assert speaker.ask("/v1/models/").text == speaker.ask("/v1/models").text
+
+
 def test_defaults_that_are_spelled_out_change_nothing(speaker):
     body = {**HELLO, "priority": 0, "stop": "", "bad_words": [], "add_generation_prompt": True}
     response = speaker.ask("/v1/chat/completions", json.dumps(body).encode("utf-8-sig"))
