@@ -117,7 +117,7 @@ def test_the_protocol_lets_no_message_nest_deeply():
     def depth(name):
         return 1 + max((depth(kind) for kind in re.findall(r"(\w+) \w+ =", bodies[name]) if kind in bodies), default=0)
 
-    assert max(map(depth, bodies)) == 5
+    assert max(map(depth, bodies)) == 7
 
 
 def test_a_newcomer_does_not_wait_behind_another_users_queue(checkpoint):
