@@ -65,6 +65,7 @@ __device__ __forceinline__ uint32_t widen_mx_pair(uint32_t word, int n, __nv_bfl
 // ---- To E5M2, exactly for the scales of one window ----
 
 constexpr int kMxWindow = 27;
+constexpr uint32_t kMxMarks = 0x40404040;
 constexpr float kMxFp8Factor = 0x1p-12f; // besides the band's
 
 // The eight sizes under one scale, as negative bytes.
@@ -77,12 +78,13 @@ struct MxTable {
     }
     __device__ __forceinline__ static MxTable zeros() { return {0x80808080, 0x80808080}; }
 
-    // The low four nibbles. A selector with its top bit set gives the sign of the chosen byte in all eight bits, so the
+    // The low four nibbles. `marks` is kMxMarks, kept in a register.
+    // A selector with its top bit set gives the sign of the chosen byte in all eight bits, so the
     // second permutation marks the positive values.
-    __device__ __forceinline__ uint32_t widen(uint32_t nibbles) const {
+    __device__ __forceinline__ uint32_t widen(uint32_t nibbles, uint32_t marks) const {
         uint32_t negative, positives;
         asm("prmt.b32 %0, %1, %2, %3;" : "=r"(negative) : "r"(low), "r"(high), "r"(nibbles & 0x7777));
-        asm("prmt.b32 %0, %1, %1, %2;" : "=r"(positives) : "r"(0x40404040), "r"(nibbles));
+        asm("prmt.b32 %0, %1, %1, %2;" : "=r"(positives) : "r"(marks), "r"(nibbles));
         return negative - 2 * positives;
     }
 };

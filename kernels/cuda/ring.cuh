@@ -39,7 +39,7 @@ struct Notice {
 struct Control {
     Barrier landed[kMostStages], used[kMostStages];
     Notice notice[kMostStages];
-    uint32_t x_offset[2][kMostTokens]; // the gatherers' own, in 16-byte pieces
+    alignas(16) uint32_t x_offset[2][8][kMostTokens / 8]; // the gatherers' own, in 16-byte pieces, by token % 8
 };
 
 // Comes with a tile's last stage.
@@ -105,7 +105,7 @@ struct Ring {
         return reinterpret_cast<Destination *>(memory + kControlBytes + job.stages * job.stage_bytes +
                                                stage * job.side_bytes);
     }
-    __device__ float *x_scales() const { return reinterpret_cast<float *>(destinations() + kMostTokens); }
+    __device__ float *x_scales() const { return reinterpret_cast<float *>(destinations() + job.capacity); }
     __device__ Notice &notice() const { return control().notice[stage]; }
     __device__ Barrier &landed() const { return control().landed[stage]; }
     __device__ Barrier &used() const { return control().used[stage]; }
@@ -217,45 +217,66 @@ __device__ __forceinline__ void post_notices(const Job &job, R ring) {
     }
 }
 
-// Eight lanes copy a token's 128 columns.
+// The gatherers set the pace of busy tiles, so they read several offsets at once, and a turn ahead.
+template <int kCount>
+__device__ __forceinline__ void find_rows(const uint4 *(&start)[kCount], const uint4 *from, const uint32_t *offsets) {
+    struct alignas(4 * kCount) Offsets {
+        uint32_t of[kCount];
+    } loaded = *reinterpret_cast<const Offsets *>(offsets);
+#pragma unroll
+    for (int i = 0; i < kCount; i++)
+        start[i] = from + loaded.of[i];
+}
+
+// Eight lanes copy a token's 128 columns. Spare rows repeat the last token.
 template <typename R>
 __device__ __forceinline__ void gather_x(const Job &job, R ring) {
+    constexpr int kAtOnce = R::kFp8X ? 4 : 2;
     int thread = threadIdx.x - 32, piece = thread % 8, first = thread / 8;
     await_inputs();
     for (int index = blockIdx.x, turn = 0;; index += gridDim.x, turn ^= 1) {
         Tile tile(job, index);
         if (tile.group.size == 0)
             break;
-        uint32_t *offset = ring.control().x_offset[turn];
-        int row[kMostTokens / kGatherers]; // of the tokens whose scales this thread copies
+        auto offset = ring.control().x_offset[turn];
+        uint32_t row[kMostTokens / kGatherers]; // of the tokens whose scales this thread copies
 #pragma unroll
         for (int i = 0, token = thread; i < LT_COUNT(row); i++, token += kGatherers) {
-            row[i] = token < tile.group.size ? member(job, tile.group, token) / job.x_divisor : -1;
-            if (row[i] >= 0)
-                offset[token] =
-                    row[i] * (uint32_t)(job.p.x_stride / 8) + tile.group.expert * (uint32_t)(job.p.x_matrix_stride / 8);
+            row[i] = member(job, tile.group, min(token, tile.group.size - 1)) / job.x_divisor;
+            offset[token % 8][token / 8] =
+                row[i] * (uint32_t)(job.p.x_stride / 8) + tile.group.expert * (uint32_t)(job.p.x_matrix_stride / 8);
         }
         sync_threads(1, kGatherers);
         int passes = LT_CEIL_DIV(tile.group.size - first, 8);
+        int at = (R::kFp8X ? 8 : 16) * tile.begin + piece, pieces = job.p.weight.cols / 8;
+        const uint4 *from = static_cast<const uint4 *>(job.p.x) + at;
+        const float *scales = job.x_scales;
         for (int k = tile.begin; k < tile.end; k++, ring.advance()) {
-            int at = (R::kFp8X ? 8 : 16) * k + piece, pieces = job.p.weight.cols / 8;
-            const uint4 *from = static_cast<const uint4 *>(job.p.x) + at;
             uint32_t to = shared_address(ring.x()) + lt_plane_offset(first, 16 * piece),
                      plane = job.capacity * LT_TILE_ROW_BYTES;
+            const uint4 *start[kAtOnce];
+            asm("" : "+l"(from)); // cheaper kept than worked out again
+            find_rows(start, from, offset[first]);
             ring.used().wait(ring.round - 1);
-#pragma unroll 4
-            for (int i = 0; i < passes; i++, to += 8 * LT_TILE_ROW_BYTES) {
-                const uint4 *start = from + offset[first + 8 * i];
-                if (R::kFp8X)
-                    copy_async(to, start);
-                else
-                    copy_async(to, start, at < pieces), copy_async(to + plane, start + 8, at + 8 < pieces);
+#pragma unroll 1
+            for (int pass = 0; pass < passes; pass += kAtOnce, to += kAtOnce * 8 * LT_TILE_ROW_BYTES) {
+#pragma unroll
+                for (int i = 0; i < kAtOnce; i++) {
+                    uint32_t place = to + i * 8 * LT_TILE_ROW_BYTES;
+                    if (R::kFp8X)
+                        copy_async(place, start[i]);
+                    else
+                        copy_async(place, start[i], at < pieces),
+                            copy_async(place + plane, start[i] + 8, at + 8 < pieces);
+                }
+                find_rows(start, from, &offset[first][(pass + kAtOnce) % (kMostTokens / 8)]);
             }
 #pragma unroll
             for (int i = 0, token = thread; R::kFp8X && i < LT_COUNT(row); i++, token += kGatherers)
-                if (row[i] >= 0)
+                if (token < tile.group.size)
                     copy_word_async(ring.x_scales() + token % 8 / 2 * kLaneScales + token / 8 * 2 + token % 2,
-                                    job.x_scales + k * job.x_scale_stride + row[i]);
+                                    scales + row[i]);
+            at += 16, from += R::kFp8X ? 8 : 16, scales += job.x_scale_stride;
             ring.landed().arrive_after_copies();
         }
     }

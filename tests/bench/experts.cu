@@ -25,22 +25,23 @@ lt_route_params random_router(Bench &bench, int rows, int dim, int routed, int s
 struct Layer {
     const char *name;
     lt_dtype dtype, shared_dtype;
-    int dim, width, routed, shared;
+    int dim, width, routed, shared, chosen;
 };
 
 const Layer kLayers[] = {
-    {"V2-Lite's layer", LT_FP8, LT_FP8, 2048, 1408, 64, 2},
-    {"V2-Lite's layer", LT_FP4, LT_FP4, 2048, 1408, 64, 2},
-    {"V4-Flash's layer", LT_MXFP4, LT_FP8, 4096, 2048, 256, 1},
-    {"an eighth of V4-Flash's layer", LT_MXFP4, LT_FP8, 4096, 256, 256, 1},
+    {"V2-Lite's layer", LT_FP8, LT_FP8, 2048, 1408, 64, 2, 6},
+    {"V2-Lite's layer", LT_FP4, LT_FP4, 2048, 1408, 64, 2, 6},
+    {"an eighth of R1's layer", LT_FP8, LT_FP8, 7168, 256, 256, 1, 8},
+    {"V4-Flash's layer", LT_MXFP4, LT_FP8, 4096, 2048, 256, 1, 6},
+    {"an eighth of V4-Flash's layer", LT_MXFP4, LT_FP8, 4096, 256, 256, 1, 6},
 };
 
-// Under a random router that picks six.
+// Under a random router.
 void measure_experts(Bench &bench, const Layer &layer, int rows) {
     std::string name = format("experts %s, %s, %d rows", name_of(layer.dtype), layer.name, rows);
     if (!bench.begin(name))
         return;
-    lt_route_params route = random_router(bench, rows, layer.dim, layer.routed, layer.shared, 6);
+    lt_route_params route = random_router(bench, rows, layer.dim, layer.routed, layer.shared, layer.chosen);
     bench.ops->route(bench.backend, &route);
     std::vector<int32_t> count(layer.routed);
     bench.backend->device->copy_out(bench.backend, count.data(), route.routing.count, count.size() * sizeof(int32_t));
