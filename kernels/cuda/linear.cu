@@ -25,9 +25,9 @@ bool is_small(const lt_matrix &weight) {
     return weight.count * matrix_bytes(weight) <= kSmallBytes;
 }
 
-// Our BF16 product reads the weights again for every 16 rows, which only a small matrix can afford.
+// Off Hopper, our BF16 product reads the weights again for every 16 rows, which only a small matrix can afford.
 bool suits_blas(const Context &ctx, const lt_linear_params &p) {
-    int few = p.weight.dtype == LT_FP8 || is_small(p.weight) ? 64 : 16;
+    int few = p.weight.dtype == LT_FP8 || ctx.hopper || is_small(p.weight) ? 64 : 16;
     // A bias is added before the result is rounded, which cuBLASLt's block-scaled product cannot do.
     if (p.weight.dtype == LT_MXFP4 || p.weight.count > 1 || p.bias || p.rows <= few || (p.gated && p.weight.rows % 16))
         return false;

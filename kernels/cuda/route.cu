@@ -10,7 +10,7 @@ namespace {
 constexpr int kMostWarps = 16, kBlasRows = 16;
 
 // A router is too small for a tiled product to spread over the card. For few rows, a block takes one expert instead.
-constexpr int kDotThreads = 256, kDotPasses = 4, kDotRows = 4;
+constexpr int kDotThreads = 256, kDotPasses = 4, kDotRows = 4, kMostDotRows = 32;
 constexpr int64_t kMostDotProducts = 16 << 20;
 
 __global__ __launch_bounds__(kDotThreads) void dot_kernel(lt_route_params p, float *logits) {
@@ -56,8 +56,9 @@ void compute_logits(Context &ctx, const lt_route_params &p, float *logits) {
     int experts = p.router.rows, cols = p.router.cols;
     lt_linear_params product{p.rows, p.router, nullptr, false, p.x, cols, 0, logits, experts, 0, true};
     bool splits = suits_split_product(ctx, product);
-    if ((int64_t)p.rows * experts * cols <= (splits ? kMostDotProducts / 2 : kMostDotProducts) &&
-        cols <= kDotThreads * kDotPasses * 8)
+    bool few = (int64_t)p.rows * experts * cols <= (splits ? kMostDotProducts / 2 : kMostDotProducts) &&
+               (!splits || p.rows <= kMostDotRows);
+    if (few && cols <= kDotThreads * kDotPasses * 8)
         return launch(ctx, "router", dot_kernel, {dim3(experts, LT_CEIL_DIV(p.rows, kDotRows)), kDotThreads}, p,
                       logits);
     if (splits)
