@@ -79,7 +79,7 @@ struct Shape {
 };
 
 // Every kernel launched here must call await_inputs() before it touches memory that other kernels write or writes any
-// itself, in every block: completion is only transitive if nobody skips the wait.
+// itself, and in at least one block in any case: completion is only transitive if no kernel skips the wait.
 template <typename... Params, typename... Args>
 void launch(Context &ctx, const char *name, void (*kernel)(Params...), Shape shape, Args... args) {
     if (shape.grid.x == 0 || shape.grid.y == 0 || shape.grid.z == 0)

@@ -289,8 +289,8 @@ __device__ __forceinline__ void clear_unused_rows(uint8_t *page, int used_tokens
 
 template <typename S>
 __device__ __forceinline__ void run_scorer(const typename S::Job &job, S &shared) {
-    // A full tile is bound by the tensor cores, so they start on the next page during this one's softmax.
-    constexpr bool kLookAhead = S::kRows == kMaxTileRows && !S::kPrecise;
+    // The tensor cores start on the next page during this one's softmax.
+    constexpr bool kLookAhead = !S::kPrecise;
     int warp = __shfl_sync(kAllLanes, threadIdx.x / 32 % 4, 0), lane = threadIdx.x % 32, row = 16 * warp + lane / 4;
     bool has_rows = S::kRows == kMaxTileRows || 16 * warp < S::kRows;
     Segment segment(job.plan);
