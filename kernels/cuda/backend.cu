@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "kernels/cuda/blas.cuh"
+#include "kernels/cuda/device.cuh"
 #include "kernels/cuda/entries.cuh"
 #include "kernels/cuda/fp4.cuh"
 #include "kernels/cuda/hyper.cuh"
@@ -47,16 +48,33 @@ void bind_workspace(lt_backend *backend, const lt_op_limits *limits, void *memor
 
 // ---- The queue ----
 
+__global__ void copy_kernel(uint32_t *to, const volatile uint32_t *from, int words) {
+    await_inputs();
+    int at = blockIdx.x * blockDim.x + threadIdx.x;
+    if (at < words)
+        to[at] = from[at];
+}
+
+// Handing the queue to a copy engine and back costs more than a step's few bytes do, so a kernel moves those.
+void copy(Context &ctx, const char *what, void *to, const void *from, size_t bytes, const void *host) {
+    constexpr size_t kFewBytes = 64 << 10;
+    cudaPointerAttributes memory;
+    if (bytes == 0 || !check(ctx, cudaPointerGetAttributes(&memory, host), what))
+        return;
+    bool in_words = (bytes | (uintptr_t)to | (uintptr_t)from) % 4 == 0;
+    if (memory.type == cudaMemoryTypeHost && bytes <= kFewBytes && in_words)
+        launch(ctx, what, copy_kernel, {dim3(LT_CEIL_DIV(bytes, 1024)), 256}, static_cast<uint32_t *>(to),
+               static_cast<const uint32_t *>(from), int(bytes / 4));
+    else
+        check(ctx, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, ctx.stream), what);
+}
+
 void copy_in(lt_backend *backend, void *device, const void *host, size_t bytes) {
-    Context &ctx = enter(backend);
-    if (bytes > 0)
-        check(ctx, cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, ctx.stream), "copy_in");
+    copy(enter(backend), "copy_in", device, host, bytes, host);
 }
 
 void copy_out(lt_backend *backend, void *host, const void *device, size_t bytes) {
-    Context &ctx = enter(backend);
-    if (bytes > 0)
-        check(ctx, cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, ctx.stream), "copy_out");
+    copy(enter(backend), "copy_out", host, device, bytes, host);
 }
 
 void fill(lt_backend *backend, void *device, uint8_t byte, size_t bytes) {
