@@ -9,10 +9,11 @@ enum { LT_SOLO_LAYERS = 48 };
 /* A layer with latent attention, as model/weights.h describes it. */
 typedef struct lt_solo_layer {
     const float *attention_norm, *q_norm, *k_norm, *ffn_norm;
+    /* In the order of their use. q_b has no rows without a query latent. The last two are the dense FFN, or the routed
+     * experts and then the shared ones. */
+    lt_matrix qkv, q_b, absorb_key, absorb_value, o, gate_up, down;
+    lt_matrix router; /* no rows in a dense layer */
     const float *router_bias;
-    /* In the order of their use. q_b has no rows without a query latent, and the router none in a dense layer. The last
-     * two are the dense FFN, or the routed experts and then the shared ones. */
-    lt_matrix qkv, q_b, absorb_key, absorb_value, o, router, gate_up, down;
     lt_mla_cache cache;
 } lt_solo_layer;
 

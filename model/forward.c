@@ -95,9 +95,11 @@ static void normalise_residual(const lt_pass *p, const int32_t *gather, int32_t 
 
 static void forward(const lt_model *model, const lt_step *step) {
     lt_pass p = lt_begin_main_pass(model, step);
-    lt_plan_attention(&p);
-    for (int32_t layer = 0; layer < model->config.num_hidden_layers; layer++)
-        lt_run_layer(&p, layer);
+    if (!lt_run_solo(&p)) {
+        lt_plan_attention(&p);
+        for (int32_t layer = 0; layer < model->config.num_hidden_layers; layer++)
+            lt_run_layer(&p, layer);
+    }
     lt_answer(&p, step, normalise_residual);
     if (step->shape.draft_rows)
         lt_run_drafter(&p, step);

@@ -188,6 +188,7 @@ const lt_ops kOps = {
     .v4_attention = entered<v4_attention>,
     .v4_snapshots = entered<v4_snapshots>,
     .mla_expanded = entered<mla_expanded>,
+    .solo = run_solo,
 };
 
 const lt_device_calls kDeviceCalls = {
