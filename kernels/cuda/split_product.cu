@@ -31,7 +31,8 @@ struct alignas(1024) Control {
 
 template <bool kFp8_, int kTokens_>
 struct Tiling {
-    static constexpr bool kFp8 = kFp8_, kByWarp = kFp8 && kTokens_ <= 16;
+    static constexpr bool kFp8 = kFp8_;
+    [[maybe_unused]] static constexpr bool kByWarp = kFp8 && kTokens_ <= 16;
     static constexpr int kTokens = kTokens_;
     static constexpr int kPlanes = kFp8 ? 2 : 1, kPlaneBytes = kTokens * kLine; // of x
     static constexpr int kWeightBytes = kTileRows * kLine, kStageBytes = kWeightBytes + kPlanes * kPlaneBytes;
