@@ -301,16 +301,13 @@ __device__ __forceinline__ void add_slices(const Sums *slice, int slices, bool t
     __syncwarp();
 }
 
-// The readers count on from the writers, and the last one's increment wraps round to zero.
-__device__ __forceinline__ void await_count(int32_t *counter, int writers, int readers) {
+__device__ __forceinline__ void await_count(const int32_t *counter, int count) {
     for (int seen = 0; threadIdx.x == 0; __nanosleep(100)) {
         asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
-        if (seen >= writers)
+        if (seen >= count)
             break;
     }
     __syncthreads();
-    if (threadIdx.x == 0)
-        asm volatile("red.relaxed.gpu.global.inc.u32 [%0], %1;" ::"l"(counter), "r"(writers + readers - 1) : "memory");
 }
 
 // A block takes kRows rows, and kPartColumns of their columns. One more block makes those rows' next updates, so that
@@ -331,8 +328,8 @@ __global__ __maxnreg__(kRows == 1 ? 96 : 56) void collapse_kernel(Mix p) {
     // The counter shows that all these rows need is done. One block's wait keeps the kernel from ending too early.
     if (!p.counters || (part == 0 && blockIdx.y == gridDim.y - 1))
         await_inputs();
-    if (int run_rows = kTileRows << p.run_shift; p.counters)
-        await_count(p.counters + run, p.slices, LT_CEIL_DIV(min(p.rows - run * run_rows, run_rows), kRows) * gridDim.x);
+    if (p.counters)
+        await_count(p.counters + run, p.slices);
 
     auto streams = static_cast<const bf16 *>(p.state.streams) + (size_t)first * LT_STREAMS * dim + column;
 #pragma unroll
@@ -373,6 +370,12 @@ __global__ __maxnreg__(kRows == 1 ? 96 : 56) void collapse_kernel(Mix p) {
         Eight out = x.mixed({}, [&](int j) { return weights[r][j]; }) * norm_weight;
         __stwb(reinterpret_cast<uint4 *>(static_cast<bf16 *>(p.out) + (size_t)(first + r) * dim + column),
                out.to_bf16());
+    }
+    if (p.counters && threadIdx.x == kCollapseThreads - 1) {
+        int run_rows = kTileRows << p.run_shift,
+            readers = LT_CEIL_DIV(min(p.rows - run * run_rows, run_rows), kRows) * gridDim.x;
+        if (atomicAdd(p.counters + run, 1) == p.slices + readers - 1)
+            p.counters[run] = 0;
     }
 }
 
