@@ -5,8 +5,8 @@
 // blocks that share each fetch of weights, since L2 could not feed them singly.
 #include "kernels/cuda/fp8_product.cuh"
 
-#include "kernels/cuda/hopper.cuh"
 #include "kernels/cuda/tensor_map.cuh"
+#include "kernels/cuda/wgmma.cuh"
 
 namespace lt {
 namespace {

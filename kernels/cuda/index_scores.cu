@@ -4,7 +4,7 @@
 // pages are cut evenly among the blocks. A block is one warpgroup, and several on a multiprocessor take turns at the
 // tensor cores. V4's pages hold 32 keys, so there a "page" is put together from two.
 #include "kernels/cuda/entries.cuh"
-#include "kernels/cuda/hopper.cuh"
+#include "kernels/cuda/wgmma.cuh"
 #include "kernels/v4_cache.h"
 
 namespace lt {

@@ -4,8 +4,8 @@
 // each and take turns at the tensor cores: while one's products run, the other works out its softmax.
 #include "kernels/cuda/mla_expanded.cuh"
 
-#include "kernels/cuda/hopper.cuh"
 #include "kernels/cuda/tensor_map.cuh"
+#include "kernels/cuda/wgmma.cuh"
 
 namespace lt {
 namespace {

@@ -12,8 +12,8 @@
 //    rows costs a quarter of one of 64.
 #pragma once
 
-#include "kernels/cuda/hopper.cuh"
 #include "kernels/cuda/mla_plan.cuh"
+#include "kernels/cuda/wgmma.cuh"
 
 namespace lt::latent {
 

@@ -6,6 +6,7 @@
 #include "kernels/cuda/fp8_product.cuh"
 #include "kernels/cuda/ring.cuh"
 #include "kernels/cuda/rounding.cuh"
+#include "kernels/cuda/wgmma.cuh"
 
 namespace lt {
 namespace {
@@ -23,30 +24,6 @@ constexpr int kMultiplierWarps = 8;
 
 // Below these, weights are further under their band's largest than float32 reaches.
 constexpr int kMostWindows = 5;
-
-// clang-format off
-#define LT_REGS48 LT_REGS32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
-
-__device__ __forceinline__ void product_e5m2(float (&sum)[16], const uint32_t (&a)[4], uint64_t b, bool add) {
-    asm volatile(LT_WGMMA("%21", "m64n32k32.f32.e5m2.e4m3", LT_REGS16, "{%16, %17, %18, %19}, %20, p, 1, 1")
-                 : LT_SUM16(0) : LT_FROM_REGISTERS);
-}
-
-__device__ __forceinline__ void product_e5m2(float (&sum)[32], const uint32_t (&a)[4], uint64_t b, bool add) {
-    asm volatile(LT_WGMMA("%37", "m64n64k32.f32.e5m2.e4m3", LT_REGS32, "{%32, %33, %34, %35}, %36, p, 1, 1")
-                 : LT_SUM32(0) : LT_FROM_REGISTERS);
-}
-
-__device__ __forceinline__ void product_e5m2(float (&sum)[48], const uint32_t (&a)[4], uint64_t b, bool add) {
-    asm volatile(LT_WGMMA("%53", "m64n96k32.f32.e5m2.e4m3", LT_REGS48, "{%48, %49, %50, %51}, %52, p, 1, 1")
-                 : LT_SUM32(0), LT_SUM16(32) : LT_FROM_REGISTERS);
-}
-
-__device__ __forceinline__ void product_e5m2(float (&sum)[64], const uint32_t (&a)[4], uint64_t b, bool add) {
-    asm volatile(LT_WGMMA("%69", "m64n128k32.f32.e5m2.e4m3", LT_REGS64, "{%64, %65, %66, %67}, %68, p, 1, 1")
-                 : LT_SUM32(0), LT_SUM32(32) : LT_FROM_REGISTERS);
-}
-// clang-format on
 
 // A thread has two rows in each half. Gated, the halves are gate rows and their up rows. The rows are spread so that a
 // transposed warp has neighbouring results in each lane, of which this is the first.

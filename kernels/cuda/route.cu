@@ -98,7 +98,6 @@ __global__ __launch_bounds__(32 * kMostWarps) void pick_kernel(lt_route_params p
     if (gridDim.x > 1) {
         auto finished = reinterpret_cast<unsigned *>(counters + LT_MAX_EXPERTS);
         // The counting is over, for each addition has returned its place.
-
         if (!__syncthreads_or(threadIdx.x == 0 && atomicInc(finished, gridDim.x - 1) == gridDim.x - 1))
             return;
     }

@@ -163,7 +163,6 @@ __device__ __forceinline__ void attend(const Job &job, const Duty &duty, const l
 
 // A warp merges four channels of the block's head at a time, a part to each lane.
 __device__ __forceinline__ void merge(const Job &job, const Duty &duty, uint32_t stamp) {
-
     unsigned thread = worker_index();
     Range channels = duty.slice_of(job, kLatentDim);
 #pragma unroll 1

@@ -9,6 +9,7 @@
 #include "kernels/cuda/cluster.cuh"
 #include "kernels/cuda/product.cuh"
 #include "kernels/cuda/tensor_map.cuh"
+#include "kernels/cuda/wgmma.cuh"
 
 namespace lt {
 namespace {
@@ -73,16 +74,13 @@ __device__ __forceinline__ void fetch(const Job &job, const Share &share, Contro
     };
     int early = min(job.stages, share.steps);
     prefetch_map(&job.x_map);
-
 #pragma unroll 1
     for (int step = 0; step < early; step++)
         fetch_weights(step, step);
     await_inputs();
-
 #pragma unroll 1
     for (int step = 0; step < early; step++)
         fetch_x(step, step);
-
 #pragma unroll 1
     for (int step = early, stage = 0, round = 0; step < share.steps; step++) {
         control.used[stage].wait(round);
@@ -322,7 +320,6 @@ int count_split_bits(const Context &ctx, const lt_linear_params &p) {
 
 template <typename T>
 void launch_tiling(Context &ctx, const lt_linear_params &p) {
-
     Job job{.p = p, .split_bits = count_split_bits(ctx, p), .lines = count_lines(p.weight)};
     size_t row_bytes = p.weight.cols * lt_dtype_bytes(p.weight.dtype), x_stride = p.x_stride * sizeof(bf16);
     size_t x_matrix_stride = p.weight.count > 1 ? p.x_matrix_stride * sizeof(bf16) : x_stride;

@@ -3,6 +3,7 @@
 // Four warpgroups take stages from the ring and widen the weights in registers, where they are the 64-row operand of a
 // product whose width follows the group's size, so a nearly empty expert costs only its bytes.
 #include "kernels/cuda/ring.cuh"
+#include "kernels/cuda/wgmma.cuh"
 
 namespace lt {
 namespace {
