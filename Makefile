@@ -26,7 +26,7 @@ CPU_KERNEL_FLAGS := -fopenmp -O3 -ffp-contract=fast -Wno-psabi
 LINK_COMMAND := $(CC) $(CFLAGS) $(LDFLAGS)
 # GCC's OpenMP runtime is linked statically, so that kernels/cpu/backend.c can configure it before it starts.
 OPENMP_LIBS := $(if $(findstring clang,$(shell $(CC) --version 2>/dev/null)),-fopenmp,-l:libgomp.a)
-LIBS := -Wl,--as-needed $(XGRAMMAR_LIBS) $(PACKAGE_LIBS) -pthread $(OPENMP_LIBS) -lm
+LIBS := -Wl,--as-needed $(PACKAGE_LIBS) -pthread $(OPENMP_LIBS) -lm
 
 objects = $(patsubst %,$(BUILD)/obj/%.o,$(basename $(1)))
 archive = $(patsubst %,$(BUILD)/obj/%.a,$(1))
@@ -65,7 +65,8 @@ libraries:
 
 define link
 $(call step,link)
-$(Q)$(LINK_COMMAND) -o $@ $(link_inputs) $(LIBS) $(if $(filter %/kernels.a,$^),$(CUDA_LIBS))
+$(Q)$(LINK_COMMAND) -o $@ $(link_inputs) $(if $(filter %/model.a,$^),$(XGRAMMAR_LIBS)) $(LIBS) \
+	$(if $(filter %/kernels.a,$^),$(CUDA_LIBS))
 endef
 
 $(PROGRAMS) $(LIBRARY): $(call setting,LINK_COMMAND)

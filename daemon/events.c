@@ -8,6 +8,7 @@
 
 #include "daemon/conversation.h"
 #include "daemon/log.h"
+#include "model/grammar/constraint.h"
 #include "model/text/buffer.h"
 
 static Lt__Event event_for(const lt_request *request, Lt__Event__KindCase kind) {
@@ -233,6 +234,9 @@ bool lt_send_progress(lt_connection *connection, lt_request *request, const lt_p
     case LT_OUTCOME_DEAD_END:
         lt_connection_send_error(connection, request->id, LT__ERROR_CODE__INVALID_REQUEST,
                                  "no token can continue the reply so that it satisfies the schema");
+        break;
+    case LT_OUTCOME_COSTLY_MASK:
+        lt_connection_send_error(connection, request->id, LT__ERROR_CODE__INVALID_REQUEST, LT_COSTLY_MASK);
         break;
     case LT_OUTCOME_NOT_FINITE:
         lt_log(LOG_WARNING, "a request of uid %u failed on a logit that is not finite", request->uid);

@@ -17,8 +17,11 @@ size_t lt_fill_masks(const lt_plan *plan, int32_t vocab, uint32_t *masks) {
         if (count == 0)
             continue;
         const int32_t *reply = sequence->tokens + sequence->task.prompt_tokens;
-        sequence->is_at_dead_end =
-            !lt_constraint_fill(sequence->task.constraint, reply, sequence->progress.generated, masks + words, count);
+        lt_constraint *constraint = sequence->task.constraint;
+        bool is_filled = lt_constraint_fill(constraint, reply, sequence->progress.generated, masks + words, count);
+        sequence->mask_failure = is_filled                                  ? LT_OUTCOME_NONE
+                                 : lt_constraint_is_over_budget(constraint) ? LT_OUTCOME_COSTLY_MASK
+                                                                            : LT_OUTCOME_DEAD_END;
         words += (size_t)count * lt_mask_words(vocab);
     }
     return words * sizeof *masks;

@@ -6,8 +6,8 @@ XGRAMMAR ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/latent-build/xgrammar-$(XGRAM
 CXXFLAGS ?= -O2 -g
 
 ifneq ($(and $(XGRAMMAR),$(wildcard $(XGRAMMAR)/lib/libxgrammar.a)),)
-XGRAMMAR_SHIM := model/grammar/xgrammar.cc
-XGRAMMAR_LIBS := $(XGRAMMAR)/lib/libxgrammar.a -lstdc++
+XGRAMMAR_SHIM := model/grammar/xgrammar.cc model/grammar/budget.cc
+XGRAMMAR_LIBS := $(XGRAMMAR)/lib/libxgrammar.a -lstdc++ -Wl,--wrap=_Znwm,--undefined=__wrap__Znwm
 else
 XGRAMMAR_SHIM := model/grammar/no_xgrammar.c
 endif

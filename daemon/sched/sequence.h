@@ -31,6 +31,7 @@ typedef enum lt_outcome {
     LT_OUTCOME_NOT_FINITE, /* the model made a NaN or an infinite logit */
     LT_OUTCOME_NO_MEMORY,
     LT_OUTCOME_DEAD_END, /* its constraint leaves no token */
+    LT_OUTCOME_COSTLY_MASK,
 } lt_outcome;
 
 typedef struct lt_progress {
@@ -55,9 +56,9 @@ enum { LT_PRIORITY_LEVEL, LT_USER_LEVEL, LT_TENANT_LEVEL, LT_LANE_LEVEL, LT_LEVE
 typedef struct lt_sequence_state {
     lt_task task;
     void *owner;
-    int32_t rank;        /* whose pool it is in; the engine's */
-    bool is_at_dead_end; /* likewise: the draw in flight has no valid mask */
-    bool paused;         /* once added, through lt_scheduler_pause */
+    int32_t rank;            /* whose pool it is in; the engine's */
+    lt_outcome mask_failure; /* likewise: why the draw in flight has no valid mask */
+    bool paused;             /* once added, through lt_scheduler_pause */
 
     /* Results are only appended and never move, so another thread may read as far as the lt_progress it was given. */
     int32_t *tokens; /* the prompt, then the reply */

@@ -202,6 +202,10 @@ bool lt_constraint_fill(lt_constraint *constraint, const int32_t *reply, int32_t
     return matched == 0 || lt_matcher_take_back(constraint->matcher, matched);
 }
 
+bool lt_constraint_is_over_budget(const lt_constraint *constraint) {
+    return lt_matcher_is_over_budget(constraint->matcher);
+}
+
 /* ---- Compiling ---- */
 
 static int compile(lt_grammars *grammars, const char *tag, lt_constraint *constraint, lt_error *error) {
@@ -211,9 +215,11 @@ static int compile(lt_grammars *grammars, const char *tag, lt_constraint *constr
     if (status < 0 || (status = lt_matcher_new(grammars->compiler, tag, &constraint->matcher, error)) < 0)
         return status;
     uint32_t *mask = calloc(grammars->words, sizeof *mask);
-    status = !mask                           ? lt_fail(error, -ENOMEM, "out of memory")
-             : fill_answer(constraint, mask) ? 0
-                                             : lt_fail(error, -EINVAL, "no value satisfies the schema");
+    if (!mask)
+        return lt_fail(error, -ENOMEM, "out of memory");
+    if (!fill_answer(constraint, mask))
+        status = lt_fail(error, -EINVAL, "%s",
+                         lt_constraint_is_over_budget(constraint) ? LT_COSTLY_MASK : "no value satisfies the schema");
     free(mask);
     return status;
 }

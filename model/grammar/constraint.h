@@ -4,6 +4,8 @@
 #include "model/grammar/shape.h"
 #include "model/text/text.h"
 
+#define LT_COSTLY_MASK "finding the tokens that the schema allows next takes too much time or memory"
+
 /* The compiler for one model, with its cache. Any number of threads may use it. */
 typedef struct lt_grammars lt_grammars;
 /* One reply's place in its grammar. One thread at a time may use it. */
@@ -21,6 +23,7 @@ void lt_constraint_free(lt_constraint *constraint);
 void lt_constraint_note_drafts(lt_constraint *constraint, const int32_t *drafts, int32_t count);
 
 /* `reply` is all of it so far. Writes `count` masks: for the next token, and for the one after each draft. Returns
- * false if no token can come next. */
+ * false if no token can come next, or if finding out is over budget. */
 bool lt_constraint_fill(lt_constraint *constraint, const int32_t *reply, int32_t reply_tokens, uint32_t *masks,
                         int32_t count);
+bool lt_constraint_is_over_budget(const lt_constraint *constraint);

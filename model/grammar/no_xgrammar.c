@@ -31,4 +31,8 @@ bool lt_matcher_fill(lt_matcher *matcher, uint32_t *mask, int32_t words) {
     return false;
 }
 
+bool lt_matcher_is_over_budget(const lt_matcher *matcher) {
+    return false;
+}
+
 // NOLINTEND(misc-unused-parameters,readability-non-const-parameter)

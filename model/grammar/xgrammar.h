@@ -19,7 +19,8 @@ int lt_compiler_new(const lt_string *tokens, int32_t vocab, const int32_t *stops
                     int64_t cache_bytes, lt_compiler **compiler, lt_error *error);
 void lt_compiler_free(lt_compiler *compiler);
 
-/* From one of XGrammar's structural tags, as JSON. -EINVAL, with XGrammar's reason, if it does not compile. */
+/* From one of XGrammar's structural tags, as JSON. -EINVAL, with the reason, if it does not compile or goes over its
+ * budget of time and memory. */
 int lt_matcher_new(lt_compiler *compiler, const char *tag, lt_matcher **matcher, lt_error *error);
 void lt_matcher_free(lt_matcher *matcher);
 
@@ -28,6 +29,8 @@ bool lt_matcher_accept(lt_matcher *matcher, int32_t token);
 bool lt_matcher_take_back(lt_matcher *matcher, int32_t tokens);
 /* As in kernels/sampling.h. Not after a stop token. */
 bool lt_matcher_fill(lt_matcher *matcher, uint32_t *mask, int32_t words);
+/* Whether a call has gone over its budget. All later ones then fail too. */
+bool lt_matcher_is_over_budget(const lt_matcher *matcher);
 
 #ifdef __cplusplus
 }

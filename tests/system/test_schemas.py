@@ -258,10 +258,30 @@ def test_a_schema_in_the_spelling_of_other_servers(plain):
             jsonschema.validate(json.loads(reply["choices"][0]["message"]["content"]), schema)
 
 
+def some_of(members, **counts):
+    """XGrammar makes a rule for each member and each count. With hundreds of both, that would take minutes."""
+    return {"type": "object", "properties": {f"k{i}": {"type": "integer"} for i in range(members)}, **counts}
+
+
+def test_a_costly_schema_fails_alone(plain):
+    ambiguous = {"anyOf": [{"type": "array", "items": {"$ref": "#"}}] * 499}
+    slow, large, stuck, other = plain.try_batch(
+        [
+            asking(json_schema=some_of(600, maxProperties=300)),
+            asking(json_schema=some_of(4000, maxProperties=2000)),
+            asking(json_schema=ambiguous, logit_bias={str(BYTE_BASE + ord("[")): 100}),
+            asking(json_schema=PERSON),
+        ]
+    )
+    # Which limit comes first depends on the machine.
+    limits = ("json_schema: it takes more than 10 s to compile", "json_schema: it needs a table of more than 128 MiB")
+    assert slow["error"]["message"] in limits and large["error"]["message"] in limits
+    assert "allows next takes too much time or memory" in stuck["error"]["message"]
+    assert_valid(other)
+
+
 def test_slow_schemas_hold_up_no_prompt_of_the_same_uid(model):
-    """Each would compile for minutes. The daemon is killed instead."""
-    members = {f"k{i}": {"type": "integer"} for i in range(600)}
-    slow = [asking(json_schema={"type": "object", "properties": members, "maxProperties": 300 + i}) for i in range(4)]
+    slow = [asking(json_schema=some_of(600, maxProperties=300 + i)) for i in range(4)]
     lines = json_lines([*slow, asking(tools=DECLARED, max_tokens=0)])
     with launch("--model", model, "--device", DEVICE, "--kv-tokens", 4096, "--chat-format", "v3.1") as daemon:
         daemon.wait_for_status(ready=True)
@@ -273,7 +293,7 @@ def test_slow_schemas_hold_up_no_prompt_of_the_same_uid(model):
                 status = daemon.wait_for(lambda status: status["prompt_tokens"] > 500, "the last prompt is read")
             finally:
                 client.kill()
-    assert status["generated_tokens"] == 0
+    assert status["generated_tokens"] == 0 and status["queued"] >= len(slow)
 
 
 def test_no_schema_reaches_the_log(plain):
