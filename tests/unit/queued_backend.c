@@ -290,7 +290,7 @@ static const lt_device_calls device_calls = {
 
 lt_backend *queued_backend_open(queued_settings settings) {
     queued *q = calloc(1, sizeof *q);
-    lt_ops *ops = malloc(sizeof *ops);
+    lt_ops *ops = calloc(1, sizeof *ops);
     if (!q || !ops)
         abort();
 #define INSTALL(name) ops->name = defer_##name;
