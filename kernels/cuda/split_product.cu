@@ -33,13 +33,15 @@ struct alignas(1024) Control {
 template <bool kFp8_, int kTokens_>
 struct Tiling {
     static constexpr bool kFp8 = kFp8_;
-    [[maybe_unused]] static constexpr bool kByWarp = kFp8 && kTokens_ <= 16;
     static constexpr int kTokens = kTokens_;
     static constexpr int kPlanes = kFp8 ? 2 : 1, kPlaneBytes = kTokens * kLine; // of x
     static constexpr int kWeightBytes = kTileRows * kLine, kStageBytes = kWeightBytes + kPlanes * kPlaneBytes;
 };
 
 #if LT_HOPPER
+
+template <typename T>
+constexpr bool kByWarp = T::kFp8 && (T::kTokens <= 16);
 
 struct Share {
     int split, tile, first_line, steps;
@@ -95,7 +97,7 @@ __device__ __forceinline__ void fetch(const Job &job, const Share &share, Contro
 template <typename T>
 __device__ __forceinline__ int row_in_half(int warp) {
     int g = threadIdx.x % 32 / 4;
-    return 8 * warp + (T::kByWarp ? g / 2 + g % 2 * 4 : g);
+    return 8 * warp + (kByWarp<T> ? g / 2 + g % 2 * 4 : g);
 }
 
 // FP8 weights and very few tokens. K is summed in the order in which 16-byte loads deliver it, for both operands.
@@ -163,7 +165,7 @@ __device__ __forceinline__ void multiply(const Job &job, int steps, Control &con
     for (int step = 0, stage = 0, round = 0; step < steps; step++) {
         float block[T::kTokens / 2];
         control.landed[stage].wait(round);
-        if constexpr (T::kByWarp)
+        if constexpr (kByWarp<T>)
             multiply_by_warp<T>(stages + stage * T::kStageBytes, row, block);
         else
             multiply_by_warpgroup<T>(stages + stage * T::kStageBytes, row, T::kFp8 ? block : sum, !T::kFp8);
