@@ -21,7 +21,8 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=[0, 3], ids=["plain", "drafting"])
 def daemon(request, model):
-    with serve(model, *EXACT_FLAGS, "--mtp", request.param, "--max-batch", 1) as running:
+    # Snapshots at intervals fall at the ends of steps, and a GPU's default step would take any of these prompts whole.
+    with serve(model, *EXACT_FLAGS, "--mtp", request.param, "--max-batch", 1, "--prefill-chunk", 256) as running:
         yield running
 
 
