@@ -29,6 +29,7 @@ struct Context : lt_backend {
     bool hopper;           // take the sm_90a kernels
     bool dependent_launch; // kernels may start before their predecessor ends
     bool fp4_blas;         // cuBLASLt's FP4 product has passed its trial
+    int split_clusters[9]; // by their size: how many of the split product's run at once; 0 until asked
     lt_op_limits limits;
     Workspace workspace;
     Blas *blas;

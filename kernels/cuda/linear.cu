@@ -67,8 +67,8 @@ void run_own(Context &ctx, lt_linear_params p) {
 // Among experts, the widening product starts sooner, and the streaming one runs faster.
 void unrounded_product(Context &ctx, const Product &product) {
     const lt_linear_params &p = product.p;
-    // Attention's batched matrices have few columns, which leaves nothing worth splitting.
-    bool shallow = p.weight.count > 1 && p.weight.cols <= 512;
+    // Attention's batched matrices have few columns, so only the tokens are worth splitting, and only among few heads.
+    bool shallow = p.weight.count > 1 && p.weight.cols <= 512 && (p.rows <= 32 || p.weight.count > 16);
     if (!product.routing.count && !shallow && suits_split_product(ctx, p))
         return split_product(ctx, p);
     // Attention's batched matrices may be half a streaming tile high, and are small for a few rows.

@@ -14,7 +14,9 @@
 namespace lt {
 namespace {
 
-constexpr int kWarps = 8, kTileRows = 128, kHalfRows = kTileRows / 2, kLine = LT_TILE_ROW_BYTES;
+constexpr char kName[] = "split product";
+constexpr int kWarps = 8, kThreads = 32 * (kWarps + 1), kTileRows = 128, kHalfRows = kTileRows / 2,
+              kLine = LT_TILE_ROW_BYTES;
 constexpr int kMostSplits = 8, kMostStages = 6, kLeastSteps = 2, kMostSteps = 120;
 // Two blocks fit a multiprocessor. More would crowd onto those that the previous kernel leaves first.
 constexpr int kLeastBlockBytes = 76 << 10, kMostBlockBytes = 113 << 10;
@@ -22,7 +24,8 @@ constexpr int kLeastBlockBytes = 76 << 10, kMostBlockBytes = 113 << 10;
 struct Job {
     CUtensorMap weight_map, x_map;
     lt_linear_params p;
-    int split_bits, lines, stages; // a line is 128 bytes of each weight row
+    int splits, lines, stages; // a line is 128 bytes of each weight row
+    int token_tiles;
 };
 
 struct alignas(1024) Control {
@@ -44,11 +47,11 @@ template <typename T>
 constexpr bool kByWarp = T::kFp8 && (T::kTokens <= 16);
 
 struct Share {
-    int split, tile, first_line, steps;
+    int split, tile, matrix, first_token, first_line, steps;
 
-    __device__ explicit Share(const Job &job) : split(blockIdx.x), tile(blockIdx.y) {
-        first_line = split * job.lines >> job.split_bits,
-        steps = ((split + 1) * job.lines >> job.split_bits) - first_line;
+    __device__ explicit Share(const Job &job, int tokens) : split(blockIdx.x), tile(blockIdx.y) {
+        matrix = blockIdx.z / job.token_tiles, first_token = blockIdx.z % job.token_tiles * tokens;
+        first_line = split * job.lines / job.splits, steps = (split + 1) * job.lines / job.splits - first_line;
     }
     // A gated tile pairs 64 gate rows with their up rows.
     __device__ int first_row(const lt_linear_params &p, int half) const {
@@ -59,7 +62,7 @@ struct Share {
 template <typename T>
 __device__ __forceinline__ void fetch(const Job &job, const Share &share, Control &control, uint8_t *stages) {
     uint64_t policy = cache_policy(true);
-    int base = blockIdx.z * job.p.weight.rows;
+    int base = share.matrix * job.p.weight.rows;
     int row[2] = {base + share.first_row(job.p, 0), base + share.first_row(job.p, 1)};
     auto fetch_weights = [&](int step, int stage) {
         control.landed[stage].arrive_expecting(T::kStageBytes);
@@ -72,7 +75,8 @@ __device__ __forceinline__ void fetch(const Job &job, const Share &share, Contro
 #pragma unroll
         for (int plane = 0; plane < T::kPlanes; plane++)
             copy_box(stages + stage * T::kStageBytes + T::kWeightBytes + plane * T::kPlaneBytes, &job.x_map,
-                     ((share.first_line + step) * T::kPlanes + plane) * kLine, 0, blockIdx.z, control.landed[stage]);
+                     ((share.first_line + step) * T::kPlanes + plane) * kLine, share.first_token, share.matrix,
+                     control.landed[stage]);
     };
     int early = min(job.stages, share.steps);
     prefetch_map(&job.x_map);
@@ -199,12 +203,14 @@ struct Results {
     int tokens[2]; // by half: how many from that token on are stored
     float bias[2];
 
-    __device__ __forceinline__ Results(const lt_linear_params &p, int column) : stride(p.out_stride) {
-        at = blockIdx.z * p.out_matrix_stride + threadIdx.x % 4 * 2 * p.out_stride + column;
+    __device__ __forceinline__ Results(const lt_linear_params &p, const Share &share, int column)
+        : stride(p.out_stride) {
+        int token = share.first_token + threadIdx.x % 4 * 2;
+        at = share.matrix * p.out_matrix_stride + token * p.out_stride + column;
 #pragma unroll
         for (int h = 0; h < 2; h++) {
             bool inside = column + h * kHalfRows < p.weight.rows >> p.gated && !(h && p.gated);
-            tokens[h] = inside ? p.rows - threadIdx.x % 4 * 2 : 0;
+            tokens[h] = inside ? p.rows - token : 0;
             bias[h] = p.bias && inside ? p.bias[column + h * kHalfRows] : 0;
         }
     }
@@ -221,20 +227,20 @@ struct Results {
     }
 };
 
-// Warp w's sums are added up by block w % splits, in its warps from w / splits * splits on, eight tokens each. They
-// arrive where the stages were, as [w / splits][token tile][split][lane].
+// Warp w's sums are added up by block w % splits, in up to `splits` of its warps from w / splits * splits on, eight
+// tokens each. They arrive where the stages were, as [w / splits][token tile][split][lane].
 template <typename T>
 __device__ __forceinline__ void run_multiplier(const Job &job, const Share &share, Control &control, uint8_t *stages) {
     constexpr int kTiles = T::kTokens / 8;
     const lt_matrix &weight = job.p.weight;
     int warp = threadIdx.x / 32, half = threadIdx.x / kWarpgroup, step = threadIdx.x % kWarpgroup;
-    int splits = 1 << job.split_bits, peer = warp & (splits - 1);
+    int splits = job.splits, peer = warp % splits, summed_warp = warp - peer + share.split;
     int band =
-        blockIdx.z * lt_scale_rows(weight.rows) + min(share.first_row(job.p, half), weight.rows - 1) / LT_SCALE_BLOCK;
+        share.matrix * lt_scale_rows(weight.rows) + min(share.first_row(job.p, half), weight.rows - 1) / LT_SCALE_BLOCK;
     if (T::kFp8 && step < share.steps)
         control.scale[half][step] =
             kFp8Factor * weight.scales[band * lt_scale_stride(weight.cols) + share.first_line + step];
-    Results results(job.p, share.first_row(job.p, 0) + row_in_half<T>(warp - peer + share.split));
+    Results results(job.p, share, share.first_row(job.p, 0) + row_in_half<T>(summed_warp));
     float4 *inbox = reinterpret_cast<float4 *>(stages) + (warp - peer) * kTiles * 32 + threadIdx.x % 32;
     uint32_t to = address_in_block(inbox + share.split * 32, peer), signal = address_in_block(&control.summed, peer);
     sync_threads(1, 32 * kWarps);
@@ -258,20 +264,19 @@ __device__ __forceinline__ void run_multiplier(const Job &job, const Share &shar
         meet_cluster();
 #pragma unroll
         for (int n = 0; n < kTiles; n++)
-            send_to_block(to + (n * 32 * sizeof(float4) << job.split_bits), tile_of(n), signal);
+            send_to_block(to + n * 32 * sizeof(float4) * splits, tile_of(n), signal);
         control.summed.wait(0);
     }
 #pragma unroll 1
-    for (int n = peer; n < kTiles; n += splits) {
-        const float4 *from = inbox + (32 * n << job.split_bits);
-        float4 total = from[0];
-        auto add = [&](int first, int count) {
+    for (int n = peer; n < kTiles && summed_warp < kWarps; n += min(splits, kWarps - (warp - peer))) {
+        float4 part[kMostSplits] = {}, total{};
 #pragma unroll
-            for (int s = first; s < first + count; s++)
-                total.x += from[32 * s].x, total.y += from[32 * s].y, total.z += from[32 * s].z,
-                    total.w += from[32 * s].w;
-        };
-        splits == 8 ? add(1, 7) : splits == 4 ? add(1, 3) : splits == 2 ? add(1, 1) : void();
+        for (int s = 0; s < kMostSplits; s++)
+            if (s < splits)
+                part[s] = inbox[32 * (n * splits + s)];
+#pragma unroll
+        for (float4 more : part)
+            total.x += more.x, total.y += more.y, total.z += more.z, total.w += more.w;
         job.p.out_f32 ? results.store<float>(job.p, 8 * n, total) : results.store<bf16>(job.p, 8 * n, total);
     }
 }
@@ -279,17 +284,18 @@ __device__ __forceinline__ void run_multiplier(const Job &job, const Share &shar
 #endif
 
 template <typename T>
-__global__ __launch_bounds__(32 * (kWarps + 1), 2) void split_kernel(const __grid_constant__ Job job) {
+__global__ __launch_bounds__(kThreads, 2) void split_kernel(const __grid_constant__ Job job) {
 #if LT_HOPPER
     extern __shared__ __align__(1024) uint8_t memory[];
     auto &control = *reinterpret_cast<Control *>(memory);
     uint8_t *stages = memory + sizeof(Control);
-    Share share(job);
+    Share share(job, T::kTokens);
     release_dependents();
     if (threadIdx.x < kMostStages)
         control.landed[threadIdx.x].init(1), control.used[threadIdx.x].init(kWarps);
     if (threadIdx.x == 0) {
-        control.summed.init(1), control.summed.arrive_expecting(kTileRows * T::kTokens * sizeof(float));
+        int senders = LT_CEIL_DIV(kWarps - share.split, job.splits) * job.splits;
+        control.summed.init(1), control.summed.arrive_expecting(senders * 16 * T::kTokens * sizeof(float));
         publish_barriers();
     }
     publish_shared();
@@ -310,19 +316,36 @@ int count_lines(const lt_matrix &weight) {
     return LT_CEIL_DIV(weight.cols * lt_dtype_bytes(weight.dtype), kLine);
 }
 
-// The base-2 logarithm of the number of blocks in a cluster.
-int count_split_bits(const Context &ctx, const lt_linear_params &p) {
-    int lines = count_lines(p.weight), tiles = count_tiles(p) * p.weight.count, bits = 0;
-    while (2 << bits <= kMostSplits && 2 * kLeastSteps << bits <= lines && 2 * tiles << bits <= 2 * ctx.multiprocessors)
-        bits++;
-    while (lines > kMostSteps << bits)
-        bits++;
-    return bits;
+// A cluster must lie within one of the card's uneven groups of multiprocessors, so larger ones leave more room unused.
+int count_resident_clusters(Context &ctx, int splits) {
+    int &count = ctx.split_clusters[splits];
+    if (count == 0) {
+        auto kernel = split_kernel<Tiling<true, 64>>;
+        cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+        cluster.val.clusterDim = {unsigned(splits), 1, 1};
+        cudaLaunchConfig_t config{splits, kThreads, kMostBlockBytes, ctx.stream, &cluster, 1};
+        configure_kernel(ctx, kName, reinterpret_cast<const void *>(kernel));
+        check(ctx, cudaOccupancyMaxActiveClusters(&count, kernel, &config), kName);
+    }
+    return count;
+}
+
+int most_splits(int lines) {
+    return std::clamp(lines / kLeastSteps, 1, kMostSplits);
+}
+
+// As many as run all at once.
+int count_splits(Context &ctx, int tiles, int lines) {
+    int splits = most_splits(lines);
+    while (splits > 1 && tiles > count_resident_clusters(ctx, splits))
+        splits--;
+    return std::max(splits, LT_CEIL_DIV(lines, kMostSteps));
 }
 
 template <typename T>
 void launch_tiling(Context &ctx, const lt_linear_params &p) {
-    Job job{.p = p, .split_bits = count_split_bits(ctx, p), .lines = count_lines(p.weight)};
+    Job job{.p = p, .lines = count_lines(p.weight), .token_tiles = LT_CEIL_DIV(p.rows, T::kTokens)};
+    job.splits = count_splits(ctx, count_tiles(p) * p.weight.count * job.token_tiles, job.lines);
     size_t row_bytes = p.weight.cols * lt_dtype_bytes(p.weight.dtype), x_stride = p.x_stride * sizeof(bf16);
     size_t x_matrix_stride = p.weight.count > 1 ? p.x_matrix_stride * sizeof(bf16) : x_stride;
     if (!map_rows(ctx, {p.weight.data, row_bytes, (size_t)p.weight.count * p.weight.rows, row_bytes}, kHalfRows,
@@ -332,26 +355,30 @@ void launch_tiling(Context &ctx, const lt_linear_params &p) {
             T::kTokens, job.x_map))
         return;
     job.stages = std::min(kMostStages, int(kMostBlockBytes - sizeof(Control)) / T::kStageBytes);
-    unsigned splits = 1 << job.split_bits;
+    unsigned splits = job.splits;
     size_t bytes = sizeof(Control) + std::min<int>(job.stages, LT_CEIL_DIV(job.lines, splits)) * T::kStageBytes;
-    Shape shape{dim3(splits, count_tiles(p), p.weight.count), 32 * (kWarps + 1), LT_MAX(bytes, kLeastBlockBytes),
-                splits};
-    launch(ctx, "split product", split_kernel<T>, shape, job);
+    Shape shape{dim3(splits, count_tiles(p), p.weight.count * job.token_tiles), kThreads,
+                LT_MAX(bytes, kLeastBlockBytes), splits};
+    launch(ctx, kName, split_kernel<T>, shape, job);
 }
 
+// A matrix too small to occupy the card is read once for every 16 or 32 tokens.
 template <bool kFp8>
 void launch_for_rows(Context &ctx, const lt_linear_params &p) {
-    (p.rows <= 8 && kFp8 ? launch_tiling<Tiling<true, 8>>
-     : p.rows <= 16      ? launch_tiling<Tiling<kFp8, 16>>
-     : p.rows <= 32      ? launch_tiling<Tiling<kFp8, 32>>
-                         : launch_tiling<Tiling<kFp8, 64>>)(ctx, p);
+    int rows = p.rows, blocks = count_tiles(p) * p.weight.count * most_splits(count_lines(p.weight));
+    for (; rows > 16 && 2 * blocks <= ctx.multiprocessors; blocks *= 2)
+        rows = LT_CEIL_DIV(rows, 2);
+    (rows <= 8 && kFp8 ? launch_tiling<Tiling<true, 8>>
+     : rows <= 16      ? launch_tiling<Tiling<kFp8, 16>>
+     : rows <= 32      ? launch_tiling<Tiling<kFp8, 32>>
+                       : launch_tiling<Tiling<kFp8, 64>>)(ctx, p);
 }
 
 } // namespace
 
 bool suits_split_product(const Context &ctx, const lt_linear_params &p) {
     return ctx.hopper && p.rows <= 64 && (p.weight.dtype == LT_FP8 || p.weight.dtype == LT_BF16) &&
-           1 << count_split_bits(ctx, p) <= kMostSplits;
+           count_lines(p.weight) <= kMostSplits * kMostSteps;
 }
 
 void split_product(Context &ctx, const lt_linear_params &p) {

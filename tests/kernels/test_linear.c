@@ -59,6 +59,16 @@ static void published_shapes(void) {
     run((shape){.outputs = MAX_GATED_ROWS, .cols = 2048, .gated = true}, (const int32_t[]){3, 65, 0});
 }
 
+/* On Hopper, the number of tiles decides how many blocks share each one's columns: here from seven down to two. */
+static void uneven_splits(void) {
+    static const int32_t tiles[] = {32, 36, 44, 60, 70, 100};
+    for (size_t i = 0; i < LT_COUNT(tiles); i++)
+        run((shape){.outputs = 128 * tiles[i] - 8, .cols = 2048 + 128}, (const int32_t[]){3, 16, 57, 0});
+    run((shape){.outputs = 512, .cols = 6 * 128, .gated = true}, (const int32_t[]){1, 20, 64, 0});
+    run((shape){.heads = 16, .outputs = 128, .cols = 512, .gap = 8}, (const int32_t[]){33, 49, 64, 0});
+    run((shape){.heads = 16, .outputs = 512, .cols = 128, .gap = 64}, (const int32_t[]){33, 64, 0});
+}
+
 /* Five rows padded to eight, and one bad row among many. */
 static void rows_stay_apart(void) {
     static const shape shapes[] = {
@@ -82,8 +92,8 @@ int main(int argc, char **argv) {
                             .heads = MAX_HEADS,
                             .value_dim = 512});
     const struct CMUnitTest tests[] = {
-        KT_TESTS(plain),   KT_TESTS(logits),           KT_TESTS(biased),          KT_TESTS(gated),
-        KT_TESTS(batched), KT_TESTS(published_shapes), KT_TESTS(rows_stay_apart),
+        KT_TESTS(plain),   KT_TESTS(logits),           KT_TESTS(biased),        KT_TESTS(gated),
+        KT_TESTS(batched), KT_TESTS(published_shapes), KT_TESTS(uneven_splits), KT_TESTS(rows_stay_apart),
     };
     return cmocka_run_group_tests(tests, NULL, kt_finish);
 }
