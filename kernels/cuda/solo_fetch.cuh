@@ -1,5 +1,5 @@
 // The solo kernel's fetching warp. It fills the ring with this block's weights and pages in the order of their use, as
-// far ahead as there is room, and waits for nothing else but the router.
+// far ahead as there is room. Of the layer's results it waits only for the router's.
 #pragma once
 
 #include "kernels/cuda/picking.cuh"
@@ -89,6 +89,10 @@ class Fetcher {
                 break;
             fixed().used[oldest % kParcels].wait(oldest / kParcels);
         }
+        // Two parcels on their way keep memory busy, and any more would only hold up the mail.
+        constexpr int kInFlight = 2;
+        if (turn >= kInFlight)
+            fixed().landed[(turn - kInFlight) % kParcels].wait((turn - kInFlight) / kParcels);
         if (threadIdx.x % 32 == turn % kParcels)
             start = lap + head;
         head += size;
