@@ -61,9 +61,9 @@ class Fetcher {
     unsigned due = clock(); // of the next piece that is not urgent, in the lane that asks for them
 
     // Mail waits in memory's queues behind every weight that has been asked for, so those that are needed only later
-    // are asked for at about half of memory's rate.
+    // are asked for a little below an H200's rate.
     __device__ __forceinline__ void copy(uint8_t *to, const uint8_t *from, int bytes, Barrier &landed, bool urgent) {
-        constexpr int kPiece = 8 << 10, kClocksPerKib = 100, kSlackClocks = 300;
+        constexpr int kPiece = 8 << 10, kClocksPerKib = 70, kSlackClocks = 300;
         if (urgent)
             return copy_bulk(to, from, bytes, landed, policy);
 #pragma unroll 1
