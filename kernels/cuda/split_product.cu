@@ -318,6 +318,7 @@ int count_lines(const lt_matrix &weight) {
 
 // A cluster must lie within one of the card's uneven groups of multiprocessors, so larger ones leave more room unused.
 int count_resident_clusters(Context &ctx, int splits) {
+    static_assert(kMostSplits < LT_COUNT(Context::split_clusters));
     int &count = ctx.split_clusters[splits];
     if (count == 0) {
         auto kernel = split_kernel<Tiling<true, 64>>;
