@@ -309,10 +309,12 @@ bool map_part(Context &ctx, Part &part) {
 } // namespace
 
 bool suits_fused_experts(const Context &ctx, const lt_experts_params &p) {
+    // An expert with more than kMostTokens is read twice, and above this average too many have that many.
+    constexpr int kMostEach = 12;
     bool shared_fit =
         !p.shared_down.count || (is_streamable(ctx, p.shared_gate_up) && is_streamable(ctx, p.shared_down));
     return ctx.hopper && is_streamable(ctx, p.gate_up) && is_streamable(ctx, p.down) && shared_fit &&
-           rows_each(gate_up_product(p, nullptr)) <= kMostTokens &&
+           (p.rows <= kMostTokens || rows_each(gate_up_product(p, nullptr)) <= kMostEach) &&
            most_groups(p.routing, p.rows, kMostTokens) <= kMostGroups;
 }
 
