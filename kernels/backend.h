@@ -11,8 +11,9 @@ extern "C" {
 
 /* Whether activations are rounded to FP8, per token and 128 channels, before a product with FP8 or MXFP4 weights.
  * The batched products of attention never round. AUTO rounds only where that is faster: on Hopper, in products of many
- * rows and for the queries of latent attention. NVFP4 is AUTO, and also rounds the input of every NVFP4 matrix to NVFP4
- * under its input scale; the other modes leave those inputs alone. */
+ * rows and for the queries of latent attention; before MXFP4 weights it takes one power of two for a whole token.
+ * NVFP4 is AUTO, and also rounds the input of every NVFP4 matrix to NVFP4 under its input scale; the other modes leave
+ * those inputs alone. */
 typedef enum lt_activations {
     LT_ACTIVATIONS_AUTO,
     LT_ACTIVATIONS_BF16,

@@ -9,6 +9,7 @@ typedef struct lt_packet {
     lt_dtype dtype; /* the working type, LT_FP8 or LT_FP4 */
     int32_t dim;    /* a multiple of 16 */
     int32_t picks;
+    bool binary_scales; /* FP8's are raised to powers of two */
 } lt_packet;
 
 LT_INLINE int32_t lt_packet_scale_offset(lt_packet packet) {

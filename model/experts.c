@@ -5,7 +5,7 @@
 enum { GPU_WINDOW_ROWS = 8192 };
 
 static lt_packet packet_of(const lt_model *model, lt_dtype dtype) {
-    return (lt_packet){dtype, model->config.hidden_size, model->config.num_experts_per_tok};
+    return (lt_packet){.dtype = dtype, .dim = model->config.hidden_size, .picks = model->config.num_experts_per_tok};
 }
 
 int32_t lt_expert_rows(const lt_model *model) {
@@ -138,6 +138,8 @@ static void run_for_all_ranks(lt_pass *p, const lt_layer_weights *w) {
     const lt_rank_rows rows = p->rank_rows ? *p->rank_rows : lt_rows_alike(p->batch.rows);
     int32_t own = lt_rows_before(&rows, group->rank), total = lt_rows_before(&rows, group->ranks);
     lt_packet packet = packet_of(p->model, payload_type(p->backend, w->gate_up.dtype));
+    /* As the product's will be, so that rounding the rows again leaves them as they are. */
+    packet.binary_scales = w->gate_up.dtype == LT_MXFP4 && p->backend->options.activations != LT_ACTIVATIONS_FP8;
     size_t packet_bytes = (size_t)lt_packet_bytes(packet);
     size_t row_bytes = (size_t)packet.dim * lt_dtype_bytes(p->backend->act);
 

@@ -8,8 +8,10 @@ static void pack_values(lt_packet packet, const float *x, uint8_t *to) {
     if (packet.dtype == LT_FP8) {
         for (int32_t i = 0; i < packet.dim; i++) {
             float *scale = scales + i / LT_SCALE_BLOCK;
-            if (i % LT_SCALE_BLOCK == 0)
+            if (i % LT_SCALE_BLOCK == 0) {
                 *scale = lt_fp8_scale(lt_largest_magnitude(x + i, LT_MIN(packet.dim - i, LT_SCALE_BLOCK)));
+                *scale = packet.binary_scales ? lt_raise_to_power_of_two(*scale) : *scale;
+            }
             to[i] = lt_to_fp8(x[i] / *scale);
         }
     } else if (packet.dtype == LT_FP4) {

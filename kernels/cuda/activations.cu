@@ -1,17 +1,28 @@
 // One kernel rounds activations, to FP8 or to NVFP4. A lane takes eight columns of a few rows.
 #include "kernels/cuda/activations.cuh"
 
-#include "kernels/cuda/rounding.cuh"
 #include "kernels/nvfp4.h"
 
 namespace lt {
 namespace {
 
-constexpr int kThreads = 256, kRowsEach = 4;
+constexpr int kThreads = 256, kRowsEach = 4, kLanesPerBlock = LT_SCALE_BLOCK / 8;
 
-__device__ __forceinline__ bool is_live(const Bf16Rows &from, unsigned row) {
-    return !from.count || row % from.max_rows < from.count[row / from.max_rows];
-}
+// Sixteen neighbouring lanes round 128 channels to FP8. The whole warp takes part.
+struct RoundedEight {
+    uint2 bytes;
+    float scale;
+
+    __device__ __forceinline__ explicit RoundedEight(Eight value)
+        : scale(lt_fp8_scale(warp_max<kLanesPerBlock>(value.largest_magnitude()))) {
+        float inverse = __frcp_rn(scale);
+        // BF16 values often fall on a tie, so the quotient is corrected to what a true division gives.
+#pragma unroll
+        for (float &v : value.v)
+            v = fmaf(fmaf(-scale, v * inverse, v), inverse, v * inverse);
+        bytes = value.to_fp8();
+    }
+};
 
 // A Rounding says which rows it wants, loads their values, and rounds and stores them with the whole warp.
 template <typename Rounding>
@@ -39,7 +50,7 @@ __global__ __launch_bounds__(kThreads) void rounding_kernel(const __grid_constan
 struct PlainRows {
     Bf16Rows from;
 
-    __device__ bool wants(int row) const { return is_live(from, row); }
+    __device__ bool wants(int row) const { return from.is_live(row); }
     __device__ uint4 load(int row, int column) const {
         return *reinterpret_cast<const uint4 *>(static_cast<const bf16 *>(from.x) + row * from.stride + column);
     }
@@ -49,7 +60,12 @@ struct ToFp8 : PlainRows {
     Fp8Rows to;
 
     __device__ void store(uint4 loaded, int row, int column, bool inside) const {
-        RoundedEight(Eight::from_bf16(loaded)).store(to, row, column, inside);
+        RoundedEight rounded(Eight::from_bf16(loaded));
+        if (!inside)
+            return;
+        *reinterpret_cast<uint2 *>(to.data + (size_t)row * to.cols + column) = rounded.bytes;
+        if (column % LT_SCALE_BLOCK == 0)
+            to.scales[column / LT_SCALE_BLOCK * to.scale_stride + row] = rounded.scale;
     }
 };
 
@@ -74,7 +90,7 @@ struct ThroughFp4 : PlainRows {
     int64_t to_stride;
 
     __device__ int matrix(int pick) const { return expert ? expert[pick] : from.count ? pick / from.max_rows : 0; }
-    __device__ bool wants(int pick) const { return is_live(from, pick) && matrix(pick) >= 0; }
+    __device__ bool wants(int pick) const { return from.is_live(pick) && matrix(pick) >= 0; }
     __device__ Eight load(int pick, int column) const {
         auto at = [&](int first) { return Eight::from_bf16(PlainRows::load(pick / divisor, first + column)); };
         return gated ? swiglu(at(0), at(from.cols), limit) : at(0);

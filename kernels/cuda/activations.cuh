@@ -10,10 +10,8 @@ struct Fp8Rows {
     uint8_t *data; // [scale_stride][cols]
     float *scales; // [cols / 128][scale_stride]
     int scale_stride, cols;
-    bool mx_order; // each 128 columns are permuted for MXFP4 weights, by mx_place
 
-    Fp8Rows(Carver &carver, int rows, int width, lt_dtype weights = LT_FP8)
-        : scale_stride(LT_ROUND_UP(rows, 4)), cols(width), mx_order(weights == LT_MXFP4) {
+    Fp8Rows(Carver &carver, int rows, int width) : scale_stride(LT_ROUND_UP(rows, 4)), cols(width) {
         data = carver.take<uint8_t>((size_t)scale_stride * cols);
         scales = carver.take<float>((size_t)scale_stride * LT_CEIL_DIV(cols, LT_SCALE_BLOCK));
     }
@@ -26,6 +24,8 @@ struct Bf16Rows {
     int64_t stride;
     const int32_t *count;
     int max_rows;
+
+    __device__ bool is_live(unsigned row) const { return !count || row % max_rows < count[row / max_rows]; }
 };
 
 void quantise_rows(Context &ctx, const Bf16Rows &from, const Fp8Rows &to);

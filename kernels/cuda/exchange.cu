@@ -33,13 +33,15 @@ __device__ uint2 divided_to_fp8(Eight value, float scale) {
     return value.to_fp8();
 }
 
-__device__ void pack_as_fp8(const bf16 *x, int dim, uint8_t *values, float *scales) {
+__device__ void pack_as_fp8(const bf16 *x, lt_packet packet, uint8_t *values, float *scales) {
+    int dim = packet.dim;
     for (int first = 0; first < dim; first += blockDim.x * 16) {
         int column = first + threadIdx.x * 16;
         Sixteen value = Sixteen::load(x, column, dim);
         float scale = lt_fp8_scale(warp_max<LT_SCALE_BLOCK / 16>(value.largest_magnitude()));
         if (column >= dim)
             continue;
+        scale = packet.binary_scales ? raise_to_power_of_two(scale) : scale;
         uint2 low = divided_to_fp8(value.low, scale), high = divided_to_fp8(value.high, scale);
         *reinterpret_cast<uint4 *>(values + column) = {low.x, low.y, high.x, high.y};
         if (column % LT_SCALE_BLOCK == 0)
@@ -103,7 +105,7 @@ __global__ __launch_bounds__(kRowThreads) void dispatch_kernel(lt_dispatch_param
     const bf16 *x = static_cast<const bf16 *>(p.x) + row * p.packet.dim;
     auto scales = reinterpret_cast<float *>(packet + lt_packet_scale_offset(p.packet));
     if (p.packet.dtype == LT_FP8)
-        pack_as_fp8(x, p.packet.dim, packet, scales);
+        pack_as_fp8(x, p.packet, packet, scales);
     else if (p.packet.dtype == LT_FP4)
         pack_as_fp4(x, p.packet.dim, packet, scales);
     else

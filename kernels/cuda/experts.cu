@@ -1,15 +1,18 @@
 // Chooses how the experts run: in one kernel when each has few rows, on FP8 tensor cores when each has many, and
 // otherwise as two products that take the activations as they are.
+#include <algorithm>
+
 #include "kernels/cuda/entries.cuh"
 #include "kernels/cuda/fp4.cuh"
 #include "kernels/cuda/fp8_product.cuh"
 #include "kernels/cuda/fused_experts.cuh"
+#include "kernels/cuda/mxfp4_product.cuh"
 
 namespace lt {
 namespace {
 
 // Rounding the activations pays only with more rows than this in all, and for each expert.
-constexpr int kFewRows = 64, kFewRowsEach = 24, kFewMaskedRows = 32;
+constexpr int kFewRows = 64, kFewRowsEach = 24, kFewMxRowsEach = 12, kFewMaskedRows = 32;
 
 void unrounded_experts(Context &ctx, const lt_experts_params &p) {
     int dim = p.gate_up.cols, width = p.down.cols, picks = p.rows * p.routing.picks;
@@ -25,31 +28,54 @@ void unrounded_experts(Context &ctx, const lt_experts_params &p) {
     unrounded_product(ctx, down);
 }
 
-void separate_products(Context &ctx, const lt_experts_params &p) {
-    if (p.down.dtype == LT_FP4)
-        return fp4_experts(ctx, p);
-    Product up = gate_up_product(p, nullptr);
-    if (p.rows <= kFewRows || rows_each(up) <= kFewRowsEach || !suits_fp8_product(ctx, p.down) ||
-        !suits_fp8_product(ctx, p.gate_up))
-        return unrounded_experts(ctx, p);
+void fp8_experts(Context &ctx, const lt_experts_params &p) {
     Carver scratch(ctx.workspace.scratch);
-    Fp8Rows x(scratch, p.rows, p.gate_up.cols, p.down.dtype);
-    Fp8Rows hidden(scratch, p.rows * p.routing.picks, p.down.cols, p.down.dtype);
-    quantise_rows(ctx, {p.rows, p.gate_up.cols, p.x, p.gate_up.cols}, x);
-    Product down = down_product(p, nullptr);
+    Fp8Rows x(scratch, p.rows, p.gate_up.cols), hidden(scratch, p.rows * p.routing.picks, p.down.cols);
+    Product up = gate_up_product(p, nullptr), down = down_product(p, nullptr);
     up.routing_ready = down.routing_ready = true;
+    quantise_rows(ctx, {p.rows, p.gate_up.cols, p.x, p.gate_up.cols}, x);
     fp8_product(ctx, up, x, hidden);
     fp8_product(ctx, down, hidden, hidden);
+}
+
+// A hidden row's scale depends on all its tiles, so it is rounded in a pass of its own.
+void mxfp4_experts(Context &ctx, const lt_experts_params &p) {
+    int dim = p.gate_up.cols, width = p.down.cols, picks = p.rows * p.routing.picks;
+    Carver scratch(ctx.workspace.scratch);
+    bf16 *hidden = scratch.take<bf16>((size_t)picks * width);
+    MxRows x(scratch, p.rows, dim), rounded(scratch, picks, width, hidden);
+    Product up = gate_up_product(p, hidden), down = down_product(p, nullptr);
+    up.routing_ready = down.routing_ready = true;
+    round_mx_rows(ctx, {p.rows, dim, p.x, dim}, nullptr, x);
+    mxfp4_product(ctx, up, x);
+    round_mx_rows(ctx, {picks, width, hidden, width}, p.routing.expert, rounded);
+    mxfp4_product(ctx, down, rounded);
+}
+
+void separate_products(Context &ctx, const lt_experts_params &p) {
+    int few = p.down.dtype == LT_MXFP4 ? kFewMxRowsEach : kFewRowsEach;
+    bool busy = p.rows > kFewRows && rows_each(gate_up_product(p, nullptr)) > few;
+    if (p.down.dtype == LT_FP4)
+        fp4_experts(ctx, p);
+    else if (busy && suits_fp8_product(ctx, p.gate_up) && suits_fp8_product(ctx, p.down))
+        fp8_experts(ctx, p);
+    else if (busy && suits_mxfp4_product(ctx, p.gate_up) && suits_mxfp4_product(ctx, p.down))
+        mxfp4_experts(ctx, p);
+    else
+        unrounded_experts(ctx, p);
 }
 
 } // namespace
 
 size_t experts_scratch_bytes(const Context &, const lt_op_limits &limits) {
+    int picks = limits.rows * limits.picks;
     Carver widening(nullptr), fp8(nullptr);
-    widening.take<bf16>((size_t)limits.rows * limits.picks * limits.expert_dim);
+    widening.take<bf16>((size_t)picks * limits.expert_dim);
+    Carver mxfp4 = widening;
     widening.take<bf16>((size_t)limits.rows * limits.hidden_dim);
-    Fp8Rows x(fp8, limits.rows, limits.hidden_dim), hidden(fp8, limits.rows * limits.picks, limits.expert_dim);
-    return LT_MAX(widening.used, fp8.used);
+    Fp8Rows x(fp8, limits.rows, limits.hidden_dim), hidden(fp8, picks, limits.expert_dim);
+    MxRows mx_x(mxfp4, limits.rows, limits.hidden_dim), mx_hidden(mxfp4, picks, limits.expert_dim, nullptr);
+    return std::max({widening.used, fp8.used, mxfp4.used});
 }
 
 void experts(lt_backend *backend, const lt_experts_params *p) {
@@ -66,20 +92,29 @@ void experts(lt_backend *backend, const lt_experts_params *p) {
 
 namespace {
 
-// With `fp8`, the product takes the rounded rows as FP8.
-void rounded_grouped(Context &ctx, const lt_grouped_params &p, bool fp8) {
+bool takes_fp8(const Context &ctx, const lt_grouped_params &p) {
+    return p.max_rows > kFewMaskedRows &&
+           (suits_mxfp4_product(ctx, p.weight) || (!p.gated && suits_fp8_product(ctx, p.weight)));
+}
+
+void rounded_grouped(Context &ctx, const lt_grouped_params &p) {
     Product product = masked_product(p);
     Bf16Rows rows{p.weight.count * p.max_rows, p.weight.cols, p.x, p.weight.cols, p.count, p.max_rows};
     product.routing_ready = true;
     Carver scratch(ctx.workspace.scratch);
-    if (fp8) {
-        Fp8Rows x(scratch, rows.rows, rows.cols, p.weight.dtype);
+    if (!takes_fp8(ctx, p)) {
+        round_rows(ctx, rows, static_cast<bf16 *>(ctx.workspace.scratch));
+        product.p.x = ctx.workspace.scratch;
+        unrounded_product(ctx, product);
+    } else if (p.weight.dtype == LT_MXFP4) {
+        MxRows x(scratch, rows.rows, rows.cols);
+        round_mx_rows(ctx, rows, nullptr, x);
+        mxfp4_product(ctx, product, x);
+    } else {
+        Fp8Rows x(scratch, rows.rows, rows.cols);
         quantise_rows(ctx, rows, x);
-        return fp8_product(ctx, product, x, x);
+        fp8_product(ctx, product, x, x);
     }
-    round_rows(ctx, rows, static_cast<bf16 *>(ctx.workspace.scratch));
-    product.p.x = ctx.workspace.scratch;
-    unrounded_product(ctx, product);
 }
 
 } // namespace
@@ -88,11 +123,9 @@ void grouped(lt_backend *backend, const lt_grouped_params *p) {
     Context &ctx = context(backend);
     if (p->weight.dtype == LT_FP4)
         return fp4_grouped(ctx, *p);
-    bool fp8 =
-        p->max_rows > kFewMaskedRows && (!p->gated || p->weight.dtype == LT_MXFP4) && suits_fp8_product(ctx, p->weight);
-    if (!fp8 && !must_round(ctx, p->weight))
+    if (!takes_fp8(ctx, *p) && !must_round(ctx, p->weight))
         return unrounded_product(ctx, masked_product(*p));
-    in_batches_of_experts(ctx, *p, [&](const lt_grouped_params &some) { rounded_grouped(ctx, some, fp8); });
+    in_batches_of_experts(ctx, *p, [&](const lt_grouped_params &some) { rounded_grouped(ctx, some); });
 }
 
 } // namespace lt

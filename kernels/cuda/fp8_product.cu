@@ -231,14 +231,11 @@ __global__ __launch_bounds__(3 * kWarpgroup, 1) void fp8_kernel(const __grid_con
 } // namespace
 
 bool suits_fp8_product(const Context &ctx, const lt_matrix &weight) {
-    return ctx.hopper && ctx.options.activations != LT_ACTIVATIONS_BF16 &&
-           (weight.dtype == LT_FP8 || weight.dtype == LT_MXFP4) && weight.rows % (2 * kSide) == 0 &&
-           weight.cols % kSide == 0;
+    return ctx.hopper && ctx.options.activations != LT_ACTIVATIONS_BF16 && weight.dtype == LT_FP8 &&
+           weight.rows % (2 * kSide) == 0 && weight.cols % kSide == 0;
 }
 
 void fp8_product(Context &ctx, const Product &product, const Fp8Rows &x, const Fp8Rows &hidden) {
-    if (product.p.weight.dtype == LT_MXFP4)
-        return mxfp4_product(ctx, product, x, hidden);
     Job job{product, {}, x, hidden, rows_each(product) > kSide ? 2 : 1};
     Shape shape{dim3(ctx.multiprocessors / job.team * job.team), 3 * kWarpgroup, sizeof(Shared), (unsigned)job.team};
     if (map_fp8_blocks(ctx, product.p.weight, job.weight_map))

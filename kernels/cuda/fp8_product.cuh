@@ -1,4 +1,4 @@
-// The experts' products for many rows on Hopper, with FP8 activations and FP8 or MXFP4 weights.
+// The experts' products for many rows on Hopper, with FP8 activations and weights.
 #pragma once
 
 #include "kernels/cuda/activations.cuh"
@@ -10,8 +10,5 @@ bool suits_fp8_product(const Context &ctx, const lt_matrix &weight);
 
 // A routed or masked product that reads `x` in place of its own. A gated one writes to `hidden`, rounded to FP8.
 void fp8_product(Context &ctx, const Product &product, const Fp8Rows &x, const Fp8Rows &hidden);
-
-// The same for MXFP4 weights, to which fp8_product turns. A gated one writes its own output if it has one.
-void mxfp4_product(Context &ctx, const Product &product, const Fp8Rows &x, const Fp8Rows &hidden);
 
 } // namespace lt

@@ -7,10 +7,6 @@
 
 namespace lt {
 
-__device__ __forceinline__ float raise_to_power_of_two(float value) {
-    return __uint_as_float((__float_as_uint(value) + 0x7FFFFF) & 0x7F800000);
-}
-
 __device__ __forceinline__ Eight hadamard(Eight x, int lanes) {
 #pragma unroll
     for (int step = 1; step < 8; step *= 2) {

@@ -1,20 +1,18 @@
 // MXFP4 weights times FP8 activations on Hopper's FP8 tensor cores.
 //
 // Two warpgroups take stages from the ring, each 128 weight rows in two halves. They widen the weights to E5M2 in
-// registers, by byte tables that include each group's scale, and multiply them by up to 128 tokens. E5M2 holds 27
-// neighbouring scales exactly. A band whose scales spread further is multiplied once for each such window.
-#include "kernels/cuda/fp8_product.cuh"
+// registers, by byte tables that include each group's scale, and multiply them by up to 128 tokens. As a token has one
+// scale, its sums stay in the tensor cores from the first column to the last. E5M2 holds 27 neighbouring scales
+// exactly. A band whose scales spread further is multiplied once for each such window, and summed outside them.
+#include "kernels/cuda/mxfp4_product.cuh"
+
 #include "kernels/cuda/ring.cuh"
-#include "kernels/cuda/rounding.cuh"
 #include "kernels/cuda/wgmma.cuh"
 
 namespace lt {
 namespace {
 
 using namespace ring;
-
-// A gated tile's results meet in shared memory, since a token's are rounded together.
-constexpr int kStagedRowBytes = kBand * sizeof(bf16) + 32;
 
 #if LT_HOPPER
 
@@ -56,9 +54,9 @@ struct Weights {
     }
     // With `kWide`, only the groups whose scales lie in `window` count.
     template <bool kWide = false>
-    __device__ __forceinline__ void widen(Operands &to, int begin, int end, int window = 0) const {
+    __device__ __forceinline__ void widen(Operands &to, int window = 0) const {
 #pragma unroll
-        for (int i = 2 * begin; i < 2 * end; i++) {
+        for (int i = 0; i < 8; i++) {
             int k = i / 2, r = i % 2;
             uint32_t depth = kMxTopScale - scales[r] - window * kMxWindow;
             MxTable table = !kWide || depth < kMxWindow ? MxTable::at(depth) : MxTable::zeros();
@@ -67,34 +65,20 @@ struct Weights {
     }
 };
 
-// Starts part of block = one half's weights times x.
 template <int kSums>
-__device__ __forceinline__ void start_products(const MxRing &ring, const Operands &operands, int begin, int end,
-                                               float (&block)[kSums]) {
-    Operand x(ring.x());
+__device__ __forceinline__ void start_products(const uint8_t *rows, const Operands &operands, float (&sum)[kSums],
+                                               bool add) {
+    Operand x(rows);
     begin_products();
 #pragma unroll
-    for (int k = begin; k < end; k++)
-        product_e5m2(block, operands[k], x.at(32 * k), k > 0);
-    if (end == 4)
-        commit_products();
+    for (int k = 0; k < 4; k++)
+        product_e5m2(sum, operands[k], x.at(32 * k), add || k > 0);
+    commit_products();
 }
 
-// sum[4 j + 2 r + c] is the thread's row r for token 8 j + 2 (lane % 4) + c.
-template <int kSums>
-__device__ __forceinline__ void add_scaled(const float *scales, float4 four, float factor, float (&block)[kSums],
-                                           float (&sum)[kSums]) {
-    pin(block);
-#pragma unroll
-    for (int j = 0; j < kSums / 8; j++) {
-        float scale[4] = {four.x * factor, four.y * factor, four.z * factor, four.w * factor};
-        if (j + 1 < kSums / 8)
-            four = reinterpret_cast<const float4 *>(scales)[j + 1];
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            sum[8 * j + i] += block[8 * j + i] * scale[i / 4 * 2 + i % 2];
-    }
-    pin(sum);
+// sum[half][4 j + 2 r + c] is the thread's row r for token 8 j + 2 (lane % 4) + c. These are those two tokens' scales.
+__device__ __forceinline__ float2 token_scales(const MxRing &ring, int j) {
+    return reinterpret_cast<const float2 *>(ring.x_scales())[4 * j + threadIdx.x % 4];
 }
 
 template <int kSums>
@@ -107,7 +91,9 @@ __device__ __forceinline__ void store_plain(const MxRing &ring, const float (&su
     bf16 *out = static_cast<bf16 *>(p.out) + ring.notice().tile.row_block * 2 * kBand + column;
 #pragma unroll
     for (int j = 0; j < kSums / 4; j++) {
-        float a = destination[8 * j + 2 * quad].weight * factor, b = destination[8 * j + 2 * quad + 1].weight * factor;
+        float2 scale = token_scales(ring, j);
+        float a = destination[8 * j + 2 * quad].weight * scale.x * factor;
+        float b = destination[8 * j + 2 * quad + 1].weight * scale.y * factor;
         auto two = [&](int half, int r) {
             return transposed(pack_bf16(sum[half][4 * j + 2 * r] * a, sum[half][4 * j + 2 * r + 1] * b));
         };
@@ -118,42 +104,31 @@ __device__ __forceinline__ void store_plain(const MxRing &ring, const float (&su
 }
 
 template <int kSums>
-__device__ __forceinline__ void stage_gated(const MxRing &ring, const float (&sum)[2][kSums]) {
-    float gate = ring.notice().scale[0] * kMxFp8Factor, up = ring.notice().scale[1] * kMxFp8Factor;
-    uint8_t *to = ring.memory + shared_bytes(ring.job) + threadIdx.x % 32 / 4 * kStagedRowBytes +
-                  first_column<true>(threadIdx.x % 4) * sizeof(bf16);
-    auto one = [&](int i) { return swiglu(sum[0][i] * gate, sum[1][i] * up, ring.job.p.weight.limit); };
-    sync_threads(2, 32 * kMultiplierWarps); // the last tile's have left
-#pragma unroll
-    for (int j = 0; j < kSums / 4; j++)
-        *reinterpret_cast<uint2 *>(to + 8 * j * kStagedRowBytes) = {
-            transposed(pack_bf16(one(4 * j), one(4 * j + 1))), transposed(pack_bf16(one(4 * j + 2), one(4 * j + 3)))};
-}
-
-__device__ __forceinline__ void send_staged(const MxRing &ring, const Fp8Rows &hidden) {
+__device__ __forceinline__ void store_gated(const MxRing &ring, const float (&sum)[2][kSums]) {
     const lt_linear_params &p = ring.job.p;
-    int thread = threadIdx.x - kWarpgroup, piece = thread % kLanesPerBlock, size = ring.notice().tile.size;
-    int column = ring.notice().tile.row_block * kBand + 8 * piece;
-    sync_threads(2, 32 * kMultiplierWarps);
-#pragma unroll 4
-    for (int first = 0; first < size; first += 32 * kMultiplierWarps / kLanesPerBlock) {
-        int token = first + thread / kLanesPerBlock, row = ring.destinations()[token].row;
-        uint4 eight =
-            reinterpret_cast<const uint4 *>(ring.memory + shared_bytes(ring.job) + token * kStagedRowBytes)[piece];
-        if (!p.out)
-            RoundedEight(Eight::from_bf16(eight)).store(hidden, row, column, token < size);
-        else if (token < size)
-            *reinterpret_cast<uint4 *>(static_cast<bf16 *>(p.out) + row * p.out_stride + column) = eight;
+    int g = threadIdx.x % 32 / 4, size = ring.notice().tile.size;
+    float gate = ring.notice().scale[0] * kMxFp8Factor, up = ring.notice().scale[1] * kMxFp8Factor;
+    bf16 *out = static_cast<bf16 *>(p.out) + ring.notice().tile.row_block * kBand + first_column<true>(threadIdx.x % 4);
+#pragma unroll
+    for (int j = 0; j < kSums / 4; j++) {
+        float2 scale = token_scales(ring, j);
+        auto one = [&](int i, float by) {
+            return swiglu(sum[0][i] * (gate * by), sum[1][i] * (up * by), p.weight.limit);
+        };
+        auto two = [&](int i) { return transposed(pack_bf16(one(i, scale.x), one(i + 1, scale.y))); };
+        uint2 four{two(4 * j), two(4 * j + 2)};
+        if (8 * j + g < size)
+            *reinterpret_cast<uint2 *>(out + ring.destinations()[8 * j + g].row * p.out_stride) = four;
     }
 }
 
-// The first columns of a half are widened while the half before is scaled, and the rest while those are multiplied.
+// Each half is widened while the one before is multiplied.
 template <bool kGated, int kSums>
 __device__ __forceinline__ void multiply_narrow(MxRing &ring, float (&sum)[2][kSums]) {
     Weights<kGated> weights;
-    Operands operands;
-    int lane_scales = __shfl_sync(kAllLanes, threadIdx.x % 4 * kLaneScales, threadIdx.x % 32); // cheaper kept
-    weights.open(ring, 0), weights.widen(operands, 0, 2);
+    Operands operands[2];
+    weights.open(ring, 0), weights.widen(operands[0]);
+    pin(sum[0]), pin(sum[1]);
 #pragma unroll 1
     for (int left = ring.job.split_blocks;;) {
         MxRing next = ring;
@@ -161,43 +136,46 @@ __device__ __forceinline__ void multiply_narrow(MxRing &ring, float (&sum)[2][kS
             next.advance();
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            float block[kSums];
-            bool last = half == 1;
-            const float *scales = ring.x_scales() + lane_scales;
-            start_products(ring, operands, 0, 2, block);
-            weights.widen(operands, 2, 4);
-            start_products(ring, operands, 2, 4, block);
-            if (last)
+            if (half)
                 next.landed().wait(next.round);
-            float4 four = *reinterpret_cast<const float4 *>(scales);
-            weights.open(last ? next : ring, last ? 0 : 1);
-            await_products<0>();
-            add_scaled(scales, four, 1, block, sum[half]);
-            weights.widen(operands, 0, 2);
+            weights.open(half ? next : ring, !half);
+            start_products(ring.x(), operands[half], sum[half], true);
+            if (half)
+                await_products<1>();
+            weights.widen(operands[!half]);
         }
+        await_products<0>(); // with any left running round the loop, ptxas would wait after each
         if (--left == 0)
-            return;
+            break;
         ring.used().arrive_warp(), ring.advance();
     }
+    pin(sum[0]), pin(sum[1]);
 }
 
 template <bool kGated, int kSums>
 __device__ __forceinline__ void multiply_wide(MxRing &ring, int windows, float (&sum)[2][kSums]) {
+    constexpr int kAtOnce = 32; // tokens, for want of registers
     Weights<kGated> weights;
 #pragma unroll 1
     for (int left = ring.job.split_blocks;;) {
 #pragma unroll 1
         for (int window = 0; window < windows; window++) {
+            float factor = __int_as_float((127 - window * kMxWindow) << 23);
 #pragma unroll
             for (int half = 0; half < 2; half++) {
                 Operands operands;
-                float block[kSums];
-                const float *scales = ring.x_scales() + threadIdx.x % 4 * kLaneScales;
-                weights.open(ring, half), weights.template widen<true>(operands, 0, 4, window);
-                start_products(ring, operands, 0, 4, block);
-                await_products<0>();
-                add_scaled(scales, *reinterpret_cast<const float4 *>(scales),
-                           __int_as_float((127 - window * kMxWindow) << 23), block, sum[half]);
+                weights.open(ring, half), weights.template widen<true>(operands, window);
+#pragma unroll
+                for (int first = 0; first < 2 * kSums; first += kAtOnce) {
+                    float block[kAtOnce / 2];
+                    start_products(ring.x() + first * LT_TILE_ROW_BYTES, operands, block, false);
+                    await_products<0>();
+                    pin(block);
+#pragma unroll
+                    for (int i = 0; i < kAtOnce / 2; i++)
+                        sum[half][first / 2 + i] += block[i] * factor;
+                    pin(sum[half]);
+                }
             }
         }
         if (--left == 0)
@@ -216,13 +194,13 @@ __device__ __forceinline__ void multiply_tile(MxRing &ring, int windows = 1) {
     else
         multiply_narrow<kGated>(ring, sum);
     if constexpr (kGated)
-        stage_gated(ring, sum);
+        store_gated(ring, sum);
     else
         store_plain(ring, sum);
 }
 
 template <bool kGated>
-__device__ __forceinline__ void multiply(MxRing ring, const Fp8Rows &hidden) {
+__device__ __forceinline__ void multiply(MxRing ring) {
     for (;;) {
         ring.landed().wait(ring.round);
         const Notice &notice = ring.notice();
@@ -240,8 +218,6 @@ __device__ __forceinline__ void multiply(MxRing ring, const Fp8Rows &hidden) {
             multiply_tile<kGated, 96>(ring);
         else
             multiply_tile<kGated, kMostTokens>(ring);
-        if (kGated)
-            send_staged(ring, hidden);
         ring.used().arrive_warp(), ring.advance();
     }
 }
@@ -249,32 +225,35 @@ __device__ __forceinline__ void multiply(MxRing ring, const Fp8Rows &hidden) {
 #endif
 
 template <bool kGated>
-__global__ __launch_bounds__(3 * kWarpgroup, 1) void mxfp4_kernel(const __grid_constant__ Job job,
-                                                                  const __grid_constant__ Fp8Rows hidden) {
+__global__ __launch_bounds__(3 * kWarpgroup, 1) void mxfp4_kernel(const __grid_constant__ Job job) {
 #if LT_HOPPER
     extern __shared__ __align__(1024) uint8_t memory[];
     MxRing ring{job, memory};
     open(job, ring, kMultiplierWarps);
     if (threadIdx.x < kWarpgroup) {
-        shrink_registers<40>();
+        shrink_registers<72>();
         fill(job, ring);
     } else {
-        grow_registers<232>();
-        multiply<kGated>(ring, hidden);
+        grow_registers<216>();
+        multiply<kGated>(ring);
     }
 #endif
 }
 
 } // namespace
 
-void mxfp4_product(Context &ctx, const Product &product, const Fp8Rows &x, const Fp8Rows &hidden) {
-    int staged_bytes = product.p.gated ? kMostTokens * kStagedRowBytes : 0;
-    Job job = plan(ctx, product, kMostTokens, LT_FP8, staged_bytes);
-    job.p.x = x.data, job.p.x_stride = x.cols / 2;
-    job.x_scales = x.scales, job.x_scale_stride = x.scale_stride;
-    Shape shape{dim3(std::min(ctx.multiprocessors, most_tiles(job))), 3 * kWarpgroup,
-                size_t(shared_bytes(job) + staged_bytes)};
-    launch(ctx, "MXFP4 product", product.p.gated ? mxfp4_kernel<true> : mxfp4_kernel<false>, shape, job, hidden);
+// Asked for by name, FP8 activations have a scale for each 128 columns, and so take another product.
+bool suits_mxfp4_product(const Context &ctx, const lt_matrix &weight) {
+    return ctx.hopper && ctx.options.activations != LT_ACTIVATIONS_BF16 && !must_round(ctx, weight) &&
+           weight.dtype == LT_MXFP4 && weight.rows % (2 * kBand) == 0 && weight.cols % kBand == 0 &&
+           weight.cols <= kMostMxCols;
+}
+
+void mxfp4_product(Context &ctx, const Product &product, const MxRows &x) {
+    Job job = plan(ctx, product, kMostTokens, LT_FP8);
+    job.p.x = x.data, job.p.x_stride = x.stride / 2, job.x_scales = x.scales;
+    Shape shape{dim3(std::min(ctx.multiprocessors, most_tiles(job))), 3 * kWarpgroup, size_t(shared_bytes(job))};
+    launch(ctx, "MXFP4 product", product.p.gated ? mxfp4_kernel<true> : mxfp4_kernel<false>, shape, job);
 }
 
 } // namespace lt

@@ -21,9 +21,8 @@ struct Job : Product {
     int matrices;             // of a batched product; otherwise 1
     int64_t out_plane_stride; // between the results of splits, or of those matrices
     bool read_once;           // the weights are not worth keeping in L2
-    const float *x_scales;    // [cols / 128][x_scale_stride] if x is FP8, whose strides still count pairs of bytes
-    int x_scale_stride;
-    int side_bytes; // of each stage's destinations and scales of x
+    const float *x_scales;    // by row, if x is FP8, whose strides still count pairs of bytes
+    int side_bytes;           // of each stage's destinations and scales of x
 };
 
 // What the multipliers are told with each stage.
@@ -54,18 +53,14 @@ __host__ __device__ constexpr int band_bytes(lt_dtype type) {
     return type == LT_FP4 ? kFp4ChunkBytes : type == LT_MXFP4 ? kMxChunkBytes : kBand * kBand;
 }
 
-// The scales of FP8 tokens lie by the lane that wants them, with gaps against bank conflicts.
-constexpr int kLaneScales = kMostTokens / 4 + 4;
-
-// Divides the shared memory that `spare_bytes` leave into stages, and the work into tiles without splitting K.
-inline Job plan(const Context &ctx, const Product &product, int capacity, lt_dtype x_type, int spare_bytes = 0) {
+// Divides shared memory into stages, and the work into tiles without splitting K.
+inline Job plan(const Context &ctx, const Product &product, int capacity, lt_dtype x_type) {
     const lt_linear_params &p = product.p;
     Job job{product};
     job.capacity = capacity;
     job.stage_bytes = 2 * band_bytes(p.weight.dtype) + capacity * kBand * lt_dtype_bytes(x_type);
-    job.side_bytes = capacity * sizeof(Destination) + (x_type == LT_FP8 ? 4 * kLaneScales * sizeof(float) : 0);
-    job.stages = std::min(kMostStages,
-                          (ctx.max_shared_bytes - kControlBytes - spare_bytes) / (job.stage_bytes + job.side_bytes));
+    job.side_bytes = capacity * sizeof(Destination) + (x_type == LT_FP8 ? capacity * sizeof(float) : 0);
+    job.stages = std::min(kMostStages, (ctx.max_shared_bytes - kControlBytes) / (job.stage_bytes + job.side_bytes));
     job.row_blocks = LT_CEIL_DIV(p.weight.rows, 2 * kBand);
     job.splits = 1, job.split_blocks = LT_CEIL_DIV(p.weight.cols, kBand);
     job.matrices = product.routing.count ? 1 : p.weight.count, job.out_plane_stride = p.out_matrix_stride;
@@ -172,6 +167,24 @@ __device__ __forceinline__ void fetch_weights(const Job &job, R ring) {
     }
 }
 
+// A short tile of many tokens waits for these loads, so a warp with the registers makes several at once.
+template <int kAtOnce>
+__device__ __forceinline__ void post_destinations(const Job &job, const Group &group, Destination *to) {
+#pragma unroll 1
+    for (int token = threadIdx.x % 32; token < group.size; token += 32 * kAtOnce) {
+        Destination own[kAtOnce];
+#pragma unroll
+        for (int i = 0; i < kAtOnce; i++)
+            own[i].row = member(job, group, min(token + 32 * i, group.size - 1));
+#pragma unroll
+        for (Destination &destination : own)
+            destination.weight = job.weighted ? job.routing.weight[destination.row] : 1;
+#pragma unroll
+        for (int i = 0; i < kAtOnce; i++)
+            to[token + 32 * i] = own[i];
+    }
+}
+
 template <typename R>
 __device__ __forceinline__ void post_notices(const Job &job, R ring) {
     const lt_matrix &weight = job.p.weight;
@@ -202,11 +215,8 @@ __device__ __forceinline__ void post_notices(const Job &job, R ring) {
                 notice.spread[lane] = spread;
             if (lane == 0)
                 notice.tile = {tile.group.size, steps, tile.row_block, tile.plane};
-#pragma unroll 1
-            for (int token = lane; step + 1 == steps && token < tile.group.size; token += 32) {
-                int row = member(job, tile.group, token);
-                ring.destinations()[token] = {row, job.weighted ? job.routing.weight[row] : 1};
-            }
+            if (step + 1 == steps)
+                post_destinations<R::kFp8X ? kMostTokens / 32 : 1>(job, tile.group, ring.destinations());
             ring.landed().arrive_warp();
         }
     }
@@ -228,10 +238,18 @@ __device__ __forceinline__ void find_rows(const uint4 *(&start)[kCount], const u
         start[i] = from + loaded.of[i];
 }
 
+template <typename R>
+__device__ __forceinline__ void end_gathering(const R &ring) {
+    ring.used().wait(ring.round - 1);
+    ring.landed().arrive_after_copies();
+    commit_copies();
+    await_copies<0>();
+}
+
 // Eight lanes copy a token's 128 columns. Spare rows repeat the last token.
 template <typename R>
 __device__ __forceinline__ void gather_x(const Job &job, R ring) {
-    constexpr int kAtOnce = R::kFp8X ? 4 : 2;
+    constexpr int kAtOnce = 2;
     int thread = threadIdx.x - 32, piece = thread % 8, first = thread / 8;
     await_inputs();
     for (int index = blockIdx.x, turn = 0;; index += gridDim.x, turn ^= 1) {
@@ -239,18 +257,16 @@ __device__ __forceinline__ void gather_x(const Job &job, R ring) {
         if (tile.group.size == 0)
             break;
         auto offset = ring.control().x_offset[turn];
-        uint32_t row[kMostTokens / kGatherers]; // of the tokens whose scales this thread copies
 #pragma unroll
-        for (int i = 0, token = thread; i < LT_COUNT(row); i++, token += kGatherers) {
-            row[i] = member(job, tile.group, min(token, tile.group.size - 1)) / job.x_divisor;
+        for (int i = 0, token = thread; i < kMostTokens / kGatherers; i++, token += kGatherers) {
+            uint32_t row = member(job, tile.group, min(token, tile.group.size - 1)) / job.x_divisor;
             offset[token % 8][token / 8] =
-                row[i] * (uint32_t)(job.p.x_stride / 8) + tile.group.expert * (uint32_t)(job.p.x_matrix_stride / 8);
+                row * (uint32_t)(job.p.x_stride / 8) + tile.group.expert * (uint32_t)(job.p.x_matrix_stride / 8);
         }
         sync_threads(1, kGatherers);
         int passes = LT_CEIL_DIV(tile.group.size - first, 8);
-        int at = (R::kFp8X ? 8 : 16) * tile.begin + piece, pieces = job.p.weight.cols / 8;
+        int at = 16 * tile.begin + piece, pieces = job.p.weight.cols / 8;
         const uint4 *from = static_cast<const uint4 *>(job.p.x) + at;
-        const float *scales = job.x_scales;
         for (int k = tile.begin; k < tile.end; k++, ring.advance()) {
             uint32_t to = shared_address(ring.x()) + lt_plane_offset(first, 16 * piece),
                      plane = job.capacity * LT_TILE_ROW_BYTES;
@@ -263,27 +279,61 @@ __device__ __forceinline__ void gather_x(const Job &job, R ring) {
 #pragma unroll
                 for (int i = 0; i < kAtOnce; i++) {
                     uint32_t place = to + i * 8 * LT_TILE_ROW_BYTES;
-                    if (R::kFp8X)
-                        copy_async(place, start[i]);
-                    else
-                        copy_async(place, start[i], at < pieces),
-                            copy_async(place + plane, start[i] + 8, at + 8 < pieces);
+                    copy_async(place, start[i], at < pieces);
+                    copy_async(place + plane, start[i] + 8, at + 8 < pieces);
                 }
                 find_rows(start, from, &offset[first][(pass + kAtOnce) % (kMostTokens / 8)]);
             }
-#pragma unroll
-            for (int i = 0, token = thread; R::kFp8X && i < LT_COUNT(row); i++, token += kGatherers)
-                if (token < tile.group.size)
-                    copy_word_async(ring.x_scales() + token % 8 / 2 * kLaneScales + token / 8 * 2 + token % 2,
-                                    scales + row[i]);
-            at += 16, from += R::kFp8X ? 8 : 16, scales += job.x_scale_stride;
+            at += 16, from += 16;
             ring.landed().arrive_after_copies();
         }
     }
-    ring.used().wait(ring.round - 1);
-    ring.landed().arrive_after_copies();
-    commit_copies();
-    await_copies<0>();
+    end_gathering(ring);
+}
+
+// With half the bytes to copy and more registers, these gatherers keep their offsets at hand. Spare rows are left as
+// they are. The tokens' scales come with a tile's last stage.
+template <typename R>
+__device__ __forceinline__ void gather_fp8(const Job &job, R ring) {
+    constexpr int kEachPass = kGatherers / 8, kPasses = kMostTokens / kEachPass;
+    int thread = threadIdx.x - 32, lane = thread % 32, first = thread / 8;
+    await_inputs();
+    for (int index = blockIdx.x;; index += gridDim.x) {
+        Tile tile(job, index);
+        if (tile.group.size == 0)
+            break;
+        // Each lane looks up the rows of its eight's tokens in every eighth pass.
+        int row[kPasses / 8];
+        uint32_t offset[kPasses];
+#pragma unroll
+        for (int i = 0; i < kPasses / 8; i++)
+            row[i] = member(job, tile.group, min(first + (8 * i + lane % 8) * kEachPass, tile.group.size - 1)) /
+                     job.x_divisor;
+#pragma unroll
+        for (int pass = 0; pass < kPasses; pass++)
+            offset[pass] = __shfl_sync(kAllLanes, row[pass / 8], pass % 8, 8) * (uint32_t)(job.p.x_stride / 8);
+        const uint4 *from = static_cast<const uint4 *>(job.p.x) + lane % 8;
+        int size = __shfl_sync(kAllLanes, tile.group.size, 0);
+#pragma unroll 1
+        for (int left = job.split_blocks; left > 0; left--, from += 8, ring.advance()) {
+            uint32_t to = shared_address(ring.x()) + lt_plane_offset(first, lane % 8 * 16);
+            asm("" : "+l"(from)); // cheaper kept than worked out again
+            ring.used().wait(ring.round - 1);
+#pragma unroll
+            for (int pass = 0; pass < kPasses; pass++) {
+                if (pass * kEachPass % 32 == 0 && pass * kEachPass >= size)
+                    break;
+                copy_async(to + pass * kEachPass * LT_TILE_ROW_BYTES, from + offset[pass]);
+            }
+            if (left == 1) {
+#pragma unroll
+                for (int i = 0; i < kPasses / 8; i++)
+                    copy_word_async(ring.x_scales() + first + (8 * i + lane % 8) * kEachPass, job.x_scales + row[i]);
+            }
+            ring.landed().arrive_after_copies();
+        }
+    }
+    end_gathering(ring);
 }
 
 // The block's opening. The first warpgroup then goes on to `fill`.
@@ -307,6 +357,8 @@ __device__ __forceinline__ void fill(const Job &job, const R &ring) {
         fetch_weights(job, ring);
     else if (warp == 3)
         post_notices(job, ring);
+    else if constexpr (R::kFp8X)
+        gather_fp8(job, ring);
     else
         gather_x(job, ring);
 }

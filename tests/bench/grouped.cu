@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "kernels/cuda/fp8_product.cuh"
+#include "kernels/cuda/mxfp4_product.cuh"
 #include "tests/bench/bench.cuh"
 
 namespace {
@@ -49,12 +50,17 @@ void measure_load(Bench &bench, const Shape &shape, const std::string &load, con
               peer_micros};
     if (!fp8_in)
         return bench.measure(what, sets.size(), [&](int set) { bench.ops->grouped(bench.backend, &sets[set]); });
-    if (!lt::suits_fp8_product(ctx, sets[0].weight))
-        return;
     lt::Carver scratch(ctx.workspace.scratch);
-    lt::Fp8Rows x(scratch, kExperts * max_rows, shape.inputs, shape.dtype);
-    lt::quantise_rows(ctx, {kExperts * max_rows, shape.inputs, p.x, shape.inputs}, x);
-    bench.measure(what, sets.size(), [&](int set) { lt::fp8_product(ctx, lt::masked_product(sets[set]), x, x); });
+    lt::Bf16Rows rows{kExperts * max_rows, shape.inputs, p.x, shape.inputs};
+    if (lt::suits_fp8_product(ctx, sets[0].weight)) {
+        lt::Fp8Rows x(scratch, rows.rows, rows.cols);
+        lt::quantise_rows(ctx, rows, x);
+        bench.measure(what, sets.size(), [&](int set) { lt::fp8_product(ctx, lt::masked_product(sets[set]), x, x); });
+    } else if (lt::suits_mxfp4_product(ctx, sets[0].weight)) {
+        lt::MxRows x(scratch, rows.rows, rows.cols);
+        lt::round_mx_rows(ctx, rows, nullptr, x);
+        bench.measure(what, sets.size(), [&](int set) { lt::mxfp4_product(ctx, lt::masked_product(sets[set]), x); });
+    }
 }
 
 } // namespace

@@ -25,6 +25,7 @@ typedef struct shape {
     lt_dtype payload; /* LT_F32 stands for the working type */
     bool same_rows;   /* the ranks hold all rows already, and send none */
     bool skewed;      /* every pick goes to the first ranks */
+    bool binary_scales;
 } shape;
 
 /* Rows that a rank brings beyond its real ones are padding. */
@@ -82,7 +83,8 @@ static void run_rank(const exchange_case *c, lt_backend *backend, lt_packet pack
 
 static void queue_exchange(const void *context, lt_backend *backend) {
     const exchange_case *c = context;
-    const lt_packet packet = {c->s.payload == LT_F32 ? backend->act : c->s.payload, c->s.dim, c->s.picks};
+    const lt_packet packet = {c->s.payload == LT_F32 ? backend->act : c->s.payload, c->s.dim, c->s.picks,
+                              c->s.binary_scales};
     kt_pack(backend, &c->gate_up);
     kt_pack(backend, &c->down);
     for (int32_t rank = 0; rank < RANKS && !c->s.same_rows; rank++) {
@@ -108,8 +110,12 @@ static void sent_row(const void *context, const lt_backend *backend, int32_t row
     kt_widen((float *)c->x->initial + (size_t)row * c->s.dim, c->s.dim, x);
     for (int32_t i = 0; i < c->s.dim; i++)
         largest = fmax(largest, fabs(x[i]));
-    for (int32_t i = 0; c->s.payload == LT_FP8 && i < c->s.dim; i += LT_SCALE_BLOCK)
-        kt_round_group(x + i, LT_MIN(c->s.dim - i, LT_SCALE_BLOCK));
+    for (int32_t i = 0; c->s.payload == LT_FP8 && i < c->s.dim; i += LT_SCALE_BLOCK) {
+        if (c->s.binary_scales)
+            kt_round_binary_group(x + i, LT_MIN(c->s.dim - i, LT_SCALE_BLOCK));
+        else
+            kt_round_group(x + i, LT_MIN(c->s.dim - i, LT_SCALE_BLOCK));
+    }
     for (int32_t i = 0; c->s.payload == LT_FP4 && i < c->s.dim; i += LT_FP4_GROUP)
         kt_round_fp4(x + i, (float)largest / LT_FP4_RANGE);
 }
@@ -218,7 +224,7 @@ static void run_exchange(shape s, const load *l) {
     c.expert = kt_input(picks, sizeof(int32_t));
     c.expert->decoy = kt_allocate(picks, sizeof(int32_t));
     c.weight = kt_vector(picks, 0.1F, 1);
-    c.packets = kt_output((size_t)c.total * lt_packet_bytes((lt_packet){LT_F32, s.dim, s.picks}), 1);
+    c.packets = kt_output((size_t)c.total * lt_packet_bytes((lt_packet){LT_F32, s.dim, .picks = s.picks}), 1);
     c.held_expert = kt_output(RANKS * picks, sizeof(int32_t));
     c.held_weight = kt_output(RANKS * picks, sizeof(float));
     c.count = kt_output(s.experts, sizeof(int32_t));
@@ -244,6 +250,7 @@ static void payloads(void) {
             run_exchange((shape){208, 32, 24, 3, LT_BF16, .payload = types[j]}, loads[i]);
     run_exchange((shape){128, 32, 16, 4, LT_BF16, LT_FP8, .skewed = true}, &ragged);
     run_exchange((shape){128, 32, 16, 4, LT_BF16, .same_rows = true}, &decoding);
+    run_exchange((shape){384, 32, 16, 4, LT_BF16, LT_FP8, .binary_scales = true}, &ragged);
 }
 
 static void quantised_experts(void) {

@@ -17,6 +17,7 @@ typedef struct load {
 typedef struct grouped_case {
     shape s;
     const load *l;
+    bool rounded; /* the rows are rounded beforehand, as V4's own code would round them */
     int32_t width;
     int32_t expert; /* the one being checked */
     kt_matrix weight;
@@ -49,6 +50,8 @@ static kt_bound bound(const grouped_case *c, const lt_backend *backend) {
     bool fp8 = kt_takes_fp8(c->weight.shape.dtype);
     if (!backend->is_gpu)
         return KT_FLOAT_BOUND;
+    if (c->rounded && backend->options.activations != LT_ACTIVATIONS_FP8)
+        return KT_BF16_BOUND;
     /* Both sides round, but may break a tie differently. */
     if (fp8 && backend->options.activations == LT_ACTIVATIONS_FP8)
         return (kt_bound){3e-2, 3e-2};
@@ -77,13 +80,24 @@ static void check(const void *context, const lt_backend *backend) {
     }
 }
 
+/* The blocks of a row also get sizes up to 64 times apart. */
+static void round_beforehand(float *x, size_t count) {
+    for (size_t first = 0; first < count; first += LT_SCALE_BLOCK) {
+        double block[LT_SCALE_BLOCK], size = 1.0 / (1 << kt_below(7));
+        kt_widen(x + first, LT_SCALE_BLOCK, block);
+        kt_round_binary_group(block, LT_SCALE_BLOCK);
+        for (size_t i = 0; i < LT_SCALE_BLOCK; i++)
+            x[first + i] = (float)(block[i] * size);
+    }
+}
+
 /* Rows past the counts hold junk and must stay unwritten. A graph first runs with other counts. */
-static void run_type(shape s, const load *l, lt_dtype dtype) {
+static void run_case(shape s, const load *l, lt_dtype dtype, bool rounded) {
     unsigned flags = ((int64_t)s.outputs * s.cols > 1000000 ? KT_LARGE : 0) | kt_rounding_flag(dtype);
     if (!kt_begin(flags, "grouped %s %dx%d%s %s", kt_dtype_name(dtype), s.outputs, s.cols, s.gated ? " gated" : "",
                   l->name))
         return;
-    grouped_case c = {.s = s, .l = l, .width = s.outputs / (s.gated ? 2 : 1)};
+    grouped_case c = {.s = s, .l = l, .rounded = rounded, .width = s.outputs / (s.gated ? 2 : 1)};
     c.weight = kt_random_matrix(dtype, l->experts, s.outputs, s.cols);
     c.weight.shape.limit = kt_limit(l->max_rows);
     c.count = kt_input(l->experts, sizeof(int32_t));
@@ -96,10 +110,16 @@ static void run_type(shape s, const load *l, lt_dtype dtype) {
         ((int32_t *)c.count->initial)[e] = count;
         ((int32_t *)c.count->decoy)[e] = l->max_rows - count;
         kt_fill_rows(c.x, first * s.cols, count, s.cols, s.cols);
+        if (rounded)
+            round_beforehand((float *)c.x->initial + first * s.cols, (size_t)count * s.cols);
         kt_junk(c.x, (first + count) * s.cols, (size_t)(l->max_rows - count) * s.cols);
         kt_writable(c.out, first * c.width, (size_t)count * c.width);
     }
     kt_run(queue, check, &c);
+}
+
+static void run_type(shape s, const load *l, lt_dtype dtype) {
+    run_case(s, l, dtype, false);
 }
 
 static void run(shape s, const load *l) {
@@ -159,11 +179,19 @@ static void published_shapes(void) {
     run((shape){2048, 1408, false}, &every_count);
 }
 
+/* One scale for a row, and sums that stay in the tensor cores, must not add to the error of the model's rounding. */
+static void long_sums_of_rounded_rows(void) {
+    static const load l = {"rounded rows", 200, 4, {200, 30, 64, 90}};
+    run_case((shape){256, 1152, false}, &l, LT_MXFP4, true);
+    run_case((shape){256, MAX_COLS, false}, &l, LT_MXFP4, true);
+    run_case((shape){512, MAX_COLS, true}, &l, LT_MXFP4, true);
+}
+
 int main(int argc, char **argv) {
     kt_start(argc, argv, (lt_op_limits){.rows = MAX_ROWS, .matrix_cols = MAX_COLS, .hidden_dim = MAX_COLS});
     const struct CMUnitTest tests[] = {
         KT_TESTS(counts),          KT_TESTS(skewed),           KT_TESTS(ragged_shapes),
-        KT_TESTS(several_batches), KT_TESTS(published_shapes),
+        KT_TESTS(several_batches), KT_TESTS(published_shapes), KT_TESTS(long_sums_of_rounded_rows),
     };
     return cmocka_run_group_tests(tests, NULL, kt_finish);
 }

@@ -45,15 +45,25 @@ double kt_round(double value, lt_dtype dtype) {
     return dtype == LT_FP8 && fabs(rounded) > 448 ? copysign(448, value) : rounded;
 }
 
-double kt_round_group(double *values, int32_t count) {
+static double round_group(double *values, int32_t count, bool binary) {
     double largest = 1e-4;
     for (int32_t i = 0; i < count; i++)
         largest = fmax(largest, fabs(values[i]));
     /* Inputs that are exact in BF16 often fall on a tie, which only the same float32 quotient breaks the same way. */
     float scale = (float)largest / 448;
+    if (binary)
+        scale = (float)exp2(ceil(log2((double)scale)));
     for (int32_t i = 0; i < count; i++)
         values[i] = scale * kt_round((float)values[i] / scale, LT_FP8);
     return scale;
+}
+
+double kt_round_group(double *values, int32_t count) {
+    return round_group(values, count, false);
+}
+
+void kt_round_binary_group(double *values, int32_t count) {
+    round_group(values, count, true);
 }
 
 static double nearest_e2m1(double value) {

@@ -22,6 +22,9 @@ double kt_round(double value, lt_dtype dtype);
 /* Rounds a group of values to FP8 with one scale, and returns the scale. */
 double kt_round_group(double *values, int32_t count);
 
+/* The same under a power of two, as V4's own code rounds activations. */
+void kt_round_binary_group(double *values, int32_t count);
+
 /* Rounds 16 values to NVFP4. */
 void kt_round_fp4(double *values, float global_scale);
 
