@@ -61,6 +61,18 @@ __device__ __forceinline__ int warp_prefix_sum(int value) {
     return value;
 }
 
+// With kByProducts, the shift is a product that the compiler cannot see through; the block must have no third
+// dimension. It would otherwise give half of a widening's shifts to the logic unit, which the masks keep busy. That is
+// faster beside the products of single warps, and slower beside those of warpgroups.
+template <bool kByProducts>
+__device__ __forceinline__ uint32_t shifted_left(uint32_t word, int places) {
+    if (!kByProducts || places == 0)
+        return word << places;
+    uint32_t power;
+    asm("shl.b32 %0, %1, %2;" : "=r"(power) : "r"(blockDim.z), "r"(places));
+    return word * power;
+}
+
 __device__ __forceinline__ float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;

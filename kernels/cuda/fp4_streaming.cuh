@@ -54,6 +54,7 @@ __device__ __forceinline__ void store_streaming_fp4(uint8_t *matrix, int cols, i
 }
 
 // Widens one of the eight pairs of two words, given their four scales. The products are exact.
+template <bool kByProducts>
 __device__ __forceinline__ uint32_t widen_fp4(uint32_t first, uint32_t second, uint32_t scales, int pair) {
     uint32_t word = pair < 3 ? first : second;
     if (pair >= 6)
@@ -62,8 +63,10 @@ __device__ __forceinline__ uint32_t widen_fp4(uint32_t first, uint32_t second, u
             : "r"(first), "r"(second), "n"(kFp4SpareBits)); // selects bits
     // Up to six places nothing needed wraps round, and a plain shift runs on a less busy unit.
     int places = fp4_rotation(pair);
-    uint32_t bits = (places <= 6 ? word << places : __funnelshift_l(word, word, places)) & kFp4PairBits;
-    uint32_t two_scales = __byte_perm(0x07, scales, pair < 4 ? 0x0504 : 0x0706) << 4; // as BF16, times 2^107
+    uint32_t bits =
+        (places <= 6 ? shifted_left<kByProducts>(word, places) : __funnelshift_l(word, word, places)) & kFp4PairBits;
+    // As BF16, times 2^107.
+    uint32_t two_scales = shifted_left<kByProducts>(__byte_perm(0x07, scales, pair < 4 ? 0x0504 : 0x0706), 4);
     auto both = reinterpret_cast<__nv_bfloat162 &>(two_scales);
     __nv_bfloat162 scaled = __hmul2(reinterpret_cast<__nv_bfloat162 &>(bits),
                                     pair % 4 < 2 ? __low2bfloat162(both) : __high2bfloat162(both));

@@ -30,11 +30,13 @@ struct Fragments<LT_FP4> {
         load_shared(values[r], value_address);
         asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(scales[r][0]), "=r"(scales[r][1]) : "r"(scale_address));
     }
+    template <bool kByProducts = false>
     __device__ __forceinline__ void widen(int i, uint32_t (&fragments)[2][4]) const {
 #pragma unroll
         for (int j = 0; j < 8; j++) {
             int r = j % 2, pair = i % 2 * 4 + j / 2;
-            fragments[j / 4][j % 4] = widen_fp4(values[r][i / 2 * 2], values[r][i / 2 * 2 + 1], scales[r][i / 2], pair);
+            fragments[j / 4][j % 4] =
+                widen_fp4<kByProducts>(values[r][i / 2 * 2], values[r][i / 2 * 2 + 1], scales[r][i / 2], pair);
         }
     }
 };
@@ -50,10 +52,12 @@ struct Fragments<LT_MXFP4> {
         load_matrices(values[r], value_address);
         asm volatile("ld.shared.b32 %0, [%1];" : "=r"(scales[r]) : "r"(scale_address));
     }
+    template <bool kByProducts = false>
     __device__ __forceinline__ void widen(int i, uint32_t (&fragments)[2][4]) const {
 #pragma unroll
         for (int j = 0; j < 8; j++)
-            fragments[j / 4][j % 4] = widen_mx_pair(values[j % 2][i], j / 2, widen_mx_scale(scales[j % 2], i));
+            fragments[j / 4][j % 4] =
+                widen_mx_pair<kByProducts>(values[j % 2][i], j / 2, widen_mx_scale(scales[j % 2], i));
     }
 };
 

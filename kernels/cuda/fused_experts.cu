@@ -35,10 +35,11 @@ __device__ __forceinline__ void prefetch_shared(const Job &job) {
 }
 
 // Lists the groups from the last expert down, so that the shared ones come first. The whole block calls it.
+template <int kTokens>
 __device__ __forceinline__ void list_groups(const Job &job, Control &control) {
     static_assert(LT_MAX_EXPERTS <= 32 * kMultipliers);
     int expert = job.routing.experts - 1 - threadIdx.x, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    int count = expert >= 0 ? job.routing.count[expert] : 0, own = LT_CEIL_DIV(count, kMostTokens);
+    int count = expert >= 0 ? job.routing.count[expert] : 0, own = LT_CEIL_DIV(count, kTokens);
     int through = warp_prefix_sum(own);
     if (lane == 31 && warp < kMultipliers)
         control.warp_groups[warp] = through;
@@ -49,8 +50,8 @@ __device__ __forceinline__ void list_groups(const Job &job, Control &control) {
         control.shared_groups = at;
     if (expert == 0)
         control.groups = at + own;
-    for (uint32_t first = 0; first < count; first += kMostTokens)
-        control.group[at++] = {(uint32_t)expert, min(count - first, (uint32_t)kMostTokens), first};
+    for (uint32_t first = 0; first < count; first += kTokens)
+        control.group[at++] = {(uint32_t)expert, min(count - first, (uint32_t)kTokens), first};
     __syncthreads();
 }
 
@@ -61,8 +62,8 @@ __device__ __forceinline__ const int32_t *member_of(const Job &job, PackedGroup 
 // The multipliers do this while the first weights are on their way.
 __device__ __forceinline__ void keep_near_picks(const Job &job, Control &control) {
 #pragma unroll
-    for (int i = 0; i < kNearGroups * kMostTokens; i += 32 * kMultipliers) {
-        int group = (i + threadIdx.x) / kMostTokens, token = threadIdx.x % kMostTokens;
+    for (int i = 0; i < kNearGroups * kNarrow; i += 32 * kMultipliers) {
+        int group = (i + threadIdx.x) / kNarrow, token = threadIdx.x % kNarrow;
         if (group < control.groups && token < control.group[group].size)
             control.pick[group][token] = *member_of(job, control.group[group], token);
     }
@@ -157,6 +158,7 @@ __device__ __forceinline__ void retire(const Job &job, const Control &control) {
         job.progress->gate_stores[group] = 0;
 }
 
+template <int kTokens>
 __device__ __forceinline__ void gather_x(const Job &job, Ring ring) {
     int lane = threadIdx.x % 32;
     Readiness readiness;
@@ -165,12 +167,13 @@ __device__ __forceinline__ void gather_x(const Job &job, Ring ring) {
         const Part &part = job.part[tile.part];
         const lt_matrix &weight = part.weight;
         bool fp8 = weight.dtype == LT_FP8;
-        int size = tile.members.size;
+        int size = __shfl_sync(kAllLanes, tile.members.size, 0);
         const int32_t *member = member_of(job, tile.members, lane);
         int band =
             ((tile.members.expert - part.first_expert) * weight.rows + part.first_row(tile.row_block, lane % 2)) /
             LT_SCALE_BLOCK;
-        unsigned pick = lane >= size ? 0 : tile.group < kNearGroups ? ring.control().pick[tile.group][lane] : *member;
+        bool near = tile.group < kNearGroups && lane < kNarrow;
+        unsigned pick = lane >= size ? 0 : near ? ring.control().pick[tile.group][lane] : *member;
         if (!part.gated)
             readiness.await(job, ring.control(), tile.group);
         if (lane < size)
@@ -183,9 +186,9 @@ __device__ __forceinline__ void gather_x(const Job &job, Ring ring) {
         uint32_t start = part.gated ? pick / job.routing.picks * (weight.cols / 8) : pick * (job.hidden_stride / 8);
         uint32_t stride = part.x_row_bytes(), place = job.x_offset + lane / 8 * stride + lane % 8 * 16;
         int second = 128 + (fp8 ? (lane & 2 ? -32 : 32) : 0);
-        const uint4 *from[kMostTokens / 4];
+        const uint4 *from[kTokens / 4];
 #pragma unroll
-        for (int i = 0; i < kMostTokens / 4; i++)
+        for (int i = 0; i < kTokens / 4; i++)
             from[i] = reinterpret_cast<const uint4 *>(part.gated ? job.x : job.hidden) + lane % 8 +
                       __shfl_sync(kAllLanes, start, 4 * i + lane / 8);
         const float *scale = weight.scales + band * lt_scale_stride(weight.cols) + lane / 2;
@@ -199,7 +202,9 @@ __device__ __forceinline__ void gather_x(const Job &job, Ring ring) {
 #pragma unroll 1
             for (int block = 0; block < blocks; block++, to += 256) {
 #pragma unroll
-                for (int i = 0; i < kMostTokens / 4; i++) {
+                for (int i = 0; i < kTokens / 4; i++) {
+                    if (kTokens > kNarrow && (i == 2 || i == 4) && 4 * i >= size)
+                        break;
                     if (4 * i + lane / 8 < size)
                         copy_async(to + 4 * i * stride, from[i]), copy_async(to + 4 * i * stride + second, from[i] + 8);
                     from[i] += 16;
@@ -213,8 +218,10 @@ __device__ __forceinline__ void gather_x(const Job &job, Ring ring) {
 
 #endif
 
-// The bound on threads is one on registers, which leaves room for the neighbouring kernels.
-__global__ __launch_bounds__(1024, 1) void fused_kernel(const __grid_constant__ Job job) {
+// The bound on threads is one on registers, which leaves room for the neighbouring kernels. That is worth more to a
+// step than the few spills that it costs wide groups.
+template <int kTokens, lt_dtype kOnly = LT_FP8>
+__global__ __launch_bounds__(kTokens == kWide ? 896 : 1024, 1) void fused_kernel(const __grid_constant__ Job job) {
 #if LT_HOPPER
     extern __shared__ __align__(1024) uint8_t memory[];
     Ring ring{job, memory};
@@ -236,13 +243,13 @@ __global__ __launch_bounds__(1024, 1) void fused_kernel(const __grid_constant__ 
         prefetch_shared(job);
     await_inputs();
     int ticket = helper == 0 ? draw_ticket(job) : 0;
-    list_groups(job, control);
+    list_groups<kTokens>(job, control);
     if (helper < 0)
-        keep_near_picks(job, control), multiply(job, ring);
+        keep_near_picks(job, control), multiply<kTokens, kOnly>(job, ring);
     else if (helper == 0)
         fetch_weights(job, ring, ticket);
     else if (helper == 1)
-        gather_x(job, ring);
+        gather_x<kTokens>(job, ring);
     else
         finish(job, ring);
 #endif
@@ -306,16 +313,21 @@ bool map_part(Context &ctx, Part &part) {
            map_boxes(ctx, scales, CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_SWIZZLE_NONE, part.scales);
 }
 
+// The registers have room for wide groups only in a kernel for one type.
+bool may_be_wide(const lt_experts_params &p) {
+    return p.rows > kNarrow && !p.shared_down.count && p.gate_up.dtype == p.down.dtype && p.down.dtype != LT_MXFP4;
+}
+
 } // namespace
 
 bool suits_fused_experts(const Context &ctx, const lt_experts_params &p) {
-    // An expert with more than kMostTokens is read twice, and above this average too many have that many.
-    constexpr int kMostEach = 12;
+    // Measured on an H200: with more rows for each expert, the separate products are faster.
+    int most_each = may_be_wide(p) ? 15 : 12;
     bool shared_fit =
         !p.shared_down.count || (is_streamable(ctx, p.shared_gate_up) && is_streamable(ctx, p.shared_down));
     return ctx.hopper && is_streamable(ctx, p.gate_up) && is_streamable(ctx, p.down) && shared_fit &&
-           (p.rows <= kMostTokens || rows_each(gate_up_product(p, nullptr)) <= kMostEach) &&
-           most_groups(p.routing, p.rows, kMostTokens) <= kMostGroups;
+           (p.rows <= kNarrow || rows_each(gate_up_product(p, nullptr)) <= most_each) &&
+           most_groups(p.routing, p.rows, kNarrow) <= kMostGroups;
 }
 
 void fused_experts(Context &ctx, const lt_experts_params &p) {
@@ -324,12 +336,15 @@ void fused_experts(Context &ctx, const lt_experts_params &p) {
              plan_part(ctx, p, p.shared_down, false, routed), plan_part(ctx, p, p.down, false, 0)},
             p.routing,
             p.rows,
-            std::min(p.rows, kMostTokens),
+            0,
             static_cast<const bf16 *>(p.x),
             static_cast<bf16 *>(ctx.workspace.scratch),
             static_cast<bf16 *>(p.out),
             std::max(p.down.cols, p.shared_down.count ? p.shared_down.cols : 0),
             reinterpret_cast<Progress *>(ctx.workspace.counters)};
+    // A tile that is split many ways along K has no room for a wide group's x.
+    bool wide = may_be_wide(p) && job.part[1].splits <= 2 && job.part[3].splits <= 2;
+    job.capacity = std::min(p.rows, wide ? kWide : kNarrow);
     int x_bytes = 0, sum_bytes = 0;
     for (Part &part : job.part) {
         if (part.weight.count && !map_part(ctx, part))
@@ -344,7 +359,10 @@ void fused_experts(Context &ctx, const lt_experts_params &p) {
     job.stages = std::min({kMostStages, kBytesInFlight / job.x_offset,
                            (ctx.max_shared_bytes - kControlBytes - sum_bytes) / job.stage_bytes});
     size_t shared_bytes = kControlBytes + job.stages * job.stage_bytes + sum_bytes;
-    launch(ctx, "fused experts", fused_kernel, {dim3(p.rows ? ctx.multiprocessors : 0), kThreads, shared_bytes}, job);
+    auto kernel = !wide                    ? fused_kernel<kNarrow>
+                  : p.down.dtype == LT_FP8 ? fused_kernel<kWide, LT_FP8>
+                                           : fused_kernel<kWide, LT_FP4>;
+    launch(ctx, "fused experts", kernel, {dim3(p.rows ? ctx.multiprocessors : 0), kThreads, shared_bytes}, job);
 }
 
 } // namespace lt

@@ -7,9 +7,13 @@
 namespace lt::fused {
 
 constexpr int kMultipliers = 16, kFinishers = 2, kThreads = 32 * (kMultipliers + 2 + kFinishers);
-constexpr int kMostTokens = 16, kMostGroups = 768, kMostSplits = 8, kMostStages = 10;
 
-// The picks of the first groups are kept in shared memory, since a short list of tiles cannot hide their latency.
+// The tokens of a group. An expert with more has its weights read and widened again for each further group.
+constexpr int kNarrow = 16, kWide = 32;
+
+constexpr int kMostGroups = 768, kMostSplits = 8, kMostStages = 10;
+
+// The first picks of the first groups are kept in shared memory, since a short list of tiles cannot hide their latency.
 constexpr int kNearGroups = 64;
 
 // No warp is ever this many tiles ahead of another.
@@ -51,7 +55,7 @@ struct Job {
 };
 
 struct PackedGroup {
-    uint32_t expert : 10, size : 5, first : 17;
+    uint32_t expert : 10, size : 6, first : 16;
 };
 
 struct Slot {
@@ -60,8 +64,8 @@ struct Slot {
         PackedGroup members; // a size of 0 ends the work
     } tile;
     // These come with the tile's first stage.
-    int pick[kMostTokens];
-    float weight[kMostTokens];
+    int pick[kWide];
+    float weight[kWide];
     uint32_t band[2]; // each half's entry in a 4-bit matrix's `scales`
 };
 
@@ -70,7 +74,7 @@ struct Control {
     Slot slot[kSlots];
     float scale[kMostStages][kMostSplits][2]; // FP8's, by half
     PackedGroup group[kMostGroups];
-    uint16_t pick[kNearGroups][kMostTokens];
+    uint16_t pick[kNearGroups][kNarrow];
     int groups, shared_groups, warp_groups[kMultipliers];
 };
 

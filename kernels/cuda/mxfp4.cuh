@@ -54,10 +54,12 @@ __device__ __forceinline__ __nv_bfloat162 widen_mx_scale(uint32_t scales, int gr
 }
 
 // Nibbles n and n + 4. In BF16's places their bits give 2^-126 of the values, subnormals included.
+template <bool kByProducts = false>
 __device__ __forceinline__ uint32_t widen_mx_pair(uint32_t word, int n, __nv_bfloat162 scale) {
-    uint32_t sizes = n < 2 ? word << 2 : word >> 6, signs = n < 2 ? word << 8 : word, two_pairs;
+    uint32_t sizes = n < 2 ? shifted_left<kByProducts>(word, 2) : word >> 6, two_pairs;
+    uint32_t signs = n < 2 ? shifted_left<kByProducts>(word, 8) : word;
     asm("lop3.b32 %0, %1, %2, 0x88008800, 0xE4;" : "=r"(two_pairs) : "r"(signs), "r"(sizes)); // selects bits
-    uint32_t bits = (n % 2 ? two_pairs : two_pairs << 4) & 0x81C081C0;
+    uint32_t bits = (n % 2 ? two_pairs : shifted_left<kByProducts>(two_pairs, 4)) & 0x81C081C0;
     __nv_bfloat162 scaled = __hmul2(reinterpret_cast<__nv_bfloat162 &>(bits), scale);
     return reinterpret_cast<uint32_t &>(scaled);
 }

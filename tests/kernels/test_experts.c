@@ -59,6 +59,14 @@ static void published_widths(void) {
     run(s, 300);
 }
 
+/* As in a decode step of many streams: the shared experts, and one routed one if skewed, get every row. */
+static void few_rows_each_but_busy_shared_experts(void) {
+    static const int32_t rows[] = {17, 25, 32, 33, 64, 105};
+    for (lt_dtype dtype = LT_FP8; dtype <= LT_FP4; dtype++)
+        for (size_t i = 0; i < LT_COUNT(rows); i++)
+            run((shape){dtype, 1152, 384, .routed = 64, .chosen = 6, .shared = 2, .skewed = i % 2}, rows[i]);
+}
+
 static void shared_experts_apart(void) {
     static const shape shapes[] = {
         {LT_MXFP4, 256, 128, .routed = 12, .chosen = 2, .shared = 1, .shared_dtype = LT_FP8, .shared_width = 128},
@@ -104,8 +112,9 @@ int main(int argc, char **argv) {
                             .hidden_dim = KT_MAX_HIDDEN,
                             .expert_dim = KT_MAX_WIDTH});
     const struct CMUnitTest tests[] = {
-        KT_TESTS(row_counts),      KT_TESTS(other_shapes),         KT_TESTS(uneven_load), KT_TESTS(published_widths),
-        KT_TESTS(rows_stay_apart), KT_TESTS(shared_experts_apart), KT_TESTS(v4_widths),
+        KT_TESTS(row_counts),           KT_TESTS(other_shapes),    KT_TESTS(uneven_load),
+        KT_TESTS(published_widths),     KT_TESTS(rows_stay_apart), KT_TESTS(few_rows_each_but_busy_shared_experts),
+        KT_TESTS(shared_experts_apart), KT_TESTS(v4_widths),
     };
     return cmocka_run_group_tests(tests, NULL, kt_finish);
 }
