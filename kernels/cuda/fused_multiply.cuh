@@ -6,6 +6,13 @@
 #if LT_HOPPER
 namespace lt::fused {
 
+// The compiler may not keep what follows from this between tiles. It would spill that, and reload it at every stage.
+__device__ __forceinline__ int fresh_lane() {
+    int lane = threadIdx.x % 32;
+    asm volatile("" : "+r"(lane));
+    return lane;
+}
+
 // A warp's work on one stage: eight rows of each half by 128 columns. sum[n][2 half + c] is row lane / 4 for token
 // 8 n + 2 (lane % 4) + c. A lone tile of tokens may have a second sum, so that its products need not wait for each
 // other.
@@ -16,7 +23,7 @@ struct Multiplier {
 
     __device__ __forceinline__ Multiplier(const Part &part, int row_tile, int split, int size, uint32_t x_start)
         : half_bytes(part.half_bytes()) {
-        int lane = threadIdx.x % 32;
+        int lane = fresh_lane();
         values =
             split * part.value_bytes + Fragments<kType>::value_offset(8 * row_tile + Fragments<kType>::value_row());
         scales = part.splits * part.value_bytes + split * part.scale_bytes +
@@ -50,7 +57,7 @@ struct Multiplier<LT_FP8, kTokenTiles> {
 
     __device__ __forceinline__ Multiplier(const Part &part, int row_tile, int split, int size, uint32_t x_start)
         : half_bytes(part.half_bytes()) {
-        int g = threadIdx.x % 32 / 4, quad = threadIdx.x % 4;
+        int lane = fresh_lane(), g = lane / 4, quad = lane % 4;
         values = split * part.value_bytes + lt_plane_offset(8 * row_tile + g, 32 * quad);
 #pragma unroll
         for (int n = 0; n < kTokenTiles; n++)
