@@ -119,9 +119,12 @@ __device__ __forceinline__ void multiply_tile(const Job &job, Ring &ring, const 
     ring.control().summed.arrive_warp();
 }
 
+// A second sum rounds differently. Which of a busy expert's tokens end up in its last group varies from run to run, so
+// only an expert's one and only group may have it.
 template <lt_dtype kType, int kTokens>
-__device__ __forceinline__ void multiply_type(const Job &job, Ring &ring, const Part &part, int size) {
-    if (size <= 8)
+__device__ __forceinline__ void multiply_type(const Job &job, Ring &ring, const Part &part, PackedGroup members) {
+    int size = __shfl_sync(kAllLanes, members.size, 0);
+    if (__all_sync(kAllLanes, size <= 8 && members.first == 0))
         multiply_tile<kType, 1>(job, ring, part, size);
     else if (size <= 16 || kTokens == 16)
         multiply_tile<kType, 2>(job, ring, part, size);
@@ -134,14 +137,13 @@ template <int kTokens, lt_dtype kOnly>
 __device__ __forceinline__ void multiply(const Job &job, Ring ring) {
     for (Slot::Tile tile; (tile = ring.await_tile()).members.size; ring.turn++) {
         const Part &part = job.part[__shfl_sync(kAllLanes, tile.part, 0)];
-        int size = __shfl_sync(kAllLanes, tile.members.size, 0);
         lt_dtype type = kTokens == kWide ? kOnly : part.weight.dtype;
         if (type == LT_FP8)
-            multiply_type<LT_FP8, kTokens>(job, ring, part, size);
+            multiply_type<LT_FP8, kTokens>(job, ring, part, tile.members);
         else if (type == LT_FP4)
-            multiply_type<LT_FP4, kTokens>(job, ring, part, size);
+            multiply_type<LT_FP4, kTokens>(job, ring, part, tile.members);
         else
-            multiply_type<LT_MXFP4, kTokens>(job, ring, part, size);
+            multiply_type<LT_MXFP4, kTokens>(job, ring, part, tile.members);
     }
 }
 
