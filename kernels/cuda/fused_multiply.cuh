@@ -14,11 +14,9 @@ __device__ __forceinline__ int fresh_lane() {
 }
 
 // A warp's work on one stage: eight rows of each half by 128 columns. sum[n][2 half + c] is row lane / 4 for token
-// 8 n + 2 (lane % 4) + c. A lone tile of tokens may have a second sum, so that its products need not wait for each
-// other.
+// 8 n + 2 (lane % 4) + c.
 template <lt_dtype kType, int kTokenTiles>
 struct Multiplier {
-    static constexpr int kSums = kTokenTiles == 1 ? 2 : kTokenTiles;
     uint32_t values, scales, half_bytes, x[kTokenTiles];
 
     __device__ __forceinline__ Multiplier(const Part &part, int row_tile, int split, int size, uint32_t x_start)
@@ -32,7 +30,7 @@ struct Multiplier {
         for (int n = 0; n < kTokenTiles; n++)
             x[n] = x_start + min(8 * n + lane % 8, size - 1) * part.x_row_bytes() + lane / 8 * 16;
     }
-    __device__ __forceinline__ void add(uint32_t stage, const float *, float (&sum)[kSums][4]) const {
+    __device__ __forceinline__ void add(uint32_t stage, const float *, float (&sum)[kTokenTiles][4]) const {
         Fragments<kType> weights;
         weights.open(0, stage + values, stage + scales);
         weights.open(1, stage + values + half_bytes, stage + scales + half_bytes);
@@ -43,7 +41,7 @@ struct Multiplier {
 #pragma unroll
             for (int n = 0; n < kTokenTiles; n++) {
                 load_matrices(b, stage + x[n] + 64 * i);
-                mma_bf16(sum[n], a[0], b[0], b[1]), mma_bf16(sum[n + kSums - kTokenTiles], a[1], b[2], b[3]);
+                mma_bf16(sum[n], a[0], b[0], b[1]), mma_bf16(sum[n], a[1], b[2], b[3]);
             }
         }
     }
@@ -52,7 +50,6 @@ struct Multiplier {
 // A lane has 32 neighbouring columns of both operands. The second 128 bytes of x have their pieces permuted.
 template <int kTokenTiles>
 struct Multiplier<LT_FP8, kTokenTiles> {
-    static constexpr int kSums = kTokenTiles;
     uint32_t values, half_bytes, x[kTokenTiles];
 
     __device__ __forceinline__ Multiplier(const Part &part, int row_tile, int split, int size, uint32_t x_start)
@@ -98,7 +95,7 @@ __device__ __forceinline__ void multiply_tile(const Job &job, Ring &ring, const 
     int row_tile = warp & (part.row_tiles - 1), split = warp >> (31 - __clz(part.row_tiles));
     int own_blocks = split < part.splits ? part.column_blocks - split : 0, step = part.splits;
     Multiplier<kType, kTokenTiles> multiplier(part, row_tile, split, size, job.x_offset + 256 * split);
-    float sum[multiplier.kSums][4] = {};
+    float sum[kTokenTiles][4] = {};
 #pragma unroll 1
     for (int first = 0, end = part.column_blocks; first < end; first += step, ring.advance()) {
         ring.landed().wait(ring.round);
@@ -106,9 +103,6 @@ __device__ __forceinline__ void multiply_tile(const Job &job, Ring &ring, const 
             multiplier.add(shared_address(ring.weights()), ring.control().scale[ring.stage][split], sum);
         ring.used().arrive_warp();
     }
-#pragma unroll
-    for (int i = 0; i < 4 && multiplier.kSums > kTokenTiles; i++)
-        sum[0][i] += sum[multiplier.kSums - 1][i];
     int stride = part.sum_stride();
     float *to = ring.sums() + (split * job.capacity + 2 * quad) * stride + 8 * row_tile + g;
     ring.control().collected.wait(ring.turn - 1);
@@ -119,12 +113,10 @@ __device__ __forceinline__ void multiply_tile(const Job &job, Ring &ring, const 
     ring.control().summed.arrive_warp();
 }
 
-// A second sum rounds differently. Which of a busy expert's tokens end up in its last group varies from run to run, so
-// only an expert's one and only group may have it.
+// Which of a busy expert's tokens share a group varies from run to run, so every width must add in the same order.
 template <lt_dtype kType, int kTokens>
-__device__ __forceinline__ void multiply_type(const Job &job, Ring &ring, const Part &part, PackedGroup members) {
-    int size = __shfl_sync(kAllLanes, members.size, 0);
-    if (__all_sync(kAllLanes, size <= 8 && members.first == 0))
+__device__ __forceinline__ void multiply_type(const Job &job, Ring &ring, const Part &part, int size) {
+    if (size <= 8)
         multiply_tile<kType, 1>(job, ring, part, size);
     else if (size <= 16 || kTokens == 16)
         multiply_tile<kType, 2>(job, ring, part, size);
@@ -137,13 +129,14 @@ template <int kTokens, lt_dtype kOnly>
 __device__ __forceinline__ void multiply(const Job &job, Ring ring) {
     for (Slot::Tile tile; (tile = ring.await_tile()).members.size; ring.turn++) {
         const Part &part = job.part[__shfl_sync(kAllLanes, tile.part, 0)];
+        int size = __shfl_sync(kAllLanes, tile.members.size, 0);
         lt_dtype type = kTokens == kWide ? kOnly : part.weight.dtype;
         if (type == LT_FP8)
-            multiply_type<LT_FP8, kTokens>(job, ring, part, tile.members);
+            multiply_type<LT_FP8, kTokens>(job, ring, part, size);
         else if (type == LT_FP4)
-            multiply_type<LT_FP4, kTokens>(job, ring, part, tile.members);
+            multiply_type<LT_FP4, kTokens>(job, ring, part, size);
         else
-            multiply_type<LT_MXFP4, kTokens>(job, ring, part, tile.members);
+            multiply_type<LT_MXFP4, kTokens>(job, ring, part, size);
     }
 }
 
