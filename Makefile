@@ -1,5 +1,5 @@
 # Builds the programs and the library; `make help` lists the other targets, and docs/development.md explains them.
-# Each room's sources are found by wildcard and archived; programs link the rooms they may use.
+# Each top-level folder's sources are archived together; programs link the archives they may use.
 BUILD ?= build
 CFLAGS ?= -O2 -g
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
@@ -28,19 +28,20 @@ LINK_COMMAND := $(CC) $(CFLAGS) $(LDFLAGS)
 OPENMP_LIBS := $(if $(findstring clang,$(shell $(CC) --version 2>/dev/null)),-fopenmp,-l:libgomp.a)
 LIBS := -Wl,--as-needed $(PACKAGE_LIBS) -pthread $(OPENMP_LIBS) -lm
 
+sources = $(sort $(shell find $(1) -name '*.$(2)'))
 objects = $(patsubst %,$(BUILD)/obj/%.o,$(basename $(1)))
 archive = $(patsubst %,$(BUILD)/obj/%.a,$(1))
 link_inputs = $(filter %.o %.a,$^)
 
 PROTO_SOURCES := $(patsubst %.proto,$(BUILD)/gen/%.pb-c.c,$(wildcard proto/*.proto))
 base_SOURCES := $(wildcard base/*.c)
-kernels_SOURCES := kernels/group.c $(wildcard kernels/cpu/*.c) \
-	$(if $(CUDA_NVCC),$(wildcard kernels/cuda/*.cu),kernels/no_cuda.c)
-model_SOURCES := $(filter-out model/tool/% model/grammar/no_xgrammar.c,$(wildcard model/*.c model/*/*.c)) $(XGRAMMAR_SHIM)
+kernels_SOURCES := $(filter-out kernels/no_cuda.c,$(call sources,kernels,c)) \
+	$(if $(CUDA_NVCC),$(call sources,kernels/cuda,cu),kernels/no_cuda.c)
+model_SOURCES := $(filter-out model/tool/% model/grammar/no_xgrammar.c,$(call sources,model,c)) $(XGRAMMAR_SHIM)
 ipc_SOURCES := $(wildcard ipc/*.c) $(PROTO_SOURCES)
-daemon_SOURCES := $(filter-out daemon/main.c,$(wildcard daemon/*.c daemon/*/*.c))
+daemon_SOURCES := $(filter-out daemon/main.c,$(call sources,daemon,c))
 client_SOURCES := $(wildcard client/lib/*.c)
-cli_SOURCES := $(filter-out client/cli/main.c,$(wildcard client/cli/*.c client/http/*.c client/measure/*.c))
+cli_SOURCES := $(filter-out client/cli/main.c,$(call sources,$(addprefix client/,cli common http measure),c))
 
 PROGRAMS := $(addprefix $(BUILD)/bin/,latentd latent latent-model)
 LIBRARY := $(BUILD)/lib/liblatent-client.so.1
@@ -92,8 +93,8 @@ include mk/fuzz.mk
 include mk/install.mk
 
 # The list of sources is a prerequisite too, so that a deleted file leaves its archive.
-$(foreach room,base kernels model ipc daemon client cli test-support,\
-	$(eval $(call archive,$(room)): $(call objects,$($(room)_SOURCES)) $(call setting,$(room)_SOURCES)))
+$(foreach folder,base kernels model ipc daemon client cli test-support,\
+	$(eval $(call archive,$(folder)): $(call objects,$($(folder)_SOURCES)) $(call setting,$(folder)_SOURCES)))
 $(BUILD)/obj/%.a:
 	$(Q)mkdir -p $(@D) && rm -f $@ && $(AR) rcs $@ $(link_inputs)
 

@@ -10,7 +10,7 @@
 #include <string.h>
 
 #include "daemon/ranks/settings.h"
-#include "model/text/text.h"
+#include "model/chat/text.h"
 
 #define DEFAULT_FILE "/etc/latent/latentd.conf"
 #define FILE_VERSION "1"

@@ -15,7 +15,7 @@
 #define SD_JOURNAL_SUPPRESS_LOCATION
 #include <systemd/sd-journal.h>
 
-#include "daemon/clock.h"
+#include "base/clock.h"
 #include "model/report.h"
 
 enum { PROGRESS_INTERVAL_MS = 200, EXIT_PATIENCE_S = 30 };

@@ -1,7 +1,7 @@
 /* Times are taken where the daemon meets its clients, so they include tokenizing and queueing. */
 #include "daemon/metrics.h"
 
-#include "daemon/clock.h"
+#include "base/clock.h"
 
 const double lt_time_bounds[LT_TIME_BOUNDS] = {0.001, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05,
                                                0.1,   0.25,  0.5,   1,     2.5,    5,    10,    30,    120};

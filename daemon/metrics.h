@@ -1,7 +1,7 @@
 /* Counts and times of requests, all users together. For the I/O thread. */
 #pragma once
 
-#include "daemon/request.h"
+#include "daemon/requests/request.h"
 
 enum { LT_TIME_BOUNDS = 18 };
 

@@ -7,17 +7,17 @@
 #include <sys/signalfd.h>
 #include <unistd.h>
 
-#include "daemon/clock.h"
-#include "daemon/conversation.h"
-#include "daemon/engine.h"
-#include "daemon/events.h"
+#include "base/clock.h"
+#include "daemon/engine/engine.h"
+#include "daemon/engine/watchdog.h"
 #include "daemon/log.h"
-#include "daemon/quota.h"
+#include "daemon/requests/conversation.h"
+#include "daemon/requests/events.h"
+#include "daemon/requests/quota.h"
+#include "daemon/requests/workers.h"
 #include "daemon/status.h"
-#include "daemon/watchdog.h"
-#include "daemon/workers.h"
 
-enum { MAX_CLIENT_REQUESTS = 4096, NEWS_BATCH = 256 };
+enum { MAX_CLIENT_REQUESTS = 4096, UPDATES_BATCH = 256 };
 
 static const char stopping_message[] = "latentd is stopping or restarting";
 
@@ -293,26 +293,26 @@ static void wake_server(void *server) {
 
 /* ---- The loop ---- */
 
-static void pass_on(service *self, const lt_news *news) {
-    lt_request *request = news->sequence->owner;
+static void pass_on(service *self, const lt_updates *updates) {
+    lt_request *request = updates->sequence->owner;
     lt_client *client = request->client;
     if (client) {
-        if (lt_send_progress(client->connection, request, &news->progress))
+        if (lt_send_progress(client->connection, request, &updates->progress))
             close_request(self, request);
         lt_metrics_note_progress(&self->metrics, request);
         if (lt_connection_congested(client->connection))
             set_paused(self, client, true);
     }
-    if (news->progress.released)
+    if (updates->progress.released)
         forget_request(request);
 }
 
-/* Returns whether there was any. Passing news on can make more, by cancelling a sequence. */
-static bool pass_on_news(service *self) {
-    lt_news news[NEWS_BATCH];
-    int32_t count = lt_engine_take_news(self->engine, news, NEWS_BATCH);
+/* Returns whether there was any. Passing updates on can make more, by cancelling a sequence. */
+static bool pass_on_updates(service *self) {
+    lt_updates updates[UPDATES_BATCH];
+    int32_t count = lt_engine_take_updates(self->engine, updates, UPDATES_BATCH);
     for (int32_t i = 0; i < count; i++)
-        pass_on(self, &news[i]);
+        pass_on(self, &updates[i]);
     return count > 0;
 }
 
@@ -365,7 +365,7 @@ static int run(service *self, lt_error *error) {
         for (lt_request *request; (request = lt_workers_take(self->workers));)
             take_prepared(self, request);
         fail_stalled_clients(self);
-        was_busy = pass_on_news(self);
+        was_busy = pass_on_updates(self);
     }
     return 0;
 }

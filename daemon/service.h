@@ -2,7 +2,7 @@
 #pragma once
 
 #include "daemon/config.h"
-#include "daemon/store.h"
+#include "daemon/fd_store.h"
 
 /* Loads the model and serves it until a failure, which has then been logged, or until `stop_fd` (a signalfd or an
  * eventfd) has been read and the requests have drained. It listens on `listen_fd`, or on the configured socket if that

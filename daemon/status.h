@@ -1,7 +1,7 @@
 /* The answer to a status request. For the I/O thread. */
 #pragma once
 
-#include "daemon/engine.h"
+#include "daemon/engine/engine.h"
 #include "daemon/metrics.h"
 
 typedef struct lt_status_source {

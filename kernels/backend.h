@@ -53,7 +53,7 @@ typedef struct lt_device_calls {
     int (*seal)(lt_backend *, void *memory, lt_error *);
     /* Like allocate, but the memory also lives for as long as any process holds `*fd`, which is the caller's, or -1
      * where the device cannot do that. */
-    void *(*allocate_lasting)(lt_backend *, size_t bytes, int *fd);
+    void *(*allocate_persistent)(lt_backend *, size_t bytes, int *fd);
     /* Maps such an allocation of the same size as it was left, or returns NULL. The caller keeps `fd`. */
     void *(*adopt)(lt_backend *, int fd, size_t bytes);
 

@@ -17,10 +17,16 @@
 enum { LT_WEIGHT_LAYOUT_VERSION = 1, LT_KV_LAYOUT_VERSION = 1 };
 
 /* The two 4-bit types are for weights only. */
-typedef enum lt_dtype { LT_F32, LT_BF16, LT_FP8 /* E4M3 */, LT_FP4 /* NVFP4 */, LT_MXFP4 /* V4's experts */ } lt_dtype;
+typedef enum lt_dtype {
+    LT_F32,
+    LT_BF16,
+    LT_FP8 /* E4M3 */,
+    LT_NVFP4 /* NVFP4 */,
+    LT_MXFP4 /* V4's experts */
+} lt_dtype;
 
 LT_INLINE int32_t lt_is_4bit(lt_dtype dtype) {
-    return dtype == LT_FP4 || dtype == LT_MXFP4;
+    return dtype == LT_NVFP4 || dtype == LT_MXFP4;
 }
 
 LT_INLINE int32_t lt_dtype_bytes(lt_dtype dtype) {
@@ -62,11 +68,11 @@ LT_INLINE int32_t lt_scale_stride(int32_t cols) {
     return LT_ROUND_UP(LT_CEIL_DIV(cols, LT_SCALE_BLOCK), 4);
 }
 
-enum { LT_FP4_GROUP = 16, LT_MXFP4_GROUP = 32 };
+enum { LT_NVFP4_GROUP = 16, LT_MXFP4_GROUP = 32 };
 
 /* The columns that share a scale byte in a 4-bit type. */
 LT_INLINE int32_t lt_fp4_group(lt_dtype dtype) {
-    return dtype == LT_MXFP4 ? LT_MXFP4_GROUP : LT_FP4_GROUP;
+    return dtype == LT_MXFP4 ? LT_MXFP4_GROUP : LT_NVFP4_GROUP;
 }
 
 /* What one matrix takes of `data`. In the 4-bit types, rows and columns are padded to whole blocks. */
@@ -78,7 +84,7 @@ LT_INLINE size_t lt_matrix_bytes(lt_dtype dtype, int32_t rows, int32_t cols) {
 }
 
 LT_INLINE size_t lt_fp4_bytes(int32_t rows, int32_t cols) {
-    return lt_matrix_bytes(LT_FP4, rows, cols);
+    return lt_matrix_bytes(LT_NVFP4, rows, cols);
 }
 
 /* ---- KV pages. A cache row is page * LT_PAGE_TOKENS + the token's place in its page. ---- */

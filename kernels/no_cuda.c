@@ -1,7 +1,7 @@
 /* Stands in for kernels/cuda/ in a build without nvcc. */
 #include <errno.h>
 
-#include "kernels/links.h"
+#include "kernels/comm/links.h"
 
 int lt_cuda_open(const lt_backend_options *options, lt_backend **backend, lt_error *error) {
     (void)options;

@@ -7,10 +7,10 @@
 #include "kernels/formats.h"
 
 /* The largest E2M1 value times the largest E4M3 scale. A global scale is the largest magnitude it covers over this. */
-#define LT_FP4_RANGE 2688.0F
+#define LT_NVFP4_RANGE 2688.0F
 
 /* The input scale of random weights: room for activations up to about 170. */
-#define LT_FP4_RANDOM_INPUT_SCALE 0.0625F
+#define LT_NVFP4_RANDOM_INPUT_SCALE 0.0625F
 
 /* To the nearest, ties to the even code, saturating at 6. */
 LT_INLINE uint32_t lt_to_e2m1(float value) {
@@ -47,9 +47,9 @@ LT_INLINE float lt_fp4_scale(float largest_magnitude, float global_scale) {
 }
 
 /* A group's sixteen codes, the first in the lowest bits. `unit` is its rounded scale times the global one. */
-LT_INLINE uint64_t lt_fp4_codes(const float values[LT_FP4_GROUP], float unit) {
+LT_INLINE uint64_t lt_fp4_codes(const float values[LT_NVFP4_GROUP], float unit) {
     uint64_t codes = 0;
-    for (int32_t i = 0; i < LT_FP4_GROUP; i++)
+    for (int32_t i = 0; i < LT_NVFP4_GROUP; i++)
         codes |= (uint64_t)lt_to_e2m1(values[i] / unit) << 4 * i;
     return unit == 0 ? 0 : codes;
 }

@@ -128,10 +128,10 @@ typedef struct lt_mla_store_params {
 
 /* What sparse attention sees. A row at a position below top_k sees all of its past, and its list is neither written
  * nor read. A later row sees only the cache rows in its list. */
-typedef struct lt_choice {
+typedef struct lt_sparse_indices {
     int32_t top_k;      /* 0 for dense attention */
     int32_t *cache_row; /* [rows][top_k] */
-} lt_choice;
+} lt_sparse_indices;
 
 /* Shares out a step's latent attention among the multiprocessors. One plan serves every layer of the step.
  * Where mla_is_tuned, it leaves out any sequence with more than max_sequence_rows, for mla_expanded to take. */
@@ -139,7 +139,7 @@ typedef struct lt_mla_plan_params {
     lt_batch batch;
     lt_mla_cache cache; /* any layer's */
     int32_t heads;
-    int32_t top_k; /* as in lt_choice */
+    int32_t top_k; /* as in lt_sparse_indices */
 } lt_mla_plan_params;
 
 /* Absorbed form: scores are scale * (q_latent . latent + q_rope . rotated key), and the values are the latents.
@@ -153,7 +153,7 @@ typedef struct lt_mla_attention_params {
     const void *q_rope;              /* [rows][heads][rope_dim] */
     int64_t q_stride, q_head_stride; /* of q_rope */
     void *out;                       /* [rows][heads][latent_dim] */
-    lt_choice choice;
+    lt_sparse_indices choice;
 } lt_mla_attention_params;
 
 /* Normalises each head of q and k if weights are given, rotates them (half-split, whole head), leaves q in place and
@@ -180,7 +180,7 @@ typedef struct lt_gqa_attention_params {
     void *out; /* [rows][heads][head_dim]; padding rows are unspecified */
 } lt_gqa_attention_params;
 
-/* ---- The indexer, which makes an lt_choice. Its operations come after the step's mla_plan. ---- */
+/* ---- The indexer, which makes an lt_sparse_indices. Its operations come after the step's mla_plan. ---- */
 
 typedef struct lt_indexer {
     lt_index_cache cache;
@@ -228,12 +228,12 @@ typedef struct lt_index_scores_params {
 typedef struct lt_index_choose_params {
     lt_batch batch;
     lt_index_window window;
-    lt_choice choice;
+    lt_sparse_indices choice;
 } lt_index_choose_params;
 
 /* ---- Experts. Shared experts follow the routed ones, and every token picks them with weight 1. ---- */
 
-enum { LT_MAX_EXPERTS = 512, LT_MAX_PICKS = 32, LT_MAX_EXPERT_GROUPS = 32 };
+enum { LT_MAX_EXPERTS = 512, LT_MAX_TOP_K_EXPERTS = 32, LT_MAX_EXPERT_GROUPS = 32 };
 
 /* Row r's j-th choice is pick r * picks + j. */
 typedef struct lt_routing {
@@ -413,10 +413,10 @@ typedef struct lt_pack_fp4_params {
 /* Defined in hyper.h. */
 struct lt_mla_expanded_params;
 struct lt_solo_params;
-struct lt_hyper_start_params;
-struct lt_hyper_mix_params;
-struct lt_hyper_head_params;
-struct lt_hyper_draft_params;
+struct lt_mhc_start_params;
+struct lt_mhc_mix_params;
+struct lt_mhc_head_params;
+struct lt_mhc_draft_params;
 
 /* Defined in v4_attention.h. */
 struct lt_v4_plan_params;
@@ -449,10 +449,10 @@ typedef struct lt_ops {
     void (*randomise)(lt_backend *, const lt_randomise_params *);
     void (*quantise)(lt_backend *, const lt_quantise_params *);
     void (*pack_fp4)(lt_backend *, const lt_pack_fp4_params *);
-    void (*hyper_start)(lt_backend *, const struct lt_hyper_start_params *);
-    void (*hyper_mix)(lt_backend *, const struct lt_hyper_mix_params *);
-    void (*hyper_head)(lt_backend *, const struct lt_hyper_head_params *);
-    void (*hyper_draft)(lt_backend *, const struct lt_hyper_draft_params *);
+    void (*mhc_start)(lt_backend *, const struct lt_mhc_start_params *);
+    void (*mhc_mix)(lt_backend *, const struct lt_mhc_mix_params *);
+    void (*mhc_head)(lt_backend *, const struct lt_mhc_head_params *);
+    void (*mhc_draft)(lt_backend *, const struct lt_mhc_draft_params *);
     void (*v4_plan)(lt_backend *, const struct lt_v4_plan_params *);
     void (*v4_store)(lt_backend *, const struct lt_v4_store_params *);
     void (*v4_attention)(lt_backend *, const struct lt_v4_attention_params *);

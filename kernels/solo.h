@@ -6,7 +6,7 @@
 
 enum { LT_SOLO_LAYERS = 48 };
 
-/* A layer with latent attention, as model/weights.h describes it. */
+/* A layer with latent attention, as model/weights/layout.h describes it. */
 typedef struct lt_solo_layer {
     const float *attention_norm, *q_norm, *k_norm, *ffn_norm;
     /* In the order of their use. q_b has no rows without a query latent. The last two are the dense FFN, or the routed

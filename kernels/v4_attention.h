@@ -66,8 +66,8 @@ typedef struct lt_v4_attention_params {
     const float *sinks;  /* [heads] */
     const float *angles; /* these two as for v4_store */
     const void *spilled;
-    lt_choice choice; /* zeros unless the ratio is 4 */
-    void *out;        /* [rows][heads][head_dim] */
+    lt_sparse_indices choice; /* zeros unless the ratio is 4 */
+    void *out;                /* [rows][heads][head_dim] */
 } lt_v4_attention_params;
 
 /* ---- Where keys lie during a step, for the back ends ---- */

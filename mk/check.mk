@@ -55,8 +55,8 @@ test-systemd:
 	@$(MAKE) deb BUILD=$(CPU_BUILD) DEB_DIR=$(CPU_BUILD)/deb NVCC=
 	LATENT_IMAGE=$(IMAGE) LATENT_DEBS=$(CPU_BUILD)/deb $(VENV)/bin/python -m pytest -v tests/systemd $(PYTEST_FLAGS)
 
-SOURCE_ROOMS := base client daemon ipc kernels model tests
-FORMATTED = $(shell find $(SOURCE_ROOMS) -name '*.[ch]' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+SOURCE_FOLDERS := base client daemon ipc kernels model tests
+FORMATTED = $(shell find $(SOURCE_FOLDERS) -name '*.[ch]' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
 lint:
 	@scripts/setup.sh build test lint
@@ -74,7 +74,7 @@ mypy:
 shellcheck:
 	shellcheck .ci/run scripts/*.sh packaging/*.*sh packaging/deb/* tests/*/*.sh
 
-tidy: $(addprefix tidy/,$(shell find $(SOURCE_ROOMS) -name '*.c'))
+tidy: $(addprefix tidy/,$(shell find $(SOURCE_FOLDERS) -name '*.c'))
 tidy/%: always | $(PROTO_SOURCES)
 	@echo '$(CLANG_TIDY) $*'
 	@report=$$($(CLANG_TIDY) --quiet $* -- $(LANGUAGE_FLAGS) -fopenmp 2>&1) || { echo "$$report"; exit 1; }

@@ -7,10 +7,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "model/agreement.h"
-#include "model/finite.h"
-#include "model/load.h"
-#include "model/resident.h"
+#include "model/memory/resident.h"
+#include "model/nan_check.h"
+#include "model/parallel/sync.h"
+#include "model/weights/load.h"
 
 /* Steps use the first fences, and slot setups the rest. */
 enum { SETUPS_IN_FLIGHT = LT_FENCES - LT_STEPS_IN_FLIGHT, MAX_GRAPHS = 48, WARM_UP_ROWS = 512 };
@@ -263,19 +263,19 @@ int lt_runner_setup_slot(lt_runner *runner, int32_t slot, const lt_slot_setup *s
 static size_t lay_out_staging(lt_runner *runner) {
     const lt_runner_info *info = &runner->resident.info;
     lt_step largest = lt_step_lay_out(lt_step_largest(info), NULL, NULL);
-    lt_arena arena = {.base = runner->staging};
+    lt_bump bump = {.base = runner->staging};
     for (int32_t i = 0; i < LT_STEPS_IN_FLIGHT; i++) {
-        runner->steps[i].input = lt_arena_take(&arena, largest.input_bytes);
-        runner->steps[i].output = lt_arena_take(&arena, largest.output_bytes);
-        runner->steps[i].results = lt_arena_take(&arena, sizeof(lt_step_result) * info->slots);
-        runner->steps[i].slots = lt_arena_take(&arena, sizeof(lt_slot_state) * info->slots);
+        runner->steps[i].input = lt_bump_take(&bump, largest.input_bytes);
+        runner->steps[i].output = lt_bump_take(&bump, largest.output_bytes);
+        runner->steps[i].results = lt_bump_take(&bump, sizeof(lt_step_result) * info->slots);
+        runner->steps[i].slots = lt_bump_take(&bump, sizeof(lt_slot_state) * info->slots);
     }
-    runner->masks = lt_arena_take(&arena, mask_bytes(runner, largest.shape.samples));
+    runner->masks = lt_bump_take(&bump, mask_bytes(runner, largest.shape.samples));
     for (int32_t i = 0; i < SETUPS_IN_FLIGHT; i++) {
-        runner->setups[i].seen = lt_arena_take(&arena, sizeof(uint16_t) * info->vocab);
-        runner->setups[i].bias = lt_arena_take(&arena, sizeof(float) * info->vocab);
+        runner->setups[i].seen = lt_bump_take(&bump, sizeof(uint16_t) * info->vocab);
+        runner->setups[i].bias = lt_bump_take(&bump, sizeof(float) * info->vocab);
     }
-    return arena.used;
+    return bump.used;
 }
 
 static int allocate_staging(lt_runner *runner, lt_error *error) {

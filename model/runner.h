@@ -2,8 +2,8 @@
  * One thread at a time may use a runner. */
 #pragma once
 
-#include "kernels/group.h"
-#include "model/layout.h"
+#include "kernels/comm/group.h"
+#include "model/parallel/strategy.h"
 
 typedef struct lt_runner lt_runner;
 
@@ -11,19 +11,19 @@ typedef enum lt_quantize { LT_QUANTIZE_OFF, LT_QUANTIZE_FP8, LT_QUANTIZE_NVFP4 }
 
 /* An allocation that outlives the process. It goes into lt_runner_open as an earlier process left it, and comes out as
  * the one in use. */
-typedef struct lt_lasting {
+typedef struct lt_persistent {
     int fd; /* the caller's; -1 for none */
     uint64_t fingerprint, bytes;
     int32_t pages;         /* of a pool */
     const char *objection; /* why it must not be used, or NULL */
     bool was_adopted;
-} lt_lasting;
+} lt_persistent;
 
-typedef struct lt_lasting_memory {
-    lt_lasting weights, pool;
+typedef struct lt_persistent_memory {
+    lt_persistent weights, pool;
     /* Must close every descriptor of the allocation, other processes' too, and set `fd` to -1. */
-    void (*drop)(const struct lt_lasting_memory *memory, lt_lasting *lasting, const char *reason);
-} lt_lasting_memory;
+    void (*drop)(const struct lt_persistent_memory *memory, lt_persistent *persistent, const char *reason);
+} lt_persistent_memory;
 
 /* A size of 0 leaves the choice to the runner. */
 typedef struct lt_runner_options {
@@ -38,8 +38,8 @@ typedef struct lt_runner_options {
     int32_t fixed_drafts; /* the number that every step asks for, which needs an MTP layer; 0 if it varies */
     bool synthetic_weights;
     int32_t synthetic_layers;
-    bool no_snapshots;          /* for a caller that keeps no prefix cache */
-    lt_lasting_memory *lasting; /* or NULL. An adopted pool keeps the content of all pages but its last. */
+    bool no_snapshots;                /* for a caller that keeps no prefix cache */
+    lt_persistent_memory *persistent; /* or NULL. An adopted pool keeps the content of all pages but its last. */
 
     /* With several ranks, all open a runner with the same options, and each with its own group, which outlives the
      * runner. They end up with the same sizes in lt_runner_info, and adopt their pools either all or none. */

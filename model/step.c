@@ -4,37 +4,37 @@
 #include <errno.h>
 #include <string.h>
 
-#include "model/arena.h"
+#include "model/memory/bump.h"
 
 lt_step lt_step_lay_out(lt_step_shape shape, void *input, void *output) {
     lt_step step = {.shape = shape};
-    lt_arena in = {.base = input};
-    step.sequence = lt_arena_take(&in, sizeof *step.sequence * shape.sequences);
-    step.repeats = lt_arena_take(&in, sizeof *step.repeats * shape.sequences);
-    step.token = lt_arena_take(&in, sizeof *step.token * shape.rows);
-    step.check = lt_arena_take(&in, sizeof *step.check * shape.checks);
-    step.sample = lt_arena_take(&in, sizeof *step.sample * shape.samples);
-    step.sample_source = lt_arena_take(&in, sizeof *step.sample_source * shape.samples);
-    step.score_source = lt_arena_take(&in, sizeof *step.score_source * shape.scores);
-    step.score_target = lt_arena_take(&in, sizeof *step.score_target * shape.scores);
-    step.draft_source = lt_arena_take(&in, sizeof *step.draft_source * shape.draft_rows);
+    lt_bump in = {.base = input};
+    step.sequence = lt_bump_take(&in, sizeof *step.sequence * shape.sequences);
+    step.repeats = lt_bump_take(&in, sizeof *step.repeats * shape.sequences);
+    step.token = lt_bump_take(&in, sizeof *step.token * shape.rows);
+    step.check = lt_bump_take(&in, sizeof *step.check * shape.checks);
+    step.sample = lt_bump_take(&in, sizeof *step.sample * shape.samples);
+    step.sample_source = lt_bump_take(&in, sizeof *step.sample_source * shape.samples);
+    step.score_source = lt_bump_take(&in, sizeof *step.score_source * shape.scores);
+    step.score_target = lt_bump_take(&in, sizeof *step.score_target * shape.scores);
+    step.draft_source = lt_bump_take(&in, sizeof *step.draft_source * shape.draft_rows);
     for (int32_t i = 0; shape.draft_rows && i < LT_MAX(shape.drafts, 1); i++) {
         lt_draft_pass *pass = &step.draft[i];
-        pass->sequence = lt_arena_take(&in, sizeof *pass->sequence * (i ? shape.checks : shape.sequences));
-        pass->token = lt_arena_take(&in, sizeof *pass->token * (i ? shape.checks : shape.draft_rows));
-        pass->sample = lt_arena_take(&in, sizeof *pass->sample * (shape.drafts ? shape.checks : 0));
+        pass->sequence = lt_bump_take(&in, sizeof *pass->sequence * (i ? shape.checks : shape.sequences));
+        pass->token = lt_bump_take(&in, sizeof *pass->token * (i ? shape.checks : shape.draft_rows));
+        pass->sample = lt_bump_take(&in, sizeof *pass->sample * (shape.drafts ? shape.checks : 0));
     }
-    step.pages = lt_arena_take(&in, sizeof *step.pages * shape.pages);
+    step.pages = lt_bump_take(&in, sizeof *step.pages * shape.pages);
     if (shape.restores || shape.saves) {
-        step.restore = lt_arena_take(&in, sizeof *step.restore * shape.restores);
-        step.save = lt_arena_take(&in, sizeof *step.save * shape.saves);
+        step.restore = lt_bump_take(&in, sizeof *step.restore * shape.restores);
+        step.save = lt_bump_take(&in, sizeof *step.save * shape.saves);
     }
     step.input_bytes = in.used;
 
-    lt_arena out = {.base = output};
-    step.accepted = lt_arena_take(&out, sizeof *step.accepted * shape.checks);
-    step.sampled = lt_arena_take(&out, sizeof *step.sampled * shape.samples);
-    step.scored = lt_arena_take(&out, sizeof *step.scored * shape.scores);
+    lt_bump out = {.base = output};
+    step.accepted = lt_bump_take(&out, sizeof *step.accepted * shape.checks);
+    step.sampled = lt_bump_take(&out, sizeof *step.sampled * shape.samples);
+    step.scored = lt_bump_take(&out, sizeof *step.scored * shape.scores);
     step.output_bytes = out.used;
     return step;
 }

@@ -1,8 +1,8 @@
 #include "client/cli/answer.h"
 
 #include "base/integer.h"
-#include "client/cli/signals.h"
-#include "client/cli/terminal.h"
+#include "client/common/signals.h"
+#include "client/common/terminal.h"
 
 #include <errno.h>
 #include <poll.h>

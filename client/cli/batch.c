@@ -1,13 +1,13 @@
 /* `latent batch`: one loop over standard input, the daemon and standard output. It blocks on none of them alone, so a
  * slow writer does not hold back finished replies and a slow reader does not make the daemon see a stalled client. */
 #include "base/integer.h"
-#include "client/cli/arguments.h"
 #include "client/cli/batch_reply.h"
-#include "client/cli/commands.h"
-#include "client/cli/connection.h"
-#include "client/cli/lines.h"
-#include "client/cli/request_json.h"
-#include "client/cli/terminal.h"
+#include "client/common/arguments.h"
+#include "client/common/commands.h"
+#include "client/common/connection.h"
+#include "client/common/lines.h"
+#include "client/common/request_json.h"
+#include "client/common/terminal.h"
 
 #include <errno.h>
 #include <limits.h>

@@ -1,6 +1,6 @@
 #include "client/cli/batch_reply.h"
 
-#include "client/cli/terminal.h"
+#include "client/common/terminal.h"
 
 #include <float.h>
 #include <math.h>

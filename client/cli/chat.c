@@ -4,8 +4,8 @@
 #include "client/cli/answer.h"
 #include "client/cli/chat_file.h"
 #include "client/cli/editor.h"
-#include "client/cli/signals.h"
-#include "client/cli/terminal.h"
+#include "client/common/signals.h"
+#include "client/common/terminal.h"
 
 #include <errno.h>
 #include <stdlib.h>

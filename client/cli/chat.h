@@ -1,7 +1,7 @@
 /* The chat that `latent chat` and `latent run` share. */
 #pragma once
 
-#include "client/cli/arguments.h"
+#include "client/common/arguments.h"
 
 #include <latent/client.h>
 

@@ -1,8 +1,8 @@
 /* `latent chat`: its options, and the question that comes from an argument or a pipe. */
 #include "client/cli/chat.h"
-#include "client/cli/commands.h"
-#include "client/cli/connection.h"
-#include "client/cli/terminal.h"
+#include "client/common/commands.h"
+#include "client/common/connection.h"
+#include "client/common/terminal.h"
 
 #include <errno.h>
 #include <poll.h>

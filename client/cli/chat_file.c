@@ -1,6 +1,6 @@
 #include "client/cli/chat_file.h"
 
-#include "client/cli/terminal.h"
+#include "client/common/terminal.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,8 +1,8 @@
 #include "client/cli/editor.h"
 
 #include "base/integer.h"
-#include "client/cli/paths.h"
-#include "client/cli/signals.h"
+#include "client/common/paths.h"
+#include "client/common/signals.h"
 
 #include <errno.h>
 #include <histedit.h>

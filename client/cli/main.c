@@ -1,9 +1,9 @@
 /* The `latent` command: picks the subcommand. */
 #include "base/integer.h"
 #include "base/version.h"
-#include "client/cli/arguments.h"
-#include "client/cli/commands.h"
-#include "client/cli/terminal.h"
+#include "client/common/arguments.h"
+#include "client/common/commands.h"
+#include "client/common/terminal.h"
 
 #include <errno.h>
 #include <fcntl.h>

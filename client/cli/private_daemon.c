@@ -1,9 +1,9 @@
 #include "client/cli/private_daemon.h"
 
 #include "base/integer.h"
-#include "client/cli/connection.h"
-#include "client/cli/signals.h"
-#include "client/cli/terminal.h"
+#include "client/common/connection.h"
+#include "client/common/signals.h"
+#include "client/common/terminal.h"
 
 #include <assert.h>
 #include <errno.h>

@@ -1,9 +1,9 @@
 /* `latent pull`. */
-#include "client/cli/arguments.h"
-#include "client/cli/commands.h"
 #include "client/cli/hub.h"
 #include "client/cli/store.h"
-#include "client/cli/terminal.h"
+#include "client/common/arguments.h"
+#include "client/common/commands.h"
+#include "client/common/terminal.h"
 
 #include <errno.h>
 #include <sys/stat.h>

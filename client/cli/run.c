@@ -1,11 +1,11 @@
 /* `latent run`: finds or fetches the model, and chats with a private daemon. */
 #include "base/integer.h"
 #include "client/cli/chat.h"
-#include "client/cli/commands.h"
 #include "client/cli/hub.h"
 #include "client/cli/private_daemon.h"
 #include "client/cli/store.h"
-#include "client/cli/terminal.h"
+#include "client/common/commands.h"
+#include "client/common/terminal.h"
 
 #include <errno.h>
 #include <stdlib.h>

@@ -1,8 +1,8 @@
 #include "client/cli/store.h"
 
 #include "client/cli/download.h"
-#include "client/cli/paths.h"
-#include "client/cli/terminal.h"
+#include "client/common/paths.h"
+#include "client/common/terminal.h"
 
 #include <errno.h>
 #include <fcntl.h>

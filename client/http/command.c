@@ -1,7 +1,7 @@
 /* `latent http`: the gateway's settings, its start and its stop. */
-#include "client/cli/arguments.h"
-#include "client/cli/commands.h"
-#include "client/cli/terminal.h"
+#include "client/common/arguments.h"
+#include "client/common/commands.h"
+#include "client/common/terminal.h"
 #include "client/http/listener.h"
 #include "client/http/server.h"
 

@@ -1,6 +1,6 @@
 #include "client/http/gateway.h"
 
-#include "client/cli/prometheus.h"
+#include "client/common/prometheus.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 #include "client/http/keys.h"
 
-#include "client/cli/lines.h"
+#include "client/common/lines.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,6 +1,6 @@
 #include "client/http/listener.h"
 
-#include "client/cli/arguments.h"
+#include "client/common/arguments.h"
 
 #include <errno.h>
 #include <netdb.h>

@@ -1,7 +1,7 @@
 /* What the gateway knows of the daemon's model: a name for it, and its tokens' texts. */
 #pragma once
 
-#include "client/http/problem.h"
+#include "client/http/error.h"
 
 #include <pthread.h>
 

@@ -1,7 +1,7 @@
 #include "client/http/server.h"
 
 #include "base/integer.h"
-#include "client/http/completion.h"
+#include "client/http/api/openai/response.h"
 
 #include <microhttpd.h>
 #include <stdlib.h>

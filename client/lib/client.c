@@ -9,6 +9,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/integer.h"
 #include "base/version.h"
 #include "client/lib/connect.h"
@@ -16,7 +17,6 @@
 #include "client/lib/error.h"
 #include "client/lib/event.h"
 #include "client/lib/request.h"
-#include "ipc/clock.h"
 #include "ipc/control.h"
 #include "ipc/message.h"
 

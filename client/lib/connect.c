@@ -7,8 +7,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "client/lib/error.h"
-#include "ipc/clock.h"
 #include "ipc/control.h"
 
 enum { DEFAULT_TIMEOUT_MS = 30000, FULL_QUEUE_PAUSE_MS = 20, NO_DEADLINE = -1 };

@@ -2,8 +2,8 @@
 #include "client/measure/bench.h"
 
 #include "base/integer.h"
-#include "client/cli/arguments.h"
-#include "client/cli/commands.h"
+#include "client/common/arguments.h"
+#include "client/common/commands.h"
 
 #include <errno.h>
 #include <inttypes.h>

@@ -1,6 +1,6 @@
 #include "client/measure/bench_round.h"
 
-#include "client/cli/terminal.h"
+#include "client/common/terminal.h"
 
 #include <errno.h>
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 /* `latent bench` by InferenceX's method: a closed loop at each concurrency, after a warm-up, and the table. */
 #include "base/integer.h"
-#include "client/cli/terminal.h"
+#include "client/common/terminal.h"
 #include "client/measure/bench_result.h"
 #include "client/measure/bench_workload.h"
 #include "client/measure/closed_loop.h"

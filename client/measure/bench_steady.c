@@ -1,5 +1,5 @@
 /* `latent bench` by rounds: the sweep over concurrency, and its table or JSON. */
-#include "client/cli/terminal.h"
+#include "client/common/terminal.h"
 #include "client/measure/bench.h"
 #include "client/measure/bench_round.h"
 

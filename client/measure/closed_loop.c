@@ -1,6 +1,6 @@
 #include "client/measure/closed_loop.h"
 
-#include "client/cli/terminal.h"
+#include "client/common/terminal.h"
 
 #include <errno.h>
 

@@ -2,7 +2,7 @@
 #include "client/measure/eval.h"
 
 #include "base/integer.h"
-#include "client/cli/terminal.h"
+#include "client/common/terminal.h"
 
 #include <errno.h>
 #include <math.h>

@@ -1,7 +1,7 @@
 /* `latent eval`, and `latent report`, which measures the speed first. */
-#include "client/cli/arguments.h"
-#include "client/cli/commands.h"
-#include "client/cli/terminal.h"
+#include "client/common/arguments.h"
+#include "client/common/commands.h"
+#include "client/common/terminal.h"
 #include "client/measure/bench.h"
 #include "client/measure/eval.h"
 

@@ -1,7 +1,7 @@
 /* Perplexity. The text is cut into runs, and each is scored after one token of context: the BOS, or for a model without
  * one the token before the run. So every token counts once, but for the very first where there is no BOS. */
 #include "base/integer.h"
-#include "client/cli/terminal.h"
+#include "client/common/terminal.h"
 #include "client/measure/closed_loop.h"
 #include "client/measure/eval.h"
 #include "client/measure/eval_statistics.h"

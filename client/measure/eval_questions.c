@@ -1,6 +1,6 @@
 /* Puts a set's questions to the model, each as often as asked, and marks the replies. */
 #include "base/integer.h"
-#include "client/cli/terminal.h"
+#include "client/common/terminal.h"
 #include "client/measure/closed_loop.h"
 #include "client/measure/eval.h"
 #include "client/measure/eval_statistics.h"

@@ -1,6 +1,6 @@
 /* From an evaluation's command line to its data sets in memory, so that every mistake shows before the work begins. */
 #include "base/chat.h"
-#include "client/cli/arguments.h"
+#include "client/common/arguments.h"
 #include "client/measure/eval.h"
 
 #include <errno.h>

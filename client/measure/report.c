@@ -1,9 +1,9 @@
 #include "client/measure/report.h"
 
-#include "client/cli/arguments.h"
-#include "client/cli/connection.h"
-#include "client/cli/status.h"
-#include "client/cli/terminal.h"
+#include "client/common/arguments.h"
+#include "client/common/connection.h"
+#include "client/common/status.h"
+#include "client/common/terminal.h"
 
 #include <errno.h>
 #include <math.h>

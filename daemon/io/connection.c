@@ -11,8 +11,8 @@
 #include <syslog.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "ipc/channel.h"
-#include "ipc/clock.h"
 #include "ipc/control.h"
 
 enum {
@@ -75,7 +75,7 @@ void lt_connection_close(lt_connection *connection, const char *reason) {
                            (int)connection->peer.pid, (unsigned)connection->peer.uid, reason);
 }
 
-/* What to log for a failure of ipc/. A client that simply left is not news. */
+/* What to log for a failure of ipc/. A client that simply left is not updates. */
 static const char *describe(int failure) {
     switch (failure) {
     case -ECONNRESET:

@@ -9,9 +9,9 @@
 #include <syslog.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "daemon/io/connection.h"
 #include "daemon/io/listener.h"
-#include "ipc/clock.h"
 
 enum { ACCEPTS_PER_TURN = 32, ACCEPT_PAUSE_MS = 100 };
 

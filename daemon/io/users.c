@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <sys/resource.h>
 
+#include "base/clock.h"
 #include "base/integer.h"
-#include "ipc/clock.h"
 
 enum { MOST_DEFAULT_CONNECTIONS = 4096, QUIET_MS = 10000 };
 

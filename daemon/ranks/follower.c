@@ -8,12 +8,12 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "daemon/clock.h"
+#include "base/clock.h"
+#include "daemon/engine/load.h"
 #include "daemon/log.h"
 #include "daemon/ranks/network.h"
 #include "daemon/ranks/process.h"
 #include "daemon/ranks/steps.h"
-#include "daemon/served.h"
 
 enum { PROGRESS_INTERVAL_MS = 100, ABORT_PATIENCE_S = 2 };
 
@@ -24,7 +24,7 @@ typedef struct follower {
     lt_served served;
     int64_t next_progress_ms;
 
-    lt_parcel order, answer;
+    lt_rank_message order, answer;
     lt_plan plans[LT_STEPS_IN_FLIGHT]; /* once submitted, good only for what they do not point to */
     uint64_t submitted, collected;
 
@@ -70,17 +70,17 @@ static bool note_progress(void *context, uint64_t done_bytes, uint64_t total_byt
         return true;
     self->next_progress_ms = lt_now_ms() + PROGRESS_INTERVAL_MS;
     lt_rank_progress progress = {done_bytes, total_bytes};
-    lt_link_say(self->control, LT_PARCEL_PROGRESS, &progress, sizeof progress);
+    lt_link_say(self->control, LT_RANK_PROGRESS, &progress, sizeof progress);
     return true;
 }
 
 static int meet(void *context, lt_served *served, const lt_runner_options *options, lt_error *error) {
     follower *self = context;
     lt_rank_device device = lt_served_device(served, options);
-    int status = lt_link_say(self->control, LT_PARCEL_DEVICE, &device, sizeof device);
-    if (status < 0 || (status = lt_link_receive(self->control, &self->order, LT_MAX_PARCEL_BYTES, true)) < 0)
+    int status = lt_link_say(self->control, LT_RANK_DEVICE, &device, sizeof device);
+    if (status < 0 || (status = lt_link_receive(self->control, &self->order, LT_MAX_RANK_MESSAGE_BYTES, true)) < 0)
         return lost(status, error);
-    if (!lt_parcel_read(&self->order, LT_PARCEL_LAYOUT, &served->layout, sizeof served->layout))
+    if (!lt_rank_message_read(&self->order, LT_RANK_LAYOUT, &served->layout, sizeof served->layout))
         return misunderstood(error);
     status = lt_group_open(served->backend, self->assignment.rank, served->layout.ranks,
                            &self->assignment.sockets[LT_GROUP_SOCKET], &served->group, error);
@@ -105,7 +105,7 @@ static int load(follower *self, lt_error *error) {
     lt_rank_memory memory = self->served.memory;
     memory.stamp = lt_store_stamp(self->store);
     lt_store_settle(self->store, NULL, 0);
-    return lost(lt_link_say(self->control, LT_PARCEL_READY, &memory, sizeof memory), error);
+    return lost(lt_link_say(self->control, LT_RANK_READY, &memory, sizeof memory), error);
 }
 
 /* ---- Steps ---- */
@@ -124,12 +124,12 @@ static int receive_masks(void *context, uint32_t *masks, int32_t count, lt_error
     follower *self = context;
     size_t bytes = sizeof *masks * count * lt_mask_words(self->served.info.vocab);
     while (count > 0 && self->served.layout.dp_attention) {
-        int status = lt_link_receive(self->control, &self->order, LT_MAX_PARCEL_BYTES, true);
+        int status = lt_link_receive(self->control, &self->order, LT_MAX_RANK_MESSAGE_BYTES, true);
         if (status < 0)
             return lost(status, error);
-        if (lt_parcel_read(&self->order, LT_PARCEL_MASKS, masks, bytes))
+        if (lt_rank_message_read(&self->order, LT_RANK_MASKS, masks, bytes))
             break;
-        status = self->order.head.kind == LT_PARCEL_COLLECT ? collect(self, error) : misunderstood(error);
+        status = self->order.head.kind == LT_RANK_COLLECT ? collect(self, error) : misunderstood(error);
         if (status < 0)
             return status;
     }
@@ -145,18 +145,18 @@ static int submit(follower *self, const lt_masker *masker, lt_error *error) {
 
 static int obey(follower *self, lt_error *error) {
     for (int32_t stamp;;) {
-        int status = lt_link_receive(self->control, &self->order, LT_MAX_PARCEL_BYTES, true);
+        int status = lt_link_receive(self->control, &self->order, LT_MAX_RANK_MESSAGE_BYTES, true);
         if (status < 0)
             return lost(status, error);
-        if (lt_parcel_read(&self->order, LT_PARCEL_STOP, &stamp, sizeof stamp)) {
+        if (lt_rank_message_read(&self->order, LT_RANK_STOP, &stamp, sizeof stamp)) {
             lt_store_keep_pool(self->store, stamp);
             return 0;
         }
-        status = self->order.head.kind == LT_PARCEL_SUBMIT ? submit(self, NULL, error)
-                 : self->order.head.kind == LT_PARCEL_SUBMIT_MASKED
+        status = self->order.head.kind == LT_RANK_SUBMIT ? submit(self, NULL, error)
+                 : self->order.head.kind == LT_RANK_SUBMIT_MASKED
                      ? submit(self, &(lt_masker){receive_masks, self}, error)
-                 : self->order.head.kind == LT_PARCEL_COLLECT ? collect(self, error)
-                                                              : misunderstood(error);
+                 : self->order.head.kind == LT_RANK_COLLECT ? collect(self, error)
+                                                            : misunderstood(error);
         if (status < 0)
             return status;
     }
@@ -189,7 +189,7 @@ int lt_follow(void) {
         /* Rank 0 logs it, but that log may be on another host. */
         if (self.assignment.config.host_index > 0 && !lt_is_lost_contact(failure.status))
             lt_log(LOG_ERR, "%s", failure.error.message);
-        lt_link_say(self.control, LT_PARCEL_FAILURE, &failure, sizeof failure);
+        lt_link_say(self.control, LT_RANK_FAILURE, &failure, sizeof failure);
         abandon(&self);
     }
     lt_store_close(self.store, true);
@@ -199,7 +199,7 @@ int lt_follow(void) {
         free(plan->inputs);
         free(plan->setups);
     }
-    lt_parcel_free(&self.order);
-    lt_parcel_free(&self.answer);
+    lt_rank_message_free(&self.order);
+    lt_rank_message_free(&self.answer);
     return 0;
 }

@@ -9,8 +9,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "daemon/clock.h"
-#include "daemon/ranks/link.h"
+#include "base/clock.h"
+#include "daemon/ranks/message.h"
 
 /* The coordinator hears one application at a time, so an applicant may have to wait for others. */
 enum { ADMIT_PATIENCE_MS = 2000, APPLY_PATIENCE_MS = 10000, NONCE_BYTES = 32, PROOF_BYTES = 32 };
@@ -51,11 +51,11 @@ static bool is_proven(const lt_terms *terms, const void *message, size_t bytes, 
 }
 
 /* -EPROTO for any other message. */
-static int await(int fd, lt_parcel_kind kind, void *body, size_t bytes, int patience_ms) {
-    lt_parcel parcel = {0};
+static int await(int fd, lt_rank_message_kind kind, void *body, size_t bytes, int patience_ms) {
+    lt_rank_message message = {0};
     int64_t deadline_ms = lt_now_ms() + patience_ms;
     int status;
-    while ((status = lt_link_receive(fd, &parcel, bytes, false)) == -EAGAIN) {
+    while ((status = lt_link_receive(fd, &message, bytes, false)) == -EAGAIN) {
         int64_t left_ms = deadline_ms - lt_now_ms();
         if (left_ms <= 0) {
             status = -ETIMEDOUT;
@@ -63,9 +63,9 @@ static int await(int fd, lt_parcel_kind kind, void *body, size_t bytes, int pati
         }
         poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, (int)left_ms);
     }
-    if (status == -EMSGSIZE || (status == 0 && !lt_parcel_read(&parcel, kind, body, bytes)))
+    if (status == -EMSGSIZE || (status == 0 && !lt_rank_message_read(&message, kind, body, bytes)))
         status = -EPROTO;
-    lt_parcel_free(&parcel);
+    lt_rank_message_free(&message);
     return status;
 }
 
@@ -75,8 +75,8 @@ int lt_handshake_admit(int fd, const lt_terms *terms, lt_seat_check *check, void
     memcpy(question.magic, magic, sizeof magic);
     arc4random_buf(question.nonce, NONCE_BYTES);
     application applicant;
-    int status = lt_link_say(fd, LT_PARCEL_CHALLENGE, &question, sizeof question);
-    if (status < 0 || (status = await(fd, LT_PARCEL_APPLICATION, &applicant, sizeof applicant, ADMIT_PATIENCE_MS)) < 0)
+    int status = lt_link_say(fd, LT_RANK_CHALLENGE, &question, sizeof question);
+    if (status < 0 || (status = await(fd, LT_RANK_APPLICATION, &applicant, sizeof applicant, ADMIT_PATIENCE_MS)) < 0)
         return lt_fail(error, status, "it did not answer as this version of latentd does: %s", strerror(-status));
 
     verdict answer = {0};
@@ -90,7 +90,7 @@ int lt_handshake_admit(int fd, const lt_terms *terms, lt_seat_check *check, void
     } else {
         answer.status = lt_fail(&answer.refusal, -EACCES, "its secret is not the coordinator's");
     }
-    status = lt_link_say(fd, LT_PARCEL_VERDICT, &answer, sizeof answer);
+    status = lt_link_say(fd, LT_RANK_VERDICT, &answer, sizeof answer);
     if (answer.status < 0)
         return lt_fail(error, answer.status, "%s", answer.refusal.message);
     *seat = applicant.seat;
@@ -105,7 +105,7 @@ static int unanswered(int status, lt_error *error) {
 
 int lt_handshake_apply(int fd, const lt_terms *terms, lt_seat seat, lt_error *error) {
     challenge question = {0};
-    int status = await(fd, LT_PARCEL_CHALLENGE, &question, sizeof question, APPLY_PATIENCE_MS);
+    int status = await(fd, LT_RANK_CHALLENGE, &question, sizeof question, APPLY_PATIENCE_MS);
     if (status < 0 || memcmp(question.magic, magic, sizeof magic) != 0)
         return unanswered(status < 0 ? status : -EPROTO, error);
     if (question.version != LT_LINK_VERSION)
@@ -118,8 +118,8 @@ int lt_handshake_apply(int fd, const lt_terms *terms, lt_seat seat, lt_error *er
     memcpy(own.terms, terms->text, LT_TERMS_BYTES);
     prove(terms, &own, sizeof own, own.proof);
     verdict answer = {0};
-    if ((status = lt_link_say(fd, LT_PARCEL_APPLICATION, &own, sizeof own)) < 0 ||
-        (status = await(fd, LT_PARCEL_VERDICT, &answer, sizeof answer, APPLY_PATIENCE_MS)) < 0)
+    if ((status = lt_link_say(fd, LT_RANK_APPLICATION, &own, sizeof own)) < 0 ||
+        (status = await(fd, LT_RANK_VERDICT, &answer, sizeof answer, APPLY_PATIENCE_MS)) < 0)
         return unanswered(status, error);
     if (!is_proven(terms, &answer, sizeof answer, own.nonce))
         return lt_fail(error, -EACCES, "this host's secret is not the coordinator's");

@@ -2,7 +2,7 @@
  * sending it. What follows the handshake is neither signed nor encrypted. */
 #pragma once
 
-#include "daemon/ranks/terms.h"
+#include "daemon/ranks/compatibility.h"
 
 typedef struct lt_seat {
     int32_t rank;

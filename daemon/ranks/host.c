@@ -8,12 +8,12 @@
 #include <systemd/sd-daemon.h>
 #include <unistd.h>
 
-#include "daemon/clock.h"
+#include "base/clock.h"
+#include "daemon/engine/watchdog.h"
 #include "daemon/log.h"
 #include "daemon/ranks/handshake.h"
 #include "daemon/ranks/network.h"
 #include "daemon/ranks/process.h"
-#include "daemon/watchdog.h"
 
 enum { RETRY_MS = 200, FAILURE_PATIENCE_MS = 3000 };
 

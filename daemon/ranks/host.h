@@ -2,7 +2,7 @@
  * host's ranks and ends with them. */
 #pragma once
 
-#include "daemon/store.h"
+#include "daemon/fd_store.h"
 
 /* Waits for the coordinator for as long as it takes. Returns 0 if `stop_fd` became readable or the coordinator stopped
  * in order; a failure has been logged. `store` may be NULL. */

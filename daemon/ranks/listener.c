@@ -4,7 +4,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#include "daemon/clock.h"
+#include "base/clock.h"
 #include "daemon/log.h"
 #include "daemon/ranks/handshake.h"
 #include "daemon/ranks/network.h"
@@ -72,7 +72,7 @@ static void note_leaving(lt_ranks *ranks, int32_t rank, int status) {
 
 static void take_failure(lt_ranks *ranks, int32_t rank) {
     lt_rank_failure failure;
-    if (!lt_parcel_read(&ranks->members[rank].incoming, LT_PARCEL_FAILURE, &failure, sizeof failure))
+    if (!lt_rank_message_read(&ranks->members[rank].incoming, LT_RANK_FAILURE, &failure, sizeof failure))
         failure.status = lt_fail(&failure.error, -EPROTO, "it sent a message that makes no sense here");
     lt_error error;
     lt_error_set(&error, "rank %d: %.*s", rank, (int)sizeof failure.error - 1, failure.error.message);
@@ -83,19 +83,19 @@ static void take_failure(lt_ranks *ranks, int32_t rank) {
 /* Returns whether it told of progress. */
 static bool take_message(lt_ranks *ranks, int32_t rank) {
     lt_member *member = &ranks->members[rank];
-    lt_parcel *parcel = &member->incoming;
-    if (lt_parcel_read(parcel, LT_PARCEL_PROGRESS, &member->progress, sizeof member->progress)) {
+    lt_rank_message *message = &member->incoming;
+    if (lt_rank_message_read(message, LT_RANK_PROGRESS, &member->progress, sizeof member->progress)) {
         member->has_progress = true;
         return true;
     }
-    if (lt_parcel_read(parcel, LT_PARCEL_DEVICE, &member->device, sizeof member->device)) {
+    if (lt_rank_message_read(message, LT_RANK_DEVICE, &member->device, sizeof member->device)) {
         member->has_device = true;
-    } else if (lt_parcel_read(parcel, LT_PARCEL_READY, &member->memory, sizeof member->memory)) {
+    } else if (lt_rank_message_read(message, LT_RANK_READY, &member->memory, sizeof member->memory)) {
         member->is_ready = true;
-    } else if (parcel->head.kind == LT_PARCEL_RESULTS && !member->has_results) {
-        lt_parcel spare = member->answer;
-        member->answer = *parcel;
-        *parcel = spare;
+    } else if (message->head.kind == LT_RANK_RESULTS && !member->has_results) {
+        lt_rank_message spare = member->answer;
+        member->answer = *message;
+        *message = spare;
         member->has_results = true;
     } else {
         take_failure(ranks, rank);
@@ -106,7 +106,8 @@ static bool take_message(lt_ranks *ranks, int32_t rank) {
 
 static void hear(lt_ranks *ranks, int32_t rank) {
     lt_member *member = &ranks->members[rank];
-    int status = lt_link_receive(member->sockets[LT_CONTROL_SOCKET], &member->incoming, LT_MAX_PARCEL_BYTES, false);
+    int status =
+        lt_link_receive(member->sockets[LT_CONTROL_SOCKET], &member->incoming, LT_MAX_RANK_MESSAGE_BYTES, false);
     if (status == -EAGAIN)
         return;
     pthread_mutex_lock(&ranks->lock);

@@ -4,7 +4,7 @@
 #include <sys/types.h>
 
 #include "daemon/config.h"
-#include "daemon/store.h"
+#include "daemon/fd_store.h"
 
 /* A rank has two sockets to rank 0: one for the messages of link.h, and one that belongs to its lt_group. */
 enum { LT_CONTROL_SOCKET, LT_GROUP_SOCKET, LT_RANK_SOCKETS };

@@ -7,7 +7,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#include "daemon/clock.h"
+#include "base/clock.h"
 #include "daemon/log.h"
 #include "daemon/ranks/network.h"
 #include "daemon/ranks/state.h"
@@ -91,7 +91,7 @@ static int check_sent(int status, int32_t rank, lt_error *error) {
     return status < 0 ? lt_fail(error, status, "cannot reach rank %d: %s", rank, strerror(-status)) : 0;
 }
 
-static int tell_all(lt_ranks *ranks, lt_parcel_kind kind, const void *body, size_t bytes, lt_error *error) {
+static int tell_all(lt_ranks *ranks, lt_rank_message_kind kind, const void *body, size_t bytes, lt_error *error) {
     int status = 0;
     for (int32_t rank = 1; rank < ranks->count && status == 0; rank++)
         status =
@@ -170,7 +170,7 @@ int lt_ranks_meet(lt_ranks *ranks, lt_served *served, const lt_runner_options *o
         lt_log(LOG_NOTICE, "no layout was given; chose %s", lt_name_of_layout(served->layout).text);
     }
     ranks->layout = served->layout;
-    status = tell_all(ranks, LT_PARCEL_LAYOUT, &served->layout, sizeof served->layout, error);
+    status = tell_all(ranks, LT_RANK_LAYOUT, &served->layout, sizeof served->layout, error);
     return status < 0 ? status : open_group(ranks, served, error);
 }
 
@@ -210,7 +210,7 @@ int lt_ranks_submit(lt_ranks *ranks, const lt_joint_step *step, lt_error *error)
         else if (rank == 1)
             lt_put_step(&ranks->order, step->plans[0], false);
         if (step->is_masked)
-            ranks->order.head.kind = LT_PARCEL_SUBMIT_MASKED;
+            ranks->order.head.kind = LT_RANK_SUBMIT_MASKED;
         status = check_sent(lt_link_send(ranks->members[rank].sockets[LT_CONTROL_SOCKET], &ranks->order), rank, error);
     }
     return status;
@@ -218,7 +218,7 @@ int lt_ranks_submit(lt_ranks *ranks, const lt_joint_step *step, lt_error *error)
 
 int lt_ranks_send_masks(lt_ranks *ranks, int32_t rank, const uint32_t *masks, size_t bytes, lt_error *error) {
     int socket = ranks->members[rank].sockets[LT_CONTROL_SOCKET];
-    return check_sent(lt_link_say(socket, LT_PARCEL_MASKS, masks, bytes), rank, error);
+    return check_sent(lt_link_say(socket, LT_RANK_MASKS, masks, bytes), rank, error);
 }
 
 int lt_ranks_collect(lt_ranks *ranks, lt_error *error) {
@@ -228,7 +228,7 @@ int lt_ranks_collect(lt_ranks *ranks, lt_error *error) {
     for (int32_t rank = 1; rank < ranks->count; rank++)
         ranks->members[rank].has_results = false;
     pthread_mutex_unlock(&ranks->lock);
-    return tell_all(ranks, LT_PARCEL_COLLECT, NULL, 0, error);
+    return tell_all(ranks, LT_RANK_COLLECT, NULL, 0, error);
 }
 
 int lt_ranks_await_results(lt_ranks *ranks, lt_joint_step *step, lt_error *error) {
@@ -252,7 +252,7 @@ void lt_ranks_dismiss(lt_ranks *ranks, int32_t stamp) {
     pthread_mutex_lock(&ranks->lock);
     ranks->is_expected = true;
     pthread_mutex_unlock(&ranks->lock);
-    if (tell_all(ranks, LT_PARCEL_STOP, &stamp, sizeof stamp, NULL) < 0)
+    if (tell_all(ranks, LT_RANK_STOP, &stamp, sizeof stamp, NULL) < 0)
         lt_ranks_abort(ranks);
 }
 
@@ -306,11 +306,11 @@ void lt_ranks_free(lt_ranks *ranks) {
     for (lt_member *member = ranks->members; member < ranks->members + ranks->count; member++) {
         for (int i = 0; i < LT_RANK_SOCKETS; i++)
             close_if_open(member->sockets[i]);
-        lt_parcel_free(&member->incoming);
-        lt_parcel_free(&member->answer);
+        lt_rank_message_free(&member->incoming);
+        lt_rank_message_free(&member->answer);
         free(member->results);
     }
-    lt_parcel_free(&ranks->order);
+    lt_rank_message_free(&ranks->order);
     close_if_open(ranks->listen_fd);
     close_if_open(ranks->alarm_fd);
     free(ranks);

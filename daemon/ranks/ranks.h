@@ -2,9 +2,9 @@
  * lt_ranks, and every call accepts NULL and does nothing. */
 #pragma once
 
-#include "daemon/ranks/pools.h"
-#include "daemon/served.h"
-#include "daemon/store.h"
+#include "daemon/engine/load.h"
+#include "daemon/fd_store.h"
+#include "daemon/sched/dp_router.h"
 
 typedef struct lt_ranks lt_ranks;
 

@@ -1,4 +1,4 @@
-/* Whether a layout suits the model is not known here; see model/layout.h. */
+/* Whether a layout suits the model is not known here; see model/parallel/strategy.h. */
 #include "daemon/ranks/settings.h"
 
 #include <errno.h>

@@ -4,9 +4,9 @@
 
 #include <pthread.h>
 
+#include "daemon/ranks/compatibility.h"
 #include "daemon/ranks/process.h"
 #include "daemon/ranks/ranks.h"
-#include "daemon/ranks/terms.h"
 
 typedef struct lt_member {
     int sockets[LT_RANK_SOCKETS]; /* -1 until it has joined; the group's again once that has taken it */
@@ -14,9 +14,9 @@ typedef struct lt_member {
     lt_rank_device device;
     lt_rank_progress progress;
     lt_rank_memory memory;
-    lt_parcel incoming;      /* the listener's */
-    lt_parcel answer;        /* with has_results, and then the engine thread's until it asks again */
-    lt_step_result *results; /* the engine thread's; [slots] */
+    lt_rank_message incoming; /* the listener's */
+    lt_rank_message answer;   /* with has_results, and then the engine thread's until it asks again */
+    lt_step_result *results;  /* the engine thread's; [slots] */
 } lt_member;
 
 struct lt_ranks {
@@ -32,7 +32,7 @@ struct lt_ranks {
 
     /* The engine thread's. */
     lt_layout layout;
-    lt_parcel order;
+    lt_rank_message order;
 
     pthread_mutex_t lock; /* over the rest */
     pthread_cond_t changed;

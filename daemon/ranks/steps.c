@@ -10,105 +10,105 @@ typedef struct presence {
     int32_t tokens, sampling;
 } presence;
 
-static void put_setup(lt_parcel *parcel, const struct lt_planned_setup *planned) {
+static void put_setup(lt_rank_message *message, const struct lt_planned_setup *planned) {
     struct lt_planned_setup bare = *planned;
     bare.setup.tokens = NULL;
     bare.setup.biases = NULL;
-    lt_parcel_put(parcel, &bare, 1, sizeof bare);
-    lt_parcel_put(parcel, planned->setup.tokens, bare.setup.total_tokens, sizeof(int32_t));
-    lt_parcel_put(parcel, planned->setup.biases, bare.setup.bias_count, sizeof(lt_logit_bias));
+    lt_rank_message_put(message, &bare, 1, sizeof bare);
+    lt_rank_message_put(message, planned->setup.tokens, bare.setup.total_tokens, sizeof(int32_t));
+    lt_rank_message_put(message, planned->setup.biases, bare.setup.bias_count, sizeof(lt_logit_bias));
 }
 
-static void take_setup(lt_parcel *parcel, struct lt_planned_setup *planned) {
-    const struct lt_planned_setup *bare = lt_parcel_take(parcel, 1, sizeof *bare);
+static void take_setup(lt_rank_message *message, struct lt_planned_setup *planned) {
+    const struct lt_planned_setup *bare = lt_rank_message_take(message, 1, sizeof *bare);
     if (!bare)
         return;
     *planned = *bare;
-    planned->setup.tokens = lt_parcel_take(parcel, bare->setup.total_tokens, sizeof(int32_t));
-    planned->setup.biases = lt_parcel_take(parcel, bare->setup.bias_count, sizeof(lt_logit_bias));
+    planned->setup.tokens = lt_rank_message_take(message, bare->setup.total_tokens, sizeof(int32_t));
+    planned->setup.biases = lt_rank_message_take(message, bare->setup.bias_count, sizeof(lt_logit_bias));
 }
 
-static void put_sequence(lt_parcel *parcel, const lt_step_sequence *s) {
+static void put_sequence(lt_rank_message *message, const lt_step_sequence *s) {
     lt_step_sequence bare = *s;
     bare.tokens = bare.pages = bare.targets = NULL;
     bare.sampling = NULL;
     presence has = {s->tokens != NULL, s->sampling != NULL};
-    lt_parcel_put(parcel, &bare, 1, sizeof bare);
-    lt_parcel_put(parcel, &has, 1, sizeof has);
-    lt_parcel_put(parcel, s->tokens, has.tokens ? s->rows : 0, sizeof *s->tokens);
-    lt_parcel_put(parcel, s->sampling, has.sampling, sizeof *s->sampling);
-    lt_parcel_put(parcel, s->pages, s->page_count, sizeof *s->pages);
-    lt_parcel_put(parcel, s->targets, s->target_count, sizeof *s->targets);
+    lt_rank_message_put(message, &bare, 1, sizeof bare);
+    lt_rank_message_put(message, &has, 1, sizeof has);
+    lt_rank_message_put(message, s->tokens, has.tokens ? s->rows : 0, sizeof *s->tokens);
+    lt_rank_message_put(message, s->sampling, has.sampling, sizeof *s->sampling);
+    lt_rank_message_put(message, s->pages, s->page_count, sizeof *s->pages);
+    lt_rank_message_put(message, s->targets, s->target_count, sizeof *s->targets);
 }
 
-static void take_sequence(lt_parcel *parcel, lt_step_sequence *s) {
-    const lt_step_sequence *bare = lt_parcel_take(parcel, 1, sizeof *bare);
-    const presence *has = lt_parcel_take(parcel, 1, sizeof *has);
+static void take_sequence(lt_rank_message *message, lt_step_sequence *s) {
+    const lt_step_sequence *bare = lt_rank_message_take(message, 1, sizeof *bare);
+    const presence *has = lt_rank_message_take(message, 1, sizeof *has);
     if (!bare || !has)
         return;
     *s = *bare;
-    s->tokens = has->tokens ? lt_parcel_take(parcel, s->rows, sizeof *s->tokens) : NULL;
-    s->sampling = has->sampling ? lt_parcel_take(parcel, 1, sizeof *s->sampling) : NULL;
-    s->pages = lt_parcel_take(parcel, s->page_count, sizeof *s->pages);
-    s->targets = s->target_count ? lt_parcel_take(parcel, s->target_count, sizeof *s->targets) : NULL;
+    s->tokens = has->tokens ? lt_rank_message_take(message, s->rows, sizeof *s->tokens) : NULL;
+    s->sampling = has->sampling ? lt_rank_message_take(message, 1, sizeof *s->sampling) : NULL;
+    s->pages = lt_rank_message_take(message, s->page_count, sizeof *s->pages);
+    s->targets = s->target_count ? lt_rank_message_take(message, s->target_count, sizeof *s->targets) : NULL;
 }
 
-void lt_put_step(lt_parcel *parcel, const lt_plan *plan, bool with_setups) {
+void lt_put_step(lt_rank_message *message, const lt_plan *plan, bool with_setups) {
     step_head head = {0};
     if (plan)
         head = (step_head){plan->count, plan->drafts, with_setups ? plan->setup_count : 0};
-    lt_parcel_begin(parcel, LT_PARCEL_SUBMIT);
-    lt_parcel_put(parcel, &head, 1, sizeof head);
+    lt_rank_message_begin(message, LT_RANK_SUBMIT);
+    lt_rank_message_put(message, &head, 1, sizeof head);
     for (int32_t i = 0; i < head.setup_count; i++)
-        put_setup(parcel, &plan->setups[i]);
+        put_setup(message, &plan->setups[i]);
     for (int32_t i = 0; i < head.count; i++)
-        put_sequence(parcel, &plan->inputs[i]);
+        put_sequence(message, &plan->inputs[i]);
 }
 
-static bool is_all_taken(const lt_parcel *parcel) {
-    return !parcel->is_broken && parcel->taken == parcel->head.size;
+static bool is_all_taken(const lt_rank_message *message) {
+    return !message->is_broken && message->taken == message->head.size;
 }
 
-bool lt_take_step(lt_parcel *parcel, lt_plan *plan, int32_t slots) {
-    const step_head *head = lt_parcel_take(parcel, 1, sizeof *head);
+bool lt_take_step(lt_rank_message *message, lt_plan *plan, int32_t slots) {
+    const step_head *head = lt_rank_message_take(message, 1, sizeof *head);
     if (!head || (uint32_t)head->count > (uint32_t)slots || (uint32_t)head->setup_count > (uint32_t)slots)
         return false;
     plan->count = head->count;
     plan->drafts = head->drafts;
     plan->setup_count = head->setup_count;
     for (int32_t i = 0; i < plan->setup_count; i++)
-        take_setup(parcel, &plan->setups[i]);
+        take_setup(message, &plan->setups[i]);
     for (int32_t i = 0; i < plan->count; i++)
-        take_sequence(parcel, &plan->inputs[i]);
-    return is_all_taken(parcel);
+        take_sequence(message, &plan->inputs[i]);
+    return is_all_taken(message);
 }
 
-void lt_put_results(lt_parcel *parcel, const lt_plan *plan, const lt_step_result *results) {
-    lt_parcel_begin(parcel, LT_PARCEL_RESULTS);
+void lt_put_results(lt_rank_message *message, const lt_plan *plan, const lt_step_result *results) {
+    lt_rank_message_begin(message, LT_RANK_RESULTS);
     for (int32_t i = 0; i < plan->count; i++) {
         if (plan->inputs[i].sampling) {
-            lt_parcel_put(parcel, results[i].accepted, 1, sizeof(int32_t));
-            lt_parcel_put(parcel, results[i].sampled, 1 + *results[i].accepted, sizeof(lt_sampled));
+            lt_rank_message_put(message, results[i].accepted, 1, sizeof(int32_t));
+            lt_rank_message_put(message, results[i].sampled, 1 + *results[i].accepted, sizeof(lt_sampled));
         }
         if (plan->inputs[i].is_masked && plan->drafts)
-            lt_parcel_put(parcel, results[i].drafts, plan->drafts, sizeof(int32_t));
-        lt_parcel_put(parcel, results[i].scored, plan->inputs[i].target_count, sizeof(lt_scored));
+            lt_rank_message_put(message, results[i].drafts, plan->drafts, sizeof(int32_t));
+        lt_rank_message_put(message, results[i].scored, plan->inputs[i].target_count, sizeof(lt_scored));
     }
 }
 
-bool lt_take_results(lt_parcel *parcel, const lt_plan *plan, lt_step_result *results) {
+bool lt_take_results(lt_rank_message *message, const lt_plan *plan, lt_step_result *results) {
     for (int32_t i = 0; plan && i < plan->count; i++) {
         const lt_step_sequence *input = &plan->inputs[i];
         results[i] = (lt_step_result){0};
         if (input->sampling) {
-            const int32_t *accepted = results[i].accepted = lt_parcel_take(parcel, 1, sizeof *accepted);
+            const int32_t *accepted = results[i].accepted = lt_rank_message_take(message, 1, sizeof *accepted);
             if (!accepted || *accepted < 0 || *accepted > lt_checked_drafts(input))
                 return false;
-            results[i].sampled = lt_parcel_take(parcel, 1 + *accepted, sizeof(lt_sampled));
+            results[i].sampled = lt_rank_message_take(message, 1 + *accepted, sizeof(lt_sampled));
         }
         if (input->is_masked && plan->drafts)
-            results[i].drafts = lt_parcel_take(parcel, plan->drafts, sizeof(int32_t));
-        results[i].scored = lt_parcel_take(parcel, input->target_count, sizeof(lt_scored));
+            results[i].drafts = lt_rank_message_take(message, plan->drafts, sizeof(int32_t));
+        results[i].scored = lt_rank_message_take(message, input->target_count, sizeof(lt_scored));
     }
-    return is_all_taken(parcel);
+    return is_all_taken(message);
 }

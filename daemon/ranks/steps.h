@@ -1,16 +1,16 @@
 /* A step and its results as messages. Reading checks only their form; the runner checks what they say. */
 #pragma once
 
-#include "daemon/ranks/link.h"
+#include "daemon/ranks/message.h"
 #include "daemon/sched/scheduler.h"
 
 /* `plan` is NULL for a rank with nothing to run. Only a rank that samples needs the setups. */
-void lt_put_step(lt_parcel *parcel, const lt_plan *plan, bool with_setups);
+void lt_put_step(lt_rank_message *message, const lt_plan *plan, bool with_setups);
 
-/* Fills `plan`, whose `inputs` and `setups` have room for `slots`, with pointers into the parcel. */
-bool lt_take_step(lt_parcel *parcel, lt_plan *plan, int32_t slots);
+/* Fills `plan`, whose `inputs` and `setups` have room for `slots`, with pointers into the message. */
+bool lt_take_step(lt_rank_message *message, lt_plan *plan, int32_t slots);
 
-void lt_put_results(lt_parcel *parcel, const lt_plan *plan, const lt_step_result *results);
+void lt_put_results(lt_rank_message *message, const lt_plan *plan, const lt_step_result *results);
 
 /* Likewise for the results of `plan`, which may be NULL. */
-bool lt_take_results(lt_parcel *parcel, const lt_plan *plan, lt_step_result *results);
+bool lt_take_results(lt_rank_message *message, const lt_plan *plan, lt_step_result *results);

@@ -186,7 +186,7 @@ int32_t lt_pages_publish(lt_pages *pages, const lt_scope *scope, int32_t parent,
     return id;
 }
 
-/* A stored format: see `magic` in daemon/store.c. Each record is followed by its page's key. */
+/* A stored format: see `magic` in daemon/fd_store.c. Each record is followed by its page's key. */
 typedef struct saved_page {
     int32_t id;
     int32_t snapshot; /* its id plus 1 */

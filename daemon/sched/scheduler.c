@@ -15,7 +15,7 @@ lt_scheduler *lt_scheduler_new(const lt_scheduler_options *options) {
     scheduler->options.snapshots = options->prefix_cache ? options->snapshots : 0;
     scheduler->draft_policy.most = options->max_drafts;
     TAILQ_INIT(&scheduler->running);
-    TAILQ_INIT(&scheduler->news);
+    TAILQ_INIT(&scheduler->updates);
     lt_shares_init(&scheduler->shares, options->slots, options->pages);
     scheduler->pages =
         lt_pages_new(options->pages, scheduler->options.page_tokens, scheduler->options.snapshots, options->hash_seed);
@@ -63,25 +63,25 @@ lt_scheduler_stats lt_scheduler_describe(const lt_scheduler *scheduler) {
     return stats;
 }
 
-/* ---- News ---- */
+/* ---- Updates ---- */
 
 static void announce(lt_scheduler *scheduler, lt_sequence_state *sequence) {
     sequence->progress.released = sequence->progress.outcome && sequence->steps == 0;
-    if (!sequence->has_news)
-        TAILQ_INSERT_TAIL(&scheduler->news, sequence, news_link);
-    sequence->has_news = true;
+    if (!sequence->has_updates)
+        TAILQ_INSERT_TAIL(&scheduler->updates, sequence, updates_link);
+    sequence->has_updates = true;
 }
 
-bool lt_scheduler_has_news(const lt_scheduler *scheduler) {
-    return !TAILQ_EMPTY(&scheduler->news);
+bool lt_scheduler_has_updates(const lt_scheduler *scheduler) {
+    return !TAILQ_EMPTY(&scheduler->updates);
 }
 
-int32_t lt_scheduler_take_news(lt_scheduler *scheduler, lt_news *news, int32_t capacity) {
+int32_t lt_scheduler_take_updates(lt_scheduler *scheduler, lt_updates *updates, int32_t capacity) {
     int32_t count = 0;
-    for (lt_sequence_state *sequence; count < capacity && (sequence = TAILQ_FIRST(&scheduler->news));) {
-        TAILQ_REMOVE(&scheduler->news, sequence, news_link);
-        sequence->has_news = false;
-        news[count++] = (lt_news){sequence, sequence->progress};
+    for (lt_sequence_state *sequence; count < capacity && (sequence = TAILQ_FIRST(&scheduler->updates));) {
+        TAILQ_REMOVE(&scheduler->updates, sequence, updates_link);
+        sequence->has_updates = false;
+        updates[count++] = (lt_updates){sequence, sequence->progress};
     }
     return count;
 }

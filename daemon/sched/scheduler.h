@@ -34,7 +34,7 @@ lt_pages *lt_scheduler_cache(lt_scheduler *scheduler);
 /* How many of a new sequence's tokens the prefix cache would supply now. It changes nothing. */
 int32_t lt_scheduler_cached_tokens(const lt_scheduler *scheduler, const lt_sequence_state *sequence);
 
-/* The sequence must have been made for a context that the pool can hold, and must live until news of its release. */
+/* The sequence must have been made for a context that the pool can hold, and must live until updates of its release. */
 void lt_scheduler_add(lt_scheduler *scheduler, lt_sequence_state *sequence);
 
 /* Frees its pages and slot at once. Harmless if the sequence has ended. */
@@ -73,14 +73,14 @@ const lt_plan *lt_scheduler_plan_with(lt_scheduler *scheduler, int32_t drafts);
 /* Takes in the results of the oldest step in flight, and how long it had the device. */
 void lt_scheduler_complete(lt_scheduler *scheduler, const lt_step_result *results, double seconds);
 
-typedef struct lt_news {
+typedef struct lt_updates {
     lt_sequence_state *sequence;
     lt_progress progress;
-} lt_news;
+} lt_updates;
 
-/* News is of a sequence whose progress has changed since it was last taken. Returns how many were written. */
-int32_t lt_scheduler_take_news(lt_scheduler *scheduler, lt_news *news, int32_t capacity);
-bool lt_scheduler_has_news(const lt_scheduler *scheduler);
+/* Updates is of a sequence whose progress has changed since it was last taken. Returns how many were written. */
+int32_t lt_scheduler_take_updates(lt_scheduler *scheduler, lt_updates *updates, int32_t capacity);
+bool lt_scheduler_has_updates(const lt_scheduler *scheduler);
 
 typedef struct lt_scheduler_stats {
     int32_t running, waiting, held_pages;

@@ -89,8 +89,8 @@ typedef struct lt_sequence_state {
     int32_t goal;         /* the start of the page that its last token was in then */
     bool pins_snapshot;
     bool slot_has_token; /* a step has sampled in this slot, so the next can continue from it */
-    bool was_admitted, slot_is_fresh, has_news, is_victim;
-    TAILQ_ENTRY(lt_sequence_state) queue_link, news_link;
+    bool was_admitted, slot_is_fresh, has_updates, is_victim;
+    TAILQ_ENTRY(lt_sequence_state) queue_link, updates_link;
 } lt_sequence_state;
 
 /* Refuses, with -E2BIG, a prompt that can never fit in `max_context` tokens. The prompt must not be empty. */

@@ -12,7 +12,7 @@ struct lt_scheduler {
     lt_shares shares;
     int32_t *free_slots;              /* a stack of options.slots - stats.running */
     struct lt_sequence_queue running; /* by arrival */
-    struct lt_sequence_queue news;
+    struct lt_sequence_queue updates;
     lt_sequence_state **scratch; /* [slots] */
     lt_plan plans[LT_STEPS_IN_FLIGHT];
     uint64_t plans_made, plans_completed, arrivals;

@@ -37,7 +37,7 @@ typedef struct attention {
     int32_t heads;
     float scale;
     float *out; /* [rows][heads][value.dim] */
-    lt_choice choice;
+    lt_sparse_indices choice;
 } attention;
 
 /* Up to a page's worth of tokens, from anywhere in the cache. */
@@ -71,7 +71,7 @@ static void widen_slice(const attention *a, const token_run *run, plane from, in
             row = in_order;
         }
         float scale = from.scaled ? ((const float *)(page + a->scale_offset))[token] : 1;
-        lt_cpu_widen(row, from.dtype, scale, length, out + i * length);
+        lt_cpu_dequantize(row, from.dtype, scale, length, out + i * length);
     }
 }
 

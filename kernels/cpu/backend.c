@@ -70,7 +70,7 @@ static void *adopt(lt_backend *backend, int fd, size_t bytes) {
     return fstat(fd, &file) == 0 && (size_t)file.st_size == bytes + getpagesize() ? map(fd, bytes) : NULL;
 }
 
-static void *allocate_lasting(lt_backend *backend, size_t bytes, int *fd) {
+static void *allocate_persistent(lt_backend *backend, size_t bytes, int *fd) {
     int memfd = memfd_create("latentd-memory", MFD_CLOEXEC);
     if (memfd < 0)
         return NULL;
@@ -150,7 +150,7 @@ static const lt_device_calls device_calls = {
     .allocate = allocate,
     .release = release,
     .seal = seal,
-    .allocate_lasting = allocate_lasting,
+    .allocate_persistent = allocate_persistent,
     .adopt = adopt,
     .allocate_staging = allocate,
     .release_staging = release,
@@ -171,10 +171,10 @@ static const lt_ops ops = {
     .rope_angles = lt_cpu_rope_angles,
     .add_norm = lt_cpu_add_norm,
     .norm = lt_cpu_norm,
-    .hyper_start = lt_cpu_hyper_start,
-    .hyper_mix = lt_cpu_hyper_mix,
-    .hyper_head = lt_cpu_hyper_head,
-    .hyper_draft = lt_cpu_hyper_draft,
+    .mhc_start = lt_cpu_mhc_start,
+    .mhc_mix = lt_cpu_mhc_mix,
+    .mhc_head = lt_cpu_mhc_head,
+    .mhc_draft = lt_cpu_mhc_draft,
     .linear = lt_cpu_linear,
     .mla_store = lt_cpu_mla_store,
     .mla_plan = lt_cpu_mla_plan,

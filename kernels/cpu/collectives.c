@@ -1,7 +1,7 @@
 /* Collectives between CPU ranks. Everything goes through rank 0, which adds in the order of the ranks. */
 #include <string.h>
 
-#include "kernels/links.h"
+#include "kernels/comm/links.h"
 
 enum { PIECE = 4096 };
 

@@ -1,7 +1,7 @@
 /* Packing rows for other ranks' experts and adding up what comes back, and the two ends of a divided vocabulary. */
+#include "kernels/comm/links.h"
 #include "kernels/cpu/cpu.h"
-#include "kernels/cpu/numbers.h"
-#include "kernels/links.h"
+#include "kernels/numbers.h"
 
 static void pack_values(lt_packet packet, const float *x, uint8_t *to) {
     float *scales = (float *)(to + lt_packet_scale_offset(packet));
@@ -14,10 +14,10 @@ static void pack_values(lt_packet packet, const float *x, uint8_t *to) {
             }
             to[i] = lt_to_fp8(x[i] / *scale);
         }
-    } else if (packet.dtype == LT_FP4) {
-        *scales = lt_largest_magnitude(x, packet.dim) / LT_FP4_RANGE;
-        for (int32_t i = 0; i < packet.dim; i += LT_FP4_GROUP)
-            ((uint8_t *)(scales + 1))[i / LT_FP4_GROUP] = lt_to_fp4(x + i, *scales, to + i / 2);
+    } else if (packet.dtype == LT_NVFP4) {
+        *scales = lt_largest_magnitude(x, packet.dim) / LT_NVFP4_RANGE;
+        for (int32_t i = 0; i < packet.dim; i += LT_NVFP4_GROUP)
+            ((uint8_t *)(scales + 1))[i / LT_NVFP4_GROUP] = lt_to_fp4(x + i, *scales, to + i / 2);
     } else {
         memcpy(to, x, sizeof *x * packet.dim);
     }
@@ -28,9 +28,9 @@ static void widen_values(lt_packet packet, const uint8_t *from, float *x) {
     for (int32_t i = 0; i < packet.dim; i++) {
         if (packet.dtype == LT_FP8)
             x[i] = lt_from_fp8(from[i]) * scales[i / LT_SCALE_BLOCK];
-        else if (packet.dtype == LT_FP4)
+        else if (packet.dtype == LT_NVFP4)
             x[i] = lt_from_e2m1(from[i / 2] >> i % 2 * 4) *
-                   lt_from_fp8(((const uint8_t *)(scales + 1))[i / LT_FP4_GROUP]) * *scales;
+                   lt_from_fp8(((const uint8_t *)(scales + 1))[i / LT_NVFP4_GROUP]) * *scales;
         else
             x[i] = ((const float *)from)[i];
     }

@@ -2,7 +2,7 @@
 #include "kernels/cpu/indexer.h"
 
 #include "kernels/cpu/loops.h"
-#include "kernels/cpu/numbers.h"
+#include "kernels/numbers.h"
 #include "kernels/v4_cache.h"
 
 enum { MAX_DIM = 256 };
@@ -114,7 +114,7 @@ static void widen_vectors(lt_index_cache cache, const char *page, int32_t first,
         _Alignas(float) char in_order[MAX_DIM * sizeof(float)];
         for (int32_t byte = 0; byte < cache.dim * lt_dtype_bytes(cache.dtype); byte += 16)
             memcpy(in_order + byte, page + lt_plane_offset(first + i, byte), 16);
-        lt_cpu_widen(in_order, cache.dtype, 1, cache.dim, out + i * cache.dim);
+        lt_cpu_dequantize(in_order, cache.dtype, 1, cache.dim, out + i * cache.dim);
     }
 }
 

@@ -1,7 +1,7 @@
 /* Products with weights: dense, batched over heads, and grouped by expert. Each thread takes whole tiles of output. */
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/loops.h"
-#include "kernels/cpu/numbers.h"
+#include "kernels/numbers.h"
 
 /* The expert products keep their hidden rows first, and then the rounded input: in NVFP4, once for every pick. */
 size_t lt_cpu_linear_workspace(const lt_backend *backend, const lt_op_limits *limits) {
@@ -13,7 +13,7 @@ size_t lt_cpu_linear_workspace(const lt_backend *backend, const lt_op_limits *li
 static bool rounds_input(const lt_backend *backend, const lt_matrix *weight) {
     if (backend->options.activations == LT_ACTIVATIONS_FP8)
         return weight->dtype == LT_FP8 || weight->dtype == LT_MXFP4;
-    return backend->options.activations == LT_ACTIVATIONS_NVFP4 && weight->dtype == LT_FP4;
+    return backend->options.activations == LT_ACTIVATIONS_NVFP4 && weight->dtype == LT_NVFP4;
 }
 
 /* Gives each value as FP8 would hold it, with a scale per 128 channels. */
@@ -27,17 +27,17 @@ static void round_to_fp8(const float *x, int32_t cols, float *out) {
 }
 
 static void round_to_fp4(const float *x, int32_t cols, float input_scale, float *out) {
-    for (int32_t first = 0; first < cols; first += LT_FP4_GROUP) {
-        uint8_t codes[LT_FP4_GROUP / 2];
+    for (int32_t first = 0; first < cols; first += LT_NVFP4_GROUP) {
+        uint8_t codes[LT_NVFP4_GROUP / 2];
         float unit = lt_from_fp8(lt_to_fp4(x + first, input_scale, codes)) * input_scale;
-        for (int32_t i = 0; i < LT_FP4_GROUP; i++)
+        for (int32_t i = 0; i < LT_NVFP4_GROUP; i++)
             out[first + i] = unit * lt_from_e2m1(codes[i / 2] >> i % 2 * 4);
     }
 }
 
 /* Rounds an input of matrix `index` to NVFP4 if that is the matrix's type, or else to FP8. `out` may be `x`. */
 static void round_row(const lt_matrix *weight, int32_t index, const float *x, float *out) {
-    if (weight->dtype == LT_FP4)
+    if (weight->dtype == LT_NVFP4)
         round_to_fp4(x, weight->cols, weight->input_scales[index], out);
     else
         round_to_fp8(x, weight->cols, out);
@@ -193,7 +193,7 @@ static void run_experts(lt_backend *backend, const lt_experts_params *p) {
     expert_product up = {&p->gate_up, true, p->x, p->routing.picks, hidden};
     expert_product down = {&p->down, false, hidden, 1, p->out};
     bool rounds = rounds_input(backend, &p->gate_up);
-    if (rounds && p->gate_up.dtype == LT_FP4) {
+    if (rounds && p->gate_up.dtype == LT_NVFP4) {
         round_picks(&up, &p->routing, p->rows, rounded);
     } else if (rounds) { /* FP8's rounding is the same for every expert */
         round_rows(&p->gate_up, 0, p->x, p->gate_up.cols, p->rows, rounded);

@@ -5,7 +5,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "kernels/cpu/numbers.h"
+#include "kernels/numbers.h"
 
 /* ThreadSanitizer is not ready yet when the loader makes its choice. */
 #if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
@@ -126,15 +126,15 @@ INLINED void widen(const void *restrict stored, lt_dtype dtype, float scale, int
     }
 }
 
-CLONED void lt_cpu_widen(const void *stored, lt_dtype dtype, float scale, int32_t length, float *out) {
+CLONED void lt_cpu_dequantize(const void *stored, lt_dtype dtype, float scale, int32_t length, float *out) {
     widen(stored, dtype, scale, length, out);
 }
 
 INLINED void widen_fp4(const lt_matrix *m, int32_t index, int32_t row, int32_t column, int32_t length, float *out) {
     lt_fp4_row stored = lt_cpu_fp4_row(m, index, row);
     float global_scale = m->scales[(size_t)index * lt_scale_rows(m->rows) + row / LT_SCALE_BLOCK];
-    for (int32_t k = 0; k < length; k += LT_FP4_GROUP) {
-        float scale = global_scale * lt_from_fp8(stored.scales[(column + k) / LT_FP4_GROUP]);
+    for (int32_t k = 0; k < length; k += LT_NVFP4_GROUP) {
+        float scale = global_scale * lt_from_fp8(stored.scales[(column + k) / LT_NVFP4_GROUP]);
         store(out + k, scale * load_e2m1(stored.values + (column + k) / 2));
         store(out + k + LANES, scale * load_e2m1(stored.values + (column + k + LANES) / 2));
     }
@@ -152,7 +152,7 @@ INLINED void widen_mxfp4(const lt_matrix *m, int32_t index, int32_t row, int32_t
 
 /* Widens part of one row of a matrix, and prefetches the next group's. `column` starts a scale block. */
 INLINED void widen_weights(const lt_matrix *m, int32_t index, int32_t row, int32_t column, int32_t length, float *out) {
-    if (m->dtype == LT_FP4) {
+    if (m->dtype == LT_NVFP4) {
         widen_fp4(m, index, row, column, length, out);
         return;
     }

@@ -27,7 +27,7 @@ static inline lt_fp4_row lt_cpu_fp4_row(const lt_matrix *m, int64_t index, int32
 }
 
 /* out = scale * stored. */
-void lt_cpu_widen(const void *stored, lt_dtype dtype, float scale, int32_t length, float *out);
+void lt_cpu_dequantize(const void *stored, lt_dtype dtype, float scale, int32_t length, float *out);
 
 /* tile[i][j] = input i . row (first + j) of matrix `index`, for j < count. The rest of tile[i] is unspecified. */
 void lt_cpu_multiply_tile(const lt_matrix *matrix, int32_t index, int32_t first, int32_t count, const lt_tile_inputs *x,

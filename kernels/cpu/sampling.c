@@ -2,7 +2,7 @@
 #include <omp.h>
 
 #include "kernels/cpu/cpu.h"
-#include "kernels/cpu/numbers.h"
+#include "kernels/numbers.h"
 
 /* Each thread has a row of values and a row of weights. */
 size_t lt_cpu_sample_workspace(const lt_cpu *cpu, const lt_op_limits *limits) {

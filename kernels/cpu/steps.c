@@ -40,7 +40,7 @@ void lt_cpu_embed(lt_backend *backend, const lt_embed_params *p) {
     const uint16_t *table = p->table.data;
     int64_t dim = p->table.cols;
     for (int32_t row = 0; row < p->rows; row++)
-        lt_cpu_widen(table + p->token[row] * dim, LT_BF16, 1, p->table.cols, p->out + row * dim);
+        lt_cpu_dequantize(table + p->token[row] * dim, LT_BF16, 1, p->table.cols, p->out + row * dim);
 }
 
 void lt_cpu_rope_angles(lt_backend *backend, const lt_rope_angles_params *p) {

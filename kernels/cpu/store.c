@@ -1,6 +1,6 @@
 /* Writes a step's tokens into the KV pages, and rotates its queries. */
 #include "kernels/cpu/cpu.h"
-#include "kernels/cpu/numbers.h"
+#include "kernels/numbers.h"
 
 enum { MAX_HEAD_DIM = 256 };
 

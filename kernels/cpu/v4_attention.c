@@ -3,7 +3,7 @@
 
 #include "kernels/cpu/indexer.h"
 #include "kernels/cpu/loops.h"
-#include "kernels/cpu/numbers.h"
+#include "kernels/numbers.h"
 
 enum { HEAD_GROUP = 32, RUN_KEYS = LT_TILE_OUTPUTS };
 
@@ -27,9 +27,9 @@ static const char *key_at(const lt_v4_attention_params *p, int32_t row, const lt
 static void widen_key(lt_v4_cache cache, const char *key, float *out) {
     int32_t plain = lt_v4_plain_dim(cache);
     float scale = cache.dtype == LT_FP8 ? *(const float *)(key + lt_v4_scale_offset(cache)) : 1;
-    lt_cpu_widen(key, cache.dtype, scale, plain, out);
-    lt_cpu_widen(key + plain * lt_dtype_bytes(cache.dtype), lt_rotated_dtype(cache.dtype), scale, cache.rope_dim,
-                 out + plain);
+    lt_cpu_dequantize(key, cache.dtype, scale, plain, out);
+    lt_cpu_dequantize(key + plain * lt_dtype_bytes(cache.dtype), lt_rotated_dtype(cache.dtype), scale, cache.rope_dim,
+                      out + plain);
 }
 
 /* The result includes the scale of the scores. */

@@ -1,6 +1,6 @@
 /* Everything that writes V4's cache: the window, the compressors, the indexer's queries, and snapshots. */
 #include "kernels/cpu/indexer.h"
-#include "kernels/cpu/numbers.h"
+#include "kernels/numbers.h"
 #include "kernels/v4_attention.h"
 
 static void rotate_end(float *x, int32_t dim, int32_t rope_dim, const float *angles) {

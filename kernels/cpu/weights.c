@@ -1,7 +1,7 @@
 /* Makes weights on the device: random ones, FP8 and NVFP4 ones from BF16, and 4-bit ones from a checkpoint. */
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/loops.h"
-#include "kernels/cpu/numbers.h"
+#include "kernels/numbers.h"
 
 static uint64_t random_bits(uint64_t stream, int64_t index) {
     return lt_mix64(stream + (uint64_t)index * 0x9E3779B97F4A7C15ULL);
@@ -13,20 +13,20 @@ static float uniform(uint64_t stream, int64_t index) {
 }
 
 static void randomise_fp4(const lt_matrix *m, uint64_t stream, float bound) {
-    float global_scale = bound / LT_FP4_RANGE;
+    float global_scale = bound / LT_NVFP4_RANGE;
     for (int64_t i = 0; i < (int64_t)m->count * lt_scale_rows(m->rows); i++)
         m->scales[i] = global_scale;
     for (int32_t i = 0; m->input_scales && i < m->count; i++)
-        m->input_scales[i] = LT_FP4_RANDOM_INPUT_SCALE;
+        m->input_scales[i] = LT_NVFP4_RANDOM_INPUT_SCALE;
     int64_t lines = (int64_t)m->count * m->rows;
 #pragma omp parallel for if (lt_cpu_worth_threads(lines * m->cols * LT_SCALAR_WORK))
     for (int64_t line = 0; line < lines; line++) {
         lt_fp4_row to = lt_cpu_fp4_row(m, line / m->rows, (int32_t)(line % m->rows));
-        for (int32_t col = 0; col < m->cols; col += LT_FP4_GROUP) {
-            float values[LT_FP4_GROUP];
-            for (int32_t i = 0; i < LT_FP4_GROUP; i++)
+        for (int32_t col = 0; col < m->cols; col += LT_NVFP4_GROUP) {
+            float values[LT_NVFP4_GROUP];
+            for (int32_t i = 0; i < LT_NVFP4_GROUP; i++)
                 values[i] = bound * uniform(stream, line * m->cols + col + i);
-            to.scales[col / LT_FP4_GROUP] = lt_to_fp4(values, global_scale, to.values + col / 2);
+            to.scales[col / LT_NVFP4_GROUP] = lt_to_fp4(values, global_scale, to.values + col / 2);
         }
     }
 }
@@ -50,7 +50,7 @@ void lt_cpu_randomise(lt_backend *backend, const lt_randomise_params *p) {
     const lt_matrix *m = &p->matrix;
     float bound = p->deviation * sqrtf(3);
     uint64_t stream = lt_mix64(p->seed);
-    if (m->dtype == LT_FP4) {
+    if (m->dtype == LT_NVFP4) {
         randomise_fp4(m, stream, bound);
         return;
     }
@@ -76,10 +76,10 @@ static void quantise_fp4(const uint16_t *from, const lt_matrix *m) {
         int32_t row = (int32_t)(line % m->rows);
         lt_fp4_row to = lt_cpu_fp4_row(m, line / m->rows, row);
         float global_scale = m->scales[line / m->rows * lt_scale_rows(m->rows) + row / LT_SCALE_BLOCK];
-        for (int32_t col = 0; col < m->cols; col += LT_FP4_GROUP) {
-            float values[LT_FP4_GROUP];
-            lt_cpu_widen(from + line * m->cols + col, LT_BF16, 1, LT_FP4_GROUP, values);
-            to.scales[col / LT_FP4_GROUP] = lt_to_fp4(values, global_scale, to.values + col / 2);
+        for (int32_t col = 0; col < m->cols; col += LT_NVFP4_GROUP) {
+            float values[LT_NVFP4_GROUP];
+            lt_cpu_dequantize(from + line * m->cols + col, LT_BF16, 1, LT_NVFP4_GROUP, values);
+            to.scales[col / LT_NVFP4_GROUP] = lt_to_fp4(values, global_scale, to.values + col / 2);
         }
     }
 }
@@ -87,7 +87,7 @@ static void quantise_fp4(const uint16_t *from, const lt_matrix *m) {
 void lt_cpu_quantise(lt_backend *backend, const lt_quantise_params *p) {
     (void)backend;
     const lt_matrix *to = &p->to;
-    if (to->dtype == LT_FP4) {
+    if (to->dtype == LT_NVFP4) {
         quantise_fp4(p->from.data, to);
         return;
     }

@@ -6,10 +6,10 @@
 #include <stdlib.h>
 
 #include "kernels/ops.h"
+#include "model/chat/parts.h"
+#include "model/chat/tool_parser.h"
 #include "model/grammar/xgrammar.h"
-#include "model/text/calls.h"
-#include "model/text/parts.h"
-#include "model/text/unicode.h"
+#include "model/tokenizer/unicode.h"
 
 enum { CACHE_BYTES = 256 << 20 };
 

@@ -1,8 +1,8 @@
 /* Holds a reply to a JSON schema or to calls of tools, by a mask for each token. The reasoning is free. */
 #pragma once
 
+#include "model/chat/text.h"
 #include "model/grammar/shape.h"
-#include "model/text/text.h"
 
 #define LT_COSTLY_MASK "finding the tokens that the schema allows next takes too much time or memory"
 

@@ -5,7 +5,7 @@
 #include <math.h>
 
 #include "base/integer.h"
-#include "model/text/files.h"
+#include "model/checkpoint/files.h"
 
 enum { MAX_BYTES = 128 << 10, MAX_DEPTH = 64, MAX_REFERENCES = 500, MAX_PATTERN_BYTES = 512, MAX_COUNT = 100000 };
 

@@ -1,7 +1,7 @@
 /* What a request demands of its answer, written as one of XGrammar's structural tags. */
 #pragma once
 
-#include "model/text/format.h"
+#include "model/chat/format.h"
 
 /* It has a schema, or its chat requires a call. A required call goes before the schema; with tools that are optional,
  * the answer is either calls or a value. */

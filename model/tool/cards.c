@@ -4,7 +4,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "model/budget.h"
+#include "model/memory/budget.h"
 
 /* What a CUDA program has to itself on each card, roughly. */
 static const struct {
@@ -14,12 +14,13 @@ static const struct {
 
 enum { FEWEST_TOKENS = 1000 };
 
-static bool fits(lt_source *source, const lt_runner_options *options, lt_layout layout, size_t card, lt_fit *fit) {
+static bool fits(lt_model_source *source, const lt_runner_options *options, lt_layout layout, size_t card,
+                 lt_fit *fit) {
     return lt_layout_fit(source, options, layout, cards[card].gibibytes << 30, fit, NULL) == 0 &&
            fit->rank_tokens >= FEWEST_TOKENS;
 }
 
-static void print_one_gpu(lt_source *source) {
+static void print_one_gpu(lt_model_source *source) {
     static const char *const conditions[] = {"", " with --quantize fp8", " with --quantize nvfp4"};
     const lt_layout one = {.ranks = 1};
     printf("\nOn one GPU, allowing %s of working memory:\n",
@@ -45,7 +46,7 @@ typedef struct candidates {
 } candidates;
 
 /* With the daemon's default flags. */
-static candidates find_layouts(lt_source *source, lt_layout asked, size_t card) {
+static candidates find_layouts(lt_model_source *source, lt_layout asked, size_t card) {
     const lt_runner_options options = {.kv_dtype = LT_FP8, .drafter = true};
     bool is_fixed = asked.ranks > 1;
     candidates found = {0};
@@ -54,7 +55,7 @@ static candidates find_layouts(lt_source *source, lt_layout asked, size_t card) 
             lt_layout layout = found.layout[found.count] = lt_nth_layout(ranks, kind);
             bool is_asked =
                 layout.expert_parallel == asked.expert_parallel && layout.dp_attention == asked.dp_attention;
-            if (is_asked || !lt_picks_travel(asked))
+            if (is_asked || !lt_routed_slots_travel(asked))
                 found.count += fits(source, &options, layout, card, &found.fit[found.count]);
         }
         if (found.count || is_fixed)
@@ -63,12 +64,12 @@ static candidates find_layouts(lt_source *source, lt_layout asked, size_t card) 
     return found;
 }
 
-static bool needs_several(lt_source *source, lt_layout asked, size_t card) {
+static bool needs_several(lt_model_source *source, lt_layout asked, size_t card) {
     lt_fit fit;
     return asked.ranks > 1 || !fits(source, &(lt_runner_options){.kv_dtype = LT_FP8}, (lt_layout){0}, card, &fit);
 }
 
-void lt_print_cards(lt_source *source, lt_layout asked) {
+void lt_print_cards(lt_model_source *source, lt_layout asked) {
     if (asked.ranks <= 1)
         print_one_gpu(source);
     const char *heading = "\nOn several GPUs, with each one's weights and the KV cache of all:\n";
@@ -88,7 +89,7 @@ void lt_print_cards(lt_source *source, lt_layout asked) {
     }
 }
 
-json_t *lt_list_layouts(lt_source *source, lt_layout asked) {
+json_t *lt_list_layouts(lt_model_source *source, lt_layout asked) {
     json_t *list = json_array();
     for (size_t card = 0; card < LT_COUNT(cards); card++) {
         candidates found = needs_several(source, asked, card) ? find_layouts(source, asked, card) : (candidates){0};

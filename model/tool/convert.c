@@ -10,9 +10,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "kernels/cpu/numbers.h"
-#include "model/plan.h"
-#include "model/repack.h"
+#include "kernels/numbers.h"
+#include "model/weights/dtypes.h"
+#include "model/weights/repack.h"
 
 enum { MAX_THREADS = 32, MAX_PARTS = 4, COPY_BYTES = 8 << 20 };
 #define SHARD_BYTES (UINT64_C(4) << 30)
@@ -61,14 +61,14 @@ static parts parts_of(const lt_tensor *t) {
                 lt_scale_rows(t->cols));
     } else {
         add_new(&p, lt_name_of(t), LT_STORED_U8, t->rows, t->cols / 2);
-        add_new(&p, lt_name_of_part(t, "weight_scale"), LT_STORED_FP8, t->rows, t->cols / LT_FP4_GROUP);
+        add_new(&p, lt_name_of_part(t, "weight_scale"), LT_STORED_FP8, t->rows, t->cols / LT_NVFP4_GROUP);
         add_new(&p, lt_name_of_part(t, "weight_scale_2"), LT_STORED_F32, 0, 0);
         add_new(&p, lt_name_of_part(t, "input_scale"), LT_STORED_F32, 0, 0);
     }
     return p;
 }
 
-uint64_t lt_converted_bytes(const lt_source *source) {
+uint64_t lt_converted_bytes(const lt_model_source *source) {
     uint64_t bytes = 0;
     for (size_t i = 0; i < source->inventory.count; i++)
         bytes += parts_of(&source->inventory.tensors[i]).bytes;
@@ -165,7 +165,7 @@ static int write_fp8(worker *w, const lt_tensor *t, const parts *p, uint64_t off
 
 static int write_fp4(worker *w, const lt_tensor *t, const parts *p, uint64_t offset) {
     size_t value_bytes = (size_t)t->cols / 2;
-    size_t scale_bytes = (size_t)t->cols / LT_FP4_GROUP;
+    size_t scale_bytes = (size_t)t->cols / LT_NVFP4_GROUP;
     float scalars[] = {0, LT_DEFAULT_INPUT_SCALE};
     uint8_t *out = w->out;
     int status = lt_global_scale(t, NULL, w->scratch, &scalars[0], &w->error);

@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "model/budget.h"
+#include "model/memory/budget.h"
 #include "model/tool/cards.h"
 #include "model/tool/commands.h"
 
@@ -24,7 +24,7 @@ static const char *const with_quantize[] = {
     [LT_QUANTIZE_OFF] = "", [LT_QUANTIZE_FP8] = " with --quantize fp8", [LT_QUANTIZE_NVFP4] = " with --quantize nvfp4"};
 
 typedef struct findings {
-    lt_source source;
+    lt_model_source source;
     lt_layout asked;
     bool checked;
     lt_totals published;
@@ -38,7 +38,7 @@ static void note(void *context, const char *line) {
     fprintf(stderr, "latent-model: %s\n", line);
 }
 
-static int device_bytes(lt_source *source, lt_quantize quantize, bool drafter, uint64_t *bytes, lt_error *error) {
+static int device_bytes(lt_model_source *source, lt_quantize quantize, bool drafter, uint64_t *bytes, lt_error *error) {
     lt_weights weights = {0};
     int status = lt_source_plan(source, quantize, drafter, error);
     if (!status)
@@ -49,7 +49,7 @@ static int device_bytes(lt_source *source, lt_quantize quantize, bool drafter, u
 }
 
 static int examine(const char *dir, findings *f, lt_error *error) {
-    lt_source *source = &f->source;
+    lt_model_source *source = &f->source;
     int status = lt_model_config_read(dir, &source->config, error);
     if (!status)
         status = lt_layout_check(&source->config, f->asked, error);
@@ -88,7 +88,7 @@ static lt_kv_pool default_pool(const lt_model_config *config, lt_dtype dtype) {
 }
 
 /* Of the pool that a daemon with default flags needs on a GPU for the model's whole context. */
-static uint64_t full_pool_bytes(const lt_source *source, lt_dtype dtype) {
+static uint64_t full_pool_bytes(const lt_model_source *source, lt_dtype dtype) {
     const lt_model_config *c = &source->config;
     lt_kv_pool pool = default_pool(c, dtype);
     pool.layers += source->has_drafter;

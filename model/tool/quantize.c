@@ -16,9 +16,9 @@
 #include <unistd.h>
 
 #include "base/version.h"
-#include "model/plan.h"
 #include "model/tool/commands.h"
 #include "model/tool/convert.h"
+#include "model/weights/dtypes.h"
 
 static const char usage[] =
     "Usage: latent-model quantize DIR OUT --format fp8|nvfp4\n"
@@ -33,7 +33,7 @@ typedef struct task {
     const char *from;
     char to[PATH_MAX];
     lt_quantize format;
-    lt_source source;
+    lt_model_source source;
     int folder;
     int shown_percent;
 } task;
@@ -82,7 +82,7 @@ static int write_json(const task *t, const char *name, json_t *document, lt_erro
 }
 
 /* The head, and the linear layers that are written in a format from `low` to `high`. */
-static json_t *modules_in(const lt_source *source, lt_dtype low, lt_dtype high) {
+static json_t *modules_in(const lt_model_source *source, lt_dtype low, lt_dtype high) {
     json_t *names = json_pack("[s]", lt_is_v4(&source->config) ? "head" : "lm_head");
     for (size_t i = 0; i < source->inventory.count; i++) {
         const lt_tensor *tensor = &source->inventory.tensors[i];
@@ -117,7 +117,7 @@ static int write_config(const task *t, lt_error *error) {
 static int write_modelopt_config(const task *t, lt_error *error) {
     json_t *config = json_pack("{s:{s:s, s:s}, s:{s:s, s:n, s:i, s:o}}", "producer", "name", "latent-model", "version",
                                LT_VERSION, "quantization", "quant_algo", "NVFP4", "kv_cache_quant_algo", "group_size",
-                               LT_FP4_GROUP, "exclude_modules", modules_in(&t->source, LT_BF16, LT_FP8));
+                               LT_NVFP4_GROUP, "exclude_modules", modules_in(&t->source, LT_BF16, LT_FP8));
     return write_json(t, "hf_quant_config.json", config, error);
 }
 
@@ -222,7 +222,7 @@ static int plan(task *t, lt_error *error) {
     for (size_t i = 0; i < t->source.inventory.count; i++)
         if (lt_is_4bit(t->source.inventory.tensors[i].format))
             return lt_fail(error, -ENOTSUP, "%s is in %s already", t->from,
-                           t->source.inventory.tensors[i].format == LT_FP4 ? "NVFP4" : "FP4");
+                           t->source.inventory.tensors[i].format == LT_NVFP4 ? "NVFP4" : "FP4");
     if (t->format == LT_QUANTIZE_NVFP4 && !t->source.config.n_routed_experts)
         return lt_fail(error, -ENOTSUP, "only experts take NVFP4, and %s has none: use --format fp8", t->from);
     status = lt_source_plan(&t->source, t->format, t->source.has_drafter, error);

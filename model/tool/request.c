@@ -1,7 +1,7 @@
 #include "model/tool/request.h"
 
 #include "base/chat_json.h"
-#include "model/text/files.h"
+#include "model/checkpoint/files.h"
 
 #include <errno.h>
 #include <stdlib.h>

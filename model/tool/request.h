@@ -1,7 +1,7 @@
 /* The prompt of one request in the JSON shape of `latent batch`. Keys that only steer generation are left unread. */
 #pragma once
 
-#include "model/text/text.h"
+#include "model/chat/text.h"
 
 #include <jansson.h>
 

@@ -1,5 +1,5 @@
 /* latent-model tokenize: one line out for each request in, with the prompt's ids and their text. */
-#include "model/text/unicode.h"
+#include "model/tokenizer/unicode.h"
 #include "model/tool/commands.h"
 #include "model/tool/request.h"
 

@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <thread>
 
-#include "kernels/cuda/blas.cuh"
+#include "kernels/cuda/gemm/cublaslt.cuh"
 
 namespace {
 
@@ -144,10 +144,10 @@ void Bench::measure_ceilings() {
     auto rate = [&](lt_dtype dtype) {
         lt_matrix weight = random_matrix(dtype, 1, kSide, kSide, 1), x = random_matrix(dtype, 1, kSide, kSide, 1);
         float *x_scales = dtype == LT_FP8 ? upload(std::vector<float>(kSide / LT_SCALE_BLOCK * kSide, 0.01f)) : nullptr;
-        lt::BlasProduct product{kSide, weight, x.data, kSide, x_scales, out, kSide, false};
-        if (!lt::blas_product(ctx, product))
+        lt::CublasGemm product{kSide, weight, x.data, kSide, x_scales, out, kSide, false};
+        if (!lt::cublas_gemm(ctx, product))
             throw std::runtime_error("cuBLASLt refused the product that measures the ceiling");
-        return 2.0 * kSide * kSide * kSide / time(1, [&](int) { lt::blas_product(ctx, product); });
+        return 2.0 * kSide * kSide * kSide / time(1, [&](int) { lt::cublas_gemm(ctx, product); });
     };
     bf16_rate = rate(LT_BF16);
     fp8_rate = ctx.hopper ? rate(LT_FP8) : 0;

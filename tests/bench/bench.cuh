@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/cuda/context.cuh"
+#include "kernels/cuda/runtime/context.cuh"
 
 // One kernel at one shape. Bytes and operations are the least that the job needs.
 struct Case {
@@ -85,7 +85,7 @@ inline double bytes_per_weight(lt_dtype dtype) {
 }
 
 inline const char *name_of(lt_dtype dtype) {
-    return dtype == LT_MXFP4 ? "mxfp4" : dtype == LT_FP4 ? "nvfp4" : dtype == LT_FP8 ? "fp8" : "bf16";
+    return dtype == LT_MXFP4 ? "mxfp4" : dtype == LT_NVFP4 ? "nvfp4" : dtype == LT_FP8 ? "fp8" : "bf16";
 }
 
 void bench_grouped(Bench &bench);
@@ -96,4 +96,4 @@ void bench_products(Bench &bench);
 void bench_experts(Bench &bench);
 void bench_exchange(Bench &bench);
 void bench_steps(Bench &bench);
-void bench_hyper(Bench &bench);
+void bench_mhc(Bench &bench);

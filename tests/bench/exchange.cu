@@ -4,7 +4,7 @@
 #include <numeric>
 #include <random>
 
-#include "kernels/cuda/exchange.cuh"
+#include "kernels/cuda/comm/dispatch_combine.cuh"
 #include "tests/bench/bench.cuh"
 
 namespace {
@@ -84,7 +84,7 @@ void measure_layer(Bench &bench, lt_dtype dtype, int rows, bool masked) {
 } // namespace
 
 void bench_exchange(Bench &bench) {
-    for (lt_dtype dtype : {LT_FP8, LT_FP4})
+    for (lt_dtype dtype : {LT_FP8, LT_NVFP4})
         for (int rows : {64, 512})
             for (bool masked : {false, true})
                 measure_layer(bench, dtype, rows, masked);

@@ -30,7 +30,7 @@ struct Layer {
 
 const Layer kLayers[] = {
     {"V2-Lite's layer", LT_FP8, LT_FP8, 2048, 1408, 64, 2, 6},
-    {"V2-Lite's layer", LT_FP4, LT_FP4, 2048, 1408, 64, 2, 6},
+    {"V2-Lite's layer", LT_NVFP4, LT_NVFP4, 2048, 1408, 64, 2, 6},
     {"an eighth of R1's layer", LT_FP8, LT_FP8, 7168, 256, 256, 1, 8},
     {"V4-Flash's layer", LT_MXFP4, LT_FP8, 4096, 2048, 256, 1, 6},
     {"an eighth of V4-Flash's layer", LT_MXFP4, LT_FP8, 4096, 256, 256, 1, 6},
@@ -64,7 +64,7 @@ void measure_experts(Bench &bench, const Layer &layer, int rows) {
         if (apart)
             make(layer.shared_dtype, apart, set.shared_gate_up, set.shared_down);
     }
-    Case what{name, bytes + 2 * (rows + picks) * layer.dim, 2 * picks * weights, layer.dtype != LT_FP4};
+    Case what{name, bytes + 2 * (rows + picks) * layer.dim, 2 * picks * weights, layer.dtype != LT_NVFP4};
     bench.measure(what, sets.size(), [&](int set) { bench.ops->experts(bench.backend, &sets[set]); });
 }
 

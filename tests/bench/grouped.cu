@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "kernels/cuda/fp8_product.cuh"
-#include "kernels/cuda/mxfp4_product.cuh"
+#include "kernels/cuda/gemm/sm90_w4a8.cuh"
+#include "kernels/cuda/gemm/sm90_w8a8.cuh"
 #include "tests/bench/bench.cuh"
 
 namespace {
@@ -18,7 +18,7 @@ struct Shape {
 
 const Shape kShapes[] = {
     {LT_MXFP4, 4096, 7168, {151, 151, 157, 172, 430}}, {LT_MXFP4, 7168, 2048, {81.3, 81.9, 86.1, 104, 244}},
-    {LT_FP4, 4096, 7168, {188, 188, 200, 312, 804}},   {LT_FP4, 7168, 2048, {103, 103, 110, 173, 417}},
+    {LT_NVFP4, 4096, 7168, {188, 188, 200, 312, 804}}, {LT_NVFP4, 7168, 2048, {103, 103, 110, 173, 417}},
     {LT_FP8, 4096, 7168, {236, 236, 236, 236, 397}},   {LT_FP8, 7168, 2048, {128, 128, 128, 128, 216}},
 };
 
@@ -45,21 +45,21 @@ void measure_load(Bench &bench, const Shape &shape, const std::string &load, con
     Case what{name,
               bytes + live * ((fp8_in ? 1.0 : 2.0) * shape.inputs + 2.0 * shape.outputs),
               2 * live * weights,
-              shape.dtype != LT_FP4,
+              shape.dtype != LT_NVFP4,
               peer,
               peer_micros};
     if (!fp8_in)
         return bench.measure(what, sets.size(), [&](int set) { bench.ops->grouped(bench.backend, &sets[set]); });
     lt::Carver scratch(ctx.workspace.scratch);
     lt::Bf16Rows rows{kExperts * max_rows, shape.inputs, p.x, shape.inputs};
-    if (lt::suits_fp8_product(ctx, sets[0].weight)) {
+    if (lt::suits_w8a8_gemm(ctx, sets[0].weight)) {
         lt::Fp8Rows x(scratch, rows.rows, rows.cols);
         lt::quantise_rows(ctx, rows, x);
-        bench.measure(what, sets.size(), [&](int set) { lt::fp8_product(ctx, lt::masked_product(sets[set]), x, x); });
-    } else if (lt::suits_mxfp4_product(ctx, sets[0].weight)) {
+        bench.measure(what, sets.size(), [&](int set) { lt::w8a8_gemm(ctx, lt::masked_product(sets[set]), x, x); });
+    } else if (lt::suits_w4a8_gemm(ctx, sets[0].weight)) {
         lt::MxRows x(scratch, rows.rows, rows.cols);
         lt::round_mx_rows(ctx, rows, nullptr, x);
-        bench.measure(what, sets.size(), [&](int set) { lt::mxfp4_product(ctx, lt::masked_product(sets[set]), x); });
+        bench.measure(what, sets.size(), [&](int set) { lt::w4a8_gemm(ctx, lt::masked_product(sets[set]), x); });
     }
 }
 
@@ -72,12 +72,12 @@ void bench_grouped(Bench &bench) {
     for (const Shape &shape : kShapes) {
         for (size_t i = 0; i < LT_COUNT(kEqualLoads); i++) {
             int rows = kEqualLoads[i];
-            const char *peer = shape.dtype == LT_FP8                 ? "DeepGEMM"
-                               : shape.dtype == LT_FP4 && rows <= 16 ? "Marlin"
-                                                                     : "Humming";
+            const char *peer = shape.dtype == LT_FP8                   ? "DeepGEMM"
+                               : shape.dtype == LT_NVFP4 && rows <= 16 ? "Marlin"
+                                                                       : "Humming";
             std::vector<int32_t> count(kExperts, rows);
             measure_load(bench, shape, format("%d rows each", rows), count, peer, shape.peer_micros[i]);
-            if (shape.dtype != LT_FP4 && rows >= 64)
+            if (shape.dtype != LT_NVFP4 && rows >= 64)
                 measure_load(bench, shape, format("%d rows each", rows), count, peer, shape.peer_micros[i], true);
         }
         measure_load(bench, shape, "256 / rank rows", skewed);

@@ -151,7 +151,7 @@ class Layer {
     lt_index_cache keys{nullptr, LT_FP8, kIndexDim};
     char *latent_pool = nullptr, *key_pool = nullptr;
     float *window_scores = nullptr;
-    lt_choice choice{};
+    lt_sparse_indices choice{};
     lt_index_store_params store{};
     lt_mla_attention_params attention{};
 };

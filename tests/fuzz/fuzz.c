@@ -8,7 +8,7 @@
 #include <utf8proc.h>
 
 #include "base/integer.h"
-#include "model/text/text.h"
+#include "model/chat/text.h"
 
 size_t LLVMFuzzerMutate(uint8_t *data, size_t size, size_t max_size);
 

@@ -1,6 +1,6 @@
 /* The parser of tool calls. Where the stream is split changes nothing, and arguments are always a JSON object. */
 #include "base/json_text.h"
-#include "model/text/calls.h"
+#include "model/chat/tool_parser.h"
 #include "tests/fuzz/fuzz.h"
 
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 /* A chat in JSON, through every prompt format. A conversation's memo changes no id. */
 #include "base/chat_json.h"
-#include "model/text/text.h"
+#include "model/chat/text.h"
 #include "tests/fuzz/fuzz.h"
 
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* config.json, the tensors that it implies, and their match with a checkpoint. */
 #include <math.h>
 
-#include "model/source.h"
+#include "model/checkpoint/source.h"
 #include "tests/fuzz/fuzz.h"
 
 size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t max_size, unsigned seed) {
@@ -24,7 +24,7 @@ static void check_config(const lt_model_config *config) {
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     static const char *const names[] = {"config.json", "hf_quant_config.json", "model.safetensors", NULL};
     fuzz_write_folder(data, size, names);
-    lt_source source = {0};
+    lt_model_source source = {0};
     lt_error error = {0};
     int status = lt_model_config_read(fuzz_folder(), &source.config, &error);
     if (status == 0) {

@@ -1,5 +1,5 @@
 /* The reply decoder. With stop strings, its answer is the one without them, cut where the first of them appears. */
-#include "model/text/text.h"
+#include "model/chat/text.h"
 #include "tests/fuzz/fuzz.h"
 
 enum { MAX_STOPS = 4, MAX_TOKENS = 1024, MAX_ANSWER_BYTES = 64 * MAX_TOKENS };

@@ -1,7 +1,7 @@
 /* A client's message, from its bytes to a sequence. What is accepted must be safe to hand to the device. */
 #include <math.h>
 
-#include "daemon/conversation.h"
+#include "daemon/requests/conversation.h"
 #include "tests/fuzz/fuzz.h"
 
 enum { MAX_CONTEXT = 512 };

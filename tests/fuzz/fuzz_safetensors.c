@@ -1,5 +1,5 @@
 /* Safetensors headers and their index. Every tensor of a checkpoint that opens must be readable to its last byte. */
-#include "model/safetensors.h"
+#include "model/checkpoint/safetensors.h"
 #include "tests/fuzz/fuzz.h"
 
 size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t max_size, unsigned seed) {

@@ -1,5 +1,5 @@
 /* tokenizer.json and the files beside it. A tokenizer that opens must encode and decode. */
-#include "model/text/text.h"
+#include "model/chat/text.h"
 #include "tests/fuzz/fuzz.h"
 
 size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t max_size, unsigned seed) {

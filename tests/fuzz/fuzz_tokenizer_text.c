@@ -1,7 +1,7 @@
 /* Text through the tokenizer: it decodes to itself, a limit is exact, and no message can forge a marker. */
 #include <errno.h>
 
-#include "model/text/text.h"
+#include "model/chat/text.h"
 #include "tests/fuzz/fuzz.h"
 
 static void check_round_trip(const lt_text *text, lt_string input) {

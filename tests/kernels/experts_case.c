@@ -36,7 +36,7 @@ static void formula(const void *context, const lt_backend *backend, int32_t row,
     bool round = kt_rounds(backend, c->down[apart].shape.dtype);
     double x[KT_MAX_HIDDEN];
     double hidden[KT_MAX_WIDTH];
-    kt_widen((float *)c->x->initial + row * c->s.hidden, c->s.hidden, x);
+    kt_dequantize((float *)c->x->initial + row * c->s.hidden, c->s.hidden, x);
     kt_multiply(&c->gate_up[apart], index, true, round, x, hidden);
     kt_multiply(&c->down[apart], index, false, round, hidden, want);
     for (int32_t i = 0; i < c->s.hidden; i++)

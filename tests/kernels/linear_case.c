@@ -25,7 +25,7 @@ static bool may_round_to_fp8(const linear_case *c) {
 static void formula(const void *context, const lt_backend *backend, int32_t row, int32_t head, double *want) {
     const linear_case *c = context;
     static double x[KT_MAX_COLS];
-    kt_widen((float *)c->x->initial + row * c->p.x_stride + head * c->p.x_matrix_stride, c->weight.shape.cols, x);
+    kt_dequantize((float *)c->x->initial + row * c->p.x_stride + head * c->p.x_matrix_stride, c->weight.shape.cols, x);
     bool round = c->weight.shape.count == 1 && kt_rounds(backend, c->weight.shape.dtype);
     kt_multiply(&c->weight, head, c->p.gated, round, x, want);
     for (int32_t i = 0; c->bias && i < c->width; i++)

@@ -91,8 +91,8 @@ static void attention_formula(const void *context, const lt_backend *backend, in
     static double weights[KT_MAX_CONTEXT];
     double query[MAX_LATENT + MAX_ROPE];
     float token[MAX_LATENT + MAX_ROPE] = {0};
-    kt_widen((float *)c->q_latent->initial + (row * c->s.heads + head) * c->s.latent_dim, c->s.latent_dim, query);
-    kt_widen((float *)c->q->initial + kt_mla_query_at(c, row, head), c->s.rope_dim, query + c->s.latent_dim);
+    kt_dequantize((float *)c->q_latent->initial + (row * c->s.heads + head) * c->s.latent_dim, c->s.latent_dim, query);
+    kt_dequantize((float *)c->q->initial + kt_mla_query_at(c, row, head), c->s.rope_dim, query + c->s.latent_dim);
     for (int32_t t = 0; t < seen; t++) {
         kt_mla_read(c, c->pages->initial, seen_row(c, row, t), 0, dim, token);
         weights[t] = 0;

@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "kernels/cpu/loops.h"
-#include "kernels/cpu/numbers.h"
+#include "kernels/numbers.h"
 #include "tests/kernels/values.h"
 
 static int open_cpu(void **state) {
@@ -26,7 +26,7 @@ static void every_fp8_code_is_read(void **state) {
     float wide[256];
     for (int32_t i = 0; i < 256; i++)
         codes[i] = i;
-    lt_cpu_widen(codes, LT_FP8, 2, 256, wide);
+    lt_cpu_dequantize(codes, LT_FP8, 2, 256, wide);
     for (int32_t i = 0; i < 256; i++) {
         double want = kt_load(codes, LT_FP8, i);
         assert_true(isnan(want) ? isnan(lt_from_fp8(i)) : lt_from_fp8(i) == want);

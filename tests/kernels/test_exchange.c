@@ -3,7 +3,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "kernels/group.h"
+#include "kernels/comm/group.h"
 #include "kernels/nvfp4.h"
 #include "tests/kernels/values.h"
 
@@ -107,7 +107,7 @@ static void sent_row(const void *context, const lt_backend *backend, int32_t row
     (void)backend;
     (void)part;
     double largest = 0;
-    kt_widen((float *)c->x->initial + (size_t)row * c->s.dim, c->s.dim, x);
+    kt_dequantize((float *)c->x->initial + (size_t)row * c->s.dim, c->s.dim, x);
     for (int32_t i = 0; i < c->s.dim; i++)
         largest = fmax(largest, fabs(x[i]));
     for (int32_t i = 0; c->s.payload == LT_FP8 && i < c->s.dim; i += LT_SCALE_BLOCK) {
@@ -116,14 +116,14 @@ static void sent_row(const void *context, const lt_backend *backend, int32_t row
         else
             kt_round_group(x + i, LT_MIN(c->s.dim - i, LT_SCALE_BLOCK));
     }
-    for (int32_t i = 0; c->s.payload == LT_FP4 && i < c->s.dim; i += LT_FP4_GROUP)
-        kt_round_fp4(x + i, (float)largest / LT_FP4_RANGE);
+    for (int32_t i = 0; c->s.payload == LT_NVFP4 && i < c->s.dim; i += LT_NVFP4_GROUP)
+        kt_round_fp4(x + i, (float)largest / LT_NVFP4_RANGE);
 }
 
 static void layer_result(const void *context, const lt_backend *backend, int32_t row, int32_t part, double *want) {
     const exchange_case *c = context;
     static double x[MAX_DIM], hidden[MAX_WIDTH], out[MAX_DIM];
-    kt_widen((float *)c->extra->initial + (size_t)row * c->s.dim, c->s.dim, want);
+    kt_dequantize((float *)c->extra->initial + (size_t)row * c->s.dim, c->s.dim, want);
     for (int32_t pick = row * c->s.picks; pick < (row + 1) * c->s.picks && expert_of(c, pick) >= 0; pick++) {
         sent_row(c, backend, row, part, x);
         kt_multiply(&c->gate_up, expert_of(c, pick), true, false, x, hidden);
@@ -244,7 +244,7 @@ static const load prefill = {"prefill", {{300, 1, 9, 257, 1, 64, 1, 5}}, {{300, 
 
 static void payloads(void) {
     const load *loads[] = {&decoding, &one_stream, &idle, &ragged};
-    const lt_dtype types[] = {LT_F32, LT_FP8, LT_FP4};
+    const lt_dtype types[] = {LT_F32, LT_FP8, LT_NVFP4};
     for (size_t i = 0; i < LT_COUNT(loads); i++)
         for (size_t j = 0; j < LT_COUNT(types); j++)
             run_exchange((shape){208, 32, 24, 3, LT_BF16, .payload = types[j]}, loads[i]);
@@ -263,7 +263,7 @@ static void quantised_experts(void) {
 
 static void published_rows(void) {
     run_exchange((shape){MAX_DIM, 128, 16, MAX_PICKS, LT_FP8, .payload = LT_FP8}, &decoding);
-    run_exchange((shape){MAX_DIM, 128, 16, MAX_PICKS, LT_FP4, .payload = LT_FP4}, &decoding);
+    run_exchange((shape){MAX_DIM, 128, 16, MAX_PICKS, LT_NVFP4, .payload = LT_NVFP4}, &decoding);
     run_exchange((shape){MAX_DIM, 128, 16, 6, .weights = LT_MXFP4, .skewed = true}, &decoding);
     run_exchange((shape){128, 32, MAX_EXPERTS, MAX_PICKS, LT_BF16, .payload = LT_FP8}, &prefill);
 }
@@ -313,7 +313,7 @@ static void check_sum(const void *context, const lt_backend *backend) {
 }
 
 static void all_picks(void) {
-    for (sum_case c = {.picks = 3}; c.picks < LT_MAX_PICKS; c.picks += 6) {
+    for (sum_case c = {.picks = 3}; c.picks < LT_MAX_TOP_K_EXPERTS; c.picks += 6) {
         if (!kt_begin(0, "combine %d picks", c.picks))
             continue;
         c.expert = kt_input((size_t)SUM_ROWS * c.picks, sizeof(int32_t));

@@ -62,7 +62,7 @@ static void published_widths(void) {
 /* As in a decode step of many streams: the shared experts, and one routed one if skewed, get every row. */
 static void few_rows_each_but_busy_shared_experts(void) {
     static const int32_t rows[] = {17, 25, 32, 33, 64, 105};
-    for (lt_dtype dtype = LT_FP8; dtype <= LT_FP4; dtype++)
+    for (lt_dtype dtype = LT_FP8; dtype <= LT_NVFP4; dtype++)
         for (size_t i = 0; i < LT_COUNT(rows); i++)
             run((shape){dtype, 1152, 384, .routed = 64, .chosen = 6, .shared = 2, .skewed = i % 2}, rows[i]);
 }
@@ -70,8 +70,8 @@ static void few_rows_each_but_busy_shared_experts(void) {
 static void shared_experts_apart(void) {
     static const shape shapes[] = {
         {LT_MXFP4, 256, 128, .routed = 12, .chosen = 2, .shared = 1, .shared_dtype = LT_FP8, .shared_width = 128},
-        {LT_FP4, 384, 128, .routed = 12, .chosen = 2, .shared = 2, .shared_dtype = LT_FP8, .shared_width = 256},
-        {LT_FP4, 256, 256, .routed = 12, .chosen = 2, .shared = 1, .shared_dtype = LT_BF16, .shared_width = 48},
+        {LT_NVFP4, 384, 128, .routed = 12, .chosen = 2, .shared = 2, .shared_dtype = LT_FP8, .shared_width = 256},
+        {LT_NVFP4, 256, 256, .routed = 12, .chosen = 2, .shared = 1, .shared_dtype = LT_BF16, .shared_width = 48},
     };
     static const int32_t rows[] = {1, 7, 35, 140};
     for (size_t i = 0; i < LT_COUNT(shapes); i++)

@@ -56,7 +56,7 @@ typedef struct weights_case {
 static const float deviation = 0.02F;
 
 static weights_case new_weights_case(int32_t count, int32_t rows, int32_t cols) {
-    weights_case c = {.matrix = kt_random_matrix(LT_FP4, count, rows, cols)};
+    weights_case c = {.matrix = kt_random_matrix(LT_NVFP4, count, rows, cols)};
     c.matrix.data = kt_output(c.matrix.data->count, 1); /* so that its guard zones are checked */
     c.x = kt_input((size_t)cols * cols, KT_ACT);
     for (size_t i = 0; i < c.x->count; i++)
@@ -203,7 +203,8 @@ static void check_random(const void *context, const lt_backend *backend) {
                   "values %zu apart have a correlation of %g", lags[i], correlation);
     }
     for (int32_t i = 0; i < c->matrix.shape.count; i++)
-        kt_expect(((float *)c->matrix.input_scales->got)[i] == LT_FP4_RANDOM_INPUT_SCALE, "input scale %d is unset", i);
+        kt_expect(((float *)c->matrix.input_scales->got)[i] == LT_NVFP4_RANDOM_INPUT_SCALE, "input scale %d is unset",
+                  i);
 }
 
 static void randomise(void) {
@@ -224,7 +225,7 @@ typedef kt_linear_shape dense;
 /* The row counts end with 0. */
 static void run_dense(dense s, const int32_t *rows) {
     for (; *rows; rows++)
-        kt_linear_case(s, LT_FP4, *rows, 0, 0);
+        kt_linear_case(s, LT_NVFP4, *rows, 0, 0);
 }
 
 static const int32_t every_count[] = {1, 2, 8, 15, 16, 17, 33, 64, 65, 128, 129, 300, 1500, 0};
@@ -256,7 +257,7 @@ static void few_rows_of_many_columns(void) {
 
 /* ---- Experts ---- */
 
-static const kt_experts_shape tiny = {LT_FP4, 256, 128, .routed = 16, .chosen = 3, .shared = 1};
+static const kt_experts_shape tiny = {LT_NVFP4, 256, 128, .routed = 16, .chosen = 3, .shared = 1};
 
 static void run_experts(kt_experts_shape s, const int32_t *rows) {
     for (; *rows; rows++)
@@ -265,9 +266,9 @@ static void run_experts(kt_experts_shape s, const int32_t *rows) {
 
 static void experts(void) {
     run_experts(tiny, (const int32_t[]){1, 3, 16, 17, 33, 64, 65, 129, 1500, 0});
-    run_experts((kt_experts_shape){LT_FP4, 128, 128, .routed = 256, .chosen = 8, .shared = 1},
+    run_experts((kt_experts_shape){LT_NVFP4, 128, 128, .routed = 256, .chosen = 8, .shared = 1},
                 (const int32_t[]){4, 70, 0});
-    run_experts((kt_experts_shape){LT_FP4, 208, 384, .routed = 4, .chosen = 2}, some_counts);
+    run_experts((kt_experts_shape){LT_NVFP4, 208, 384, .routed = 4, .chosen = 2}, some_counts);
     kt_experts_shape skewed = tiny;
     skewed.skewed = true;
     run_experts(skewed, (const int32_t[]){33, 300, 0});
@@ -276,8 +277,8 @@ static void experts(void) {
 /* Five rows padded to eight, and one bad row among many. */
 static void rows_stay_apart(void) {
     for (int32_t gated = 0; gated < 2; gated++) {
-        kt_linear_case((dense){.outputs = 256, .cols = 592, .gated = gated}, LT_FP4, 8, 5, 3);
-        kt_linear_case((dense){.outputs = 256, .cols = 592, .gated = gated}, LT_FP4, 130, 70, 1);
+        kt_linear_case((dense){.outputs = 256, .cols = 592, .gated = gated}, LT_NVFP4, 8, 5, 3);
+        kt_linear_case((dense){.outputs = 256, .cols = 592, .gated = gated}, LT_NVFP4, 130, 70, 1);
     }
     kt_experts_case(tiny, 5, 8, 7);
     kt_experts_case(tiny, 6, 6, 2);
@@ -288,9 +289,9 @@ static void published_shapes(void) {
     run_dense((dense){.outputs = 7168, .cols = KT_MAX_COLS}, (const int32_t[]){1, 40, 0});
     run_dense((dense){.outputs = 22016, .cols = 2048, .gated = true}, (const int32_t[]){3, 130, 0});
     run_dense((dense){.outputs = 2048, .cols = 11008}, (const int32_t[]){16, 300, 0});
-    run_experts((kt_experts_shape){LT_FP4, 2048, 1408, .routed = 10, .chosen = 6, .shared = 2},
+    run_experts((kt_experts_shape){LT_NVFP4, 2048, 1408, .routed = 10, .chosen = 6, .shared = 2},
                 (const int32_t[]){1, 16, 64, 200, 0});
-    run_experts((kt_experts_shape){LT_FP4, KT_MAX_HIDDEN, 2048, .routed = 3, .chosen = 2, .shared = 1},
+    run_experts((kt_experts_shape){LT_NVFP4, KT_MAX_HIDDEN, 2048, .routed = 3, .chosen = 2, .shared = 1},
                 (const int32_t[]){5, 0});
 }
 

@@ -98,7 +98,7 @@ static void read_value(const void *context, const void *data, int32_t row, int32
 }
 
 static void rotated_head(const gqa_case *c, int32_t row, int32_t head, const kt_buffer *norm, double *want) {
-    kt_widen(input_head(c, row, head), c->s.dim, want);
+    kt_dequantize(input_head(c, row, head), c->s.dim, want);
     if (norm)
         kt_normalise(want, c->s.dim, norm->initial, eps);
     kt_rotate(want, c->s.dim, false, c->angles, row);
@@ -121,7 +121,7 @@ static void key_formula(const void *context, const lt_backend *backend, int32_t 
 static void value_formula(const void *context, const lt_backend *backend, int32_t row, int32_t head, double *want) {
     const gqa_case *c = context;
     (void)backend;
-    kt_widen(input_head(c, row, c->s.heads + c->s.kv_heads + head), c->s.dim, want);
+    kt_dequantize(input_head(c, row, c->s.heads + c->s.kv_heads + head), c->s.dim, want);
     if (c->s.dtype == LT_FP8)
         kt_round_group(want, c->s.dim);
 }

@@ -41,7 +41,7 @@ static void formula(const void *context, const lt_backend *backend, int32_t row,
     const grouped_case *c = context;
     (void)part;
     static double x[MAX_COLS];
-    kt_widen((float *)c->x->initial + ((size_t)c->expert * c->l->max_rows + row) * c->s.cols, c->s.cols, x);
+    kt_dequantize((float *)c->x->initial + ((size_t)c->expert * c->l->max_rows + row) * c->s.cols, c->s.cols, x);
     kt_multiply(&c->weight, c->expert, c->s.gated, kt_rounds(backend, c->weight.shape.dtype), x, want);
 }
 
@@ -84,7 +84,7 @@ static void check(const void *context, const lt_backend *backend) {
 static void round_beforehand(float *x, size_t count) {
     for (size_t first = 0; first < count; first += LT_SCALE_BLOCK) {
         double block[LT_SCALE_BLOCK], size = 1.0 / (1 << kt_below(7));
-        kt_widen(x + first, LT_SCALE_BLOCK, block);
+        kt_dequantize(x + first, LT_SCALE_BLOCK, block);
         kt_round_binary_group(block, LT_SCALE_BLOCK);
         for (size_t i = 0; i < LT_SCALE_BLOCK; i++)
             x[first + i] = (float)(block[i] * size);
@@ -123,7 +123,7 @@ static void run_type(shape s, const load *l, lt_dtype dtype) {
 }
 
 static void run(shape s, const load *l) {
-    for (lt_dtype dtype = LT_BF16; dtype <= (s.cols % LT_MXFP4_GROUP ? LT_FP4 : LT_MXFP4); dtype++)
+    for (lt_dtype dtype = LT_BF16; dtype <= (s.cols % LT_MXFP4_GROUP ? LT_NVFP4 : LT_MXFP4); dtype++)
         run_type(s, l, dtype);
 }
 
@@ -166,7 +166,7 @@ static void ragged_shapes(void) {
 /* With these, W4A4's rounded rows do not fit in a GPU's workspace all at once. */
 static void several_batches(void) {
     load l = {"several batches", 256, 9, {3, 256, 0, 70, 1, 0, 130, 256, 17}};
-    run_type((shape){256, MAX_COLS, true}, &l, LT_FP4);
+    run_type((shape){256, MAX_COLS, true}, &l, LT_NVFP4);
 }
 
 static void published_shapes(void) {

@@ -122,12 +122,12 @@ static void stored_formula(const void *context, const lt_backend *backend, int32
     int32_t dim = c->s.dim;
     double x[MAX_DIM] = {0};
     if (part > 0) {
-        kt_widen((float *)c->query->initial + row * c->query_stride + (part - 1) * dim, dim, x);
+        kt_dequantize((float *)c->query->initial + row * c->query_stride + (part - 1) * dim, dim, x);
         double weight = ((float *)c->head_weight->initial)[row * c->s.heads + part - 1];
         transform(c, row, x, is_sparse(c, row) ? weight / sqrt(c->s.heads * dim) : 0, want);
         return;
     }
-    kt_widen((float *)c->key->initial + row * c->key_stride, dim, x);
+    kt_dequantize((float *)c->key->initial + row * c->key_stride, dim, x);
     double mean = 0;
     for (int32_t i = 0; i < dim; i++)
         mean += x[i] / dim;
@@ -366,7 +366,7 @@ static void scores(void) {
 static void queue_choice(const void *context, lt_backend *backend) {
     const index_case *c = context;
     lt_batch batch = planned_batch(c, backend);
-    lt_choice choice = {c->s.top_k, kt_at(c->chosen, 0)};
+    lt_sparse_indices choice = {c->s.top_k, kt_at(c->chosen, 0)};
     for (int32_t first = 0; first < batch.rows; first += c->window_rows)
         backend->ops->index_choose(backend, &(lt_index_choose_params){batch, window_at(c, first), choice});
 }

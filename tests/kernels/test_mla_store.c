@@ -38,7 +38,7 @@ static void read_key(const void *context, const void *data, int32_t row, int32_t
 
 /* Returns the token's scale. */
 static double stored_latent(const kt_mla_case *c, int32_t row, double *latent) {
-    kt_widen((float *)c->kv->initial + row * c->kv_stride, c->s.latent_dim, latent);
+    kt_dequantize((float *)c->kv->initial + row * c->kv_stride, c->s.latent_dim, latent);
     kt_normalise(latent, c->s.latent_dim, c->norm_weight->initial, eps);
     if (c->s.dtype == LT_FP8)
         return kt_round_group(latent, c->s.latent_dim);
@@ -59,7 +59,7 @@ static void key_formula(const void *context, const lt_backend *backend, int32_t 
     (void)part;
     double latent[MAX_LATENT];
     double scale = stored_latent(c, row, latent);
-    kt_widen((float *)c->kv->initial + row * c->kv_stride + c->s.latent_dim, c->s.rope_dim, want);
+    kt_dequantize((float *)c->kv->initial + row * c->kv_stride + c->s.latent_dim, c->s.rope_dim, want);
     kt_rotate(want, c->s.rope_dim, c->interleaved, c->angles, row);
     for (int32_t i = 0; i < c->s.rope_dim; i++)
         want[i] = scale * kt_round(want[i] / scale, lt_rotated_dtype(c->s.dtype));
@@ -68,7 +68,7 @@ static void key_formula(const void *context, const lt_backend *backend, int32_t 
 static void query_formula(const void *context, const lt_backend *backend, int32_t row, int32_t head, double *want) {
     const kt_mla_case *c = context;
     (void)backend;
-    kt_widen((float *)c->q->initial + kt_mla_query_at(c, row, head), c->s.rope_dim, want);
+    kt_dequantize((float *)c->q->initial + kt_mla_query_at(c, row, head), c->s.rope_dim, want);
     kt_rotate(want, c->s.rope_dim, c->interleaved, c->angles, row);
 }
 

@@ -91,7 +91,7 @@ static void predict_from_table(const route_case *c, int32_t row) {
 static void predict_row(const route_case *c, int32_t row) {
     static double x[MAX_COLS];
     double *scores = c->scores + row * c->r.routed;
-    kt_widen((float *)c->x->initial + row * c->matrix.shape.cols, c->matrix.shape.cols, x);
+    kt_dequantize((float *)c->x->initial + row * c->matrix.shape.cols, c->matrix.shape.cols, x);
     kt_multiply(&c->matrix, 0, false, false, x, scores);
     for (int32_t e = 0; c->r.sqrt_softplus && e < c->r.routed; e++)
         scores[e] = sqrt(log1p(exp(scores[e])));
@@ -177,7 +177,7 @@ static void check_row(const route_case *c, int32_t row) {
 
 static void check_members(const route_case *c) {
     const int32_t *expert = c->expert->got;
-    bool listed[MAX_ROWS * LT_MAX_PICKS] = {0};
+    bool listed[MAX_ROWS * LT_MAX_TOP_K_EXPERTS] = {0};
     int32_t total = 0;
     for (int32_t e = 0; e < c->r.routed + c->r.shared; e++) {
         int32_t count = ((int32_t *)c->count->got)[e];
@@ -322,7 +322,7 @@ int main(int argc, char **argv) {
     kt_start(argc, argv,
              (lt_op_limits){.rows = MAX_ROWS,
                             .experts = LT_MAX_EXPERTS,
-                            .picks = LT_MAX_PICKS,
+                            .picks = LT_MAX_TOP_K_EXPERTS,
                             .hidden_dim = MAX_COLS,
                             .expert_dim = 128});
     const struct CMUnitTest tests[] = {KT_TESTS(row_counts), KT_TESTS(published_widths), KT_TESTS(hard_inputs)};

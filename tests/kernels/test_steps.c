@@ -186,7 +186,7 @@ static void sum_formula(const void *context, const lt_backend *backend, int32_t 
     (void)backend;
     (void)part;
     int32_t r = c->gather ? ((int32_t *)c->gather->initial)[row] : row;
-    kt_widen((float *)(c->residual ? c->residual : c->out)->initial + r * c->stride, c->dim, want);
+    kt_dequantize((float *)(c->residual ? c->residual : c->out)->initial + r * c->stride, c->dim, want);
     for (int32_t a = 0; a < c->addend_count; a++)
         for (int32_t i = 0; i < c->dim; i++)
             want[i] += ((float *)c->addends->initial)[(r * c->addend_count + a) * c->dim + i];

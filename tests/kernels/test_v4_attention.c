@@ -76,7 +76,7 @@ static void formula(const void *context, const lt_backend *backend, int32_t row,
     int32_t plain = dim - c->s.rope_dim;
     double q[LT_V4_MAX_DIM] = {0};
     double key[LT_V4_MAX_DIM] = {0};
-    kt_widen((const float *)c->q->initial + row * c->q_stride + head * dim, dim, q);
+    kt_dequantize((const float *)c->q->initial + row * c->q_stride + head * dim, dim, q);
     double squares = 0;
     for (int32_t i = 0; i < dim; i++)
         squares += q[i] * q[i];

@@ -142,8 +142,8 @@ static void window_formula(const void *context, const lt_backend *backend, int32
     const store_case *c = context;
     (void)backend, (void)part;
     item at = c->window[i];
-    kt_widen((float *)c->key->initial + input_row(c, at.sequence, at.position) * c->key_stride, c->cache.head_dim,
-             want);
+    kt_dequantize((float *)c->key->initial + input_row(c, at.sequence, at.position) * c->key_stride, c->cache.head_dim,
+                  want);
     kt_normalise(want, c->cache.head_dim, c->norm_weight[2]->initial, eps);
     rotate_end(c, want, c->cache.head_dim, at.position);
     round_key(c, want);
@@ -199,7 +199,7 @@ static void query_formula(const void *context, const lt_backend *backend, int32_
     (void)backend;
     int32_t dim = c->cache.index_dim;
     double x[LT_V4_MAX_DIM] = {0};
-    kt_widen((float *)c->query->initial + row * c->query_stride + head * dim, dim, x);
+    kt_dequantize((float *)c->query->initial + row * c->query_stride + head * dim, dim, x);
     rotate_end(c, x, dim, c->batch.host.position[row]);
     spread_and_round(c, x, want);
     double weight = ((float *)c->head_weight->initial)[row * (INDEX_HEADS + 3) + head] / sqrt(INDEX_HEADS * dim);

@@ -208,7 +208,7 @@ float kt_limit(int32_t rows) {
 kt_matrix kt_random_matrix(lt_dtype dtype, int32_t count, int32_t rows, int32_t cols) {
     kt_matrix m = {.shape = {.dtype = dtype, .count = count, .rows = rows, .cols = cols}};
     if (lt_is_4bit(dtype)) {
-        (dtype == LT_FP4 ? fill_fp4 : fill_mxfp4)(&m);
+        (dtype == LT_NVFP4 ? fill_fp4 : fill_mxfp4)(&m);
         return m;
     }
     m.data = kt_input((size_t)count * rows * cols, lt_dtype_bytes(dtype));
@@ -274,12 +274,12 @@ bool kt_takes_fp8(lt_dtype dtype) {
 }
 
 unsigned kt_rounding_flag(lt_dtype dtype) {
-    return kt_takes_fp8(dtype) ? KT_ROUNDS : dtype == LT_FP4 ? KT_ROUNDS_FP4 : 0;
+    return kt_takes_fp8(dtype) ? KT_ROUNDS : dtype == LT_NVFP4 ? KT_ROUNDS_FP4 : 0;
 }
 
 bool kt_rounds(const lt_backend *backend, lt_dtype dtype) {
     return (kt_takes_fp8(dtype) && backend->options.activations == LT_ACTIVATIONS_FP8) ||
-           (dtype == LT_FP4 && backend->options.activations == LT_ACTIVATIONS_NVFP4);
+           (dtype == LT_NVFP4 && backend->options.activations == LT_ACTIVATIONS_NVFP4);
 }
 
 static double dot_fp4(const kt_matrix *matrix, size_t index, int32_t row, const double *x) {
@@ -306,7 +306,7 @@ static double dot(const kt_matrix *matrix, size_t index, int32_t row, const doub
 }
 
 void kt_multiply(const kt_matrix *matrix, int32_t index, bool gated, bool round, double *x, double *out) {
-    bool fp4 = matrix->shape.dtype == LT_FP4;
+    bool fp4 = matrix->shape.dtype == LT_NVFP4;
     for (int32_t col = 0; round && fp4 && col < matrix->shape.cols; col += 16)
         kt_round_fp4(x + col, ((const float *)matrix->input_scales->initial)[index]);
     for (int32_t col = 0; round && !fp4 && col < matrix->shape.cols; col += 128)
@@ -330,7 +330,7 @@ void kt_normalise(double *values, int32_t count, const float *weight, double eps
         values[i] *= weight[i] / sqrt(squares / count + eps);
 }
 
-void kt_widen(const float *from, int32_t count, double *to) {
+void kt_dequantize(const float *from, int32_t count, double *to) {
     for (int32_t i = 0; i < count; i++)
         to[i] = from[i];
 }

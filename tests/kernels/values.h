@@ -66,5 +66,5 @@ void kt_multiply(const kt_matrix *matrix, int32_t index, bool gated, bool round,
 /* values = weight * values / rms(values). */
 void kt_normalise(double *values, int32_t count, const float *weight, double eps);
 
-void kt_widen(const float *from, int32_t count, double *to);
+void kt_dequantize(const float *from, int32_t count, double *to);
 const char *kt_dtype_name(lt_dtype dtype);

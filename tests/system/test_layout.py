@@ -1,4 +1,4 @@
-"""Includes run one way between the rooms."""
+"""Includes run one way between the top-level folders."""
 
 import re
 from pathlib import Path
@@ -17,24 +17,24 @@ MAY_INCLUDE = {
 CUDA_HEADER = re.compile(r"(cuda|cublas|cub/|nccl|cooperative_groups|kernels/cuda/)")
 
 
-def includes(room):
+def includes(folder):
     """Each (file, header), with both as paths from the root where the header is the project's."""
-    sources = [path for path in (ROOT / room).rglob("*") if path.suffix in (".c", ".cc", ".h", ".cu", ".cuh")]
+    sources = [path for path in (ROOT / folder).rglob("*") if path.suffix in (".c", ".cc", ".h", ".cu", ".cuh")]
     assert sources
     for path in sources:
         for header in re.findall(r'^\s*#\s*include\s*["<](.*?)[">]', path.read_text(), re.MULTILINE):
             yield str(path.relative_to(ROOT)), "client/include/" + header if header.startswith("latent/") else header
 
 
-@pytest.mark.parametrize("room", MAY_INCLUDE)
-def test_a_room_includes_only_those_below_it(room):
-    forbidden = {*MAY_INCLUDE, "proto", "tests", ".."} - MAY_INCLUDE[room] - {room}
-    assert [(file, header) for file, header in includes(room) if header.split("/")[0] in forbidden] == []
+@pytest.mark.parametrize("folder", MAY_INCLUDE)
+def test_a_folder_includes_only_those_below_it(folder):
+    forbidden = {*MAY_INCLUDE, "proto", "tests", ".."} - MAY_INCLUDE[folder] - {folder}
+    assert [(file, header) for file, header in includes(folder) if header.split("/")[0] in forbidden] == []
 
 
-@pytest.mark.parametrize("room", MAY_INCLUDE)
-def test_cuda_stays_in_its_folder(room):
-    uses = [(file, header) for file, header in includes(room) if CUDA_HEADER.match(header)]
+@pytest.mark.parametrize("folder", MAY_INCLUDE)
+def test_cuda_stays_in_its_folder(folder):
+    uses = [(file, header) for file, header in includes(folder) if CUDA_HEADER.match(header)]
     assert [(file, header) for file, header in uses if not file.startswith("kernels/cuda/")] == []
 
 

@@ -67,7 +67,7 @@ tracked *rig_add(rig *r, int family, lt_task task) {
     return entry;
 }
 
-static void check_news(tracked *entry, lt_progress now) {
+static void check_updates(tracked *entry, lt_progress now) {
     const lt_sequence_state *sequence = entry->sequence;
     const lt_task *task = &sequence->task;
     assert_false(entry->seen.released);
@@ -94,9 +94,9 @@ static void check_news(tracked *entry, lt_progress now) {
     entry->seen = now;
 }
 
-void rig_read_news(rig *r) {
-    for (lt_news news; lt_scheduler_take_news(r->scheduler, &news, 1);)
-        check_news(news.sequence->owner, news.progress);
+void rig_read_updates(rig *r) {
+    for (lt_updates updates; lt_scheduler_take_updates(r->scheduler, &updates, 1);)
+        check_updates(updates.sequence->owner, updates.progress);
 }
 
 /* The pool's count is that of the pages in use, and a page is shared only if it is cached, and within one scope. */
@@ -182,13 +182,13 @@ bool rig_advance(rig *r) {
 void rig_run_steps(rig *r, int steps) {
     for (int i = 0; i < 2 * steps; i++)
         assert_true(rig_advance(r));
-    rig_read_news(r);
+    rig_read_updates(r);
 }
 
 void rig_run_until_idle(rig *r) {
     for (int moves = 0; rig_advance(r); moves++)
         assert_true(moves < 100000);
-    rig_read_news(r);
+    rig_read_updates(r);
 }
 
 lt_task rig_task_of(uint32_t uid, uint32_t tenant, lt_task task) {

@@ -36,7 +36,7 @@ uint32_t rig_below(rig *r, uint64_t bound);
 
 /* Prompts of one family are prefixes of each other. */
 tracked *rig_add(rig *r, int family, lt_task task);
-void rig_read_news(rig *r);
+void rig_read_updates(rig *r);
 
 /* NULL if no step can be submitted now. */
 const lt_plan *rig_submit(rig *r);

@@ -1,6 +1,6 @@
 /* Tool calls out of a reply's stream, in each format's markup. */
 #include "base/integer.h"
-#include "model/text/calls.h"
+#include "model/chat/tool_parser.h"
 #include "tests/unit/toy_text.h"
 
 #include <setjmp.h>

@@ -7,7 +7,7 @@
 #include <string.h>
 #include <sys/socket.h>
 
-#include "model/fit.h"
+#include "model/parallel/fit.h"
 #include "tests/unit/config_folder.h"
 
 #include <cmocka.h>
@@ -159,8 +159,8 @@ static void an_abort_ends_the_wait_for_a_stalled_rank(void **state) {
 static void check_widths(lt_model_config *config, lt_dtype dtype, int32_t ranks) {
     int32_t end = 0, widest = 0;
     for (int32_t i = 0; i < ranks; i++) {
-        lt_share share = {.layout = {ranks, .dp_attention = true}, .rank = i};
-        lt_share_divide(&share, config, &(lt_tensor){.dtype = dtype}, 1);
+        lt_shard_spec share = {.layout = {ranks, .dp_attention = true}, .rank = i};
+        lt_shard_divide(&share, config, &(lt_tensor){.dtype = dtype}, 1);
         lt_part part = share.expert_width;
         int32_t start = part.first % LT_SCALE_BLOCK;
         assert_int_equal(part.first, end);

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "base/integer.h"
-#include "model/config.h"
+#include "model/arch/config.h"
 #include "tests/unit/config_folder.h"
 
 #include <cmocka.h>

@@ -12,9 +12,9 @@
 
 #include <cmocka.h>
 
-#include "daemon/ranks/pools.h"
+#include "daemon/ranks/compatibility.h"
 #include "daemon/ranks/steps.h"
-#include "daemon/ranks/terms.h"
+#include "daemon/sched/dp_router.h"
 #include "tests/unit/fake_model.h"
 
 enum { RANKS = 4, SLOTS = 12, PAGES = 12, CONTEXT = 512, MAX_SEQUENCES = 256 };
@@ -32,15 +32,15 @@ typedef struct fake_rank {
     lt_step_sequence inputs[LT_STEPS_IN_FLIGHT][SLOTS];
     struct lt_planned_setup setups[SLOTS];
     lt_plan plans[LT_STEPS_IN_FLIGHT];
-    lt_parcel order, answer;
+    lt_rank_message order, answer;
     lt_step_result results[SLOTS];
 } fake_rank;
 
 static struct world {
-    lt_pools *pools;
+    lt_dp_router *pools;
     fake_rank ranks[RANKS];
     int sockets[2];
-    lt_parcel sent;
+    lt_rank_message sent;
     lt_joint_step steps[LT_STEPS_IN_FLIGHT];
     uint64_t submitted, collected;
     lt_sequence_state *sequences[MAX_SEQUENCES];
@@ -57,7 +57,7 @@ static int open_world(void **state) {
                                     .prefix_cache = true,
                                     .max_drafts = info.max_drafts,
                                     .adapts_drafts = true};
-    world.pools = lt_pools_new(&options, RANKS);
+    world.pools = lt_dp_router_new(&options, RANKS);
     for (int i = 0; i < RANKS; i++)
         world.ranks[i].model = fake_model_new(&info);
     return socketpair(AF_UNIX, SOCK_STREAM, 0, world.sockets);
@@ -65,23 +65,23 @@ static int open_world(void **state) {
 
 static int close_world(void **state) {
     (void)state;
-    lt_pools_free(world.pools);
+    lt_dp_router_free(world.pools);
     for (fake_rank *rank = world.ranks; rank < world.ranks + RANKS; rank++) {
         fake_model_free(rank->model);
-        lt_parcel_free(&rank->order);
-        lt_parcel_free(&rank->answer);
+        lt_rank_message_free(&rank->order);
+        lt_rank_message_free(&rank->answer);
     }
     for (int32_t i = 0; i < world.count; i++)
         lt_sequence_free(world.sequences[i]);
-    lt_parcel_free(&world.sent);
+    lt_rank_message_free(&world.sent);
     close(world.sockets[0]);
     close(world.sockets[1]);
     return 0;
 }
 
-static void carry(lt_parcel *to) {
+static void carry(lt_rank_message *to) {
     assert_int_equal(lt_link_send(world.sockets[0], &world.sent), 0);
-    assert_int_equal(lt_link_receive(world.sockets[1], to, LT_MAX_PARCEL_BYTES, true), 0);
+    assert_int_equal(lt_link_receive(world.sockets[1], to, LT_MAX_RANK_MESSAGE_BYTES, true), 0);
 }
 
 static void submit(const lt_joint_step *step) {
@@ -114,20 +114,20 @@ static void collect(void) {
         assert_true(lt_take_results(&rank->answer, step->plans[i], rank->results));
         step->results[i] = rank->results;
     }
-    lt_pools_complete(world.pools, step, (double)(1 + lt_mix64(world.collected) % 100));
+    lt_dp_router_complete(world.pools, step, (double)(1 + lt_mix64(world.collected) % 100));
 }
 
 /* Returns whether there was anything to do. */
 static bool advance(void) {
     lt_joint_step *step = &world.steps[world.submitted % LT_STEPS_IN_FLIGHT];
-    if (world.submitted - world.collected < LT_STEPS_IN_FLIGHT && lt_pools_plan(world.pools, step))
+    if (world.submitted - world.collected < LT_STEPS_IN_FLIGHT && lt_dp_router_plan(world.pools, step))
         submit(step);
     else if (world.submitted > world.collected)
         collect();
     else
         return false;
-    for (lt_news news; lt_pools_take_news(world.pools, &news, 1);)
-        world.released += news.progress.released;
+    for (lt_updates updates; lt_dp_router_take_updates(world.pools, &updates, 1);)
+        world.released += updates.progress.released;
     return true;
 }
 
@@ -146,7 +146,7 @@ static lt_sequence_state *add(int family, lt_task task) {
     task.sampling.top_p = task.sampling.repetition_penalty = 1;
     lt_sequence_state **sequence = &world.sequences[world.count++];
     assert_int_equal(lt_sequence_new(&task, CONTEXT, sequence, NULL), 0);
-    lt_pools_add(world.pools, *sequence);
+    lt_dp_router_add(world.pools, *sequence);
     return *sequence;
 }
 
@@ -172,7 +172,7 @@ static void test_every_rank_gets_its_steps_whole_with_two_in_flight(void **state
         for (int32_t at = 0; at < lt_sequence_targets(s); at++)
             assert_true(s->scores[at].logprob == fake_expected_score(s->tokens, at + 1, s->tokens[at + 1]).logprob);
     }
-    lt_scheduler_stats stats = lt_pools_describe(world.pools);
+    lt_scheduler_stats stats = lt_dp_router_describe(world.pools);
     assert_true(stats.preemptions > 0);
     assert_true(stats.accepted_tokens > 0);
     assert_int_equal(stats.running + stats.waiting + stats.held_pages, 0);
@@ -223,11 +223,11 @@ static void test_a_user_who_fills_every_pool_does_not_hold_back_another(void **s
 static void test_a_step_that_is_cut_short_or_too_large_is_not_taken(void **state) {
     (void)state;
     int32_t rank = add(0, (lt_task){.prompt_tokens = 9, .max_tokens = 1, .sampling.presence_penalty = 1})->rank;
-    assert_true(lt_pools_plan(world.pools, &world.steps[0]));
+    assert_true(lt_dp_router_plan(world.pools, &world.steps[0]));
     lt_put_step(&world.sent, world.steps[0].plans[rank], true);
     lt_plan plan = {.inputs = world.ranks[0].inputs[0], .setups = world.ranks[0].setups};
     for (uint32_t size = 0; size <= world.sent.head.size; size++) {
-        lt_parcel cut = world.sent;
+        lt_rank_message cut = world.sent;
         cut.head.size = size;
         assert_int_equal(lt_take_step(&cut, &plan, SLOTS), size == world.sent.head.size);
     }
@@ -239,19 +239,19 @@ static void test_a_message_may_arrive_a_byte_at_a_time(void **state) {
     const struct {
         uint32_t kind, size;
         int32_t stamp;
-    } message = {LT_PARCEL_STOP, sizeof(int32_t), 77};
-    lt_parcel *parcel = &world.ranks[0].order;
-    for (size_t i = 0; i < sizeof message; i++) {
-        assert_int_equal(lt_link_receive(world.sockets[1], parcel, 4, false), -EAGAIN);
-        assert_int_equal(write(world.sockets[0], (const char *)&message + i, 1), 1);
+    } sent = {LT_RANK_STOP, sizeof(int32_t), 77};
+    lt_rank_message *message = &world.ranks[0].order;
+    for (size_t i = 0; i < sizeof sent; i++) {
+        assert_int_equal(lt_link_receive(world.sockets[1], message, 4, false), -EAGAIN);
+        assert_int_equal(write(world.sockets[0], (const char *)&sent + i, 1), 1);
     }
-    assert_int_equal(lt_link_receive(world.sockets[1], parcel, 4, false), 0);
+    assert_int_equal(lt_link_receive(world.sockets[1], message, 4, false), 0);
     int32_t stamp = 0;
-    assert_true(lt_parcel_read(parcel, LT_PARCEL_STOP, &stamp, sizeof stamp));
+    assert_true(lt_rank_message_read(message, LT_RANK_STOP, &stamp, sizeof stamp));
     assert_int_equal(stamp, 77);
 
-    assert_int_equal(lt_link_say(world.sockets[0], LT_PARCEL_STOP, "12345", 5), 0);
-    assert_int_equal(lt_link_receive(world.sockets[1], parcel, 4, true), -EMSGSIZE);
+    assert_int_equal(lt_link_say(world.sockets[0], LT_RANK_STOP, "12345", 5), 0);
+    assert_int_equal(lt_link_receive(world.sockets[1], message, 4, true), -EMSGSIZE);
     shutdown(world.sockets[1], SHUT_WR);
     assert_int_equal(lt_link_receive(world.sockets[0], &world.sent, 4, true), -ECONNRESET);
 }

@@ -1,6 +1,6 @@
 /* The streaming reply decoder. */
 #include "base/integer.h"
-#include "model/text/unicode.h"
+#include "model/tokenizer/unicode.h"
 #include "tests/unit/toy_text.h"
 
 #include <errno.h>

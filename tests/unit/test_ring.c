@@ -14,8 +14,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/integer.h"
-#include "ipc/clock.h"
 #include "ipc/control.h"
 #include "ipc/ring.h"
 

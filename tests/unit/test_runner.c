@@ -5,8 +5,8 @@
 #include <stdarg.h>
 #include <string.h>
 
-#include "model/budget.h"
-#include "model/plan.h"
+#include "model/memory/budget.h"
+#include "model/weights/dtypes.h"
 #include "tests/unit/config_folder.h"
 #include "tests/unit/queued_backend.h"
 
@@ -418,7 +418,7 @@ static lt_runner_info budget_for(const char *changes, size_t free_bytes) {
     lt_model model = {.backend = queued_backend_open((queued_settings){.free_bytes = free_bytes})};
     model.backend->act = LT_BF16;
     lt_runner_info info;
-    lt_source source = {0};
+    lt_model_source source = {0};
     lt_runner_options options = {
         .model_dir = config_folder(config_v2_lite, changes), .quantize = LT_QUANTIZE_FP8, .synthetic_weights = true};
     assert_int_equal(lt_source_open(&source, &options, &(lt_reporter){0}, NULL), 0);

@@ -54,7 +54,7 @@ static void the_next_step_continues_from_a_token_not_yet_collected(void **state)
     assert_non_null(rig_submit(&r)->inputs[0].tokens);
     assert_null(rig_submit(&r)->inputs[0].tokens);
     rig_collect(&r);
-    rig_read_news(&r);
+    rig_read_updates(&r);
     assert_true(entry->seen.outcome == LT_OUTCOME_STOP && !entry->seen.released);
     rig_run_until_idle(&r);
     assert_true(entry->seen.generated == 1 && entry->seen.released);
@@ -131,7 +131,7 @@ static void cancelling_frees_pages_at_once(void **state) {
     assert_int_equal(lt_scheduler_describe(r.scheduler).held_pages, 0);
     rig_collect(&r);
     rig_collect(&r);
-    rig_read_news(&r);
+    rig_read_updates(&r);
     assert_true(entry->seen.released);
     rig_close(&r);
 }

@@ -24,10 +24,10 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/integer.h"
 #include "daemon/io/server.h"
 #include "ipc/channel.h"
-#include "ipc/clock.h"
 #include "ipc/control.h"
 
 enum { PATIENCE_MS = 30000 };

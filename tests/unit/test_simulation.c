@@ -63,7 +63,7 @@ static void random_event(rig *r) {
     if (kind < 75) {
         rig_advance(r);
     } else if (kind < 85) {
-        rig_read_news(r);
+        rig_read_updates(r);
     } else if (!entry->sequence) {
         add_random(r);
     } else if (entry->seen.released) {
@@ -219,7 +219,7 @@ static void contest(int32_t slots, int32_t pages, party *parties, int count) {
         } else {
             assert_true(r.in_flight > 0);
             rig_collect(&r);
-            rig_read_news(&r);
+            rig_read_updates(&r);
         }
         rig_audit(&r);
     }

@@ -1,7 +1,7 @@
 /* A model folder with a toy tokenizer, for tests of model/text/. Ids below 256 are the bytes themselves. */
 #pragma once
 
-#include "model/text/text.h"
+#include "model/chat/text.h"
 
 enum {
     TOY_AA = 256, /* "aa" */

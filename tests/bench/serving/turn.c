@@ -3,8 +3,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "daemon/conversation.h"
-#include "daemon/quota.h"
+#include "daemon/requests/conversation.h"
+#include "daemon/requests/quota.h"
 #include "ipc/message.h"
 #include "tests/bench/serving/serving.h"
 

@@ -1,0 +1,31 @@
+/* One choice of a completion: gathers a request's events, and writes what it has as OpenAI's JSON. */
+#pragma once
+
+#include "client/http/api/openai/request.h"
+
+/* Lists of JSON values, without their brackets. A chat has only the first, whose entries hold everything. */
+typedef struct lt_logprob_lists {
+    lt_buffer tokens, logprobs, top, offsets;
+    size_t offset; /* of the next token, in characters */
+} lt_logprob_lists;
+
+/* Set the first four fields and zero the rest. */
+typedef struct lt_choice {
+    const lt_order *order;
+    const latent_vocabulary *vocabulary; /* for log-probabilities and echoes */
+    size_t index;
+    const json_t *prompt; /* for an echo */
+
+    lt_buffer text, reasoning, calls;
+    lt_logprob_lists lists;
+    size_t call_count;
+    char finish_reason[16];
+    bool has_news, was_written;
+} lt_choice;
+
+void lt_choice_add(lt_choice *choice, const latent_event *event);
+
+/* Writes what has come since the last call: a stream's next piece, or the whole choice. */
+void lt_choice_write(lt_choice *choice, lt_buffer *out);
+
+void lt_choice_release(lt_choice *choice);

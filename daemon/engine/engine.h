@@ -1,0 +1,38 @@
+/* The engine thread, which loads the model and then runs steps for as long as there is work. It never tokenizes and
+ * never touches a client. These calls are for one other thread; none waits for a step. */
+#pragma once
+
+#include "daemon/engine/load.h"
+#include "daemon/fd_store.h"
+#include "daemon/sched/scheduler.h"
+
+typedef struct lt_engine lt_engine;
+
+/* The engine thread calls `wake` when there is updates or a new state. `config` and `store`, which may be NULL, must
+ * outlive the engine. It also starts the other ranks, which last no longer than the calling thread. */
+int lt_engine_start(const lt_config *config, lt_store *store, void (*wake)(void *context), void *context,
+                    lt_engine **engine, lt_error *error);
+
+/* Ends the thread and the other ranks. After it, sequences still in the engine may be freed, if lt_engine_free is the
+ * only further call. With `keep_cache`, a sound prefix cache goes to the store. It fails if the device has, or hangs:
+ * after -ETIMEDOUT the thread is still waiting for it, and neither the engine nor its sequences may be freed. */
+int lt_engine_stop(lt_engine *engine, bool keep_cache, lt_error *error);
+void lt_engine_free(lt_engine *engine);
+
+/* Fails once loading, a step or another rank has. `*served` is NULL while loading, and then lasts as long as the
+ * engine. */
+int lt_engine_check(lt_engine *engine, const lt_served **served, lt_error *error);
+
+/* Fails with -ETIMEDOUT if the device has been at one step for longer than the configuration allows. */
+int lt_engine_check_progress(lt_engine *engine, lt_error *error);
+
+/* From 0 to 1. */
+float lt_engine_load_progress(lt_engine *engine);
+
+/* The scheduler's calls of the same names, once the model is loaded. */
+void lt_engine_add(lt_engine *engine, lt_sequence_state *sequence);
+void lt_engine_cancel(lt_engine *engine, lt_sequence_state *sequence);
+int32_t lt_engine_take_updates(lt_engine *engine, lt_updates *updates, int32_t capacity);
+lt_scheduler_stats lt_engine_describe(lt_engine *engine);
+
+void lt_engine_pause(lt_engine *engine, lt_sequence_state *sequence, bool paused);

@@ -1,0 +1,47 @@
+/* What stays loaded: the device, the model on it, and the model's text side. */
+#pragma once
+
+#include "daemon/config.h"
+#include "daemon/ranks/message.h"
+#include "daemon/sched/scheduler.h"
+#include "model/grammar/constraint.h"
+
+/* Once loaded, any thread may read all but `backend`, `group` and `runner`. */
+typedef struct lt_served {
+    lt_backend *backend;
+    lt_group *group; /* NULL for a single rank */
+    lt_runner *runner;
+    lt_text *text;         /* NULL for synthetic weights from a folder without a tokenizer, and on ranks other than 0 */
+    lt_grammars *grammars; /* NULL without `text` */
+    lt_generation generation;
+    lt_layout layout;
+    lt_runner_info info;           /* of one rank; max_context is no more than its pool holds */
+    int32_t pools;                 /* one, or one for each rank */
+    int32_t gpus;                  /* of all hosts, each counted once */
+    char device[8 * LT_MAX_RANKS]; /* "cpu", or this host's GPUs, such as "cuda:0,1" */
+    char device_name[96];
+    bool graphs;
+    lt_rank_memory memory; /* on rank 0, of all ranks together */
+} lt_served;
+
+/* As in lt_runner_options. */
+typedef bool lt_load_progress(void *context, uint64_t done_bytes, uint64_t total_bytes);
+
+typedef struct lt_loading {
+    int32_t rank;
+    lt_persistent_memory *persistent; /* may be NULL */
+    /* Called once the device is open. With other ranks it opens served->group, and may change served->layout. */
+    int (*meet)(void *context, lt_served *served, const lt_runner_options *options, lt_error *error);
+    lt_load_progress *progress;
+    void *context;
+} lt_loading;
+
+/* `served` starts zeroed, and must be closed even after a failure. */
+int lt_served_load(lt_served *served, const lt_config *config, const lt_loading *loading, lt_error *error);
+void lt_served_close(lt_served *served);
+
+/* For `meet`. */
+lt_rank_device lt_served_device(const lt_served *served, const lt_runner_options *options);
+
+/* Sets up the plan's slots and submits it. A rank with nothing to run gives NULL, and takes part all the same. */
+int lt_served_submit(const lt_served *served, const lt_plan *plan, const lt_masker *masker, lt_error *error);

@@ -1,0 +1,209 @@
+/* Turns a request's message into a sequence. */
+#include "daemon/requests/request.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+#include "daemon/requests/conversation.h"
+#include "daemon/requests/validate.h"
+
+enum {
+    SMALL_TEXT_BYTES = 512,
+    SMALL_LIST_ENTRIES = 16384,
+    SMALL_BIAS_ENTRIES = 256,
+    MAX_TOKENIZED = 1 << 22, /* keeps the answer to a tokenize request within one message */
+};
+
+lt_request *lt_request_new(Lt__Request *message, uid_t uid) {
+    lt_request *request = calloc(1, sizeof *request);
+    if (!request)
+        return NULL;
+    request->id = message->id;
+    request->uid = uid;
+    request->message = message;
+    return request;
+}
+
+void lt_request_free(lt_request *request) {
+    lt_message_free(request->message);
+    lt_sequence_free(request->sequence);
+    if (request->reply)
+        lt_reply_free(request->reply);
+    lt_constraint_free(request->constraint);
+    lt_turn_free(request->turn);
+    free(request->tokenized.ids);
+    free(request->biases);
+    free(request);
+}
+
+static bool is_small_input(const Lt__Input *input) {
+    switch (input->kind_case) {
+    case LT__INPUT__KIND_TOKENS:
+        return input->tokens->n_ids <= SMALL_LIST_ENTRIES;
+    case LT__INPUT__KIND_PROMPT:
+        return input->prompt.len <= SMALL_TEXT_BYTES;
+    case LT__INPUT__KIND_TEXT:
+        return input->text.len <= SMALL_TEXT_BYTES;
+    case LT__INPUT__KIND_CHAT: {
+        size_t bytes = 0;
+        for (size_t i = 0; i < input->chat->n_messages && bytes <= SMALL_TEXT_BYTES; i++) {
+            const Lt__ChatMessage *message = input->chat->messages[i];
+            if (message->details)
+                return false;
+            bytes += message->role.len + message->content.len + message->reasoning_content.len + 1;
+        }
+        return bytes <= SMALL_TEXT_BYTES && input->chat->n_tools == 0;
+    }
+    default:
+        return true;
+    }
+}
+
+bool lt_request_is_small(const lt_request *request) {
+    const Lt__Request *message = request->message;
+    if (message->kind_case == LT__REQUEST__KIND_TOKENIZE)
+        return is_small_input(message->tokenize->input);
+    if (message->generate->has_json_schema || (message->generate->turn && message->generate->turn->kept > 0))
+        return false;
+    return is_small_input(message->generate->input) && message->generate->n_logit_bias <= SMALL_BIAS_ENTRIES;
+}
+
+bool lt_request_compiles(const lt_request *request) {
+    if (request->message->kind_case != LT__REQUEST__KIND_GENERATE)
+        return false;
+    const Lt__Generate *given = request->message->generate;
+    return given->has_json_schema || (given->input->kind_case == LT__INPUT__KIND_CHAT &&
+                                      given->input->chat->tool_choice == LT__TOOL_CHOICE__REQUIRED);
+}
+
+static int encode_chat(const Lt__Chat *given, const lt_text *text, size_t limit, lt_transcript *transcript,
+                       lt_prompt *prompt, lt_error *error) {
+    int status = lt_transcript_read(transcript, given, lt_text_fingerprint(text), error);
+    if (status < 0)
+        return status;
+    const lt_chat *chat = &transcript->chat;
+    if (transcript->memo && chat->message_count > 0 &&
+        chat->messages[chat->message_count - 1].role == LT_ROLE_ASSISTANT)
+        return lt_fail(error, -EINVAL, "a conversation's turn cannot end with a message from the assistant");
+    return lt_text_encode_turn(text, chat, transcript->memo, limit, prompt, error);
+}
+
+static int copy_ids(const Lt__TokenList *given, size_t limit, lt_prompt *prompt, lt_error *error) {
+    if (given->n_ids > limit)
+        return lt_fail(error, -E2BIG, "tokens has %zu ids, but at most %zu fit", given->n_ids, limit);
+    int32_t *ids = calloc(given->n_ids + 1, sizeof *ids);
+    if (!ids)
+        return lt_fail(error, -ENOMEM, "out of memory");
+    if (given->n_ids)
+        memcpy(ids, given->ids, given->n_ids * sizeof *ids);
+    *prompt = (lt_prompt){.tokens = {ids, given->n_ids, given->n_ids}, .reply_start = LT_REPLY_PLAIN};
+    return 0;
+}
+
+/* A chat's messages are added to `transcript`. */
+static int encode(const Lt__Input *input, const lt_text *text, size_t limit, lt_transcript *transcript,
+                  lt_prompt *prompt, lt_error *error) {
+    int status = lt_validate_known(&input->base, error);
+    if (status < 0)
+        return status;
+    if (input->kind_case == LT__INPUT__KIND__NOT_SET)
+        return lt_fail(error, -EINVAL, "the request has none of tokens, prompt and messages");
+    if (input->kind_case == LT__INPUT__KIND_TOKENS)
+        return copy_ids(input->tokens, limit, prompt, error);
+    if (!text)
+        return lt_fail(error, -ENOTSUP, "this model has no tokenizer, so the request must give tokens");
+    if (input->kind_case == LT__INPUT__KIND_CHAT)
+        return encode_chat(input->chat, text, limit, transcript, prompt, error);
+    if (input->kind_case == LT__INPUT__KIND_PROMPT)
+        return lt_text_encode_raw(text, lt_wire_string(input->prompt), limit, prompt, error);
+    return lt_text_encode(text, lt_wire_string(input->text), limit, prompt, error);
+}
+
+static int open_reply(const Lt__Generate *given, const lt_text *text, lt_reply_start start, const lt_chat *chat,
+                      lt_reply **reply, lt_error *error) {
+    if (!text)
+        return given->n_stop ? lt_fail(error, -ENOTSUP, "stop needs a tokenizer, and this model has none") : 0;
+    lt_string stops[LT_MAX_STOP_STRINGS];
+    if (given->n_stop > LT_COUNT(stops))
+        return lt_fail(error, -EINVAL, "stop has %zu strings; the limit is %d", given->n_stop, LT_MAX_STOP_STRINGS);
+    for (size_t i = 0; i < given->n_stop; i++)
+        stops[i] = lt_wire_string(given->stop[i]);
+    return lt_reply_new(text, &(lt_reply_options){start, stops, given->n_stop, chat}, reply, error);
+}
+
+static int make_sequence(lt_request *request, lt_task *task, const lt_prompt *prompt, const lt_chat *chat,
+                         const lt_served *served) {
+    lt_error *error = &request->error;
+    if (prompt->tokens.count == 0)
+        return lt_fail(error, -EINVAL, "the prompt has no tokens");
+    /* Encoded text is checked too: a tokenizer may know ids that its model does not. */
+    int status = lt_validate_ids("tokens", prompt->tokens.ids, prompt->tokens.count, served->info.vocab, error);
+    if (status == 0)
+        status =
+            open_reply(request->message->generate, served->text, prompt->reply_start, chat, &request->reply, error);
+    if (status < 0)
+        return status;
+    task->prompt = prompt->tokens.ids;
+    task->prompt_tokens = (int32_t)prompt->tokens.count;
+    return lt_sequence_new(task, served->info.max_context, &request->sequence, error);
+}
+
+static int constrain(lt_request *request, lt_task *task, lt_reply_start start, const lt_chat *chat,
+                     const lt_served *served) {
+    const Lt__Generate *given = request->message->generate;
+    if (!given->has_json_schema && chat->tool_choice != LT_TOOLS_REQUIRED)
+        return 0;
+    if (!served->grammars)
+        return lt_fail(&request->error, -ENOTSUP, "json_schema needs a tokenizer, and this model has none");
+    lt_string schema = lt_wire_string(given->json_schema);
+    lt_reply_shape shape = {given->has_json_schema ? &schema : NULL, chat, start};
+    int status = lt_constraint_new(served->grammars, &shape, &request->constraint, &request->error);
+    task->constraint = request->constraint;
+    /* Nothing can follow a complete value, so its end cannot be ignored. */
+    for (int32_t i = 0; given->ignore_eos && i < served->generation.eos_count; i++)
+        request->stop_tokens[task->stop_token_count++] = served->generation.eos[i];
+    return status;
+}
+
+static int prepare_generate(lt_request *request, const lt_served *served) {
+    const Lt__Generate *given = request->message->generate;
+    request->wants_logprobs = given->logprobs;
+    request->wants_prompt_ids = given->echo_prompt;
+    lt_task task;
+    int status = lt_validate_generate(request, served, &task);
+    if (status < 0)
+        return status;
+    lt_prompt prompt = {0};
+    lt_transcript own = {0}, *transcript = request->turn ? lt_turn_transcript(request->turn) : &own;
+    status = encode(given->input, served->text, served->info.max_context, transcript, &prompt, &request->error);
+    if (status == -E2BIG)
+        lt_error_set(&request->error, "the prompt is longer than the context of %d tokens", served->info.max_context);
+    if (status == 0)
+        status = constrain(request, &task, prompt.reply_start, &transcript->chat, served);
+    if (status == 0)
+        status = make_sequence(request, &task, &prompt, &transcript->chat, served);
+    free(prompt.tokens.ids);
+    lt_transcript_release(&own);
+    return status;
+}
+
+static int prepare_tokenize(lt_request *request, const lt_served *served) {
+    const Lt__Tokenize *given = request->message->tokenize;
+    lt_prompt prompt = {0};
+    lt_transcript transcript = {0};
+    int status = lt_validate_known(&given->base, &request->error);
+    if (status == 0)
+        status = encode(given->input, served->text, MAX_TOKENIZED, &transcript, &prompt, &request->error);
+    lt_transcript_release(&transcript);
+    if (status == -E2BIG)
+        return lt_fail(&request->error, -EMSGSIZE, "the input has more than %d tokens", MAX_TOKENIZED);
+    request->tokenized = prompt.tokens;
+    return status;
+}
+
+void lt_request_prepare(lt_request *request, const lt_served *served) {
+    bool generates = request->message->kind_case == LT__REQUEST__KIND_GENERATE;
+    request->refusal = generates ? prepare_generate(request, served) : prepare_tokenize(request, served);
+    lt_message_free(request->message);
+    request->message = NULL;
+}

@@ -1,0 +1,65 @@
+/* One generate or tokenize request, from its message to its final event. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "daemon/engine/load.h"
+#include "daemon/io/server.h"
+#include "daemon/sched/sequence.h"
+
+enum { LT_MAX_STOP_TOKENS = 256 };
+
+typedef struct lt_client lt_client;
+
+typedef struct lt_request {
+    uint64_t id;
+    uid_t uid;
+    bool shares_cache; /* with the members of cache_group */
+    gid_t cache_group;
+    Lt__Request *message; /* until it is prepared */
+    struct lt_turn *turn; /* NULL outside a conversation */
+
+    /* What lt_request_prepare leaves: a refusal, or a sequence, or the ids of a tokenize request. */
+    int refusal;
+    lt_error error;
+    lt_sequence_state *sequence;
+    lt_token_list tokenized;
+    lt_reply *reply;           /* NULL without a tokenizer */
+    lt_constraint *constraint; /* NULL if the reply is free */
+    lt_logit_bias *biases;
+    int32_t stop_tokens[LT_MAX_STOP_TOKENS + LT_MAX_EOS_TOKENS];
+    bool wants_logprobs, wants_prompt_ids;
+
+    /* How far the client has been told. */
+    bool sent_prompt, sent_call;
+    int32_t sent_tokens, cached_tokens, drafted_tokens, accepted_tokens;
+
+    /* What it counts for in its uid's quota, and how far the metrics have followed it. */
+    struct lt_quota *quota;
+    size_t charged_bytes, message_bytes;
+    bool noted_prompt;
+    int32_t noted_tokens;
+    double noted_seconds;
+
+    /* The service's. */
+    lt_client *client;     /* NULL once the final event is sent or the client has gone */
+    bool is_scheduled;     /* the engine has `sequence` */
+    atomic_bool is_closed; /* tells a worker that `client` is NULL; it orders nothing */
+    LIST_ENTRY(lt_request) service_link, client_link;
+    STAILQ_ENTRY(lt_request) queue_link;
+} lt_request;
+
+STAILQ_HEAD(lt_request_queue, lt_request);
+
+/* Takes the message, unless it returns NULL for want of memory. */
+lt_request *lt_request_new(Lt__Request *message, uid_t uid);
+void lt_request_free(lt_request *request);
+
+/* Whether preparing it takes about as little time as handing it to another thread. */
+bool lt_request_is_small(const lt_request *request);
+
+/* Whether preparing it compiles a schema, which may take any time. */
+bool lt_request_compiles(const lt_request *request);
+
+/* Checks every field, and renders and tokenizes the prompt. Any thread may call it. */
+void lt_request_prepare(lt_request *request, const lt_served *served);

@@ -1,0 +1,156 @@
+/* Checks a generate request's fields and fills in the model's defaults. */
+#include "daemon/requests/validate.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+/* Dividing logits by less could overflow, and the draw is greedy by then anyway. */
+static const float COLDEST_TEMPERATURE = 1e-5F;
+static const float MAX_BIAS = 100;
+
+int lt_validate_known(const ProtobufCMessage *message, lt_error *error) {
+    if (message->n_unknown_fields == 0)
+        return 0;
+    return lt_fail(error, -ENOTSUP, "field %u of %s is not supported by this latentd", message->unknown_fields[0].tag,
+                   message->descriptor->short_name);
+}
+
+int lt_validate_ids(const char *field, const int32_t *ids, size_t count, int32_t vocab, lt_error *error) {
+    for (size_t i = 0; i < count; i++)
+        if (ids[i] < 0 || ids[i] >= vocab)
+            return lt_fail(error, -EINVAL, "%s has the id %d, but ids run from 0 to %d", field, ids[i], vocab - 1);
+    return 0;
+}
+
+static int read_reals(const Lt__Generate *given, lt_sampling *sampling, lt_error *error) {
+    const struct {
+        const char *name;
+        bool is_given;
+        float value, lowest, highest;
+        float *setting;
+    } fields[] = {
+        {"temperature", given->has_temperature, given->temperature, 0, 100, &sampling->temperature},
+        {"top_p", given->has_top_p, given->top_p, 0, 1, &sampling->top_p},
+        {"min_p", given->has_min_p, given->min_p, 0, 1, &sampling->min_p},
+        {"repetition_penalty", given->has_repetition_penalty, given->repetition_penalty, 0.01F, 100,
+         &sampling->repetition_penalty},
+        {"frequency_penalty", given->has_frequency_penalty, given->frequency_penalty, -2, 2,
+         &sampling->frequency_penalty},
+        {"presence_penalty", given->has_presence_penalty, given->presence_penalty, -2, 2, &sampling->presence_penalty},
+    };
+    for (size_t i = 0; i < LT_COUNT(fields); i++) {
+        if (!fields[i].is_given)
+            continue;
+        if (!(fields[i].value >= fields[i].lowest && fields[i].value <= fields[i].highest))
+            return lt_fail(error, -EINVAL, "%s is %g, but must be from %g to %g", fields[i].name, fields[i].value,
+                           fields[i].lowest, fields[i].highest);
+        *fields[i].setting = fields[i].value;
+    }
+    return 0;
+}
+
+static int read_sampling(const Lt__Generate *given, const lt_served *served, lt_sampling *sampling, lt_error *error) {
+    const lt_generation *defaults = &served->generation;
+    *sampling = (lt_sampling){
+        .seed = given->seed,
+        .temperature = defaults->temperature,
+        .top_p = defaults->top_p,
+        .min_p = defaults->min_p,
+        .top_k = given->has_top_k ? given->top_k : defaults->top_k,
+        .repetition_penalty = defaults->repetition_penalty,
+        .top_logprobs = given->top_logprobs,
+        .has_bias = given->n_logit_bias > 0,
+    };
+    int status = read_reals(given, sampling, error);
+    if (status < 0)
+        return status;
+    if (sampling->top_k < -1)
+        return lt_fail(error, -EINVAL, "top_k is %d, but must be positive, or 0 or -1 for off", sampling->top_k);
+    int32_t most_logprobs = LT_MIN(LT_MAX_TOP_LOGPROBS, served->info.vocab);
+    if (sampling->top_logprobs < 0 || sampling->top_logprobs > most_logprobs)
+        return lt_fail(error, -EINVAL, "top_logprobs is %d, but must be from 0 to %d", sampling->top_logprobs,
+                       most_logprobs);
+
+    if (sampling->top_k < 0 || sampling->top_k >= served->info.vocab)
+        sampling->top_k = 0;
+    if (sampling->temperature < COLDEST_TEMPERATURE || sampling->top_p == 0)
+        sampling->temperature = 0;
+    if (!given->has_seed)
+        arc4random_buf(&sampling->seed, sizeof sampling->seed);
+    return 0;
+}
+
+static int compare_biases(const void *left, const void *right) {
+    return ((const lt_logit_bias *)left)->token - ((const lt_logit_bias *)right)->token;
+}
+
+static int read_biases(lt_request *request, int32_t vocab, lt_task *task) {
+    const Lt__Generate *given = request->message->generate;
+    lt_error *error = &request->error;
+    size_t count = given->n_logit_bias;
+    if (count == 0)
+        return 0;
+    lt_logit_bias *biases = request->biases = calloc(count, sizeof *biases);
+    if (!biases)
+        return lt_fail(error, -ENOMEM, "out of memory");
+    for (size_t i = 0; i < count; i++) {
+        biases[i] = (lt_logit_bias){given->logit_bias[i]->token, given->logit_bias[i]->bias};
+        int status = lt_validate_ids("logit_bias", &biases[i].token, 1, vocab, error);
+        if (status < 0)
+            return status;
+        if (!(biases[i].bias >= -MAX_BIAS && biases[i].bias <= MAX_BIAS))
+            return lt_fail(error, -EINVAL, "logit_bias of token %d is %g, but must be from %g to %g", biases[i].token,
+                           biases[i].bias, -MAX_BIAS, MAX_BIAS);
+    }
+    qsort(biases, count, sizeof *biases, compare_biases);
+    for (size_t i = 1; i < count; i++)
+        if (biases[i].token == biases[i - 1].token)
+            return lt_fail(error, -EINVAL, "logit_bias names token %d twice", biases[i].token);
+    task->biases = biases;
+    task->bias_count = (int32_t)count;
+    return 0;
+}
+
+static int read_stop_tokens(lt_request *request, const lt_served *served, lt_task *task) {
+    const Lt__Generate *given = request->message->generate;
+    if (given->n_stop_tokens > LT_MAX_STOP_TOKENS)
+        return lt_fail(&request->error, -EINVAL, "stop_tokens has %zu ids; the limit is %d", given->n_stop_tokens,
+                       LT_MAX_STOP_TOKENS);
+    task->stop_tokens = request->stop_tokens;
+    for (size_t i = 0; i < given->n_stop_tokens; i++)
+        request->stop_tokens[task->stop_token_count++] = given->stop_tokens[i];
+    for (int32_t i = 0; !given->ignore_eos && i < served->generation.eos_count; i++)
+        request->stop_tokens[task->stop_token_count++] = served->generation.eos[i];
+    return lt_validate_ids("stop_tokens", given->stop_tokens, given->n_stop_tokens, served->info.vocab,
+                           &request->error);
+}
+
+int lt_validate_generate(lt_request *request, const lt_served *served, lt_task *task) {
+    const Lt__Generate *given = request->message->generate;
+    lt_error *error = &request->error;
+    if (given->max_tokens < 0)
+        return lt_fail(error, -EINVAL, "max_tokens is %d, but must not be negative", given->max_tokens);
+    if (given->priority != LT__PRIORITY__INTERACTIVE && given->priority != LT__PRIORITY__BACKGROUND)
+        return lt_fail(error, -EINVAL, "priority must be interactive or background");
+    if (given->tenant.len > LT_MAX_TENANT_BYTES)
+        return lt_fail(error, -EINVAL, "tenant has %zu bytes; the limit is %d", given->tenant.len, LT_MAX_TENANT_BYTES);
+
+    *task = (lt_task){
+        .max_tokens = given->has_max_tokens ? given->max_tokens : INT32_MAX,
+        .score_prompt = given->prompt_logprobs,
+        .background = given->priority == LT__PRIORITY__BACKGROUND,
+        .scope = {.uid = request->shares_cache ? request->cache_group : request->uid,
+                  .tenant_bytes = (uint16_t)given->tenant.len,
+                  .is_group = request->shares_cache},
+        .uid = request->uid,
+    };
+    if (given->tenant.len)
+        memcpy(task->scope.tenant, given->tenant.data, given->tenant.len);
+
+    int status = lt_validate_known(&given->base, error);
+    if (status == 0)
+        status = read_sampling(given, served, &task->sampling, error);
+    if (status == 0)
+        status = read_biases(request, served->info.vocab, task);
+    return status < 0 ? status : read_stop_tokens(request, served, task);
+}

@@ -1,0 +1,89 @@
+/* The ranks that run one model together, a process and a back end each. They settle things over stream sockets, with
+ * rank 0 in the middle. Tensors travel by NCCL between GPUs, and by the same sockets between CPUs. */
+#pragma once
+
+#include "kernels/backend.h"
+#include "kernels/comm/exchange.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum { LT_MAX_RANKS = 64 };
+
+typedef struct lt_group lt_group;
+
+/* Returns at once; the ranks first meet in lt_runner_open. Rank 0 gives ranks - 1 connected stream sockets, to ranks 1,
+ * 2 and so on, and every other rank the one to rank 0. They are the group's from now on, after a failure too.
+ * With NULL the rank runs alone, for benchmarks: its collectives are counted and left out, so its results are wrong. */
+int lt_group_open(lt_backend *backend, int32_t rank, int32_t ranks, const int *sockets, lt_group **group,
+                  lt_error *error);
+
+/* From any thread, until lt_group_close. Whatever waits for another rank fails, now and later, here and on the other
+ * ranks' sockets. Only NCCL's own start cannot be interrupted. */
+void lt_group_abort(lt_group *group);
+
+/* After the runner and before the back end. It waits for no other rank. */
+void lt_group_close(lt_group *group);
+
+/* ---- For the model ---- */
+
+/* How many rows each rank has of a tensor in which they follow each other. */
+typedef struct lt_rank_rows {
+    int32_t of[LT_MAX_RANKS];
+} lt_rank_rows;
+
+static inline lt_rank_rows lt_rows_alike(int32_t rows) {
+    lt_rank_rows alike;
+    for (int32_t rank = 0; rank < LT_MAX_RANKS; rank++)
+        alike.of[rank] = rows;
+    return alike;
+}
+
+static inline int32_t lt_rows_before(const lt_rank_rows *rows, int32_t rank) {
+    int32_t sum = 0;
+    for (int32_t i = 0; i < rank; i++)
+        sum += rows->of[i];
+    return sum;
+}
+
+/* Queued on the back end like its operations, by every rank in the same order. */
+typedef struct lt_collectives {
+    /* Once, before the others. It waits for all ranks. */
+    int (*connect)(lt_group *, lt_error *);
+
+    /* Sums act values. With `merges` they are 32-bit words instead, each of which is 0 on all ranks but one. */
+    void (*all_reduce)(lt_group *, void *values, size_t count, bool merges);
+    /* From rank 0. */
+    void (*broadcast)(lt_group *, void *data, size_t bytes);
+    /* Every rank gets the others' rows. Work that is queued between the two calls runs beside the exchange. */
+    void (*begin_all_gather)(lt_group *, void *data, const lt_rank_rows *, size_t row_bytes);
+    void (*end_all_gather)(lt_group *);
+    /* Every rank gets the sums of its own rows of act values in `out`. It may overwrite `values`. */
+    void (*reduce_scatter)(lt_group *, void *values, const lt_rank_rows *, int32_t width, void *out);
+} lt_collectives;
+
+typedef enum lt_collective { LT_ALL_REDUCE, LT_BROADCAST, LT_ALL_GATHER, LT_REDUCE_SCATTER } lt_collective;
+
+typedef struct lt_tally {
+    uint64_t calls, bytes; /* of the whole tensors */
+} lt_tally;
+
+struct lt_group {
+    lt_backend *backend;
+    int32_t rank, ranks;
+    bool is_alone;
+    const lt_collectives *collectives;
+    const lt_exchange_ops *ops;
+    lt_tally left_out[LT_REDUCE_SCATTER + 1]; /* by a rank that is alone */
+
+    /* Gives every rank all[ranks][bytes] in host memory, of which each has filled its own row. It waits for them
+     * asleep, for as long as it takes. */
+    int (*share)(lt_group *, void *all, size_t bytes, lt_error *);
+    /* Fails once a rank has been lost or the group aborted. Results are worthless from then on. */
+    int (*check)(lt_group *, lt_error *);
+};
+
+#ifdef __cplusplus
+}
+#endif

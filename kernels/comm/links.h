@@ -1,0 +1,42 @@
+/* A group as the back ends see it. */
+#pragma once
+
+#include "kernels/comm/group.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct lt_links lt_links;
+
+struct lt_links {
+    lt_group group;            /* first, so that a group leads here */
+    int sockets[LT_MAX_RANKS]; /* by the rank at the other end; -1 for none */
+    int lost;                  /* atomic: 0, or the first reason why the group broke */
+
+    /* A back end's own means of exchange, if it has any. `interrupt` may come from any thread, and more than once. */
+    void *transport;
+    void (*interrupt)(void *transport);
+    void (*close)(void *transport);
+};
+
+static inline lt_links *lt_links_of(lt_group *group) {
+    return (lt_links *)group;
+}
+
+/* They wait, asleep, for all the bytes. A failure breaks the group, and leaves zeros in place of what was to arrive. */
+void lt_send(lt_links *links, int32_t rank, const void *data, size_t bytes);
+void lt_receive(lt_links *links, int32_t rank, void *data, size_t bytes);
+
+/* An all-gather of host memory. */
+void lt_gather_by_sockets(lt_group *group, void *data, const lt_rank_rows *rows, size_t row_bytes);
+
+/* They give a group its operations and, unless it is alone, its collectives. */
+void lt_cpu_equip(lt_links *links);
+int lt_cuda_equip(lt_links *links, lt_error *error);
+
+extern const lt_exchange_ops lt_cpu_exchange_ops;
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,104 @@
+// Merging the partial results of the units that plan.cuh splits. A Job is that of sm90_absorbed.cuh.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/cuda/attention/mla/plan.cuh"
+#include "kernels/cuda/ptx/common.cuh"
+
+namespace lt::latent {
+
+// Normalised results of the parts of split units, and the base-2 logarithms of their weights.
+struct Partials {
+    bf16 *value;       // [slot][lane][tile_rows][kLatentDim]
+    float *log_weight; // [slot][lane][tile_rows]
+
+    Partials(Carver &carver, const Context &ctx)
+        : value(carver.take<bf16>(rows(ctx) * kLatentDim)), log_weight(carver.take<float>(rows(ctx))) {}
+    static size_t rows(const Context &ctx) { return 2 * ctx.multiprocessors * kMaxTileRows; }
+};
+
+// A warp merges 256 / kWays channels of one row, and its lanes share out the parts kWays ways.
+template <int kWays, int kInFlight, typename Job>
+__device__ __forceinline__ void merge_row(const Job &job, const MlaSplit &split, int row, int channel) {
+    constexpr int kWidth = 32 / kWays;
+    int lane = threadIdx.x % 32, slot_rows = job.tiling.lanes * job.tiling.tile_rows;
+    float reference = -1e30f, total = 0;
+    Eight sum = {};
+    for (int first = lane / kWidth; first < split.parts; first += kWays * kInFlight) {
+        float log_weight[kInFlight], next = reference;
+        uint4 value[kInFlight];
+#pragma unroll
+        for (int i = 0; i < kInFlight; i++) {
+            int part = first + kWays * i, at = partial_slot(split.first_part + part, part == 0) * slot_rows + row;
+            bool real = part < split.parts;
+            log_weight[i] = real ? job.partials.log_weight[at] : -INFINITY;
+            value[i] = real ? *reinterpret_cast<uint4 *>(job.partials.value + at * kLatentDim + channel) : uint4{};
+            next = fmaxf(next, log_weight[i]);
+        }
+        total *= exp2f(reference - next), sum = sum * exp2f(reference - next), reference = next;
+#pragma unroll
+        for (int i = 0; i < kInFlight; i++) {
+            float weight = exp2f(log_weight[i] - reference);
+            total += weight, sum += Eight::from_bf16(value[i]) * weight;
+        }
+    }
+    if constexpr (kWays == 1) {
+        sum = sum * __fdividef(1, total);
+    } else {
+        float share = exp2f(reference - warp_max(reference));
+        sum = sum * (kWidth * share / warp_sum(total * share));
+#pragma unroll
+        for (float &v : sum.v)
+#pragma unroll
+            for (int step = kWidth; step < 32; step *= 2)
+                v += __shfl_xor_sync(kAllLanes, v, step);
+    }
+    if (lane < kWidth)
+        sum.store(static_cast<bf16 *>(job.p.out) + ((size_t)split.first_row * job.p.heads + row) * kLatentDim +
+                  channel);
+}
+
+// Units with more parts than kInFlight loads would cover take kMostInFlight at a time.
+template <int kWays, int kInFlight, int kMostInFlight = kInFlight, typename Job>
+__device__ __forceinline__ void merge_splits(const Job &job, int splits) {
+    constexpr int kWidth = 32 / kWays, kChunks = kLatentDim / (8 * kWidth);
+    int lane = threadIdx.x % 32, slot_rows = job.tiling.lanes * job.tiling.tile_rows;
+    for (int item = threadIdx.x / 32 * gridDim.x + blockIdx.x; item < splits * slot_rows * kChunks;
+         item += gridDim.x * 8) {
+        MlaSplit split = job.plan.splits[item / kChunks / slot_rows];
+        int row = item / kChunks % slot_rows, channel = (item % kChunks * kWidth + lane % kWidth) * 8;
+        if (row >= split.tokens * job.p.heads)
+            continue;
+        pdl_wait();
+        if (kMostInFlight > kInFlight && split.parts > kWays * kInFlight)
+            merge_row<kWays, kMostInFlight>(job, split, row, channel);
+        else
+            merge_row<kWays, kInFlight>(job, split, row, channel);
+    }
+}
+
+// Many split units have few parts each, and few may have many. A batch too small for many takes a kernel without the
+// choice, which starts sooner.
+template <bool kMaybeMany, typename Job>
+__global__ __launch_bounds__(256) void merge_kernel(const __grid_constant__ Job job) {
+    pdl_trigger();
+    int splits = *job.plan.split_count;
+    if (kMaybeMany && splits >= job.tiling.parts / 4)
+        merge_splits<1, 4>(job, splits);
+    else if (kMaybeMany && splits >= job.tiling.parts / 8)
+        merge_splits<1, 8>(job, splits);
+    else
+        merge_splits<4, 8, kMaybeMany ? 8 : 16>(job, splits);
+    pdl_wait();
+}
+
+// Even one token's rows are spread over the card: a few multiprocessors would be slow to read a long context's parts.
+template <typename Job>
+void merge(Context &ctx, const Job &job) {
+    int rows = job.p.batch.rows, blocks = std::clamp(rows * job.p.heads, ctx.multiprocessors, 3 * ctx.multiprocessors);
+    launch(ctx, "mla_merge", rows >= job.tiling.parts / 8 ? merge_kernel<true, Job> : merge_kernel<false, Job>,
+           {dim3(rows ? blocks : 0), 256}, job);
+}
+
+} // namespace lt::latent

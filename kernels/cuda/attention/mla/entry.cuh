@@ -1,0 +1,88 @@
+// How a warp makes one token's entry in the latent cache: the latent's norm, RoPE and rounding.
+#pragma once
+
+#include "kernels/cuda/attention/rope.cuh"
+
+namespace lt {
+
+// Eight rotated values of a vector, from `column` on.
+__device__ __forceinline__ Eight rotated(const bf16 *vector, int column, int dim, bool interleaved,
+                                         const float *angles) {
+    Eight own = Eight::load(vector + column);
+    Eight partner = interleaved ? own : Eight::load(vector + partner_column(column, dim));
+    return rotate(own, partner, column, dim, interleaved, angles);
+}
+
+class MlaEntry {
+  public:
+    static constexpr int kEach = 2, kMostLatent = 32 * 8 * kEach, kMostRope = 32 * 8;
+
+    // Reads only weights.
+    __device__ __forceinline__ MlaEntry(const lt_mla_cache &c, const float *norm_weight) : cache(c) {
+#pragma unroll
+        for (int i = 0; i < kEach; i++) {
+            latent[i] = column(i) < cache.latent_dim ? Eight::load(norm_weight + column(i)) : Eight{};
+            squares += 0 * latent[i].dot(latent[i]);
+        }
+    }
+
+    __device__ __forceinline__ void compute(const bf16 *kv, float eps, bool interleaved, const float *angles) {
+        Eight value[kEach];
+#pragma unroll
+        for (int i = 0; i < kEach; i++)
+            value[i] = column(i) < cache.latent_dim ? Eight::load(kv + column(i)) : Eight{};
+        key = has_key() ? rotated(kv + cache.latent_dim, column(0), cache.rope_dim, interleaved, angles) : Eight{};
+        float largest = 0;
+#pragma unroll
+        for (int i = 0; i < kEach; i++) {
+            squares += value[i].dot(value[i]);
+            latent[i] = value[i] * latent[i];
+            largest = fmaxf(largest, latent[i].largest_magnitude());
+        }
+        float inverse_rms = rsqrtf(warp_sum(squares) / cache.latent_dim + eps);
+        scale = cache.dtype == LT_FP8 ? lt_fp8_scale(warp_max(largest) * inverse_rms) : 1;
+#pragma unroll
+        for (Eight &eight : latent)
+            eight = eight * (inverse_rms / scale);
+        key = key * (1 / scale);
+    }
+
+    __device__ __forceinline__ void write(uint8_t *page, int token) const {
+        bool fp8 = cache.dtype == LT_FP8;
+#pragma unroll
+        for (int i = 0; i < kEach; i++) {
+            if (column(i) < cache.latent_dim && fp8)
+                *reinterpret_cast<uint2 *>(page + lt_plane_offset(token, column(i))) = latent[i].to_fp8();
+            else if (column(i) < cache.latent_dim)
+                *reinterpret_cast<uint4 *>(page + lt_plane_offset(token, 2 * column(i))) = latent[i].to_bf16();
+        }
+        if (has_key())
+            *reinterpret_cast<uint4 *>(page + lt_mla_rope_offset(cache) + lt_plane_offset(token, 2 * column(0))) =
+                key.to_bf16();
+        if (fp8 && column(0) == 0)
+            reinterpret_cast<float *>(page + lt_mla_scale_offset(cache))[token] = scale;
+    }
+
+    // A padding row stores nothing.
+    __device__ __forceinline__ void store(int cache_row) const {
+        if (cache_row >= 0)
+            write(static_cast<uint8_t *>(cache.pages) + (size_t)(cache_row / LT_PAGE_TOKENS) * lt_mla_page_bytes(cache),
+                  cache_row % LT_PAGE_TOKENS);
+    }
+
+  private:
+    lt_mla_cache cache;
+    Eight latent[kEach], key; // the latent starts as the norm's weights
+    float scale;
+    // Attention widens E4M3's NaN to a number, so a NaN weight has to reach the token's scale, through this sum.
+    float squares = 0;
+
+    __device__ __forceinline__ static int column(int i) {
+        return (32 * i + threadIdx.x % 32) * 8;
+    }
+    __device__ __forceinline__ bool has_key() const {
+        return column(0) < cache.rope_dim;
+    }
+};
+
+} // namespace lt

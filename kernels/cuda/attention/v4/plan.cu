@@ -1,0 +1,54 @@
+// Finds each row's sequence, and shares out the attention of V4's three kinds of layer, a block for each kind.
+#include "kernels/cuda/attention/mla/split_kv.cuh"
+#include "kernels/cuda/attention/v4/v4.cuh"
+
+namespace lt {
+namespace {
+
+// Like mla_plan's kernel it does not release its dependents early, so they may read the plan and the batch before
+// pdl_wait(). The last block finds the sequences.
+__global__ __launch_bounds__(kPlanThreads) void plan_kernel(const __grid_constant__ lt_v4_plan_params p,
+                                                            const __grid_constant__ MlaTiling tiling,
+                                                            const __grid_constant__ V4Plan plans) {
+    pdl_wait();
+    const lt_batch &batch = p.batch;
+    if (blockIdx.x == gridDim.x - 1) {
+        int team = LT_MIN(LT_ROUND_UP(batch.max_sequence_rows, 4), kPlanThreads), teams = kPlanThreads / team;
+        for (int s = threadIdx.x / team; s < batch.sequences && threadIdx.x < teams * team; s += teams) {
+            lt_sequence sequence = batch.sequence[s];
+            for (int i = threadIdx.x % team; i < sequence.rows; i += team)
+                plans.sequence_of[sequence.first_row + i] = sequence;
+        }
+        return;
+    }
+    lt_v4_cache cache = p.cache;
+    cache.ratio = blockIdx.x == 0 ? 0 : blockIdx.x == 1 ? LT_V4_INDEXED_RATIO : LT_V4_PAGE_TOKENS;
+    const MlaPlan &plan = plans.at_ratio(cache.ratio);
+    int top_k = cache.ratio == LT_V4_INDEXED_RATIO ? p.top_k : 0, units = 0;
+    for (int row = threadIdx.x; row - (int)threadIdx.x < batch.rows; row += kPlanThreads) {
+        bool real = row < batch.rows && batch.cache_row[row] >= 0;
+        if (row < batch.rows) {
+            lt_v4_view view = lt_v4_view_at(cache, top_k, batch.position[row]);
+            plan.units[row] = {row, 1, view.window_keys + view.entries - 1, view.listed ? kFromList : 0};
+        }
+        units += __syncthreads_count(real);
+    }
+    cut_into_parts(plan, tiling, units);
+}
+
+} // namespace
+
+size_t v4_plan_bytes(const Context &ctx, const lt_op_limits &limits) {
+    Carver carver(nullptr);
+    V4Plan measured(carver, ctx, limits);
+    return carver.used;
+}
+
+void v4_plan(lt_backend *backend, const lt_v4_plan_params *p) {
+    Context &ctx = context(backend);
+    if (p->batch.max_sequence_rows > 0)
+        launch(ctx, "v4_plan", plan_kernel, {v4_is_tuned(ctx, p->cache) ? 4u : 1u, kPlanThreads}, *p,
+               v4_tiling(ctx, p->batch, p->heads), V4Plan::of(ctx));
+}
+
+} // namespace lt

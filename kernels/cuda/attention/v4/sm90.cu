@@ -1,0 +1,146 @@
+// V4's attention on Hopper. Pages are put together from a row's window and entries, wherever those lie. The queries'
+// norm and rotation happen on their way into shared memory, and the rotation back on the results' way out.
+#include "kernels/cuda/attention/mla/sm90_absorbed.cuh"
+#include "kernels/cuda/attention/v4/v4.cuh"
+
+namespace lt {
+namespace {
+
+using namespace latent;
+
+struct V4 {
+    struct Params : lt_v4_attention_params {
+        const lt_sequence *sequence_of;
+        int page_shift; // a page has 2 to this power entries
+    };
+    static constexpr const char *kName = "v4_attention";
+    // The model keeps its queries in BF16, and rounding them to FP8 would move the results by some percent.
+    static constexpr bool kMayRound = false;
+
+#if LT_HOPPER
+    static constexpr int kNarrowDim = kLatentDim - kRopeDim;
+    static constexpr bool kGathers = true, kSinks = true, kNormalises = true, kHasUnusedRows = false;
+    static constexpr int kScaleByte = kNarrowDim + 2 * kRopeDim, kKeyBytes = kScaleByte + 16;
+
+    // The key of this page that this lane finds, counted from the row's first entry; so the window's are negative.
+    // Past the end, the last one repeats.
+    __device__ __forceinline__ static int own_key(const Params &p, const MlaUnit &unit, int page, int position) {
+        unsigned thread = fresh_thread_index();
+        int key = page * LT_PAGE_TOKENS + thread / 32 * 16 + thread % 16;
+        return min(key, unit.position) - min(position + 1, p.cache.window);
+    }
+
+    // An entry's number if it is listed, and otherwise its page.
+    __device__ __forceinline__ static int look_up(const Params &p, const MlaUnit &unit, int page, int position) {
+        int key = own_key(p, unit, page, position);
+        if (key < 0)
+            return 0;
+        return unit.first_page == kFromList
+                   ? p.choice.cache_row[(size_t)unit.first_row * p.choice.top_k + key]
+                   : p.batch.pages[p.sequence_of[unit.first_row].first_page + (key >> p.page_shift)];
+    }
+
+    __device__ __forceinline__ static const char *locate(const Params &p, const MlaUnit &unit, int page, int position,
+                                                         unsigned found) {
+        int key = own_key(p, unit, page, position);
+        if (key < 0) {
+            lt_v4_cache cache = p.cache;
+            cache.dtype = LT_FP8, cache.head_dim = kLatentDim, cache.rope_dim = kRopeDim;
+            return lt_v4_window_key(cache, p.spilled, p.sequence_of[unit.first_row], position + 1 + key);
+        }
+        if (unit.first_page != kFromList)
+            found = (found << p.page_shift) + (key & ((1 << p.page_shift) - 1));
+        return p.cache.entries + (size_t)found * kKeyBytes;
+    }
+
+    template <int kTile = 0>
+    __device__ __forceinline__ static void copy_pieces(uint32_t to, const char *from, unsigned byte) {
+        if (kTile < kScaleByte / LT_TILE_ROW_BYTES || byte < kScaleByte % LT_TILE_ROW_BYTES)
+            asm volatile("cp.async.cg.shared.global [%0 + %2], [%1 + %3], 16;" ::"r"(to), "l"(from),
+                         "n"(kTile * LT_TILE_BYTES), "n"(kTile * LT_TILE_ROW_BYTES)
+                         : "memory");
+        if constexpr (kTile < kScaleByte / LT_TILE_ROW_BYTES)
+            copy_pieces<kTile + 1>(to, from, byte);
+    }
+
+    // A warp copies 16 keys, one named by each lane of either half, eight lanes to a piece of 128 bytes.
+    __device__ __forceinline__ static void gather(const char *own, uint32_t stage) {
+#pragma unroll 1
+        for (int i = 0; i < 16; i += 4) {
+            unsigned thread = fresh_thread_index(), place = i + thread % 32 / 8, byte = thread % 8 * 16;
+            auto key = reinterpret_cast<const char *>(__shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own), place));
+            copy_pieces(stage + lt_plane_offset(thread / 32 * 16 + place, byte), key + byte, byte);
+        }
+        unsigned thread = fresh_thread_index();
+        if (thread % 32 < 16)
+            copy_scale(stage, thread / 32 * 16 + thread % 32, own + kScaleByte);
+    }
+
+    template <typename S>
+    __device__ __forceinline__ static void fetch(const Job<Params> &job, S &shared) {
+        const Params &p = job.p;
+        Segment segment(job.plan);
+#pragma unroll 1
+        for (int turn = 0; segment.exists(); segment.advance(job.plan)) {
+            const MlaUnit &unit = segment.unit;
+            if (turn > 0 && threadIdx.x == 0)
+                tma_prefetch_l2(queries(job, segment), segment.rows(job) * kLatentDim * sizeof(bf16));
+            int position = p.batch.position[unit.first_row];
+            if (unit.first_page == kFromList &&
+                (segment.begin + 1) * LT_PAGE_TOKENS > min(position + 1, p.cache.window))
+                pdl_wait();
+            const char *key = locate(p, unit, segment.begin, position, look_up(p, unit, segment.begin, position));
+            if (turn == 0 && threadIdx.x % 32 < 16)
+                tma_prefetch_l2(key, kKeyBytes); // it may not be written yet, but L2 stays coherent
+            pdl_wait();
+#pragma unroll 1
+            for (int at = segment.begin; at < segment.end; at++, turn++) {
+                int stage = turn % S::kStages, found = look_up(p, unit, at + 1, position);
+                shared.freed[stage].wait(turn / S::kStages - 1);
+                gather(key, shared_address(shared.page[stage]));
+                shared.landed[stage].arrive_after_cp_async();
+                key = locate(p, unit, at + 1, position, found);
+            }
+        }
+        // A thread must outlast the arrivals that follow its copies.
+        cp_async_commit();
+        cp_async_wait<0>();
+    }
+
+    __device__ __forceinline__ static const bf16 *queries(const Job<Params> &job, const Segment &segment) {
+        return static_cast<const bf16 *>(job.p.q) + segment.unit.first_row * job.p.q_stride +
+               blockIdx.x * job.tiling.tile_rows * kLatentDim;
+    }
+
+    __device__ __forceinline__ static Query load_query(const Job<Params> &job, const Segment &segment, int row) {
+        int lane = threadIdx.x % 32;
+        const bf16 *head = queries(job, segment) + row * kLatentDim;
+        auto from = reinterpret_cast<const uint4 *>(head) + 2 * lane;
+        bool narrow = lane < kNarrowDim / 16;
+        return {{narrow ? from[0] : uint4{}, narrow ? from[1] : uint4{}},
+                reinterpret_cast<const uint32_t *>(head + kNarrowDim)[lane]};
+    }
+
+    __device__ __forceinline__ static auto rotated_query(const Job<Params> &job, const Segment &segment) {
+        auto turns = reinterpret_cast<const float2 *>(job.p.angles + segment.unit.first_row * kRopeDim);
+        return [turn = turns[threadIdx.x % 32]](float2 pair) {
+            return float2{pair.x * turn.x - pair.y * turn.y, pair.x * turn.y + pair.y * turn.x};
+        };
+    }
+#endif
+};
+
+} // namespace
+
+void v4_attention(lt_backend *backend, const lt_v4_attention_params *p) {
+    Context &ctx = context(backend);
+    if (p->batch.rows == 0 || p->batch.max_sequence_rows == 0)
+        return;
+    if (!v4_is_tuned(ctx, p->cache))
+        return portable_v4_attention(ctx, *p);
+    V4Plan plan = V4Plan::of(ctx);
+    V4::Params params{*p, plan.sequence_of, __builtin_ctz(lt_page_keys(p->cache.ratio))};
+    attend<V4>(ctx, params, v4_tiling(ctx, p->batch, p->heads), plan.at_ratio(p->cache.ratio), true);
+}
+
+} // namespace lt

@@ -1,0 +1,45 @@
+// V4's operations on CUDA, and the plan that they share.
+#pragma once
+
+#include "kernels/cuda/attention/mla/plan.cuh"
+#include "kernels/v4_attention.h"
+
+namespace lt {
+
+void v4_plan(lt_backend *, const lt_v4_plan_params *);
+void v4_store(lt_backend *, const lt_v4_store_params *);
+void v4_attention(lt_backend *, const lt_v4_attention_params *);
+void v4_snapshots(lt_backend *, const lt_v4_snapshots_params *);
+
+void portable_v4_attention(Context &, const lt_v4_attention_params &);
+size_t v4_plan_bytes(const Context &, const lt_op_limits &);
+
+// It takes the place of mla_plan's. Every row is a unit, and its keys, 64 at a time, are its pages.
+struct V4Plan {
+    lt_sequence *sequence_of; // [rows]
+    MlaPlan window_only, indexed, dense;
+
+    V4Plan(Carver &carver, const Context &ctx, const lt_op_limits &limits)
+        : sequence_of(carver.take<lt_sequence>(limits.rows)), window_only(carver, ctx, limits),
+          indexed(carver, ctx, limits), dense(carver, ctx, limits) {}
+
+    static V4Plan of(const Context &ctx) {
+        Carver carver(ctx.workspace.mla_plan);
+        return {carver, ctx, ctx.limits};
+    }
+    __host__ __device__ const MlaPlan &at_ratio(int ratio) const {
+        return ratio == 0 ? window_only : ratio == LT_V4_INDEXED_RATIO ? indexed : dense;
+    }
+};
+
+inline bool v4_is_tuned(const Context &ctx, const lt_v4_cache &cache) {
+    return ctx.hopper && cache.dtype == LT_FP8 && cache.head_dim == kLatentDim && cache.rope_dim == kRopeDim;
+}
+
+// The number of keys only guides the width of the tiles.
+inline MlaTiling v4_tiling(const Context &ctx, const lt_batch &batch, int heads) {
+    constexpr int kUsualKeys = 640;
+    return {ctx, batch, heads, kUsualKeys};
+}
+
+} // namespace lt

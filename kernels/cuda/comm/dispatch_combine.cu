@@ -1,0 +1,298 @@
+// Packing rows for other ranks' experts and adding up what comes back, and the two ends of a divided vocabulary.
+// These kernels move little, so each is one launch that reads as much as it can at once.
+#include "kernels/cuda/comm/dispatch_combine.cuh"
+
+#include "kernels/cuda/quant/nvfp4_layout_cublas.cuh"
+#include "kernels/cuda/runtime/context.cuh"
+
+namespace lt {
+namespace {
+
+constexpr int kThreads = 256, kRowThreads = 512, kCombineThreads = 128;
+
+// ---- A packet's values. A thread takes 16 at a time, and a block one row. ----
+
+struct Sixteen {
+    Eight low, high;
+
+    __device__ static Sixteen load(const bf16 *row, int column, int dim) {
+        return column < dim ? Sixteen{Eight::load(row + column), Eight::load(row + column + 8)} : Sixteen{};
+    }
+    __device__ float largest_magnitude() const { return fmaxf(low.largest_magnitude(), high.largest_magnitude()); }
+};
+
+__device__ void copy_row(const void *from, void *to, int dim) {
+    for (int i = threadIdx.x; i < dim / 8; i += blockDim.x)
+        static_cast<uint4 *>(to)[i] = static_cast<const uint4 *>(from)[i];
+}
+
+__device__ uint2 divided_to_fp8(Eight value, float scale) {
+#pragma unroll
+    for (float &v : value.v)
+        v /= scale;
+    return value.to_fp8();
+}
+
+__device__ void pack_as_fp8(const bf16 *x, lt_packet packet, uint8_t *values, float *scales) {
+    int dim = packet.dim;
+    for (int first = 0; first < dim; first += blockDim.x * 16) {
+        int column = first + threadIdx.x * 16;
+        Sixteen value = Sixteen::load(x, column, dim);
+        float scale = lt_fp8_scale(warp_max<LT_SCALE_BLOCK / 16>(value.largest_magnitude()));
+        if (column >= dim)
+            continue;
+        scale = packet.binary_scales ? raise_to_power_of_two(scale) : scale;
+        uint2 low = divided_to_fp8(value.low, scale), high = divided_to_fp8(value.high, scale);
+        *reinterpret_cast<uint4 *>(values + column) = {low.x, low.y, high.x, high.y};
+        if (column % LT_SCALE_BLOCK == 0)
+            scales[column / LT_SCALE_BLOCK] = scale;
+    }
+}
+
+__device__ void pack_as_fp4(const bf16 *x, int dim, uint8_t *values, float *scales) {
+    __shared__ float warp_largest[kRowThreads / 32];
+    float largest = 0;
+    for (int column = threadIdx.x * 16; column < dim; column += blockDim.x * 16)
+        largest = fmaxf(largest, Sixteen::load(x, column, dim).largest_magnitude());
+    warp_largest[threadIdx.x / 32] = warp_max(largest);
+    __syncthreads();
+    float row_scale = warp_max(warp_largest[threadIdx.x % (kRowThreads / 32)]) / LT_NVFP4_RANGE;
+    if (threadIdx.x == 0)
+        *scales = row_scale;
+    for (int column = threadIdx.x * 16; column < dim; column += blockDim.x * 16) {
+        Sixteen value = Sixteen::load(x, column, dim);
+        Fp4Group group = Fp4Group::round(value.low, value.high, row_scale);
+        reinterpret_cast<uint64_t *>(values)[column / 16] = group.codes;
+        reinterpret_cast<uint8_t *>(scales + 1)[column / 16] = group.scale;
+    }
+}
+
+__device__ void widen_values(lt_packet packet, const uint8_t *values, bf16 *x) {
+    if (packet.dtype == LT_BF16)
+        return copy_row(values, x, packet.dim);
+    auto scales = reinterpret_cast<const float *>(values + lt_packet_scale_offset(packet));
+    for (int column = threadIdx.x * 16; column < packet.dim; column += blockDim.x * 16) {
+        Sixteen value;
+        if (packet.dtype == LT_FP8) {
+            uint4 bits = *reinterpret_cast<const uint4 *>(values + column);
+            value = {Eight::from_fp8({bits.x, bits.y}), Eight::from_fp8({bits.z, bits.w})};
+        } else {
+            Fp4Group group{reinterpret_cast<const uint64_t *>(values)[column / 16],
+                           reinterpret_cast<const uint8_t *>(scales + 1)[column / 16]};
+            value = {group.widen(0), group.widen(1)};
+        }
+        float scale = scales[packet.dtype == LT_FP8 ? column / LT_SCALE_BLOCK : 0];
+        (value.low * scale).store(x + column);
+        (value.high * scale).store(x + column + 8);
+    }
+}
+
+// ---- Experts ----
+
+// A block for each row (x) and copy (y).
+__global__ __launch_bounds__(kRowThreads) void dispatch_kernel(lt_dispatch_params p) {
+    pdl_trigger_and_wait();
+    size_t row = blockIdx.x;
+    uint8_t *packet = static_cast<uint8_t *>(p.packets) + (blockIdx.y * p.rows + row) * lt_packet_bytes(p.packet);
+    // The last warp has the fewest values.
+    if (int j = kRowThreads - 1 - threadIdx.x; j < p.packet.picks) {
+        int expert = p.routing.expert[row * p.packet.picks + j], moved = blockIdx.y * p.routing.experts / p.copies;
+        float weight = p.routing.weight[row * p.packet.picks + j];
+        reinterpret_cast<int *>(packet + lt_packet_expert_offset(p.packet))[j] =
+            expert < 0 ? -1 : (expert + moved) % p.routing.experts;
+        reinterpret_cast<float *>(packet + lt_packet_weight_offset(p.packet))[j] = weight;
+    }
+    const bf16 *x = static_cast<const bf16 *>(p.x) + row * p.packet.dim;
+    auto scales = reinterpret_cast<float *>(packet + lt_packet_scale_offset(p.packet));
+    if (p.packet.dtype == LT_FP8)
+        pack_as_fp8(x, p.packet, packet, scales);
+    else if (p.packet.dtype == LT_NVFP4)
+        pack_as_fp4(x, p.packet.dim, packet, scales);
+    else
+        copy_row(x, packet, p.packet.dim);
+}
+
+// The picks of all rows, in packets or not.
+struct Picks {
+    const int *expert;
+    const float *weight;
+    size_t stride;
+
+    __device__ explicit Picks(const lt_receive_params &p)
+        : expert(p.all.expert), weight(p.all.weight), stride(p.held.picks) {
+        if (auto packets = static_cast<const char *>(p.packets)) {
+            expert = reinterpret_cast<const int *>(packets + lt_packet_expert_offset(p.packet));
+            weight = reinterpret_cast<const float *>(packets + lt_packet_weight_offset(p.packet));
+            stride = lt_packet_bytes(p.packet) / 4;
+        }
+    }
+};
+
+// Reading every pick for each expert costs less than a launch to clear counters would.
+__device__ void list_members(const lt_receive_params &p, int own) {
+    __shared__ int count;
+    Picks picks(p);
+    if (threadIdx.x == 0)
+        count = 0;
+    __syncthreads();
+#pragma unroll 4
+    for (int pick = threadIdx.x; pick < p.rows * p.held.picks; pick += blockDim.x) {
+        if (picks.expert[pick / p.held.picks * picks.stride + pick % p.held.picks] != p.first_expert + own)
+            continue;
+        // What a failed exchange leaves may name an expert twice.
+        if (int place = atomicAdd(&count, 1); place < p.rows)
+            p.held.members[own * p.rows + place] = pick;
+    }
+    __syncthreads();
+    if (threadIdx.x == 0)
+        p.held.count[own] = min(count, p.rows);
+}
+
+// A block for each held expert, and then one for each row.
+__global__ __launch_bounds__(kRowThreads) void receive_kernel(lt_receive_params p) {
+    pdl_trigger_and_wait();
+    if (blockIdx.x < p.held.experts)
+        return list_members(p, blockIdx.x);
+    Picks picks(p);
+    size_t row = blockIdx.x - p.held.experts;
+    int j = threadIdx.x % 32;
+    unsigned own = j < p.held.picks ? picks.expert[row * picks.stride + j] - unsigned(p.first_expert) : ~0u;
+    if (threadIdx.x < p.held.picks) {
+        p.held.expert[row * p.held.picks + j] = own < p.held.experts ? int(own) : -1;
+        p.held.weight[row * p.held.picks + j] = picks.weight[row * picks.stride + j];
+    }
+    if (p.packets && __any_sync(kAllLanes, own < p.held.experts))
+        widen_values(p.packet, static_cast<const uint8_t *>(p.packets) + row * lt_packet_bytes(p.packet),
+                     static_cast<bf16 *>(p.x) + row * p.packet.dim);
+}
+
+// One row of a combine.
+struct Sum {
+    const bf16 *results, *extra; // the second may be null
+    bf16 *out;
+
+    __device__ explicit Sum(const lt_combine_params &p) {
+        size_t row = blockIdx.x, own = row - p.first_extra;
+        results = static_cast<const bf16 *>(p.results) + row * p.routing.picks * p.dim;
+        extra = own < p.extra_rows ? static_cast<const bf16 *>(p.extra) + own * p.dim : nullptr;
+        out = static_cast<bf16 *>(p.out) + row * p.dim;
+    }
+};
+
+// Without a spread, a thread reads eight values of every pick. The routing has left the cache by now, and waiting for
+// it would take longer than all the rest.
+__global__ __launch_bounds__(kCombineThreads) void combine_all_kernel(lt_combine_params p) {
+    constexpr int kInFlight = 9;
+    pdl_trigger_and_wait();
+    Sum row(p);
+    int column = (blockIdx.y * kCombineThreads + threadIdx.x) * 8, picks = p.routing.picks;
+    if (column >= p.dim)
+        return;
+    Eight sum = row.extra ? Eight::load(row.extra + column) : Eight{};
+#pragma unroll 1
+    for (int first = 0; first < picks; first += kInFlight) {
+        uint4 result[kInFlight] = {};
+#pragma unroll
+        for (int i = 0; i < kInFlight; i++)
+            if (first + i < picks)
+                result[i] = *reinterpret_cast<const uint4 *>(row.results + (first + i) * p.dim + column);
+#pragma unroll
+        for (int i = 0; i < kInFlight; i++)
+            sum += Eight::from_bf16(result[i]);
+    }
+    sum.store(row.out + column);
+}
+
+// With one, it reads only the live picks, at several places of the row.
+constexpr int kPlaces = 4;
+
+__global__ __launch_bounds__(kCombineThreads) void combine_few_kernel(lt_combine_params p) {
+    pdl_trigger_and_wait();
+    Sum row(p);
+    auto column = [](int i) { return int((blockIdx.y * kPlaces + i) * kCombineThreads + threadIdx.x) * 8; };
+    Eight sum[kPlaces] = {};
+    auto add = [&](const bf16 *from) {
+        uint4 bits[kPlaces] = {};
+#pragma unroll
+        for (int i = 0; i < kPlaces; i++)
+            if (column(i) < p.dim)
+                bits[i] = *reinterpret_cast<const uint4 *>(from + column(i));
+#pragma unroll
+        for (int i = 0; i < kPlaces; i++)
+            sum[i] += Eight::from_bf16(bits[i]);
+    };
+    int j = threadIdx.x % 32;
+    bool is_live = j < p.routing.picks && p.routing.expert[blockIdx.x * p.routing.picks + j] >= 0;
+    for (unsigned live = __ballot_sync(kAllLanes, is_live); live; live &= live - 1)
+        add(row.results + (__ffs(live) - 1) * p.dim);
+    if (row.extra)
+        add(row.extra);
+#pragma unroll
+    for (int i = 0; i < kPlaces; i++)
+        if (column(i) < p.dim)
+            sum[i].store(row.out + column(i));
+}
+
+// ---- The vocabulary ----
+
+__global__ __launch_bounds__(kThreads) void look_up_kernel(lt_look_up_params p) {
+    pdl_trigger_and_wait();
+    size_t row = blockIdx.x, pieces = p.table.cols / 8, piece = blockIdx.y * kThreads + threadIdx.x;
+    unsigned own = p.wraps ? p.token[row] % p.table.rows : p.token[row] - p.first_token;
+    if (piece < pieces)
+        static_cast<uint4 *>(p.out)[row * pieces + piece] =
+            own < p.table.rows ? static_cast<const uint4 *>(p.table.data)[own * pieces + piece] : uint4{};
+    if (piece == 0)
+        p.index[row] = row;
+}
+
+constexpr int kLogitsEach = 8;
+
+__global__ __launch_bounds__(kThreads) void join_logits_kernel(lt_join_logits_params p) {
+    pdl_trigger_and_wait();
+    size_t row = blockIdx.x;
+    int first = blockIdx.y * kLogitsEach * kThreads + threadIdx.x;
+    float logit[kLogitsEach];
+#pragma unroll
+    for (int i = 0, token = first; i < kLogitsEach; i++, token += kThreads)
+        if (token < p.vocab)
+            logit[i] = p.parts[(token / p.width * p.rows + row) * p.width + token % p.width];
+#pragma unroll
+    for (int i = 0, token = first; i < kLogitsEach; i++, token += kThreads)
+        if (token < p.vocab)
+            p.out[row * p.vocab + token] = logit[i];
+}
+
+void dispatch(lt_backend *backend, const lt_dispatch_params *p) {
+    launch(enter(backend), "dispatch", dispatch_kernel, {dim3(p->rows, p->copies), kRowThreads}, *p);
+}
+
+void receive(lt_backend *backend, const lt_receive_params *p) {
+    launch(enter(backend), "receive", receive_kernel, {dim3(p->held.experts + p->rows), kRowThreads}, *p);
+}
+
+void combine(lt_backend *backend, const lt_combine_params *p) {
+
+    Context &ctx = enter(backend);
+    int blocks = LT_CEIL_DIV(p->dim, 8 * kCombineThreads);
+    if (p->routing.spread)
+        launch(ctx, "combine", combine_few_kernel, {dim3(p->rows, LT_CEIL_DIV(blocks, kPlaces)), kCombineThreads}, *p);
+    else
+        launch(ctx, "combine", combine_all_kernel, {dim3(p->rows, blocks), kCombineThreads}, *p);
+}
+
+void look_up(lt_backend *backend, const lt_look_up_params *p) {
+    dim3 grid(p->rows, LT_CEIL_DIV(p->table.cols, 8 * kThreads));
+    launch(enter(backend), "look_up", look_up_kernel, {grid, kThreads}, *p);
+}
+
+void join_logits(lt_backend *backend, const lt_join_logits_params *p) {
+    dim3 grid(p->rows, LT_CEIL_DIV(p->vocab, kLogitsEach * kThreads));
+    launch(enter(backend), "join_logits", join_logits_kernel, {grid, kThreads}, *p);
+}
+
+} // namespace
+
+const lt_exchange_ops kExchangeOps = {dispatch, receive, combine, look_up, join_logits};
+
+} // namespace lt

@@ -1,0 +1,64 @@
+// A thread's share of 16 rows by 128 columns of 4-bit weights in shared memory, in Hopper's chunks, as BF16 operands of
+// the tensor cores. open(r, ...) reads for the low or the high eight rows, and widen(i, ...) gives the fragments of
+// columns 32 i to 32 i + 31.
+#pragma once
+
+#include "kernels/cuda/gemm/problem.cuh"
+#include "kernels/cuda/quant/mxfp4_layout.cuh"
+#include "kernels/cuda/quant/nvfp4_layout_sm90.cuh"
+
+namespace lt {
+
+constexpr int kRowValueBytes = LT_SCALE_BLOCK / 2, kChunkValueBytes = LT_SCALE_BLOCK * kRowValueBytes;
+
+__host__ __device__ inline int row_scale_bytes(lt_dtype type) {
+    return type == LT_MXFP4 ? LT_SCALE_BLOCK / LT_MXFP4_GROUP : LT_SCALE_BLOCK / LT_NVFP4_GROUP;
+}
+
+template <lt_dtype kType>
+struct Fragments;
+
+template <>
+struct Fragments<LT_NVFP4> {
+    uint32_t values[2][4], scales[2][2];
+
+    // The lane names the values of this one of the eight rows. It always names the scales of row lane / 4.
+    __device__ __forceinline__ static int value_row() { return threadIdx.x % 32 / 4; }
+    __device__ __forceinline__ static int value_offset(int row) { return (4 * row + threadIdx.x % 4) * 16; }
+
+    __device__ __forceinline__ void open(int r, uint32_t value_address, uint32_t scale_address) {
+        load_shared(values[r], value_address);
+        asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(scales[r][0]), "=r"(scales[r][1]) : "r"(scale_address));
+    }
+    template <bool kByMultiply = false>
+    __device__ __forceinline__ void widen(int i, uint32_t (&fragments)[2][4]) const {
+#pragma unroll
+        for (int j = 0; j < 8; j++) {
+            int r = j % 2, pair = i % 2 * 4 + j / 2;
+            fragments[j / 4][j % 4] =
+                widen_fp4<kByMultiply>(values[r][i / 2 * 2], values[r][i / 2 * 2 + 1], scales[r][i / 2], pair);
+        }
+    }
+};
+
+template <>
+struct Fragments<LT_MXFP4> {
+    uint32_t values[2][4], scales[2];
+
+    __device__ __forceinline__ static int value_row() { return threadIdx.x % 8; }
+    __device__ __forceinline__ static int value_offset(int row) { return mx_value_offset(row, threadIdx.x % 32 / 8); }
+
+    __device__ __forceinline__ void open(int r, uint32_t value_address, uint32_t scale_address) {
+        ldmatrix_x4(values[r], value_address);
+        asm volatile("ld.shared.b32 %0, [%1];" : "=r"(scales[r]) : "r"(scale_address));
+    }
+    template <bool kByMultiply = false>
+    __device__ __forceinline__ void widen(int i, uint32_t (&fragments)[2][4]) const {
+#pragma unroll
+        for (int j = 0; j < 8; j++)
+            fragments[j / 4][j % 4] =
+                widen_mx_pair<kByMultiply>(values[j % 2][i], j / 2, widen_mx_scale(scales[j % 2], i));
+    }
+};
+
+} // namespace lt

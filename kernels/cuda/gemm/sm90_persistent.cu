@@ -1,0 +1,302 @@
+// The streaming product: FP8 or 4-bit weights times BF16 activations on Hopper, at the pace of memory.
+//
+// Four warpgroups take stages from the ring and widen the weights in registers, where they are the 64-row operand of a
+// product whose width follows the group's size, so a nearly empty expert costs only its bytes.
+#include "kernels/cuda/gemm/sm90_pipeline.cuh"
+#include "kernels/cuda/ptx/sm90_wgmma.cuh"
+
+namespace lt {
+namespace {
+
+using namespace ring;
+
+#if LT_HOPPER
+
+constexpr int kConsumerWarps = 16;
+
+// The two of a tile's 256 rows that a multiplier thread holds. Gated, they are a gate row and its up row. Otherwise
+// they are spread so that a transposed warp has four neighbouring columns in each lane, without bank conflicts.
+struct Rows {
+    int row[2];
+
+    // `g` is the thread's place among eight.
+    __device__ explicit Rows(bool gated, int g = threadIdx.x % 32 / 4) {
+        int warp = threadIdx.x / 32 - 4;
+        row[0] = gated ? 8 * warp + g : 16 * warp + g / 2 * 4 + g % 2 + g / 4 * 2;
+        row[1] = row[0] ^ (gated ? kBand : 2);
+    }
+};
+
+// A thread's weights in one stage.
+template <lt_dtype kType>
+struct Weights : Fragments<kType> {
+    uint32_t value_place[2], scale_place[2];
+
+    __device__ __forceinline__ Weights(const Rows &rows, bool gated) {
+        Rows named(gated, this->value_row());
+#pragma unroll
+        for (int r = 0; r < 2; r++) {
+            int chunk = rows.row[r] / kBand * band_bytes(kType);
+            value_place[r] = chunk + this->value_offset(named.row[r] % kBand);
+            scale_place[r] = chunk + kChunkValueBytes + rows.row[r] % kBand * row_scale_bytes(kType);
+            asm("" : "+r"(value_place[r]), "+r"(scale_place[r])); // cheaper kept than worked out again
+        }
+    }
+    __device__ __forceinline__ void open(uint32_t stage) {
+#pragma unroll
+        for (int r = 0; r < 2; r++)
+            Fragments<kType>::open(r, stage + value_place[r], stage + scale_place[r]);
+    }
+};
+
+template <>
+struct Weights<LT_FP8> {
+    uint32_t place[2], start[2];
+
+    __device__ __forceinline__ Weights(const Rows &rows, bool)
+        : place{(uint32_t)lt_plane_offset(rows.row[0], threadIdx.x % 4 * 2),
+                (uint32_t)lt_plane_offset(rows.row[1], threadIdx.x % 4 * 2)} {}
+    __device__ __forceinline__ void open(uint32_t stage) { start[0] = stage + place[0], start[1] = stage + place[1]; }
+    __device__ __forceinline__ void widen(int i, uint32_t (&fragments)[2][4]) const {
+#pragma unroll
+        for (int j = 0; j < 8; j++) {
+            uint32_t pair;
+            asm volatile("ld.shared.u16 %0, [%1];"
+                         : "=r"(pair)
+                         : "r"((start[j % 2] ^ (2 * i + j / 4) * 16) + j / 2 % 2 * 8));
+            fragments[j / 4][j % 4] = widen_fp8<0>(pair);
+        }
+    }
+};
+
+// With very few tokens, warps are better off on their own, with no waiting for the rest of their warpgroup.
+template <lt_dtype kType>
+__device__ __forceinline__ void multiply_by_warp(const Ring<kType> &ring, Weights<kType> &weights, float (&sum)[4]) {
+    int lane = threadIdx.x % 32;
+    uint32_t x = shared_address(ring.x()) + lt_plane_offset(lane % 8, lane / 8 * 16);
+    weights.open(shared_address(ring.weights()));
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        uint32_t fragments[2][4], b[4];
+        weights.widen(i, fragments);
+        ldmatrix_x4(b, (x ^ i % 2 * 64) + i / 2 * ring.job.capacity * LT_TILE_ROW_BYTES);
+        mma_bf16(sum, fragments[0], b[0], b[1]), mma_bf16(sum, fragments[1], b[2], b[3]);
+    }
+}
+
+template <lt_dtype kType, int kTokens>
+__device__ __forceinline__ void multiply_by_warpgroup(const Ring<kType> &ring, Weights<kType> &weights,
+                                                      float (&sum)[kTokens / 2], bool add) {
+    constexpr int kAhead =
+        kTokens * (kType == LT_FP8 ? 2 : 1) == kMostTokens ? 1 : 4; // as many sets as the registers hold
+    weights.open(shared_address(ring.weights()));
+    SmemDescriptor planes[2] = {SmemDescriptor(ring.x()),
+                                SmemDescriptor(ring.x() + ring.job.capacity * LT_TILE_ROW_BYTES)};
+    uint32_t fragments[kAhead][2][4];
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        if (i >= kAhead)
+            wgmma_wait<kAhead - 1>();
+        weights.widen(i, fragments[i % kAhead]);
+        wgmma_fence();
+        wgmma_bf16(sum, fragments[i % kAhead][0], planes[i / 2].at(i % 2 * 64), add || i > 0);
+        wgmma_bf16(sum, fragments[i % kAhead][1], planes[i / 2].at(i % 2 * 64 + 32), true);
+        wgmma_commit();
+    }
+    wgmma_wait<0>();
+    pin(sum);
+}
+
+// sum[4 j + 2 r + c] is the thread's row r for token 8 j + 2 (lane % 4) + c.
+template <int kTokens>
+__device__ __forceinline__ void store_tile(const Job &job, Notice::Tile notice, const Destination *destination,
+                                           const Rows &rows, const float (&sum)[kTokens / 2]) {
+    const lt_linear_params &p = job.p;
+    int warp = threadIdx.x / 32 - 4, g = threadIdx.x % 32 / 4, quad = threadIdx.x % 4;
+    int64_t plane = notice.plane * job.out_plane_stride;
+    auto out = [&](int token, int column) {
+        return static_cast<bf16 *>(p.out) + plane + destination[token].row * p.out_stride + column;
+    };
+    if (p.gated) {
+#pragma unroll
+        for (int j = 0; j < kTokens / 8 && 8 * j < notice.size; j++) {
+            const float *s = sum + 4 * j;
+            uint32_t pair =
+                transposed(pack_bf16(swiglu(s[0], s[2], p.weight.limit), swiglu(s[1], s[3], p.weight.limit)));
+            if (8 * j + g < notice.size)
+                *reinterpret_cast<uint32_t *>(out(8 * j + g, notice.row_block * kBand + 8 * warp + 2 * quad)) = pair;
+        }
+    } else if (!p.out_f32 && !p.bias && p.weight.rows % 4 == 0) {
+        int column = notice.row_block * 2 * kBand + 16 * warp + 4 * quad;
+#pragma unroll
+        for (int j = 0; j < kTokens / 8 && 8 * j < notice.size; j++) {
+            const float *s = sum + 4 * j;
+            float a = destination[8 * j + 2 * quad].weight, b = destination[8 * j + 2 * quad + 1].weight;
+            uint32_t low = transposed(pack_bf16(s[0] * a, s[1] * b)), high = transposed(pack_bf16(s[2] * a, s[3] * b));
+            if (8 * j + g < notice.size && column < p.weight.rows)
+                *reinterpret_cast<uint2 *>(out(8 * j + g, column)) = quad < 2 ? uint2{low, high} : uint2{high, low};
+        }
+    } else {
+        // One loop serves every token, so the sums move down through the registers that it reads.
+        float rest[kTokens / 2];
+#pragma unroll
+        for (int i = 0; i < kTokens / 2; i++)
+            rest[i] = sum[i];
+#pragma unroll 1
+        for (int first = 2 * quad; first < notice.size; first += 8) {
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                int column = notice.row_block * 2 * kBand + rows.row[i / 2];
+                Destination to = destination[first + i % 2];
+                if (first + i % 2 < notice.size && column < p.weight.rows)
+                    store_one(p, plane + to.row * p.out_stride, column, rest[i] * to.weight);
+            }
+#pragma unroll
+            for (int i = 4; i < kTokens / 2; i++)
+                rest[i - 4] = rest[i];
+        }
+    }
+}
+
+// The tile's first stage has landed.
+template <lt_dtype kType, int kTokens>
+__device__ __forceinline__ void multiply_tile(const Job &job, Ring<kType> &ring, const Rows &rows) {
+    constexpr bool kFourBit = kType != LT_FP8;
+    Weights<kType> weights(rows, job.p.gated);
+    float sum[kTokens / 2] = {};
+    pin(sum);
+#pragma unroll 1
+    for (int left = __shfl_sync(kAllLanes, ring.notice().tile.steps, 0); left > 0; left--) {
+        ring.landed().wait(ring.round);
+        if constexpr (kFourBit) {
+            if constexpr (kTokens == 8)
+                multiply_by_warp(ring, weights, sum);
+            else
+                multiply_by_warpgroup<kType, kTokens>(ring, weights, sum, true);
+        } else {
+            float block[kTokens / 2] = {};
+            if constexpr (kTokens == 8)
+                multiply_by_warp(ring, weights, block);
+            else
+                multiply_by_warpgroup<kType, kTokens>(ring, weights, block, false);
+            float scale[2] = {ring.notice().scale[rows.row[0] / kBand], ring.notice().scale[rows.row[1] / kBand]};
+#pragma unroll
+            for (int i = 0; i < kTokens / 2; i++)
+                sum[i] += block[i] * scale[i / 2 % 2];
+        }
+        if (left > 1)
+            ring.used().arrive_warp(), ring.advance();
+    }
+    if constexpr (kFourBit) {
+        float scale[2] = {ring.notice().scale[rows.row[0] / kBand], ring.notice().scale[rows.row[1] / kBand]};
+#pragma unroll
+        for (int i = 0; i < kTokens / 2; i++)
+            sum[i] *= scale[i / 2 % 2];
+    }
+    store_tile<kTokens>(job, ring.notice().tile, ring.destinations(), rows, sum);
+    ring.used().arrive_warp();
+    ring.advance();
+}
+
+template <lt_dtype kType>
+__device__ __forceinline__ void multiply(const Job &job, Ring<kType> ring) {
+    Rows rows(job.p.gated);
+    for (;;) {
+        ring.landed().wait(ring.round);
+        int size = __shfl_sync(kAllLanes, ring.notice().tile.size, 0);
+        if (size == 0)
+            return;
+        if (size <= 8)
+            multiply_tile<kType, 8>(job, ring, rows);
+        else if (size <= 16)
+            multiply_tile<kType, 16>(job, ring, rows);
+        else if (size <= 32)
+            multiply_tile<kType, 32>(job, ring, rows);
+        else if (size <= 64 || kType == LT_FP8)
+            multiply_tile<kType, 64>(job, ring, rows);
+        else if constexpr (kType != LT_FP8)
+            multiply_tile<kType, kMostTokens>(job, ring, rows);
+    }
+}
+
+#endif
+
+template <lt_dtype kType>
+__global__ __launch_bounds__(5 * kWarpgroup, 1) void streaming_kernel(const __grid_constant__ Job job) {
+#if LT_HOPPER
+    extern __shared__ __align__(1024) uint8_t memory[];
+    Ring<kType> ring{job, memory};
+    open(job, ring, kConsumerWarps);
+    if (threadIdx.x < kWarpgroup) {
+        setmaxnreg_dec<32>();
+        fill(job, ring);
+    } else {
+        setmaxnreg_inc<112>();
+        multiply(job, ring);
+    }
+#endif
+}
+
+// Adds up [splits][rows][weight.rows] partial sums, four columns to a thread.
+__global__ void finish_kernel(lt_linear_params p, const float4 *partials, int splits) {
+    pdl_trigger_and_wait();
+    int fours = p.weight.rows / 4, width = fours >> p.gated, at = blockIdx.x * blockDim.x + threadIdx.x;
+    if (at >= width)
+        return;
+    float sum[2][4] = {};
+#pragma unroll 8
+    for (int s = 0; s < splits; s++) {
+        for (int half = 0; half < 2; half++) {
+            float4 part = half <= p.gated ? partials[(s * p.rows + blockIdx.y) * fours + half * width + at] : float4{};
+            sum[half][0] += part.x, sum[half][1] += part.y, sum[half][2] += part.z, sum[half][3] += part.w;
+        }
+    }
+    for (int i = 0; i < 4; i++)
+        store_one(p, blockIdx.y * p.out_stride, 4 * at + i,
+                  p.gated ? swiglu(sum[0][i], sum[1][i], p.weight.limit) : sum[0][i]);
+}
+
+// A dense matrix with too few tiles for the multiprocessors is split along K.
+int count_splits(const Context &ctx, const GemmProblem &product, int tiles) {
+    const lt_linear_params &p = product.p;
+    if (product.routing.count || p.weight.count > 1 || p.weight.rows % 4)
+        return 1;
+    int room = kStreamingScratchBytes / (sizeof(float) * p.rows * p.weight.rows);
+    return std::max(1, std::min({ctx.multiprocessors / tiles, p.weight.cols / (2 * kBand), room}));
+}
+
+} // namespace
+
+void persistent_gemm(Context &ctx, const GemmProblem &product) {
+    const lt_linear_params &p = product.p;
+    lt_dtype type = p.weight.dtype;
+    Job job = plan(ctx, product,
+                   p.rows <= 16                     ? 16
+                   : p.rows <= 32                   ? 32
+                   : p.rows <= 64 || type == LT_FP8 ? 64
+                                                    : kMostTokens,
+                   LT_BF16);
+    if (p.rows == 0 || (type == LT_FP8 && !map_fp8_blocks(ctx, p.weight, job.weight_map)))
+        return;
+    int column_blocks = job.split_blocks;
+    job.split_blocks = LT_CEIL_DIV(column_blocks, count_splits(ctx, product, most_tiles(job)));
+    job.splits = LT_CEIL_DIV(column_blocks, job.split_blocks);
+
+    char *partials = static_cast<char *>(ctx.workspace.scratch) + ctx.workspace.scratch_bytes - kStreamingScratchBytes;
+    if (job.splits > 1) {
+        job.p.gated = false, job.p.bias = nullptr;
+        job.p.out = partials, job.p.out_f32 = true, job.p.out_stride = p.weight.rows;
+        job.out_plane_stride = p.rows * p.weight.rows;
+    }
+    auto kernel = type == LT_FP8     ? streaming_kernel<LT_FP8>
+                  : type == LT_NVFP4 ? streaming_kernel<LT_NVFP4>
+                                     : streaming_kernel<LT_MXFP4>;
+    launch(ctx, "streaming product", kernel,
+           {dim3(std::min(ctx.multiprocessors, most_tiles(job))), 5 * kWarpgroup, (size_t)shared_bytes(job)}, job);
+    if (job.splits > 1)
+        launch(ctx, "finish product", finish_kernel,
+               {dim3(LT_CEIL_DIV(p.weight.rows / 4 >> p.gated, 128), p.rows), 128}, p,
+               reinterpret_cast<const float4 *>(partials), job.splits);
+}
+
+} // namespace lt

@@ -1,0 +1,389 @@
+// The split product: dense or batched BF16 and FP8 weights times up to 64 rows, on Hopper.
+//
+// Such a product lasts a few microseconds, so what counts is how soon it ends after its input is ready. A block takes
+// 128 weight rows and a share of K, and at most half of a multiprocessor, so that it fills its stages with weights
+// while the previous kernel still runs. The blocks that share the rows form a cluster and add up their sums through
+// each other's shared memory. Splitting K rather than taking fewer rows keeps each block's share of the input small.
+#include <algorithm>
+
+#include "kernels/cuda/gemm/problem.cuh"
+#include "kernels/cuda/ptx/sm90_cluster.cuh"
+#include "kernels/cuda/ptx/sm90_wgmma.cuh"
+#include "kernels/cuda/ptx/tensor_map.cuh"
+
+namespace lt {
+namespace {
+
+constexpr char kName[] = "split product";
+constexpr int kWarps = 8, kThreads = 32 * (kWarps + 1), kTileRows = 128, kHalfRows = kTileRows / 2,
+              kLine = LT_TILE_ROW_BYTES;
+constexpr int kMostSplits = 8, kMostStages = 6, kLeastSteps = 2, kMostSteps = 120;
+// Two blocks fit a multiprocessor. More would crowd onto those that the previous kernel leaves first.
+constexpr int kLeastBlockBytes = 76 << 10, kMostBlockBytes = 113 << 10;
+
+struct Job {
+    CUtensorMap weight_map, x_map;
+    lt_linear_params p;
+    int splits, lines, stages; // a line is 128 bytes of each weight row
+    int token_tiles;
+};
+
+struct alignas(1024) Control {
+    Barrier landed[kMostStages], used[kMostStages], summed;
+    float scale[2][kMostSteps]; // by half of the tile
+};
+
+template <bool kFp8_, int kTokens_>
+struct Tiling {
+    static constexpr bool kFp8 = kFp8_;
+    static constexpr int kTokens = kTokens_;
+    static constexpr int kPlanes = kFp8 ? 2 : 1, kPlaneBytes = kTokens * kLine; // of x
+    static constexpr int kWeightBytes = kTileRows * kLine, kStageBytes = kWeightBytes + kPlanes * kPlaneBytes;
+};
+
+#if LT_HOPPER
+
+template <typename T>
+constexpr bool kByWarp = T::kFp8 && (T::kTokens <= 16);
+
+struct Share {
+    int split, tile, matrix, first_token, first_line, steps;
+
+    __device__ explicit Share(const Job &job, int tokens) : split(blockIdx.x), tile(blockIdx.y) {
+        matrix = blockIdx.z / job.token_tiles, first_token = blockIdx.z % job.token_tiles * tokens;
+        first_line = split * job.lines / job.splits, steps = (split + 1) * job.lines / job.splits - first_line;
+    }
+    // A gated tile pairs 64 gate rows with their up rows.
+    __device__ int first_row(const lt_linear_params &p, int half) const {
+        return p.gated ? tile * kHalfRows + half * (p.weight.rows / 2) : tile * kTileRows + half * kHalfRows;
+    }
+};
+
+template <typename T>
+__device__ __forceinline__ void fetch(const Job &job, const Share &share, Control &control, uint8_t *stages) {
+    uint64_t policy = cache_policy(true);
+    int base = share.matrix * job.p.weight.rows;
+    int row[2] = {base + share.first_row(job.p, 0), base + share.first_row(job.p, 1)};
+    auto fetch_weights = [&](int step, int stage) {
+        control.landed[stage].arrive_expect_tx(T::kStageBytes);
+#pragma unroll
+        for (int half = 0; half < 2; half++)
+            tma_load_2d(stages + stage * T::kStageBytes + half * kHalfRows * kLine, &job.weight_map,
+                        (share.first_line + step) * kLine, row[half], control.landed[stage], policy);
+    };
+    auto fetch_x = [&](int step, int stage) {
+#pragma unroll
+        for (int plane = 0; plane < T::kPlanes; plane++)
+            tma_load_3d(stages + stage * T::kStageBytes + T::kWeightBytes + plane * T::kPlaneBytes, &job.x_map,
+                        ((share.first_line + step) * T::kPlanes + plane) * kLine, share.first_token, share.matrix,
+                        control.landed[stage]);
+    };
+    int early = min(job.stages, share.steps);
+    tma_prefetch_descriptor(&job.x_map);
+#pragma unroll 1
+    for (int step = 0; step < early; step++)
+        fetch_weights(step, step);
+    pdl_wait();
+#pragma unroll 1
+    for (int step = 0; step < early; step++)
+        fetch_x(step, step);
+#pragma unroll 1
+    for (int step = early, stage = 0, round = 0; step < share.steps; step++) {
+        control.used[stage].wait(round);
+        fetch_weights(step, stage), fetch_x(step, stage);
+        if (++stage == job.stages)
+            stage = 0, round++;
+    }
+}
+
+// A thread has the same row in each half of the tile. In the order of mma.sync's lanes, neighbours differ by four rows,
+// which keeps their 16-byte loads in different banks.
+template <typename T>
+__device__ __forceinline__ int row_in_half(int warp) {
+    int g = threadIdx.x % 32 / 4;
+    return 8 * warp + (kByWarp<T> ? g / 2 + g % 2 * 4 : g);
+}
+
+// FP8 weights and very few tokens. K is summed in the order in which 16-byte loads deliver it, for both operands.
+template <typename T>
+__device__ __forceinline__ void multiply_by_warp(const uint8_t *stage, int row, float (&sum)[T::kTokens / 2]) {
+    int g = threadIdx.x % 32 / 4, quad = threadIdx.x % 4;
+    float part[2][T::kTokens / 8][4] = {};
+#pragma unroll
+    for (int plane = 0; plane < 2; plane++) {
+        auto from = reinterpret_cast<const uint4 *>(stage + lt_plane_offset(row, (4 * plane + quad) * 16 % kLine));
+        uint4 low = from[0], high = from[kHalfRows * kLine / 16];
+        uint32_t word[4][2] = {{low.x, high.x}, {low.y, high.y}, {low.z, high.z}, {low.w, high.w}}, a[4][4];
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            a[i / 2][i % 2] = widen_fp8<0>(word[i / 2][i % 2]), a[i / 2][i % 2 + 2] = widen_fp8<1>(word[i / 2][i % 2]);
+#pragma unroll
+        for (int i = 0; i < T::kTokens / 4; i++) {
+            int n = i / 2, k = i % 2 * 2;
+            uint4 b = *reinterpret_cast<const uint4 *>(stage + T::kWeightBytes + plane * T::kPlaneBytes +
+                                                       (8 * n + g) * kLine + ((2 * quad + i % 2) ^ g) * 16);
+            mma_bf16(part[plane][n], a[k], b.x, b.y), mma_bf16(part[plane][n], a[k + 1], b.z, b.w);
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < T::kTokens / 2; i++)
+        sum[i] = part[0][i / 4][i % 4] + part[1][i / 4][i % 4];
+}
+
+template <typename T>
+__device__ __forceinline__ void multiply_by_warpgroup(const uint8_t *stage, int row, float (&sum)[T::kTokens / 2],
+                                                      bool add) {
+    constexpr int kPairs = 2 * T::kPlanes, kAhead = T::kTokens == 64 ? 2 : kPairs; // as many as the registers hold
+    int lane = threadIdx.x % 32;
+    const uint8_t *from = T::kFp8 ? stage + row * kLine + lane % 4 * 2
+                                  : stage + (row / 8 * 8 + lane % 8 + lane / 8 % 2 * kHalfRows) * kLine;
+    SmemDescriptor x(stage + T::kWeightBytes);
+    uint32_t fragments[kAhead][2][4];
+#pragma unroll
+    for (int i = 0; i < kPairs; i++) {
+        auto &a = fragments[i % kAhead];
+        if (i >= kAhead)
+            wgmma_wait<kAhead - 1>();
+#pragma unroll
+        for (int j = 0; T::kFp8 && j < 8; j++)
+            a[j / 4][j % 4] = widen_fp8<0>(*reinterpret_cast<const uint16_t *>(
+                from + ((2 * i + j / 4) ^ row % 8) * 16 + j % 2 * kHalfRows * kLine + j / 2 % 2 * 8));
+#pragma unroll
+        for (int j = 0; !T::kFp8 && j < 2; j++)
+            ldmatrix_x4(a[j], shared_address(from) + ((4 * i + 2 * j + lane / 16) ^ lane % 8) * 16);
+        wgmma_fence();
+        wgmma_bf16(sum, a[0], x.at(i / 2 * T::kPlaneBytes + i % 2 * 64), add || i > 0);
+        wgmma_bf16(sum, a[1], x.at(i / 2 * T::kPlaneBytes + i % 2 * 64 + 32), true);
+        wgmma_commit();
+    }
+    wgmma_wait<0>();
+    pin(sum);
+}
+
+// sum[4 n + 2 h + c] is the thread's row in half h for token 8 n + 2 (lane % 4) + c.
+template <typename T>
+__device__ __forceinline__ void multiply(const Job &job, int steps, Control &control, const uint8_t *stages,
+                                         float (&sum)[T::kTokens / 2]) {
+    int row = row_in_half<T>(threadIdx.x / 32);
+#pragma unroll 1
+    for (int step = 0, stage = 0, round = 0; step < steps; step++) {
+        float block[T::kTokens / 2];
+        control.landed[stage].wait(round);
+        if constexpr (kByWarp<T>)
+            multiply_by_warp<T>(stages + stage * T::kStageBytes, row, block);
+        else
+            multiply_by_warpgroup<T>(stages + stage * T::kStageBytes, row, T::kFp8 ? block : sum, !T::kFp8);
+        control.used[stage].arrive_warp();
+        if constexpr (T::kFp8) {
+            float scale[2] = {control.scale[0][step], control.scale[1][step]};
+#pragma unroll
+            for (int i = 0; i < T::kTokens / 2; i++)
+                sum[i] += block[i] * scale[i / 2 % 2];
+        }
+        if (++stage == job.stages)
+            stage = 0, round++;
+    }
+}
+
+// The compiler would branch around each store.
+__device__ __forceinline__ void store_if(bool wanted, float *to, float value) {
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %0, 0;\n@p st.global.f32 [%1], %2;\n}" ::"r"(int{wanted}), "l"(to),
+                 "f"(value));
+}
+
+__device__ __forceinline__ void store_if(bool wanted, bf16 *to, float value) {
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %0, 0;\n@p st.global.b16 [%1], %2;\n}" ::"r"(int{wanted}), "l"(to),
+                 "h"(uint16_t(pack_bf16(value, 0))));
+}
+
+// Where one warp's rows go. It is worked out before the inputs are there.
+struct Results {
+    int64_t at; // the element for the first half's row and the lane's first token
+    int stride;
+    int tokens[2]; // by half: how many from that token on are stored
+    float bias[2];
+
+    __device__ __forceinline__ Results(const lt_linear_params &p, const Share &share, int column)
+        : stride(p.out_stride) {
+        int token = share.first_token + threadIdx.x % 4 * 2;
+        at = share.matrix * p.out_matrix_stride + token * p.out_stride + column;
+#pragma unroll
+        for (int h = 0; h < 2; h++) {
+            bool inside = column + h * kHalfRows < p.weight.rows >> p.gated && !(h && p.gated);
+            tokens[h] = inside ? p.rows - token : 0;
+            bias[h] = p.bias && inside ? p.bias[column + h * kHalfRows] : 0;
+        }
+    }
+
+    template <typename Out>
+    __device__ __forceinline__ void store(const lt_linear_params &p, int first_token, float4 sum) const {
+        if (p.gated)
+            sum.x = swiglu(sum.x, sum.z, p.weight.limit), sum.y = swiglu(sum.y, sum.w, p.weight.limit);
+        Out *even = static_cast<Out *>(p.out) + at + first_token * stride, *odd = even + stride;
+        float value[4] = {sum.x + bias[0], sum.y + bias[0], sum.z + bias[1], sum.w + bias[1]};
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            store_if(first_token + i % 2 < tokens[i / 2], (i % 2 ? odd : even) + i / 2 * kHalfRows, value[i]);
+    }
+};
+
+// Warp w's sums are added up by block w % splits, in up to `splits` of its warps from w / splits * splits on, eight
+// tokens each. They arrive where the stages were, as [w / splits][token tile][split][lane].
+template <typename T>
+__device__ __forceinline__ void run_consumer(const Job &job, const Share &share, Control &control, uint8_t *stages) {
+    constexpr int kTiles = T::kTokens / 8;
+    const lt_matrix &weight = job.p.weight;
+    int warp = threadIdx.x / 32, half = threadIdx.x / kWarpgroup, step = threadIdx.x % kWarpgroup;
+    int splits = job.splits, peer = warp % splits, summed_warp = warp - peer + share.split;
+    int band =
+        share.matrix * lt_scale_rows(weight.rows) + min(share.first_row(job.p, half), weight.rows - 1) / LT_SCALE_BLOCK;
+    if (T::kFp8 && step < share.steps)
+        control.scale[half][step] =
+            kFp8Factor * weight.scales[band * lt_scale_stride(weight.cols) + share.first_line + step];
+    Results results(job.p, share, share.first_row(job.p, 0) + row_in_half<T>(summed_warp));
+    float4 *inbox = reinterpret_cast<float4 *>(stages) + (warp - peer) * kTiles * 32 + threadIdx.x % 32;
+    uint32_t to = address_in_block(inbox + share.split * 32, peer), signal = address_in_block(&control.summed, peer);
+    named_barrier_sync(1, 32 * kWarps);
+
+    float sum[T::kTokens / 2] = {};
+    pin(sum);
+    multiply<T>(job, share.steps, control, stages, sum);
+    auto tile_of = [&](int n) { return float4{sum[4 * n], sum[4 * n + 1], sum[4 * n + 2], sum[4 * n + 3]}; };
+    if (splits == 1 && !job.p.out_f32 && !job.p.gated) {
+#pragma unroll
+        for (int n = 0; n < kTiles; n++)
+            results.store<bf16>(job.p, 8 * n, tile_of(n));
+        return;
+    }
+    if (splits == 1) {
+        named_barrier_sync(1, 32 * kWarps);
+#pragma unroll
+        for (int n = 0; n < kTiles; n++)
+            inbox[32 * n] = tile_of(n);
+    } else {
+        cluster_sync_relaxed();
+#pragma unroll
+        for (int n = 0; n < kTiles; n++)
+            send_to_block(to + n * 32 * sizeof(float4) * splits, tile_of(n), signal);
+        control.summed.wait(0);
+    }
+#pragma unroll 1
+    for (int n = peer; n < kTiles && summed_warp < kWarps; n += min(splits, kWarps - (warp - peer))) {
+        float4 part[kMostSplits] = {}, total{};
+#pragma unroll
+        for (int s = 0; s < kMostSplits; s++)
+            if (s < splits)
+                part[s] = inbox[32 * (n * splits + s)];
+#pragma unroll
+        for (float4 more : part)
+            total.x += more.x, total.y += more.y, total.z += more.z, total.w += more.w;
+        job.p.out_f32 ? results.store<float>(job.p, 8 * n, total) : results.store<bf16>(job.p, 8 * n, total);
+    }
+}
+
+#endif
+
+template <typename T>
+__global__ __launch_bounds__(kThreads, 2) void split_kernel(const __grid_constant__ Job job) {
+#if LT_HOPPER
+    extern __shared__ __align__(1024) uint8_t memory[];
+    auto &control = *reinterpret_cast<Control *>(memory);
+    uint8_t *stages = memory + sizeof(Control);
+    Share share(job, T::kTokens);
+    pdl_trigger();
+    if (threadIdx.x < kMostStages)
+        control.landed[threadIdx.x].init(1), control.used[threadIdx.x].init(kWarps);
+    if (threadIdx.x == 0) {
+        int senders = LT_CEIL_DIV(kWarps - share.split, job.splits) * job.splits;
+        control.summed.init(1), control.summed.arrive_expect_tx(senders * 16 * T::kTokens * sizeof(float));
+        fence_barrier_init();
+    }
+    fence_proxy_async();
+    __syncthreads();
+    // Waiting for x implies pdl_wait(). The fetching warp has left by the time that the cluster meets.
+    if (__shfl_sync(kAllLanes, threadIdx.x / 32, 0) < kWarps)
+        run_consumer<T>(job, share, control, stages);
+    else if (elect_one())
+        fetch<T>(job, share, control, stages);
+#endif
+}
+
+int count_tiles(const lt_linear_params &p) {
+    return LT_CEIL_DIV(p.weight.rows, kTileRows);
+}
+
+int count_lines(const lt_matrix &weight) {
+    return LT_CEIL_DIV(weight.cols * lt_dtype_bytes(weight.dtype), kLine);
+}
+
+// A cluster must lie within one of the card's uneven groups of multiprocessors, so larger ones leave more room unused.
+int count_resident_clusters(Context &ctx, int splits) {
+    static_assert(kMostSplits < LT_COUNT(Context::split_clusters));
+    int &count = ctx.split_clusters[splits];
+    if (count == 0) {
+        auto kernel = split_kernel<Tiling<true, 64>>;
+        cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+        cluster.val.clusterDim = {unsigned(splits), 1, 1};
+        cudaLaunchConfig_t config{splits, kThreads, kMostBlockBytes, ctx.stream, &cluster, 1};
+        configure_kernel(ctx, kName, reinterpret_cast<const void *>(kernel));
+        check(ctx, cudaOccupancyMaxActiveClusters(&count, kernel, &config), kName);
+    }
+    return count;
+}
+
+int most_splits(int lines) {
+    return std::clamp(lines / kLeastSteps, 1, kMostSplits);
+}
+
+// As many as run all at once.
+int count_splits(Context &ctx, int tiles, int lines) {
+    int splits = most_splits(lines);
+    while (splits > 1 && tiles > count_resident_clusters(ctx, splits))
+        splits--;
+    return std::max(splits, LT_CEIL_DIV(lines, kMostSteps));
+}
+
+template <typename T>
+void launch_tiling(Context &ctx, const lt_linear_params &p) {
+    Job job{.p = p, .lines = count_lines(p.weight), .token_tiles = LT_CEIL_DIV(p.rows, T::kTokens)};
+    job.splits = count_splits(ctx, count_tiles(p) * p.weight.count * job.token_tiles, job.lines);
+    size_t row_bytes = p.weight.cols * lt_dtype_bytes(p.weight.dtype), x_stride = p.x_stride * sizeof(bf16);
+    size_t x_matrix_stride = p.weight.count > 1 ? p.x_matrix_stride * sizeof(bf16) : x_stride;
+    if (!map_rows(ctx, {p.weight.data, row_bytes, (size_t)p.weight.count * p.weight.rows, row_bytes}, kHalfRows,
+                  job.weight_map) ||
+        !map_rows(
+            ctx, {p.x, p.weight.cols * sizeof(bf16), (size_t)p.rows, x_stride, (size_t)p.weight.count, x_matrix_stride},
+            T::kTokens, job.x_map))
+        return;
+    job.stages = std::min(kMostStages, int(kMostBlockBytes - sizeof(Control)) / T::kStageBytes);
+    unsigned splits = job.splits;
+    size_t bytes = sizeof(Control) + std::min<int>(job.stages, LT_CEIL_DIV(job.lines, splits)) * T::kStageBytes;
+    Shape shape{dim3(splits, count_tiles(p), p.weight.count * job.token_tiles), kThreads,
+                LT_MAX(bytes, kLeastBlockBytes), splits};
+    launch(ctx, kName, split_kernel<T>, shape, job);
+}
+
+// A matrix too small to occupy the card is read once for every 16 or 32 tokens.
+template <bool kFp8>
+void launch_for_rows(Context &ctx, const lt_linear_params &p) {
+    int rows = p.rows, blocks = count_tiles(p) * p.weight.count * most_splits(count_lines(p.weight));
+    for (; rows > 16 && 2 * blocks <= ctx.multiprocessors; blocks *= 2)
+        rows = LT_CEIL_DIV(rows, 2);
+    (rows <= 8 && kFp8 ? launch_tiling<Tiling<true, 8>>
+     : rows <= 16      ? launch_tiling<Tiling<kFp8, 16>>
+     : rows <= 32      ? launch_tiling<Tiling<kFp8, 32>>
+                       : launch_tiling<Tiling<kFp8, 64>>)(ctx, p);
+}
+
+} // namespace
+
+bool suits_splitk_gemm(const Context &ctx, const lt_linear_params &p) {
+    return ctx.hopper && p.rows <= 64 && (p.weight.dtype == LT_FP8 || p.weight.dtype == LT_BF16) &&
+           count_lines(p.weight) <= kMostSplits * kMostSteps;
+}
+
+void splitk_gemm(Context &ctx, const lt_linear_params &p) {
+    (p.weight.dtype == LT_FP8 ? launch_for_rows<true> : launch_for_rows<false>)(ctx, p);
+}
+
+} // namespace lt

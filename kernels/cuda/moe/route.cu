@@ -1,0 +1,131 @@
+// Routing: the router's logits, then a warp for each row that picks its experts and lists the row with them.
+#include "kernels/cuda/gemm/cublaslt.cuh"
+#include "kernels/cuda/gemm/problem.cuh"
+#include "kernels/cuda/moe/topk.cuh"
+#include "kernels/cuda/runtime/ops.cuh"
+
+namespace lt {
+namespace {
+
+constexpr int kMostWarps = 16, kBlasRows = 16;
+
+// A router is too small for a tiled product to spread over the card. For few rows, a block takes one expert instead.
+constexpr int kDotThreads = 256, kDotPasses = 4, kDotRows = 4, kMostDotRows = 32;
+constexpr int64_t kMostDotProducts = 16 << 20;
+
+__global__ __launch_bounds__(kDotThreads) void dot_kernel(lt_route_params p, float *logits) {
+    __shared__ float warp_sums[kDotRows][kDotThreads / 32];
+    pdl_trigger();
+    int cols = p.router.cols, first = blockIdx.y * kDotRows;
+    auto load = [&](const void *matrix, int row, int pass) {
+        int piece = pass * kDotThreads + threadIdx.x;
+        return piece < cols / 8 ? static_cast<const uint4 *>(matrix)[row * (cols / 8) + piece] : uint4{};
+    };
+    uint4 weight[kDotPasses];
+#pragma unroll
+    for (int i = 0; i < kDotPasses; i++)
+        weight[i] = load(p.router.data, blockIdx.x, i);
+    pdl_wait();
+    float sum[kDotRows] = {};
+#pragma unroll
+    for (int i = 0; i < kDotPasses && i * kDotThreads * 8 < cols; i++) {
+        uint4 x[kDotRows];
+#pragma unroll
+        for (int r = 0; r < kDotRows; r++)
+            x[r] = load(p.x, min(first + r, p.rows - 1), i);
+#pragma unroll
+        for (int r = 0; r < kDotRows; r++)
+            sum[r] += Eight::from_bf16(x[r]).dot(Eight::from_bf16(weight[i]));
+    }
+#pragma unroll
+    for (int r = 0; r < kDotRows; r++) {
+        float total = warp_sum(sum[r]);
+        if (threadIdx.x % 32 == 0)
+            warp_sums[r][threadIdx.x / 32] = total;
+    }
+    __syncthreads();
+    if (threadIdx.x >= 32)
+        return;
+    int r = threadIdx.x / 8;
+    float total = warp_sum<8>(warp_sums[r][threadIdx.x % 8]);
+    if (threadIdx.x % 8 == 0 && first + r < p.rows)
+        logits[(first + r) * p.router.rows + blockIdx.x] = total;
+}
+
+void compute_logits(Context &ctx, const lt_route_params &p, float *logits) {
+    int experts = p.router.rows, cols = p.router.cols;
+    lt_linear_params product{p.rows, p.router, nullptr, false, p.x, cols, 0, logits, experts, 0, true};
+    bool splits = suits_splitk_gemm(ctx, product);
+    bool few = (int64_t)p.rows * experts * cols <= (splits ? kMostDotProducts / 2 : kMostDotProducts) &&
+               (!splits || p.rows <= kMostDotRows);
+    if (few && cols <= kDotThreads * kDotPasses * 8)
+        return launch(ctx, "router", dot_kernel, {dim3(experts, LT_CEIL_DIV(p.rows, kDotRows)), kDotThreads}, p,
+                      logits);
+    if (splits)
+        return splitk_gemm(ctx, product);
+    if (p.rows < kBlasRows || !cublas_gemm(ctx, {p.rows, p.router, p.x, cols, nullptr, logits, experts, true}))
+        mma_gemm(ctx, {product, {}, 1});
+}
+
+// A lone block counts in shared memory. Several count in `counters`, which the last to finish hands over and zeroes.
+template <int kEach>
+__global__ __launch_bounds__(32 * kMostWarps) void pick_kernel(lt_route_params p, const float *logits, int *counters) {
+    __shared__ int own_tally[LT_MAX_EXPERTS];
+    pdl_trigger();
+    int lane = threadIdx.x % 32, row = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
+    float bias[kEach];
+#pragma unroll
+    for (int i = 0; i < kEach; i++)
+        bias[i] = p.bias && 32 * i + lane < p.router.rows ? p.bias[32 * i + lane] : 0;
+    for (int e = threadIdx.x; e < p.routing.experts; e += blockDim.x)
+        own_tally[e] = 0;
+    __syncthreads();
+    pdl_wait();
+
+    int *tally = gridDim.x == 1 ? own_tally : counters;
+    if (row < p.rows) {
+        bool real = p.cache_row[row] >= 0;
+        float weight = 0;
+        int expert = pick(p, row, Candidates<kEach>(p, logits + row * p.router.rows, bias), weight);
+        int at = row * p.routing.picks + lane;
+        if (lane < p.routing.picks) {
+            p.routing.expert[at] = real ? expert : -1, p.routing.weight[at] = real ? weight : 0;
+            if (real)
+                p.routing.members[expert * p.rows + atomicAdd(tally + expert, 1)] = at;
+        }
+    }
+    __syncthreads();
+    if (gridDim.x > 1) {
+        auto finished = reinterpret_cast<unsigned *>(counters + LT_MAX_EXPERTS);
+        // The counting is over, for each addition has returned its place.
+        if (!__syncthreads_or(threadIdx.x == 0 && atomicInc(finished, gridDim.x - 1) == gridDim.x - 1))
+            return;
+    }
+    for (int e = threadIdx.x; e < p.routing.experts; e += blockDim.x)
+        p.routing.count[e] = atomicExch(tally + e, 0);
+}
+
+} // namespace
+
+size_t route_scratch_bytes(const Context &, const lt_op_limits &limits) {
+    return (size_t)limits.rows * limits.experts * sizeof(float);
+}
+
+void route(lt_backend *backend, const lt_route_params *p) {
+    Context &ctx = context(backend);
+    auto logits = static_cast<float *>(ctx.workspace.scratch);
+    int experts = p->router.rows;
+    compute_logits(ctx, *p, logits);
+
+    auto kernel = experts <= 64    ? pick_kernel<2>
+                  : experts <= 256 ? pick_kernel<8>
+                  : experts <= 384 ? pick_kernel<12>
+                                   : pick_kernel<LT_MAX_EXPERTS / 32>;
+    // A warp is quickest alone on its scheduler, which is worth several blocks unless the experts are few.
+    int lone_block_rows = experts <= 64 ? kMostWarps : kMostWarps / 2;
+    int warps = p->rows <= lone_block_rows ? LT_MAX(p->rows, 4) : p->rows <= 4 * ctx.multiprocessors ? 4 : kMostWarps;
+    launch(ctx, "route", kernel, {dim3(LT_CEIL_DIV(p->rows, warps)), dim3(32 * warps)}, *p, logits,
+           ctx.workspace.counters);
+}
+
+} // namespace lt

@@ -1,0 +1,367 @@
+// With few rows each, the experts cost only their bytes, so one resident kernel streams all of them without a pause.
+//
+// The work is a list of small tiles: every group of an expert's tokens by every few rows of its gate and up matrix, and
+// then the same for the down matrices. Blocks draw tickets for them. In a block, one warp draws and fetches weights
+// into a ring, one gathers the tokens' rows, sixteen widen and multiply, sharing a tile by rows and along K, and two
+// add up their sums and store them. A down tile's weights are fetched at once, and only its rows wait until the group's
+// gate tiles are done. Those have lower tickets, which running blocks hold, so the wait ends however few are resident.
+#include "kernels/cuda/moe/sm90_fused_experts.cuh"
+
+#include <algorithm>
+
+#include "kernels/cuda/moe/sm90_fused_mma.cuh"
+#include "kernels/cuda/quant/activations.cuh"
+
+namespace lt {
+namespace {
+
+using namespace fused;
+
+#if LT_HOPPER
+
+// Memory is idle while the router runs, so the weights that are sure to be needed are drawn into L2.
+__device__ __forceinline__ void prefetch_shared(const Job &job) {
+    constexpr int kPiece = 8 << 10, kMostBytes = 24 << 20;
+    int at = (threadIdx.x % 32 * gridDim.x + blockIdx.x) * kPiece, set = job.part[0].weight.count ? 0 : 1;
+    for (int i = set; at < kMostBytes && i < 4; i += 2) {
+        const lt_matrix &weight = job.part[i].weight;
+        size_t each = matrix_bytes(weight), bytes = min(job.routing.shared, weight.count) * each;
+        if (at + kPiece <= bytes)
+            tma_prefetch_l2(static_cast<const char *>(weight.data) + weight.count * each - bytes + at, kPiece);
+        if (at < bytes)
+            return;
+        at -= LT_ROUND_UP(bytes, kPiece);
+    }
+}
+
+// Lists the groups from the last expert down, so that the shared ones come first. The whole block calls it.
+template <int kTokens>
+__device__ __forceinline__ void list_groups(const Job &job, Control &control) {
+    static_assert(LT_MAX_EXPERTS <= 32 * kConsumers);
+    int expert = job.routing.experts - 1 - threadIdx.x, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    int count = expert >= 0 ? job.routing.count[expert] : 0, own = LT_CEIL_DIV(count, kTokens);
+    int through = warp_prefix_sum(own);
+    if (lane == 31 && warp < kConsumers)
+        control.warp_groups[warp] = through;
+    __syncthreads();
+    int at = __reduce_add_sync(kAllLanes, lane < min(warp, kConsumers) ? control.warp_groups[lane] : 0) + through - own;
+    if (expert == job.part[0].first_expert - 1)
+        control.shared_groups = at;
+    if (expert == 0)
+        control.groups = at + own;
+    for (uint32_t first = 0; first < count; first += kTokens)
+        control.group[at++] = {(uint32_t)expert, min(count - first, (uint32_t)kTokens), first};
+    __syncthreads();
+}
+
+__device__ __forceinline__ const int32_t *member_of(const Job &job, PackedGroup group, int token) {
+    return job.routing.members + group.expert * job.rows + group.first + token;
+}
+
+// The multipliers do this while the first weights are on their way.
+__device__ __forceinline__ void keep_near_picks(const Job &job, Control &control) {
+#pragma unroll
+    for (int i = 0; i < kNearGroups * kNarrow; i += 32 * kConsumers) {
+        int group = (i + threadIdx.x) / kNarrow, token = threadIdx.x % kNarrow;
+        if (group < control.groups && token < control.group[group].size)
+            control.pick[group][token] = *member_of(job, control.group[group], token);
+    }
+    asm volatile("bar.arrive 1, %0;" ::"n"(32 * kConsumers + 32) : "memory");
+}
+
+__device__ __forceinline__ int draw_ticket(const Job &job) {
+    return threadIdx.x % 32 == 0 ? atomicAdd(&job.progress->ticket, 1) : 0;
+}
+
+__device__ __forceinline__ Slot::Tile find_tile(const Job &job, const Control &control, unsigned ticket) {
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        int first = i % 2 ? control.shared_groups : 0, end = i % 2 ? control.groups : control.shared_groups;
+        unsigned row_blocks = job.part[i].row_blocks, tiles = (end - first) * row_blocks;
+        if (ticket < tiles) {
+            int group = first + ticket / row_blocks;
+            return {i, int(ticket % row_blocks), group, control.group[group]};
+        }
+        ticket -= tiles;
+    }
+    return {};
+}
+
+__device__ __forceinline__ void copy_piece(void *to, const CUtensorMap &map, int4 at, Barrier &landed,
+                                           uint64_t policy) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                 "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
+                 "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&landed)), "l"(policy)
+                 : "memory");
+}
+
+// This warp shares its scheduler with four busy ones, so everything in its loop is uniform.
+__device__ __forceinline__ void fetch_weights(const Job &job, Ring ring, int ticket) {
+    uint64_t policy = cache_policy(true);
+    for (;; ring.turn++, ticket = draw_ticket(job)) {
+        Slot::Tile tile = find_tile(job, ring.control(), __shfl_sync(kAllLanes, ticket, 0));
+        if (threadIdx.x % 32 == 0)
+            ring.slot().tile = tile, ring.control().posted[ring.turn % kSlots].arrive();
+        if (__all_sync(kAllLanes, tile.members.size == 0))
+            return;
+        const Part &part = job.part[__shfl_sync(kAllLanes, tile.part, 0)];
+        unsigned start = (tile.members.expert - part.first_expert) * part.weight.rows, row[2];
+        for (int half = 0; half < 2; half++)
+            row[half] = __shfl_sync(kAllLanes, start + part.first_row(tile.row_block, half), 0);
+#pragma unroll 1
+        for (int block = 0; block < part.column_blocks; block += part.splits, ring.advance()) {
+            ring.used().wait(ring.round - 1);
+            if (!elect_one())
+                continue;
+            ring.landed().arrive_expect_tx(2 * part.half_bytes());
+#pragma unroll
+            for (int half = 0; half < 2; half++) {
+                uint8_t *to = ring.weights() + half * part.half_bytes();
+                int band = row[half] / LT_SCALE_BLOCK, within = row[half] % LT_SCALE_BLOCK;
+                copy_piece(to, part.values, {0, part.scale_bytes ? within / 8 : within, block, band}, ring.landed(),
+                           policy);
+                if (part.scale_bytes)
+                    copy_piece(to + part.splits * part.value_bytes, part.scales,
+                               {within * row_scale_bytes(part.weight.dtype) / 4, 0, block, band}, ring.landed(),
+                               policy);
+            }
+        }
+    }
+}
+
+// Which of 32 groups are known to have their hidden rows.
+struct Readiness {
+    int first = 0;
+    uint32_t ready = 0;
+
+    __device__ __forceinline__ void await(const Job &job, const Control &control, int group) {
+        if (group / 32 * 32 != first)
+            first = group / 32 * 32, ready = 0;
+        while (!(ready >> group % 32 & 1)) {
+            unsigned own = first + threadIdx.x % 32, seen;
+            asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(seen) : "l"(job.progress->gate_stores + own) : "memory");
+            int row_blocks = own < control.shared_groups ? job.part[0].row_blocks : job.part[1].row_blocks;
+            ready = __ballot_sync(kAllLanes, seen == kEpilogueWarps * row_blocks);
+            __syncwarp();
+        }
+    }
+};
+
+// The last block to need the counters leaves them at zero.
+__device__ __forceinline__ void retire(const Job &job, const Control &control) {
+    bool last = threadIdx.x % 32 == 0 && atomicInc(&job.progress->blocks_done, gridDim.x - 1) == gridDim.x - 1;
+    if (!__any_sync(kAllLanes, last))
+        return;
+    job.progress->ticket = 0;
+    for (int group = threadIdx.x % 32; group < control.groups; group += 32)
+        job.progress->gate_stores[group] = 0;
+}
+
+template <int kTokens>
+__device__ __forceinline__ void gather_x(const Job &job, Ring ring) {
+    int lane = threadIdx.x % 32;
+    Readiness readiness;
+    named_barrier_sync(1, 32 * kConsumers + 32);
+    for (Slot::Tile tile; (tile = ring.await_tile()).members.size; ring.turn++) {
+        const Part &part = job.part[tile.part];
+        const lt_matrix &weight = part.weight;
+        bool fp8 = weight.dtype == LT_FP8;
+        int size = __shfl_sync(kAllLanes, tile.members.size, 0);
+        const int32_t *member = member_of(job, tile.members, lane);
+        int band =
+            ((tile.members.expert - part.first_expert) * weight.rows + part.first_row(tile.row_block, lane % 2)) /
+            LT_SCALE_BLOCK;
+        bool near = tile.group < kNearGroups && lane < kNarrow;
+        unsigned pick = lane >= size ? 0 : near ? ring.control().pick[tile.group][lane] : *member;
+        if (!part.gated)
+            readiness.await(job, ring.control(), tile.group);
+        if (lane < size)
+            copy_word_async(ring.slot().pick + lane, member),
+                copy_word_async(ring.slot().weight + lane, job.routing.weight + pick);
+        if (!fp8 && lane < 2)
+            copy_word_async(ring.slot().band + lane, weight.scales + band);
+
+        // Eight lanes copy a token's row.
+        uint32_t start = part.gated ? pick / job.routing.picks * (weight.cols / 8) : pick * (job.hidden_stride / 8);
+        uint32_t stride = part.x_row_bytes(), place = job.x_offset + lane / 8 * stride + lane % 8 * 16;
+        int second = 128 + (fp8 ? (lane & 2 ? -32 : 32) : 0);
+        const uint4 *from[kTokens / 4];
+#pragma unroll
+        for (int i = 0; i < kTokens / 4; i++)
+            from[i] = reinterpret_cast<const uint4 *>(part.gated ? job.x : job.hidden) + lane % 8 +
+                      __shfl_sync(kAllLanes, start, 4 * i + lane / 8);
+        const float *scale = weight.scales + band * lt_scale_stride(weight.cols) + lane / 2;
+#pragma unroll 1
+        for (int first = 0; first < part.column_blocks; first += part.splits, ring.advance()) {
+            int blocks = min(part.splits, part.column_blocks - first);
+            uint32_t to = shared_address(ring.weights()) + place;
+            ring.used().wait(ring.round - 1);
+            if (fp8 && lane < 2 * blocks)
+                copy_word_async(&ring.control().scale[ring.stage][0][0] + lane, scale + first);
+#pragma unroll 1
+            for (int block = 0; block < blocks; block++, to += 256) {
+#pragma unroll
+                for (int i = 0; i < kTokens / 4; i++) {
+                    if (kTokens > kNarrow && (i == 2 || i == 4) && 4 * i >= size)
+                        break;
+                    if (4 * i + lane / 8 < size)
+                        cp_async(to + 4 * i * stride, from[i]), cp_async(to + 4 * i * stride + second, from[i] + 8);
+                    from[i] += 16;
+                }
+            }
+            ring.landed().arrive_after_cp_async();
+        }
+    }
+    retire(job, ring.control());
+}
+
+#endif
+
+// The bound on threads is one on registers, which leaves room for the neighbouring kernels. That is worth more to a
+// step than the few spills that it costs wide groups.
+template <int kTokens, lt_dtype kOnly = LT_FP8>
+__global__ __launch_bounds__(kTokens == kWide ? 896 : 1024, 1) void fused_kernel(const __grid_constant__ Job job) {
+#if LT_HOPPER
+    extern __shared__ __align__(1024) uint8_t memory[];
+    Ring ring{job, memory};
+    Control &control = ring.control();
+    int helper = __shfl_sync(kAllLanes, threadIdx.x / 32, 0) - kConsumers;
+    pdl_trigger();
+    if (threadIdx.x < kSlots) {
+        control.posted[threadIdx.x].init(1);
+        if (threadIdx.x < kMostStages)
+            control.landed[threadIdx.x].init(1 + 32), control.used[threadIdx.x].init(kConsumers);
+        if (threadIdx.x == 0)
+            control.summed.init(kConsumers), control.collected.init(kEpilogueWarps);
+        fence_proxy_async();
+    }
+    if (const Part &part = job.part[threadIdx.x % 4];
+        helper == 0 && threadIdx.x % 32 < (part.scale_bytes ? 8 : 4) && part.row_blocks)
+        tma_prefetch_descriptor(threadIdx.x % 32 < 4 ? &part.values : &part.scales);
+    if (helper == 1)
+        prefetch_shared(job);
+    pdl_wait();
+    int ticket = helper == 0 ? draw_ticket(job) : 0;
+    list_groups<kTokens>(job, control);
+    if (helper < 0)
+        keep_near_picks(job, control), multiply<kTokens, kOnly>(job, ring);
+    else if (helper == 0)
+        fetch_weights(job, ring, ticket);
+    else if (helper == 1)
+        gather_x<kTokens>(job, ring);
+    else
+        finish(job, ring);
+#endif
+}
+
+bool is_streamable(const Context &ctx, const lt_matrix &weight) {
+    bool rounded =
+        must_round(ctx, weight) || (weight.dtype == LT_NVFP4 && ctx.options.activations == LT_ACTIVATIONS_NVFP4);
+    return weight.dtype != LT_BF16 && !rounded && weight.cols % LT_SCALE_BLOCK == 0;
+}
+
+// Small tiles spread a few experts over the card, and tall ones read less of x.
+Part plan_part(const Context &ctx, const lt_experts_params &p, const lt_matrix &weight, bool gated, int first_expert) {
+    Part part{{}, {}, weight, gated, first_expert};
+    if (weight.count == 0)
+        return part;
+    int groups = std::min(p.routing.experts, p.rows * p.routing.picks / std::max(1, p.routing.spread));
+    // Beside 4-bit experts, FP8 ones keep to stages of the same size.
+    int warps = weight.dtype == LT_FP8 && p.down.dtype != LT_FP8 ? kConsumers / 2 : kConsumers;
+    part.column_blocks = weight.cols / LT_SCALE_BLOCK;
+    // Memory is fastest with FP8 rows read 256 bytes at a time, or whole if they are as short as that.
+    bool wide_reads = weight.dtype == LT_FP8 && warps == kConsumers && part.column_blocks > 3;
+    part.splits = weight.rows % 256 || wide_reads ? 2 : 1;
+    int most_splits = p.rows <= 4 && part.column_blocks > 16 ? kMostSplits : kMostSplits / 2;
+    while (part.splits < most_splits && 2 * part.splits <= part.column_blocks &&
+           groups * weight.rows / (16 * warps / part.splits) < 2 * ctx.multiprocessors)
+        part.splits *= 2;
+    part.row_tiles = warps / part.splits;
+    part.row_blocks = weight.rows / (16 * part.row_tiles);
+    part.value_bytes = 8 * part.row_tiles * (weight.dtype == LT_FP8 ? LT_SCALE_BLOCK : kRowValueBytes);
+    part.scale_bytes = weight.dtype == LT_FP8 ? 0 : 8 * part.row_tiles * row_scale_bytes(weight.dtype);
+    return part;
+}
+
+// Every map is [band][block of columns][line][word], where the copy engine gives zeros beyond the last block.
+bool map_part(Context &ctx, Part &part) {
+    const lt_matrix &weight = part.weight;
+    size_t bands = (size_t)weight.count * weight.rows / LT_SCALE_BLOCK, blocks = part.column_blocks, cols = weight.cols;
+    unsigned row_tiles = part.row_tiles, splits = part.splits;
+    if (weight.dtype == LT_FP8) {
+        Boxes values{weight.data,
+                     4,
+                     {LT_SCALE_BLOCK / 4, LT_SCALE_BLOCK, blocks, bands},
+                     {cols, LT_SCALE_BLOCK, LT_SCALE_BLOCK * cols},
+                     {LT_SCALE_BLOCK / 4, 8 * row_tiles, splits, 1}};
+        return map_boxes(ctx, values, CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_SWIZZLE_128B, part.values);
+    }
+    constexpr unsigned kLine = 8 * kRowValueBytes;
+    size_t scale_bytes = LT_SCALE_BLOCK * row_scale_bytes(weight.dtype), chunk = kChunkValueBytes + scale_bytes;
+    Boxes values{weight.data,
+                 4,
+                 {kLine / 4, kChunkValueBytes / kLine, blocks, bands},
+                 {kLine, chunk, blocks * chunk},
+                 {kLine / 4, row_tiles, splits, 1}};
+    Boxes scales{static_cast<char *>(weight.data) + kChunkValueBytes,
+                 4,
+                 {scale_bytes / 4, 1, blocks, bands},
+                 {scale_bytes, chunk, blocks * chunk},
+                 {part.scale_bytes / 4u, 1, splits, 1}};
+    return map_boxes(ctx, values, CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_SWIZZLE_NONE, part.values) &&
+           map_boxes(ctx, scales, CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_SWIZZLE_NONE, part.scales);
+}
+
+// The registers have room for wide groups only in a kernel for one type.
+bool may_be_wide(const lt_experts_params &p) {
+    return p.rows > kNarrow && !p.shared_down.count && p.gate_up.dtype == p.down.dtype && p.down.dtype != LT_MXFP4;
+}
+
+} // namespace
+
+bool suits_fused_experts(const Context &ctx, const lt_experts_params &p) {
+    // Measured on an H200: with more rows for each expert, the separate products are faster.
+    int most_each = may_be_wide(p) ? 15 : 12;
+    bool shared_fit =
+        !p.shared_down.count || (is_streamable(ctx, p.shared_gate_up) && is_streamable(ctx, p.shared_down));
+    return ctx.hopper && is_streamable(ctx, p.gate_up) && is_streamable(ctx, p.down) && shared_fit &&
+           (p.rows <= kNarrow || rows_each(gate_up_product(p, nullptr)) <= most_each) &&
+           most_groups(p.routing, p.rows, kNarrow) <= kMostGroups;
+}
+
+void fused_experts(Context &ctx, const lt_experts_params &p) {
+    int routed = p.down.count;
+    Job job{{plan_part(ctx, p, p.shared_gate_up, true, routed), plan_part(ctx, p, p.gate_up, true, 0),
+             plan_part(ctx, p, p.shared_down, false, routed), plan_part(ctx, p, p.down, false, 0)},
+            p.routing,
+            p.rows,
+            0,
+            static_cast<const bf16 *>(p.x),
+            static_cast<bf16 *>(ctx.workspace.scratch),
+            static_cast<bf16 *>(p.out),
+            std::max(p.down.cols, p.shared_down.count ? p.shared_down.cols : 0),
+            reinterpret_cast<Progress *>(ctx.workspace.counters)};
+    // A tile that is split many ways along K has no room for a wide group's x.
+    bool wide = may_be_wide(p) && job.part[1].splits <= 2 && job.part[3].splits <= 2;
+    job.capacity = std::min(p.rows, wide ? kWide : kNarrow);
+    int x_bytes = 0, sum_bytes = 0;
+    for (Part &part : job.part) {
+        if (part.weight.count && !map_part(ctx, part))
+            return;
+        job.x_offset = std::max(job.x_offset, 2 * part.half_bytes());
+        x_bytes = std::max(x_bytes, job.capacity * part.x_row_bytes());
+        sum_bytes = std::max<int>(sum_bytes, part.splits * job.capacity * part.sum_stride() * sizeof(float));
+    }
+    job.stage_bytes = LT_ROUND_UP(job.x_offset + x_bytes, 1024);
+    // More weights in flight gain nothing, and hold up the hidden rows, which queue behind them.
+    constexpr int kBytesInFlight = 108 << 10;
+    job.stages = std::min({kMostStages, kBytesInFlight / job.x_offset,
+                           (ctx.max_shared_bytes - kControlBytes - sum_bytes) / job.stage_bytes});
+    size_t shared_bytes = kControlBytes + job.stages * job.stage_bytes + sum_bytes;
+    auto kernel = !wide                    ? fused_kernel<kNarrow>
+                  : p.down.dtype == LT_FP8 ? fused_kernel<kWide, LT_FP8>
+                                           : fused_kernel<kWide, LT_NVFP4>;
+    launch(ctx, "fused experts", kernel, {dim3(p.rows ? ctx.multiprocessors : 0), kThreads, shared_bytes}, job);
+}
+
+} // namespace lt

@@ -1,0 +1,108 @@
+// What the warps of the fused experts' kernel share: the plan of the work, and the layout of shared memory.
+#pragma once
+
+#include "kernels/cuda/gemm/sm90_dequant.cuh"
+#include "kernels/cuda/ptx/tensor_map.cuh"
+
+namespace lt::fused {
+
+constexpr int kConsumers = 16, kEpilogueWarps = 2, kThreads = 32 * (kConsumers + 2 + kEpilogueWarps);
+
+// The tokens of a group. An expert with more has its weights read and widened again for each further group.
+constexpr int kNarrow = 16, kWide = 32;
+
+constexpr int kMostGroups = 768, kMostSplits = 8, kMostStages = 10;
+
+// The first picks of the first groups are kept in shared memory, since a short list of tiles cannot hide their latency.
+constexpr int kNearGroups = 64;
+
+// No warp is ever this many tiles ahead of another.
+constexpr int kSlots = 16;
+
+// One of the matrices. A tile of it is two halves of 8 x row_tiles rows: gate rows and their up rows, or neighbours.
+// A stage holds `splits` blocks of 128 columns of both.
+struct Part {
+    CUtensorMap values, scales; // the second only in the 4-bit types
+    lt_matrix weight;
+    bool gated;
+    int first_expert, row_tiles, splits, row_blocks, column_blocks;
+    int value_bytes, scale_bytes; // of one block of one half
+
+    __host__ __device__ int half_bytes() const { return splits * (value_bytes + scale_bytes); }
+    __host__ __device__ int x_row_bytes() const { return splits * LT_SCALE_BLOCK * sizeof(bf16) + 16; }
+    __host__ __device__ int sum_stride() const { return 16 * row_tiles + 4; }
+    __device__ int first_row(int row_block, int half) const {
+        return gated ? 8 * row_tiles * row_block + half * (weight.rows / 2) : 8 * row_tiles * (2 * row_block + half);
+    }
+};
+
+// In the workspace's counters.
+struct Progress {
+    unsigned ticket, blocks_done;
+    unsigned gate_stores[kMostGroups];
+};
+static_assert(sizeof(Progress) <= kCounters * sizeof(int32_t));
+
+struct Job {
+    Part part[4]; // in the order of the work: gate and up of the shared and the routed experts, then down of both
+    lt_routing routing;
+    int rows, capacity;
+    const bf16 *x;
+    bf16 *hidden, *out;
+    int hidden_stride;
+    Progress *progress;
+    int stages, stage_bytes, x_offset;
+};
+
+struct PackedGroup {
+    uint32_t expert : 10, size : 6, first : 16;
+};
+
+struct Slot {
+    struct alignas(16) Tile {
+        int part, row_block, group;
+        PackedGroup members; // a size of 0 ends the work
+    } tile;
+    // These come with the tile's first stage.
+    int pick[kWide];
+    float weight[kWide];
+    uint32_t band[2]; // each half's entry in a 4-bit matrix's `scales`
+};
+
+struct Control {
+    Barrier landed[kMostStages], used[kMostStages], posted[kSlots], summed, collected;
+    Slot slot[kSlots];
+    float scale[kMostStages][kMostSplits][2]; // FP8's, by half
+    PackedGroup group[kMostGroups];
+    uint16_t pick[kNearGroups][kNarrow];
+    int groups, shared_groups, warp_groups[kConsumers];
+};
+
+constexpr int kControlBytes = LT_ROUND_UP(sizeof(Control), 1024);
+
+// Shared memory is the control block, the stages (for each half values [split] and scales [split], then x
+// [token][split]) and the tile's sums.
+struct Ring {
+    const Job &job;
+    uint8_t *memory;
+    int stage = 0, round = 0, turn = 0;
+
+    __device__ Control &control() const { return *reinterpret_cast<Control *>(memory); }
+    __device__ uint8_t *weights() const { return memory + kControlBytes + stage * job.stage_bytes; }
+    __device__ float *sums() const {
+        return reinterpret_cast<float *>(memory + kControlBytes + job.stages * job.stage_bytes);
+    }
+    __device__ Barrier &landed() const { return control().landed[stage]; }
+    __device__ Barrier &used() const { return control().used[stage]; }
+    __device__ Slot &slot() const { return control().slot[turn % kSlots]; }
+    __device__ Slot::Tile await_tile() const {
+        control().posted[turn % kSlots].wait(turn / kSlots);
+        return slot().tile;
+    }
+    __device__ void advance() {
+        if (++stage == job.stages)
+            stage = 0, round++;
+    }
+};
+
+} // namespace lt::fused

@@ -1,0 +1,180 @@
+// The arithmetic of the fused experts' kernel: the warps that multiply a tile, and those that finish it.
+#pragma once
+
+#include "kernels/cuda/moe/sm90_fused_job.cuh"
+
+#if LT_HOPPER
+namespace lt::fused {
+
+// The compiler may not keep what follows from this between tiles. It would spill that, and reload it at every stage.
+__device__ __forceinline__ int fresh_lane() {
+    int lane = threadIdx.x % 32;
+    asm volatile("" : "+r"(lane));
+    return lane;
+}
+
+// A warp's work on one stage: eight rows of each half by 128 columns. sum[n][2 half + c] is row lane / 4 for token
+// 8 n + 2 (lane % 4) + c.
+template <lt_dtype kType, int kTokenTiles>
+struct Consumer {
+    uint32_t values, scales, half_bytes, x[kTokenTiles];
+
+    __device__ __forceinline__ Consumer(const Part &part, int row_tile, int split, int size, uint32_t x_start)
+        : half_bytes(part.half_bytes()) {
+        int lane = fresh_lane();
+        values =
+            split * part.value_bytes + Fragments<kType>::value_offset(8 * row_tile + Fragments<kType>::value_row());
+        scales = part.splits * part.value_bytes + split * part.scale_bytes +
+                 (8 * row_tile + lane / 4) * row_scale_bytes(kType);
+#pragma unroll
+        for (int n = 0; n < kTokenTiles; n++)
+            x[n] = x_start + min(8 * n + lane % 8, size - 1) * part.x_row_bytes() + lane / 8 * 16;
+    }
+    __device__ __forceinline__ void add(uint32_t stage, const float *, float (&sum)[kTokenTiles][4]) const {
+        Fragments<kType> weights;
+        weights.open(0, stage + values, stage + scales);
+        weights.open(1, stage + values + half_bytes, stage + scales + half_bytes);
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            uint32_t a[2][4], b[4];
+            weights.template widen<true>(i, a);
+#pragma unroll
+            for (int n = 0; n < kTokenTiles; n++) {
+                ldmatrix_x4(b, stage + x[n] + 64 * i);
+                mma_bf16(sum[n], a[0], b[0], b[1]), mma_bf16(sum[n], a[1], b[2], b[3]);
+            }
+        }
+    }
+};
+
+// A lane has 32 neighbouring columns of both operands. The second 128 bytes of x have their pieces permuted.
+template <int kTokenTiles>
+struct Consumer<LT_FP8, kTokenTiles> {
+    uint32_t values, half_bytes, x[kTokenTiles];
+
+    __device__ __forceinline__ Consumer(const Part &part, int row_tile, int split, int size, uint32_t x_start)
+        : half_bytes(part.half_bytes()) {
+        int lane = fresh_lane(), g = lane / 4, quad = lane % 4;
+        values = split * part.value_bytes + lt_plane_offset(8 * row_tile + g, 32 * quad);
+#pragma unroll
+        for (int n = 0; n < kTokenTiles; n++)
+            x[n] = x_start + min(8 * n + g, size - 1) * part.x_row_bytes() + 64 * quad;
+    }
+    __device__ __forceinline__ void add(uint32_t stage, const float *scale, float (&sum)[kTokenTiles][4]) const {
+        float block[kTokenTiles][4] = {};
+#pragma unroll
+        for (int piece = 0; piece < 2; piece++) {
+            uint32_t low[4], high[4], at = stage + (values ^ 16 * piece);
+            load_shared(low, at), load_shared(high, at + half_bytes);
+#pragma unroll
+            for (int k = 0; k < 4; k += 2) {
+                uint32_t a[2][4], b[4];
+#pragma unroll
+                for (int i = 0; i < 2; i++) {
+                    a[i][0] = widen_fp8<0>(low[k + i]), a[i][1] = widen_fp8<0>(high[k + i]);
+                    a[i][2] = widen_fp8<1>(low[k + i]), a[i][3] = widen_fp8<1>(high[k + i]);
+                }
+#pragma unroll
+                for (int n = 0; n < kTokenTiles; n++) {
+                    load_shared(b, stage + x[n] + (32 * piece ^ (threadIdx.x & 2) * 16) + 8 * k);
+                    mma_bf16(block[n], a[0], b[0], b[1]), mma_bf16(block[n], a[1], b[2], b[3]);
+                }
+            }
+        }
+        float2 both = *reinterpret_cast<const float2 *>(scale);
+#pragma unroll
+        for (int i = 0; i < 4 * kTokenTiles; i++)
+            sum[i / 4][i % 4] += block[i / 4][i % 4] * ((i % 4 < 2 ? both.x : both.y) * kFp8Factor);
+    }
+};
+
+// The sums meet in shared memory as [split][token][half][row].
+template <lt_dtype kType, int kTokenTiles>
+__device__ __forceinline__ void multiply_tile(const Job &job, Ring &ring, const Part &part, int size) {
+    int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), g = threadIdx.x % 32 / 4, quad = threadIdx.x % 4;
+    int row_tile = warp & (part.row_tiles - 1), split = warp >> (31 - __clz(part.row_tiles));
+    int own_blocks = split < part.splits ? part.column_blocks - split : 0, step = part.splits;
+    Consumer<kType, kTokenTiles> multiplier(part, row_tile, split, size, job.x_offset + 256 * split);
+    float sum[kTokenTiles][4] = {};
+#pragma unroll 1
+    for (int first = 0, end = part.column_blocks; first < end; first += step, ring.advance()) {
+        ring.landed().wait(ring.round);
+        if (first < own_blocks)
+            multiplier.add(shared_address(ring.weights()), ring.control().scale[ring.stage][split], sum);
+        ring.used().arrive_warp();
+    }
+    int stride = part.sum_stride();
+    float *to = ring.sums() + (split * job.capacity + 2 * quad) * stride + 8 * row_tile + g;
+    ring.control().collected.wait(ring.turn - 1);
+#pragma unroll
+    for (int i = 0; i < 4 * kTokenTiles; i++)
+        if (int token = i / 4 * 8 + i % 2; token + 2 * quad < size && split < part.splits)
+            to[token * stride + i % 4 / 2 * 8 * part.row_tiles] = sum[i / 4][i % 4];
+    ring.control().summed.arrive_warp();
+}
+
+// Which of a busy expert's tokens share a group varies from run to run, so every width must add in the same order.
+template <lt_dtype kType, int kTokens>
+__device__ __forceinline__ void multiply_type(const Job &job, Ring &ring, const Part &part, int size) {
+    if (size <= 8)
+        multiply_tile<kType, 1>(job, ring, part, size);
+    else if (size <= 16 || kTokens == 16)
+        multiply_tile<kType, 2>(job, ring, part, size);
+    else
+        multiply_tile<kType, kTokens / 8>(job, ring, part, size);
+}
+
+// The weights have the type kOnly if the groups are wide.
+template <int kTokens, lt_dtype kOnly>
+__device__ __forceinline__ void multiply(const Job &job, Ring ring) {
+    for (Slot::Tile tile; (tile = ring.await_tile()).members.size; ring.turn++) {
+        const Part &part = job.part[__shfl_sync(kAllLanes, tile.part, 0)];
+        int size = __shfl_sync(kAllLanes, tile.members.size, 0);
+        lt_dtype type = kTokens == kWide ? kOnly : part.weight.dtype;
+        if (type == LT_FP8)
+            multiply_type<LT_FP8, kTokens>(job, ring, part, size);
+        else if (type == LT_NVFP4)
+            multiply_type<LT_NVFP4, kTokens>(job, ring, part, size);
+        else
+            multiply_type<LT_MXFP4, kTokens>(job, ring, part, size);
+    }
+}
+
+__device__ __forceinline__ float band_factor(lt_dtype type, const uint32_t &entry) {
+    return type == LT_FP8     ? 1
+           : type == LT_NVFP4 ? __uint_as_float(entry) * kFp4Factor
+                              : reinterpret_cast<const MxBand &>(entry).factor();
+}
+
+// A thread takes eight of a token's results at a time.
+__device__ __forceinline__ void finish(const Job &job, Ring ring) {
+    int thread = threadIdx.x % (32 * kEpilogueWarps);
+    for (Slot::Tile tile; (tile = ring.await_tile()).members.size; ring.turn++) {
+        const Part &part = job.part[tile.part];
+        const Slot &slot = ring.slot();
+        int shift = 32 - __clz(part.row_tiles) - part.gated, stride = part.sum_stride();
+        ring.control().summed.wait(ring.turn);
+        auto total = [&](int token, int eight) {
+            const float *from = ring.sums() + token * stride + 8 * eight;
+            Eight sum = Eight::load(from);
+            for (int split = 1; split < part.splits; split++)
+                sum += Eight::load(from + split * job.capacity * stride);
+            return sum * band_factor(part.weight.dtype, slot.band[eight >= part.row_tiles]);
+        };
+        for (int item = thread; item < tile.members.size << shift; item += 32 * kEpilogueWarps) {
+            int token = item >> shift, eight = item - (token << shift);
+            size_t pick = slot.pick[token], column = part.first_row(tile.row_block, 0) + 8 * eight;
+            if (part.gated)
+                swiglu(total(token, eight), total(token, eight + part.row_tiles), part.weight.limit)
+                    .store(job.hidden + pick * job.hidden_stride + column);
+            else
+                (total(token, eight) * slot.weight[token]).store(job.out + pick * part.weight.rows + column);
+        }
+        ring.control().collected.arrive_warp();
+        if (part.gated && thread % 32 == 0)
+            asm volatile("red.release.gpu.add.u32 [%0], 1;" ::"l"(job.progress->gate_stores + tile.group) : "memory");
+    }
+}
+
+} // namespace lt::fused
+#endif

@@ -1,0 +1,196 @@
+// How a warp picks one row's experts from the router's logits.
+#pragma once
+
+#include "kernels/cuda/ptx/common.cuh"
+#include "kernels/ops.h"
+
+namespace lt {
+
+// Keys as integers of the same order. NaN ranks below every number, and kOut below that.
+constexpr uint32_t kOut = 0;
+
+__device__ __forceinline__ uint32_t to_rank(float key) {
+    uint32_t bits = __float_as_uint(key + 0.0f);
+    return isnan(key) ? 1 : bits & 0x80000000 ? ~bits : bits | 0x80000000;
+}
+
+__device__ __forceinline__ float from_rank(uint32_t rank) {
+    return __uint_as_float(rank & 0x80000000 ? rank & 0x7FFFFFFF : ~rank);
+}
+
+__device__ __forceinline__ float sqrt_softplus(float z) {
+    return sqrtf(fmaxf(z, 0) + log1pf(expf(-fabsf(z))));
+}
+
+// One row's experts across a warp: entry i of a lane is expert 32 i + lane.
+template <int kEach>
+struct Candidates {
+    float score[kEach];
+    uint32_t rank[kEach];
+
+    struct Best {
+        uint32_t rank;
+        int expert;
+    };
+
+    __device__ __forceinline__ static int expert(int i) { return 32 * i + threadIdx.x % 32; }
+
+    __device__ __forceinline__ Candidates(const lt_route_params &p, const float *logits, const float (&bias)[kEach]) {
+#pragma unroll
+        for (int i = 0; i < kEach; i++)
+            score[i] = expert(i) < p.router.rows ? logits[expert(i)] : -INFINITY;
+        if (p.sqrt_softplus)
+            change_scores(sqrt_softplus);
+        else if (p.sigmoid)
+            change_scores([](float z) { return __fdividef(1, 1 + expf(-z)); });
+        else
+            take_softmax();
+#pragma unroll
+        for (int i = 0; i < kEach; i++)
+            rank[i] = expert(i) < p.router.rows ? to_rank(score[i] + bias[i]) : kOut;
+    }
+
+    template <typename Function>
+    __device__ __forceinline__ void change_scores(Function function) {
+#pragma unroll
+        for (float &s : score)
+            s = function(s);
+    }
+
+    __device__ __forceinline__ void take_softmax() {
+        float largest = -INFINITY, total = 0;
+#pragma unroll
+        for (float s : score)
+            largest = fmaxf(largest, s);
+        largest = from_rank(__reduce_max_sync(kAllLanes, to_rank(largest)));
+        change_scores([&](float z) { return expf(z - largest); });
+#pragma unroll
+        for (float s : score)
+            total += s;
+        float inverse = __fdividef(1, warp_sum(total));
+        change_scores([&](float s) { return s * inverse; });
+    }
+
+    template <typename Eligible>
+    __device__ __forceinline__ Best best(Eligible eligible) const {
+        uint32_t own = kOut;
+        int its = 0;
+#pragma unroll
+        for (int i = 0; i < kEach; i++)
+            own = max(own, eligible(expert(i)) ? rank[i] : kOut);
+        uint32_t top = __reduce_max_sync(kAllLanes, own);
+#pragma unroll
+        for (int i = kEach - 1; i >= 0; i--)
+            its = eligible(expert(i)) && rank[i] == own ? expert(i) : its;
+        return {top, __reduce_min_sync(kAllLanes, own == top ? its : LT_MAX_EXPERTS)};
+    }
+
+    __device__ __forceinline__ static uint32_t add_ranks(uint32_t a, uint32_t b) {
+        return to_rank(from_rank(a) + from_rank(b));
+    }
+
+    // Lane g returns the rank of group g.
+    __device__ __forceinline__ uint32_t rank_groups(const lt_route_params &p, int size) const {
+        uint32_t own = kOut;
+#pragma unroll 1
+        for (int g = 0; g < p.groups; g++) {
+            auto inside = [&](int e) { return unsigned(e - g * size) < size; };
+            Best first = best(inside);
+            if (p.bias && size > 1)
+                first.rank = add_ranks(first.rank, best([&](int e) { return inside(e) && e != first.expert; }).rank);
+            own = threadIdx.x % 32 == g ? first.rank : own;
+        }
+        return own;
+    }
+
+    // The same for groups of 32 with a bias, as in V3, where each entry of the warp is a group.
+    __device__ __forceinline__ uint32_t rank_groups_of_32() const {
+        int lane = threadIdx.x % 32;
+        uint32_t first = kOut, second = kOut;
+#pragma unroll
+        for (int g = 0; g < kEach; g++) {
+            uint32_t top = __reduce_max_sync(kAllLanes, rank[g]);
+            bool leads = __ballot_sync(kAllLanes, rank[g] == top) >> lane == 1;
+            uint32_t next = __reduce_max_sync(kAllLanes, leads ? kOut : rank[g]);
+            first = lane == g ? top : first, second = lane == g ? next : second;
+        }
+        return add_ranks(first, second);
+    }
+
+    __device__ __forceinline__ void keep_best_groups(const lt_route_params &p) {
+        int lane = threadIdx.x % 32, beaten_by = 0;
+        bool of_32 = p.router.rows == 32 * p.groups && p.bias;
+        int size = of_32 ? 32 : p.router.rows / p.groups;
+        uint32_t own = of_32 ? rank_groups_of_32() : rank_groups(p, size);
+#pragma unroll 8
+        for (int g = 0; g < p.groups; g++) {
+            uint32_t other = __shfl_sync(kAllLanes, own, g);
+            beaten_by += other > own || (other == own && g < lane);
+        }
+        uint32_t kept = __ballot_sync(kAllLanes, beaten_by < p.top_groups);
+        float inverse = __fdividef(1, size);
+#pragma unroll
+        for (int i = 0; i < kEach; i++)
+            rank[i] = kept >> (int((expert(i) + 0.5f) * inverse) % 32) & 1 ? rank[i] : kOut;
+    }
+
+    // Takes the best expert out of the running and returns it.
+    __device__ __forceinline__ int take() {
+        int chosen = best([](int) { return true; }).expert;
+#pragma unroll
+        for (int i = 0; i < kEach; i++)
+            rank[i] = expert(i) == chosen ? kOut : rank[i];
+        return chosen;
+    }
+
+    // Each lane may ask for another expert.
+    __device__ __forceinline__ float score_of(int wanted) const {
+        float found = 0;
+#pragma unroll
+        for (int i = 0; i < kEach; i++) {
+            float other = __shfl_sync(kAllLanes, score[i], wanted % 32);
+            found = wanted / 32 == i ? other : found;
+        }
+        return found;
+    }
+};
+
+// An expert's list has room for one pick from each row. Fewer than 32 experts are in use when one is wanted.
+__device__ __forceinline__ void merge_repeats(int routed, int &expert, float &weight) {
+    int lane = threadIdx.x % 32, first = __ffs(__match_any_sync(kAllLanes, expert)) - 1;
+    uint32_t used = __reduce_or_sync(kAllLanes, lane < routed && expert < 32 ? 1u << expert : 0);
+    for (uint32_t repeats = __ballot_sync(kAllLanes, first != lane); repeats; repeats &= repeats - 1) {
+        int j = __ffs(repeats) - 1, unused = __ffs(~used) - 1;
+        float moved = __shfl_sync(kAllLanes, weight, j);
+        if (lane == __shfl_sync(kAllLanes, first, j))
+            weight += moved;
+        if (lane == j)
+            expert = unused, weight = 0;
+        used |= 1u << unused;
+    }
+}
+
+// Lane j returns the row's j-th pick.
+template <int kEach>
+__device__ __forceinline__ int pick(const lt_route_params &p, int row, Candidates<kEach> candidates, float &weight) {
+    int lane = threadIdx.x % 32, routed = p.routing.picks - (p.routing.experts - p.router.rows);
+    int expert = p.router.rows + lane - routed;
+    if (p.table && lane < routed)
+        expert = p.cache_row[row] >= 0 ? p.table[p.token[row] * routed + lane] : 0;
+    if (p.groups > 1)
+        candidates.keep_best_groups(p);
+#pragma unroll 1
+    for (int j = 0; j < routed && !p.table; j++) {
+        int chosen = candidates.take();
+        expert = lane == j ? chosen : expert;
+    }
+    weight = candidates.score_of(expert);
+    if (p.normalise)
+        weight /= warp_sum(lane < routed ? weight : 0) + 1e-20f;
+    weight = lane < routed ? p.scale * weight : 1;
+    if (p.table)
+        merge_repeats(routed, expert, weight);
+    return expert;
+}
+
+} // namespace lt

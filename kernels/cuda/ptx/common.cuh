@@ -1,0 +1,214 @@
+// Device-side building blocks that work on every supported card.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include "kernels/formats.h"
+
+namespace lt {
+
+using bf16 = __nv_bfloat16;
+
+constexpr unsigned kAllLanes = 0xFFFFFFFFu;
+constexpr float kLog2e = 1.4426950408889634f;
+
+// Lets the next kernel start its prologue.
+__device__ __forceinline__ void pdl_trigger() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Waits until all earlier kernels have finished. Their outputs must be read with ordinary loads, never through
+// __ldg or a const __restrict__ pointer, which the compiler may move above the wait.
+__device__ __forceinline__ void pdl_wait() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The opening of a kernel that has no prologue.
+__device__ __forceinline__ void pdl_trigger_and_wait() {
+    pdl_trigger();
+    pdl_wait();
+}
+
+template <int kWidth = 32>
+__device__ __forceinline__ float warp_sum(float value) {
+#pragma unroll
+    for (int step = kWidth / 2; step > 0; step /= 2)
+        value += __shfl_xor_sync(kAllLanes, value, step);
+    return value;
+}
+
+template <int kWidth = 32>
+__device__ __forceinline__ float warp_max(float value) {
+#pragma unroll
+    for (int step = kWidth / 2; step > 0; step /= 2)
+        value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, step));
+    return value;
+}
+
+// The sum over this lane and those below it.
+__device__ __forceinline__ int warp_prefix_sum(int value) {
+#pragma unroll
+    for (int step = 1; step < 32; step *= 2) {
+        int below = __shfl_up_sync(kAllLanes, value, step);
+        value += threadIdx.x % 32 >= step ? below : 0;
+    }
+    return value;
+}
+
+// With kByMultiply, the shift is a product that the compiler cannot see through; the block must have no third
+// dimension. It would otherwise give half of a widening's shifts to the logic unit, which the masks keep busy. That is
+// faster beside the products of single warps, and slower beside those of warpgroups.
+template <bool kByMultiply>
+__device__ __forceinline__ uint32_t shifted_left(uint32_t word, int places) {
+    if (!kByMultiply || places == 0)
+        return word << places;
+    uint32_t power;
+    asm("shl.b32 %0, %1, %2;" : "=r"(power) : "r"(blockDim.z), "r"(places));
+    return word * power;
+}
+
+__device__ __forceinline__ float fast_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+__device__ __forceinline__ float raise_to_power_of_two(float value) {
+    return __uint_as_float((__float_as_uint(value) + 0x7FFFFF) & 0x7F800000);
+}
+
+__device__ __forceinline__ float silu(float x) {
+    return __fdividef(x, 1.0f + __expf(-x));
+}
+
+__device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
+    __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+    return *reinterpret_cast<uint32_t *>(&pair);
+}
+
+__device__ __forceinline__ float2 unpack_bf16(uint32_t pair) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000u)};
+}
+
+__device__ __forceinline__ uint32_t pack_fp8(float low, float high) {
+    return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
+}
+
+__device__ __forceinline__ uint32_t pack_fp8(float a, float b, float c, float d) {
+    return pack_fp8(a, b) | pack_fp8(c, d) << 16;
+}
+
+__device__ __forceinline__ float2 unpack_fp8(uint16_t pair) {
+    return __half22float2(__half2(__nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3)));
+}
+
+// Eight consecutive values, the unit of a 16-byte BF16 access.
+struct Eight {
+    float v[8];
+
+    __device__ __forceinline__ static Eight from_bf16(uint4 bits) {
+        float2 a = unpack_bf16(bits.x), b = unpack_bf16(bits.y), c = unpack_bf16(bits.z), d = unpack_bf16(bits.w);
+        return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
+    }
+    __device__ __forceinline__ static Eight from_fp8(uint2 bits) {
+        float2 a = unpack_fp8(bits.x), b = unpack_fp8(bits.x >> 16), c = unpack_fp8(bits.y),
+               d = unpack_fp8(bits.y >> 16);
+        return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
+    }
+    __device__ __forceinline__ static Eight load(const bf16 *from) {
+        return from_bf16(*reinterpret_cast<const uint4 *>(from));
+    }
+    __device__ __forceinline__ static Eight load(const float *from) {
+        float4 a = reinterpret_cast<const float4 *>(from)[0], b = reinterpret_cast<const float4 *>(from)[1];
+        return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+    }
+    __device__ __forceinline__ uint4 to_bf16() const {
+        return {pack_bf16(v[0], v[1]), pack_bf16(v[2], v[3]), pack_bf16(v[4], v[5]), pack_bf16(v[6], v[7])};
+    }
+    __device__ __forceinline__ uint2 to_fp8() const {
+        return {pack_fp8(v[0], v[1], v[2], v[3]), pack_fp8(v[4], v[5], v[6], v[7])};
+    }
+    __device__ __forceinline__ void store(bf16 *to) const { *reinterpret_cast<uint4 *>(to) = to_bf16(); }
+    __device__ __forceinline__ void store(float *to) const {
+        reinterpret_cast<float4 *>(to)[0] = {v[0], v[1], v[2], v[3]};
+        reinterpret_cast<float4 *>(to)[1] = {v[4], v[5], v[6], v[7]};
+    }
+    __device__ __forceinline__ Eight &operator+=(const Eight &other) {
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            v[i] += other.v[i];
+        return *this;
+    }
+    __device__ __forceinline__ Eight operator*(const Eight &other) const {
+        Eight product;
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            product.v[i] = v[i] * other.v[i];
+        return product;
+    }
+    __device__ __forceinline__ Eight operator*(float f) const {
+        return *this * Eight{{f, f, f, f, f, f, f, f}};
+    }
+    __device__ __forceinline__ float dot(const Eight &other) const {
+        float sum = 0;
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            sum += v[i] * other.v[i];
+        return sum;
+    }
+    __device__ __forceinline__ float largest_magnitude() const {
+        float largest = 0;
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            largest = fmaxf(largest, fabsf(v[i]));
+        return largest;
+    }
+};
+
+__device__ __forceinline__ uint32_t shared_address(const void *pointer) {
+    return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Copies 16 bytes to shared memory in the background, or zeroes them if `valid` is false.
+__device__ __forceinline__ void cp_async(uint32_t to, const void *from, bool valid = true) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");
+}
+
+__device__ __forceinline__ void cp_async_commit() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+template <int kPending>
+__device__ __forceinline__ void cp_async_wait() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Four 8 x 8 matrices of 16-bit values; each lane names one row.
+__device__ __forceinline__ void ldmatrix_x4(uint32_t (&to)[4], uint32_t row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(row)
+                 : "memory");
+}
+
+__device__ __forceinline__ void ldmatrix_x4_trans(uint32_t (&to)[4], uint32_t row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(row)
+                 : "memory");
+}
+
+// sum (16 x 8) += a (16 x 16) b (16 x 8)
+__device__ __forceinline__ void mma_bf16(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+} // namespace lt

@@ -1,0 +1,57 @@
+// Describes weights and activations to Hopper's copy engine.
+#pragma once
+
+#include <cuda.h>
+
+#include "kernels/cuda/runtime/context.cuh"
+
+namespace lt {
+
+// Dimensions from the innermost, and the box that one copy fetches. Strides count bytes.
+struct Boxes {
+    const void *data;
+    unsigned dimensions;
+    cuuint64_t size[4], stride[3];
+    cuuint32_t box[4];
+    CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_NONE;
+};
+
+// Beyond the edges are zeros. Records a failure if it fails.
+inline bool map_boxes(Context &ctx, const Boxes &from, CUtensorMapDataType element, CUtensorMapSwizzle swizzle,
+                      CUtensorMap &map) {
+    static auto encode =
+        reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(driver_function(ctx, "cuTensorMapEncodeTiled"));
+    cuuint32_t dense[4] = {1, 1, 1, 1};
+    if (encode && encode(&map, element, from.dimensions, const_cast<void *>(from.data), from.size, from.stride,
+                         from.box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, from.promotion,
+                         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS)
+        return true;
+    fail(ctx, "mapping rows", "the driver refused the tensor map");
+    return false;
+}
+
+// Sizes and strides count bytes.
+struct MappedRows {
+    const void *data;
+    size_t width, rows, stride;
+    size_t planes = 0, plane_stride = 0; // a third dimension, if there are planes
+};
+
+// The rows are fetched in swizzled tiles of 128 bytes by `tile_rows`.
+inline bool map_rows(Context &ctx, const MappedRows &from, unsigned tile_rows, CUtensorMap &map) {
+    Boxes boxes{from.data,
+                from.planes ? 3u : 2u,
+                {from.width, from.rows, from.planes},
+                {from.stride, from.plane_stride},
+                {LT_TILE_ROW_BYTES, tile_rows, 1},
+                CU_TENSOR_MAP_L2_PROMOTION_L2_256B};
+    return map_boxes(ctx, boxes, CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_SWIZZLE_128B, map);
+}
+
+// All of the matrices' rows as one tensor, fetched a scale block at a time.
+inline bool map_fp8_blocks(Context &ctx, const lt_matrix &weight, CUtensorMap &map) {
+    size_t cols = weight.cols;
+    return map_rows(ctx, {weight.data, cols, (size_t)weight.count * weight.rows, cols}, LT_SCALE_BLOCK, map);
+}
+
+} // namespace lt

@@ -1,0 +1,147 @@
+// One kernel rounds activations, to FP8 or to NVFP4. A lane takes eight columns of a few rows.
+#include "kernels/cuda/quant/activations.cuh"
+
+#include "kernels/nvfp4.h"
+
+namespace lt {
+namespace {
+
+constexpr int kThreads = 256, kRowsEach = 4, kLanesPerBlock = LT_SCALE_BLOCK / 8;
+
+// Sixteen neighbouring lanes round 128 channels to FP8. The whole warp takes part.
+struct RoundedEight {
+    uint2 bytes;
+    float scale;
+
+    __device__ __forceinline__ explicit RoundedEight(Eight value)
+        : scale(lt_fp8_scale(warp_max<kLanesPerBlock>(value.largest_magnitude()))) {
+        float inverse = __frcp_rn(scale);
+        // BF16 values often fall on a tie, so the quotient is corrected to what a true division gives.
+#pragma unroll
+        for (float &v : value.v)
+            v = fmaf(fmaf(-scale, v * inverse, v), inverse, v * inverse);
+        bytes = value.to_fp8();
+    }
+};
+
+// A Rounding says which rows it wants, loads their values, and rounds and stores them with the whole warp.
+template <typename Rounding>
+__global__ __launch_bounds__(kThreads) void rounding_kernel(const __grid_constant__ Rounding rounding) {
+    pdl_wait();
+    pdl_trigger(); // in this order, the next kernel may count on the routing
+    const Bf16Rows &from = rounding.from;
+    unsigned row_lanes = LT_CEIL_DIV(from.cols, LT_SCALE_BLOCK) * kLanesPerBlock;
+    unsigned at = blockIdx.x * kThreads + threadIdx.x, first = at / row_lanes * kRowsEach, column = at % row_lanes * 8;
+    bool inside[kRowsEach];
+    decltype(rounding.load(0, 0)) loaded[kRowsEach] = {};
+#pragma unroll
+    for (unsigned i = 0, row = first; i < kRowsEach; i++, row++) {
+        inside[i] = row < from.rows && column < from.cols && rounding.wants(row);
+        if (inside[i])
+            loaded[i] = rounding.load(row, column);
+    }
+    if (!__any_sync(kAllLanes, inside[0] || inside[1] || inside[2] || inside[3]))
+        return;
+#pragma unroll
+    for (int i = 0; i < kRowsEach; i++)
+        rounding.store(loaded[i], first + i, column, inside[i]);
+}
+
+struct PlainRows {
+    Bf16Rows from;
+
+    __device__ bool wants(int row) const { return from.is_live(row); }
+    __device__ uint4 load(int row, int column) const {
+        return *reinterpret_cast<const uint4 *>(static_cast<const bf16 *>(from.x) + row * from.stride + column);
+    }
+};
+
+struct ToFp8 : PlainRows {
+    Fp8Rows to;
+
+    __device__ void store(uint4 loaded, int row, int column, bool inside) const {
+        RoundedEight rounded(Eight::from_bf16(loaded));
+        if (!inside)
+            return;
+        *reinterpret_cast<uint2 *>(to.data + (size_t)row * to.cols + column) = rounded.bytes;
+        if (column % LT_SCALE_BLOCK == 0)
+            to.scales[column / LT_SCALE_BLOCK * to.scale_stride + row] = rounded.scale;
+    }
+};
+
+struct ThroughFp8 : PlainRows {
+    bf16 *to;
+
+    __device__ void store(uint4 loaded, int row, int column, bool inside) const {
+        RoundedEight rounded(Eight::from_bf16(loaded));
+        if (inside)
+            (Eight::from_fp8(rounded.bytes) * rounded.scale).store(to + (size_t)row * from.cols + column);
+    }
+};
+
+// Its rows are picks. The results lack the input scale, and so are exact in BF16.
+struct ThroughFp4 : PlainRows {
+    const int32_t *expert; // of each pick, if they are routed
+    const float *input_scales;
+    int divisor;
+    bool gated;
+    float limit;
+    bf16 *to;
+    int64_t to_stride;
+
+    __device__ int matrix(int pick) const { return expert ? expert[pick] : from.count ? pick / from.max_rows : 0; }
+    __device__ bool wants(int pick) const { return from.is_live(pick) && matrix(pick) >= 0; }
+    __device__ Eight load(int pick, int column) const {
+        auto at = [&](int first) { return Eight::from_bf16(PlainRows::load(pick / divisor, first + column)); };
+        return gated ? swiglu(at(0), at(from.cols), limit) : at(0);
+    }
+    __device__ void store(Eight value, int pick, int column, bool inside) const {
+        float largest = warp_max<LT_NVFP4_GROUP / 8>(value.largest_magnitude());
+        if (!inside)
+            return;
+        float input_scale = input_scales[matrix(pick)];
+        float scale = unpack_fp8(pack_fp8(lt_fp4_scale(largest, input_scale), 0)).x, unit = scale * input_scale;
+#pragma unroll
+        for (float &v : value.v)
+            v = unit == 0 ? 0 : scale * lt_from_e2m1(lt_to_e2m1(v / unit));
+        value.store(to + pick * to_stride + column);
+    }
+};
+
+template <typename Rounding>
+void launch_rounding(Context &ctx, const Rounding &rounding) {
+    const Bf16Rows &from = rounding.from;
+    int64_t lanes =
+        (int64_t)LT_CEIL_DIV(from.rows, kRowsEach) * LT_CEIL_DIV(from.cols, LT_SCALE_BLOCK) * kLanesPerBlock;
+    launch(ctx, "round activations", rounding_kernel<Rounding>, {dim3(LT_CEIL_DIV(lanes, kThreads)), kThreads},
+           rounding);
+}
+
+} // namespace
+
+void quantise_rows(Context &ctx, const Bf16Rows &from, const Fp8Rows &to) {
+    launch_rounding(ctx, ToFp8{{from}, to});
+}
+
+void round_rows(Context &ctx, const Bf16Rows &from, bf16 *to) {
+    launch_rounding(ctx, ThroughFp8{{from}, to});
+}
+
+void round_fp4_input(Context &ctx, GemmProblem &product, const lt_matrix *gate_up, bf16 *to, int64_t to_stride) {
+    const lt_linear_params &p = product.p;
+    const lt_routing &routing = product.routing;
+    int picks = p.rows * (!routing.count ? 1 : routing.members ? routing.picks : routing.experts);
+    Bf16Rows from{picks, p.weight.cols, p.x, p.x_stride, routing.members ? nullptr : routing.count, p.rows};
+    launch_rounding(ctx, ThroughFp4{{from},
+                                    routing.members ? routing.expert : nullptr,
+                                    p.weight.input_scales,
+                                    product.x_divisor,
+                                    gate_up != nullptr,
+                                    gate_up ? gate_up->limit : 0,
+                                    to,
+                                    to_stride});
+    product.p.x = to, product.p.x_stride = to_stride;
+    product.x_divisor = 1, product.x_rounded = true, product.routing_ready = false;
+}
+
+} // namespace lt

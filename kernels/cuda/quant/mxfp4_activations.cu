@@ -1,0 +1,69 @@
+// Rounding activations for w4a8_gemm. A block takes a row, a warp 1,024 of its columns, and a lane 32 of those.
+#include "kernels/cuda/gemm/sm90_w4a8.cuh"
+#include "kernels/cuda/quant/mxfp4_layout.cuh"
+
+namespace lt {
+namespace {
+
+constexpr int kLaneCols = 32, kWarpCols = 32 * kLaneCols;
+
+// Four lanes, each with a word of four runs, end up with the four words of one run each.
+__device__ __forceinline__ uint4 swap_words(uint32_t (&word)[4]) {
+#pragma unroll
+    for (int step = 1; step <= 2; step *= 2) {
+        bool upper = threadIdx.x & step;
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            if (i & step)
+                continue;
+            uint32_t other = __shfl_xor_sync(kAllLanes, upper ? word[i] : word[i + step], step);
+            word[i] = upper ? other : word[i], word[i + step] = upper ? word[i + step] : other;
+        }
+    }
+    return {word[0], word[1], word[2], word[3]};
+}
+
+__global__ __launch_bounds__(kMostMxCols / kLaneCols) void round_kernel(Bf16Rows from, const int32_t *expert,
+                                                                        MxRows to) {
+    __shared__ float warp_largest[kMostMxCols / kWarpCols];
+    pdl_wait();
+    pdl_trigger(); // in this order, the next kernel may count on the routing
+    int row = blockIdx.x, column = threadIdx.x * kLaneCols, lane = threadIdx.x % 32;
+    if (!from.is_live(row) || (expert && expert[row] < 0))
+        return;
+    Eight value[4] = {};
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        if (column < from.cols)
+            value[i] = Eight::load(static_cast<const bf16 *>(from.x) + row * from.stride + column + 8 * i);
+        largest = fmaxf(largest, value[i].largest_magnitude());
+    }
+    warp_largest[threadIdx.x / 32] = warp_max(largest);
+    __syncthreads(); // and the row may now be overwritten
+    float scale = raise_to_power_of_two(lt_fp8_scale(warp_max(lane < blockDim.x / 32 ? warp_largest[lane] : 0)));
+    float inverse = __frcp_rn(scale);
+    if (threadIdx.x == 0)
+        to.scales[row] = scale;
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        uint32_t word[4];
+#pragma unroll
+        for (int i = 0, at = 4 * half; i < 4; i++, at++)
+            word[i] = pack_fp8(value[0].v[at] * inverse, value[1].v[at] * inverse, value[2].v[at] * inverse,
+                               value[3].v[at] * inverse);
+        uint4 run = swap_words(word);
+        uint8_t *block = to.data + row * to.stride + column / LT_SCALE_BLOCK * LT_SCALE_BLOCK;
+        if (column < from.cols)
+            *reinterpret_cast<uint4 *>(block + mx_place(4 * half + lane % 4)) = run;
+    }
+}
+
+} // namespace
+
+void round_mx_rows(Context &ctx, const Bf16Rows &from, const int32_t *expert, const MxRows &to) {
+    Shape shape{dim3(from.rows), dim3(32 * LT_CEIL_DIV(from.cols, kWarpCols))};
+    launch(ctx, "round for MXFP4", round_kernel, shape, from, expert, to);
+}
+
+} // namespace lt

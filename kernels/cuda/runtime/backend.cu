@@ -1,0 +1,289 @@
+// Opens a GPU, and owns its queue: the stream, the fences, the graphs and the workspace.
+#include <cerrno>
+#include <cstdio>
+#include <cstring>
+
+#include "kernels/cuda/attention/v4/v4.cuh"
+#include "kernels/cuda/gemm/cublaslt.cuh"
+#include "kernels/cuda/gemm/nvfp4.cuh"
+#include "kernels/cuda/norm/mhc.cuh"
+#include "kernels/cuda/ptx/common.cuh"
+#include "kernels/cuda/runtime/memory.cuh"
+#include "kernels/cuda/runtime/ops.cuh"
+
+namespace lt {
+
+namespace {
+
+// ---- Workspace ----
+
+size_t carve_workspace(const Context &ctx, const lt_op_limits &limits, void *memory, Workspace &workspace) {
+    workspace.scratch_bytes = 0;
+    for (auto scratch_bytes :
+         {linear_scratch_bytes, route_scratch_bytes, experts_scratch_bytes, fp4_scratch_bytes, mla_scratch_bytes,
+          portable_attention_scratch_bytes, sample_scratch_bytes, mhc_scratch_bytes}) {
+        size_t bytes = scratch_bytes(ctx, limits);
+        workspace.scratch_bytes = LT_MAX(workspace.scratch_bytes, bytes);
+    }
+    if (ctx.hopper)
+        workspace.scratch_bytes = LT_ROUND_UP(workspace.scratch_bytes, 1024) + kStreamingScratchBytes;
+    Carver carver(memory);
+    workspace.counters = carver.take<int32_t>(kCounters);
+    workspace.mla_plan = carver.take<char>(LT_MAX(mla_plan_bytes(ctx, limits), v4_plan_bytes(ctx, limits)));
+    workspace.scratch = carver.take<char>(workspace.scratch_bytes);
+    return carver.used;
+}
+
+size_t workspace_bytes(lt_backend *backend, const lt_op_limits *limits) {
+    Workspace unbound;
+    return carve_workspace(enter(backend), *limits, nullptr, unbound);
+}
+
+void bind_workspace(lt_backend *backend, const lt_op_limits *limits, void *memory) {
+    Context &ctx = enter(backend);
+    ctx.limits = *limits;
+    carve_workspace(ctx, *limits, memory, ctx.workspace);
+    check(ctx, cudaMemsetAsync(ctx.workspace.counters, 0, kCounters * sizeof(int32_t), ctx.stream), "bind_workspace");
+}
+
+// ---- The queue ----
+
+__global__ void copy_kernel(uint32_t *to, const volatile uint32_t *from, int words) {
+    pdl_wait();
+    int at = blockIdx.x * blockDim.x + threadIdx.x;
+    if (at < words)
+        to[at] = from[at];
+}
+
+// Handing the queue to a copy engine and back costs more than a step's few bytes do, so a kernel moves those.
+void copy(Context &ctx, const char *what, void *to, const void *from, size_t bytes, const void *host) {
+    constexpr size_t kFewBytes = 64 << 10;
+    cudaPointerAttributes memory;
+    if (bytes == 0 || !check(ctx, cudaPointerGetAttributes(&memory, host), what))
+        return;
+    bool in_words = (bytes | (uintptr_t)to | (uintptr_t)from) % 4 == 0;
+    if (memory.type == cudaMemoryTypeHost && bytes <= kFewBytes && in_words)
+        launch(ctx, what, copy_kernel, {dim3(LT_CEIL_DIV(bytes, 1024)), 256}, static_cast<uint32_t *>(to),
+               static_cast<const uint32_t *>(from), int(bytes / 4));
+    else
+        check(ctx, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, ctx.stream), what);
+}
+
+void copy_in(lt_backend *backend, void *device, const void *host, size_t bytes) {
+    copy(enter(backend), "copy_in", device, host, bytes, host);
+}
+
+void copy_out(lt_backend *backend, void *host, const void *device, size_t bytes) {
+    copy(enter(backend), "copy_out", host, device, bytes, host);
+}
+
+void fill(lt_backend *backend, void *device, uint8_t byte, size_t bytes) {
+    Context &ctx = enter(backend);
+    if (bytes > 0)
+        check(ctx, cudaMemsetAsync(device, byte, bytes, ctx.stream), "fill");
+}
+
+void set_fence(lt_backend *backend, int32_t fence) {
+    Context &ctx = enter(backend);
+    check(ctx, cudaEventRecord(ctx.fences[fence], ctx.stream), "queued work");
+}
+
+int wait_fence(lt_backend *backend, int32_t fence, lt_error *error) {
+    Context &ctx = enter(backend);
+    check(ctx, cudaEventSynchronize(ctx.fences[fence]), "queued work");
+    return report_failure(ctx, error);
+}
+
+// ---- Graphs. An lt_graph is an instantiated CUDA graph. ----
+
+void begin_graph(lt_backend *backend) {
+    Context &ctx = enter(backend);
+    // In this mode other threads may go on allocating and uploading.
+    check(ctx, cudaStreamBeginCapture(ctx.stream, cudaStreamCaptureModeThreadLocal), "starting a graph");
+}
+
+int end_graph(lt_backend *backend, lt_graph **graph, lt_error *error) {
+    Context &ctx = enter(backend);
+    cudaGraph_t recorded = nullptr;
+    cudaGraphExec_t runnable = nullptr;
+    if (check(ctx, cudaStreamEndCapture(ctx.stream, &recorded), "recording a graph") &&
+        check(ctx, cudaGraphInstantiate(&runnable, recorded, 0), "instantiating a graph"))
+        check(ctx, cudaGraphUpload(runnable, ctx.stream), "uploading a graph");
+    if (recorded)
+        cudaGraphDestroy(recorded);
+    int code = report_failure(ctx, error);
+    if (code == 0)
+        *graph = reinterpret_cast<lt_graph *>(runnable);
+    else if (runnable)
+        cudaGraphExecDestroy(runnable);
+    return code;
+}
+
+void launch_graph(lt_backend *backend, lt_graph *graph) {
+    Context &ctx = enter(backend);
+    check(ctx, cudaGraphLaunch(reinterpret_cast<cudaGraphExec_t>(graph), ctx.stream), "launching a graph");
+}
+
+void free_graph(lt_backend *backend, lt_graph *graph) {
+    Context &ctx = enter(backend);
+    if (graph)
+        check(ctx, cudaGraphExecDestroy(reinterpret_cast<cudaGraphExec_t>(graph)), "freeing a graph");
+}
+
+// ---- Opening and closing ----
+
+void close_backend(lt_backend *backend) {
+    if (!backend)
+        return;
+    Context &ctx = enter(backend);
+    if (ctx.stream)
+        cudaStreamSynchronize(ctx.stream);
+    blas_close(ctx.blas);
+    regions_close(ctx.regions);
+    for (cudaEvent_t fence : ctx.fences)
+        if (fence)
+            cudaEventDestroy(fence);
+    if (ctx.stream)
+        cudaStreamDestroy(ctx.stream);
+    cudaGetLastError();
+    delete &ctx;
+}
+
+template <auto kOperation, typename Params>
+void entered(lt_backend *backend, const Params *params) {
+    kOperation(&enter(backend), params);
+}
+
+const lt_ops kOps = {
+    .begin_step = entered<begin_step>,
+    .embed = entered<embed>,
+    .rope_angles = entered<rope_angles>,
+    .add_norm = entered<add_norm>,
+    .norm = entered<norm>,
+    .linear = entered<linear>,
+    .mla_store = entered<mla_store>,
+    .mla_plan = entered<mla_plan>,
+    .mla_attention = entered<mla_attention>,
+    .index_store = entered<index_store>,
+    .index_scores = entered<index_scores>,
+    .index_choose = entered<index_choose>,
+    .gqa_store = entered<gqa_store>,
+    .gqa_attention = entered<gqa_attention>,
+    .route = entered<route>,
+    .experts = entered<experts>,
+    .grouped = entered<grouped>,
+    .sample = entered<sample>,
+    .accept = entered<accept>,
+    .draft_input = entered<draft_input>,
+    .score = entered<score>,
+    .randomise = entered<randomise>,
+    .quantise = entered<quantise>,
+    .pack_fp4 = entered<pack_fp4>,
+    .mhc_start = entered<mhc_start>,
+    .mhc_mix = entered<mhc_mix>,
+    .mhc_head = entered<mhc_head>,
+    .mhc_draft = entered<mhc_draft>,
+    .v4_plan = entered<v4_plan>,
+    .v4_store = entered<v4_store>,
+    .v4_attention = entered<v4_attention>,
+    .v4_snapshots = entered<v4_snapshots>,
+    .mla_expanded = entered<mla_expanded>,
+    .solo = run_solo,
+};
+
+const lt_device_calls kDeviceCalls = {
+    .close = close_backend,
+    .free_bytes = free_bytes,
+    .allocate = allocate,
+    .release = release,
+    .seal = seal,
+    .allocate_persistent = allocate_persistent,
+    .adopt = adopt,
+    .allocate_staging = allocate_staging,
+    .release_staging = release_staging,
+    .upload = upload,
+    .workspace_bytes = workspace_bytes,
+    .bind_workspace = bind_workspace,
+    .copy_in = copy_in,
+    .copy_out = copy_out,
+    .fill = fill,
+    .set_fence = set_fence,
+    .wait_fence = wait_fence,
+    .begin_graph = begin_graph,
+    .end_graph = end_graph,
+    .launch_graph = launch_graph,
+    .free_graph = free_graph,
+    .mla_is_tuned = mla_is_tuned,
+};
+
+// Never run: the runtime can describe it only if the build holds code for the card.
+__global__ void probe_kernel() {}
+
+int select_device(int index, cudaDeviceProp &card, lt_error *error) {
+    int driver = 0, count = 0;
+    if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0)
+        return lt_fail(error, -ENODEV, "no NVIDIA driver is installed");
+    cudaError_t status = cudaGetDeviceCount(&count);
+    if (status == cudaErrorInsufficientDriver)
+        return lt_fail(error, -ENODEV, "the NVIDIA driver supports CUDA %d.%d, but this build needs CUDA %d",
+                       driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
+    if (status != cudaSuccess)
+        return lt_fail(error, -ENODEV, "no usable NVIDIA GPU: %s", cudaGetErrorString(status));
+    if (index < 0 || index >= count)
+        return lt_fail(error, -ENODEV, "there is no cuda:%d: the number of visible GPUs is %d", index, count);
+    if ((status = cudaGetDeviceProperties(&card, index)) != cudaSuccess)
+        return lt_fail(error, -ENODEV, "cannot query cuda:%d: %s", index, cudaGetErrorString(status));
+    if (card.major < 8)
+        return lt_fail(error, -ENODEV, "cuda:%d (%s) has compute capability %d.%d, but 8.0 (Ampere) or later is needed",
+                       index, card.name, card.major, card.minor);
+    if ((status = cudaSetDevice(index)) != cudaSuccess)
+        return lt_fail(error, -ENODEV, "cannot use cuda:%d (%s): %s", index, card.name, cudaGetErrorString(status));
+    cudaFuncAttributes attributes;
+    if ((status = cudaFuncGetAttributes(&attributes, probe_kernel)) != cudaSuccess)
+        return lt_fail(error, -ENODEV, "cannot load kernels on cuda:%d (%s): %s; build with CUDA_ARCHS=%d%d%s", index,
+                       card.name, cudaGetErrorString(status), card.major, card.minor, card.major == 9 ? "a" : "");
+    return 0;
+}
+
+bool open_queue(Context &ctx) {
+    if (!check(ctx, cudaStreamCreateWithFlags(&ctx.stream, cudaStreamNonBlocking), "creating a stream"))
+        return false;
+    for (cudaEvent_t &fence : ctx.fences)
+        if (!check(ctx, cudaEventCreateWithFlags(&fence, cudaEventBlockingSync | cudaEventDisableTiming),
+                   "creating a fence"))
+            return false;
+    return true;
+}
+
+} // namespace
+
+} // namespace lt
+
+int lt_cuda_open(const lt_backend_options *options, lt_backend **backend, lt_error *error) {
+    cudaDeviceProp card;
+    if (int code = lt::select_device(options->device_index, card, error)) {
+        cudaGetLastError();
+        return code;
+    }
+    lt::Context &ctx = *new lt::Context();
+    ctx.ops = &lt::kOps;
+    ctx.device = &lt::kDeviceCalls;
+    ctx.options = *options;
+    ctx.act = LT_BF16;
+    ctx.is_gpu = true;
+    snprintf(ctx.name, sizeof ctx.name, "cuda:%d (%.72s)", options->device_index, card.name);
+    memcpy(ctx.uuid, card.uuid.bytes, sizeof ctx.uuid);
+    ctx.multiprocessors = card.multiProcessorCount;
+    ctx.max_shared_bytes = static_cast<int>(card.sharedMemPerBlockOptin);
+    ctx.hopper = card.major == 9 && card.minor == 0 && !options->portable_kernels;
+    ctx.dependent_launch = ctx.hopper;
+    if (!lt::open_queue(ctx) || !(ctx.regions = lt::regions_open(ctx)) || !(ctx.blas = lt::blas_open(ctx))) {
+        int code = lt::report_failure(ctx, error);
+        lt::close_backend(&ctx);
+        return code;
+    }
+    if (card.major >= 10 && options->activations == LT_ACTIVATIONS_NVFP4 && !options->portable_kernels)
+        lt::try_fp4_blas(ctx);
+    *backend = &ctx;
+    return 0;
+}

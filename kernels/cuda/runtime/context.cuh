@@ -1,0 +1,102 @@
+// The CUDA back end's state, and how its kernels are launched.
+#pragma once
+
+#include <cuda_runtime.h>
+#include <unordered_set>
+
+#include "kernels/backend.h"
+
+namespace lt {
+
+// Device memory for the operations, carved from the workspace.
+struct Workspace {
+    void *scratch; // contents last for one operation
+    size_t scratch_bytes;
+    void *mla_plan;    // written by mla_plan, read by every layer's mla_attention
+    int32_t *counters; // [kCounters]; zero between operations
+};
+
+constexpr int kCounters = 4096;
+
+struct Blas;
+struct Regions;
+
+struct Context : lt_backend {
+    cudaStream_t stream;
+    cudaEvent_t fences[LT_FENCES];
+    int multiprocessors;
+    int max_shared_bytes;  // per block, opted in
+    bool hopper;           // take the sm_90a kernels
+    bool dependent_launch; // kernels may start before their predecessor ends
+    bool fp4_blas;         // cuBLASLt's FP4 product has passed its trial
+    int split_clusters[9]; // by their size: how many of the split product's run at once; 0 until asked
+    lt_op_limits limits;
+    Workspace workspace;
+    Blas *blas;
+    Regions *regions;
+    std::unordered_set<const void *> configured_kernels;
+    lt_error failure; // the first one; empty while all is well
+};
+
+inline Context &context(lt_backend *backend) {
+    return *static_cast<Context *>(backend);
+}
+
+// Records the first failure for wait_fence to report. Returns whether `status` is success.
+bool check(Context &ctx, cudaError_t status, const char *what);
+void fail(Context &ctx, const char *what, const char *reason);
+// Returns -EIO, with the first failure, if there has been one.
+int report_failure(const Context &ctx, lt_error *error);
+
+// Makes the back end's device current in this thread. The ops table does so before every operation.
+Context &enter(lt_backend *backend);
+
+// A driver API function, or nullptr after recording a failure. The driver library is never linked.
+void *driver_function(Context &ctx, const char *name);
+
+// Hands out aligned pieces of a region. With a null base it only measures.
+struct Carver {
+    char *base;
+    size_t used = 0;
+
+    explicit Carver(void *region) : base(static_cast<char *>(region)) {}
+
+    template <typename T>
+    T *take(size_t count) {
+        T *piece = base ? reinterpret_cast<T *>(base + used) : nullptr;
+        used += LT_ROUND_UP(count * sizeof(T), 1024);
+        return piece;
+    }
+};
+
+// Gives a kernel the most shared memory there is, once. Kernels can only overlap on a multiprocessor if they agree on
+// how its memory is divided, so the small ones ask for it too.
+void configure_kernel(Context &ctx, const char *name, const void *kernel);
+
+struct Shape {
+    dim3 grid, block;
+    size_t shared_bytes = 0;
+    unsigned cluster_blocks = 1; // along x; more than one only on Hopper
+};
+
+// Every kernel launched here must call pdl_wait() before it touches memory that other kernels write or writes any
+// itself, and in at least one block in any case: completion is only transitive if no kernel skips the wait.
+template <typename... Params, typename... Args>
+void launch(Context &ctx, const char *name, void (*kernel)(Params...), Shape shape, Args... args) {
+    if (shape.grid.x == 0 || shape.grid.y == 0 || shape.grid.z == 0)
+        return;
+    configure_kernel(ctx, name, reinterpret_cast<const void *>(kernel));
+    cudaLaunchAttribute attributes[2]{};
+    cudaLaunchConfig_t config{shape.grid, shape.block, shape.shared_bytes, ctx.stream, attributes, 0};
+    if (ctx.dependent_launch) {
+        attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+        attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (shape.cluster_blocks > 1) {
+        attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+        attributes[config.numAttrs++].val.clusterDim = {shape.cluster_blocks, 1, 1};
+    }
+    check(ctx, cudaLaunchKernelEx(&config, kernel, args...), name);
+}
+
+} // namespace lt

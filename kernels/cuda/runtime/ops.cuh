@@ -1,0 +1,49 @@
+// The CUDA operations, and the workspace that each needs.
+#pragma once
+
+#include "kernels/cuda/runtime/context.cuh"
+
+namespace lt {
+
+void begin_step(lt_backend *, const lt_begin_step_params *);
+void embed(lt_backend *, const lt_embed_params *);
+void rope_angles(lt_backend *, const lt_rope_angles_params *);
+void add_norm(lt_backend *, const lt_add_norm_params *);
+void norm(lt_backend *, const lt_norm_params *);
+void linear(lt_backend *, const lt_linear_params *);
+void mla_store(lt_backend *, const lt_mla_store_params *);
+void mla_plan(lt_backend *, const lt_mla_plan_params *);
+void mla_attention(lt_backend *, const lt_mla_attention_params *);
+void index_store(lt_backend *, const lt_index_store_params *);
+void index_scores(lt_backend *, const lt_index_scores_params *);
+void index_choose(lt_backend *, const lt_index_choose_params *);
+void gqa_store(lt_backend *, const lt_gqa_store_params *);
+void gqa_attention(lt_backend *, const lt_gqa_attention_params *);
+void route(lt_backend *, const lt_route_params *);
+void experts(lt_backend *, const lt_experts_params *);
+void grouped(lt_backend *, const lt_grouped_params *);
+void sample(lt_backend *, const lt_sample_params *);
+void accept(lt_backend *, const lt_accept_params *);
+void draft_input(lt_backend *, const lt_draft_input_params *);
+void score(lt_backend *, const lt_score_params *);
+void randomise(lt_backend *, const lt_randomise_params *);
+void quantise(lt_backend *, const lt_quantise_params *);
+void pack_fp4(lt_backend *, const lt_pack_fp4_params *);
+
+void mla_expanded(lt_backend *, const lt_mla_expanded_params *);
+bool run_solo(lt_backend *, const lt_solo_params *);
+
+bool mla_is_tuned(lt_backend *, lt_mla_cache cache);
+void portable_mla_attention(Context &, const lt_mla_attention_params &);
+
+size_t mla_plan_bytes(const Context &, const lt_op_limits &);
+
+// The scratch is as large as the largest of these.
+size_t linear_scratch_bytes(const Context &, const lt_op_limits &);
+size_t route_scratch_bytes(const Context &, const lt_op_limits &);
+size_t experts_scratch_bytes(const Context &, const lt_op_limits &);
+size_t mla_scratch_bytes(const Context &, const lt_op_limits &);
+size_t portable_attention_scratch_bytes(const Context &, const lt_op_limits &);
+size_t sample_scratch_bytes(const Context &, const lt_op_limits &);
+
+} // namespace lt

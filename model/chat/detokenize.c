@@ -1,0 +1,306 @@
+/* Bytes become whole characters, and each character goes to the reasoning or the answer. Both hold back a tail that
+ * may yet become what ends them: the closing tag, or a stop string. With tools, the answer passes calls.c first. */
+#include "base/integer.h"
+#include "model/chat/parts.h"
+#include "model/chat/tool_parser.h"
+#include "model/tokenizer/unicode.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+/* A Knuth-Morris-Pratt search that is fed one byte at a time. */
+typedef struct search {
+    char *pattern;
+    uint16_t *fallback; /* [i]: how much still matches when the byte after i matched ones does not */
+    size_t size, matched;
+} search;
+
+/* Text on its way out, up to the first of its endings. */
+typedef struct channel {
+    lt_bytes text;
+    size_t released; /* by the last call; dropped at the next */
+    search *endings;
+    size_t ending_count;
+} channel;
+
+struct lt_reply {
+    const lt_vocabulary *vocabulary;
+    int32_t think_open, think_close; /* ids, or -1 */
+    lt_reply_start state;
+    bool fresh;         /* nothing but newlines has come yet */
+    bool skip_newlines; /* those after a think tag are layout */
+    bool stopped;
+    char partial[4]; /* the start of a character */
+    size_t partial_size;
+    channel reasoning, answer;
+    lt_call_parser *parser; /* NULL without tools */
+    size_t max_calls, reported_calls;
+    bool out_of_memory;
+
+    /* For lt_reply_is_verbatim. */
+    bool tags_on_own_lines, is_verbatim;
+    size_t pushed, thought;
+    bool token_answers; /* the token in hand has reached the answer */
+};
+
+static size_t advance(const search *s, size_t matched, char byte) {
+    while (matched > 0 && s->pattern[matched] != byte)
+        matched = s->fallback[matched];
+    return matched + (s->pattern[matched] == byte);
+}
+
+static int search_init(search *s, lt_string pattern) {
+    s->pattern = malloc(pattern.size);
+    s->fallback = calloc(pattern.size + 1, sizeof *s->fallback);
+    if (!s->pattern || !s->fallback)
+        return -ENOMEM;
+    memcpy(s->pattern, pattern.data, pattern.size);
+    s->size = pattern.size;
+    for (size_t i = 1; i < pattern.size; i++)
+        s->fallback[i + 1] = (uint16_t)advance(s, s->fallback[i], pattern.data[i]);
+    return 0;
+}
+
+static int channel_init(channel *c, const lt_string *endings, size_t count, size_t token_bytes) {
+    if (!(c->endings = calloc(count + 1, sizeof *c->endings)))
+        return -ENOMEM;
+    size_t held = 0;
+    while (c->ending_count < count) {
+        lt_string ending = endings[c->ending_count];
+        held = LT_MAX(held, ending.size);
+        if (search_init(&c->endings[c->ending_count++], ending) < 0)
+            return -ENOMEM;
+    }
+    /* Every byte of a token, and an unfinished character before it, may turn into U+FFFD. */
+    return lt_bytes_reserve(&c->text, held + (token_bytes + 1) * strlen(LT_REPLACEMENT_CHARACTER));
+}
+
+static void channel_release(channel *c) {
+    for (size_t i = 0; i < c->ending_count; i++) {
+        free(c->endings[i].pattern);
+        free(c->endings[i].fallback);
+    }
+    free(c->endings);
+    free(c->text.data);
+}
+
+/* True if the character completes an ending, which is then cut off. The channel takes nothing after that. */
+static bool channel_put(channel *c, lt_string character) {
+    memcpy(c->text.data + c->text.size, character.data, character.size);
+    c->text.size += character.size;
+    size_t cut = 0;
+    for (search *s = c->endings; s < c->endings + c->ending_count; s++) {
+        for (size_t i = 0; i < character.size; i++)
+            s->matched = advance(s, s->matched, character.data[i]);
+        if (s->matched == s->size)
+            cut = LT_MAX(cut, s->size);
+    }
+    c->text.size -= cut;
+    return cut > 0;
+}
+
+static void channel_drop_released(channel *c) {
+    c->text.size -= c->released;
+    memmove(c->text.data, c->text.data + c->released, c->text.size);
+    c->released = 0;
+}
+
+static lt_string channel_take(channel *c, bool ended) {
+    size_t held = 0;
+    for (size_t i = 0; i < c->ending_count && !ended; i++)
+        held = LT_MAX(held, c->endings[i].matched);
+    c->released = c->text.size - held;
+    return (lt_string){c->text.data, c->released};
+}
+
+static int check_stops(const lt_reply_options *options, lt_error *error) {
+    if (options->stop_count > LT_MAX_STOP_STRINGS)
+        return lt_fail(error, -EINVAL, "stop has %zu strings; the limit is %d", options->stop_count,
+                       LT_MAX_STOP_STRINGS);
+    for (size_t i = 0; i < options->stop_count; i++) {
+        lt_string stop = options->stops[i];
+        if (stop.size == 0 || stop.size > LT_MAX_STOP_BYTES)
+            return lt_fail(error, -EINVAL, "stop string %zu must have 1 to %d bytes", i, LT_MAX_STOP_BYTES);
+        if (lt_utf8_valid_prefix(stop) != stop.size)
+            return lt_fail(error, -EINVAL, "stop string %zu is not valid UTF-8", i);
+    }
+    return 0;
+}
+
+int lt_reply_new(const lt_text *text, const lt_reply_options *options, lt_reply **reply, lt_error *error) {
+    if (check_stops(options, error) < 0)
+        return -EINVAL;
+    lt_reply *r = calloc(1, sizeof *r);
+    if (!r)
+        return lt_fail(error, -ENOMEM, "out of memory");
+    lt_string closing = lt_string_of(LT_THINK_CLOSE);
+    r->vocabulary = &text->tokenizer.vocabulary;
+    r->think_open = lt_vocabulary_marker(r->vocabulary, lt_string_of(LT_THINK_OPEN));
+    r->think_close = lt_vocabulary_marker(r->vocabulary, closing);
+    r->state = options->start;
+    r->fresh = r->is_verbatim = true;
+    r->tags_on_own_lines = !lt_format_has_switch(text->format.kind);
+    bool has_tools = options->chat && lt_chat_has_tools(options->chat);
+    r->max_calls = has_tools && options->chat->one_call ? 1 : LT_MAX_TOOL_CALLS;
+    /* Where the closing tag is a token, the same letters spelled out are the model quoting it. */
+    if (channel_init(&r->reasoning, &closing, r->think_close < 0, r->vocabulary->longest_bytes) < 0 ||
+        channel_init(&r->answer, options->stops, options->stop_count, r->vocabulary->longest_bytes) < 0 ||
+        (has_tools && !(r->parser = lt_call_parser_new(text->format.kind, options->chat)))) {
+        lt_reply_free(r);
+        return lt_fail(error, -ENOMEM, "out of memory");
+    }
+    *reply = r;
+    return 0;
+}
+
+void lt_reply_free(lt_reply *reply) {
+    if (!reply)
+        return;
+    channel_release(&reply->reasoning);
+    channel_release(&reply->answer);
+    lt_call_parser_free(reply->parser);
+    free(reply);
+}
+
+static void enter(lt_reply *reply, lt_reply_start state) {
+    reply->state = state;
+    reply->skip_newlines = true;
+    reply->fresh = false;
+}
+
+/* Passes on what the parser has found to be no call. */
+static void take_parsed(lt_reply *reply, int status) {
+    lt_string text = lt_call_parser_take_text(reply->parser);
+    reply->out_of_memory |= status < 0 || lt_bytes_reserve(&reply->answer.text, text.size) < 0;
+    reply->stopped |= reply->out_of_memory;
+    for (size_t at = 0, size; at < text.size && !reply->stopped; at += size) {
+        lt_utf8_kind kind;
+        size = lt_utf8_next(lt_string_slice(text, at, text.size), &kind);
+        reply->stopped = channel_put(&reply->answer, (lt_string){text.data + at, size});
+    }
+    size_t count;
+    lt_call_parser_calls(reply->parser, &count);
+    reply->stopped |= count >= reply->max_calls;
+}
+
+static void put_answer(lt_reply *reply, lt_string character) {
+    reply->token_answers = true;
+    if (reply->parser)
+        take_parsed(reply, lt_call_parser_feed(reply->parser, character));
+    else
+        reply->stopped = channel_put(&reply->answer, character);
+}
+
+static void put_character(lt_reply *reply, lt_string character) {
+    bool newline = character.data[0] == '\n';
+    if (reply->stopped || (newline && reply->skip_newlines))
+        return;
+    reply->skip_newlines = false;
+    reply->fresh &= newline;
+    if (reply->state != LT_REPLY_THINKING)
+        put_answer(reply, character);
+    else if (channel_put(&reply->reasoning, character))
+        enter(reply, LT_REPLY_PLAIN);
+}
+
+static void put_byte(lt_reply *reply, char byte) {
+    reply->partial[reply->partial_size++] = byte;
+    while (reply->partial_size > 0) {
+        lt_utf8_kind kind;
+        size_t size = lt_utf8_next((lt_string){reply->partial, reply->partial_size}, &kind);
+        if (kind == LT_UTF8_UNFINISHED)
+            return;
+        put_character(reply, kind == LT_UTF8_WHOLE ? (lt_string){reply->partial, size}
+                                                   : lt_string_of(LT_REPLACEMENT_CHARACTER));
+        reply->partial_size -= size;
+        memmove(reply->partial, reply->partial + size, reply->partial_size);
+    }
+}
+
+static void abandon_partial(lt_reply *reply) {
+    if (reply->partial_size > 0)
+        put_character(reply, lt_string_of(LT_REPLACEMENT_CHARACTER));
+    reply->partial_size = 0;
+}
+
+bool lt_is_call_markup(lt_string token) {
+    static const char *const markup[] = {LT_DSML,     LT_CALLS_BEGIN,    LT_CALLS_END,        LT_CALL_BEGIN,
+                                         LT_CALL_END, LT_CALL_SEPARATOR, LT_CHATML_CALL_OPEN, LT_CHATML_CALL_CLOSE};
+    for (size_t i = 0; i < LT_COUNT(markup); i++)
+        if (lt_string_equal(token, lt_string_of(markup[i])))
+            return true;
+    return false;
+}
+
+static void put_token(lt_reply *reply, int32_t token) {
+    lt_string bytes = lt_vocabulary_text(reply->vocabulary, token);
+    if (bytes.size == 0 || reply->stopped)
+        return;
+    if (token == reply->think_open && reply->state != LT_REPLY_PLAIN && reply->fresh && reply->partial_size == 0) {
+        enter(reply, LT_REPLY_THINKING);
+    } else if (token == reply->think_close && reply->state == LT_REPLY_THINKING) {
+        abandon_partial(reply);
+        enter(reply, LT_REPLY_PLAIN);
+    } else if (!reply->vocabulary->tokens[token].special || lt_is_call_markup(bytes)) {
+        for (size_t i = 0; i < bytes.size; i++)
+            put_byte(reply, bytes.data[i]);
+    }
+}
+
+static lt_reply_chunk take_chunk(lt_reply *reply, bool ended) {
+    lt_reply_chunk chunk = {
+        .reasoning = channel_take(&reply->reasoning, ended || reply->state != LT_REPLY_THINKING),
+        .answer = channel_take(&reply->answer, ended || reply->stopped),
+        .out_of_memory = reply->out_of_memory,
+        .stopped = reply->stopped,
+    };
+    size_t count = 0;
+    const lt_tool_call *calls = reply->parser ? lt_call_parser_calls(reply->parser, &count) : NULL;
+    if (count > reply->reported_calls) {
+        chunk.calls = calls + reply->reported_calls;
+        chunk.call_count = count - reply->reported_calls;
+        reply->reported_calls = count;
+    }
+    return chunk;
+}
+
+lt_reply_chunk lt_reply_push(lt_reply *reply, int32_t token) {
+    channel_drop_released(&reply->reasoning);
+    channel_drop_released(&reply->answer);
+    bool was_thinking = reply->state == LT_REPLY_THINKING;
+    reply->token_answers = false;
+    put_token(reply, token);
+    reply->pushed++;
+    bool is_layout = reply->tags_on_own_lines && reply->skip_newlines && reply->partial_size == 0;
+    if (was_thinking || is_layout)
+        reply->thought = reply->pushed;
+    reply->is_verbatim &= !reply->stopped && !(was_thinking && reply->token_answers);
+    return take_chunk(reply, false);
+}
+
+static lt_reply_chunk end(lt_reply *reply, bool is_cut) {
+    channel_drop_released(&reply->reasoning);
+    channel_drop_released(&reply->answer);
+    reply->is_verbatim &= reply->partial_size == 0 && reply->state != LT_REPLY_THINKING;
+    abandon_partial(reply);
+    if (reply->parser && !reply->stopped) {
+        take_parsed(reply, lt_call_parser_end(reply->parser, is_cut));
+        reply->is_verbatim &= !reply->stopped && !lt_call_parser_dropped_any(reply->parser);
+    }
+    lt_reply_chunk chunk = take_chunk(reply, true);
+    reply->stopped = true;
+    return chunk;
+}
+
+lt_reply_chunk lt_reply_finish(lt_reply *reply) {
+    return end(reply, false);
+}
+
+lt_reply_chunk lt_reply_cut(lt_reply *reply) {
+    return end(reply, true);
+}
+
+bool lt_reply_is_verbatim(const lt_reply *reply, lt_sampled_reply *sampled) {
+    *sampled = (lt_sampled_reply){.count = reply->pushed, .thought = reply->thought};
+    return reply->is_verbatim;
+}

@@ -1,0 +1,13 @@
+/* What an lt_text is made of, for the files of this folder. */
+#pragma once
+
+#include "model/chat/format.h"
+#include "model/chat/text.h"
+
+struct lt_text {
+    lt_tokenizer tokenizer;
+    lt_format format;
+    lt_generation generation;
+    uint64_t fingerprint;
+    int32_t raw_bos; /* goes before a raw prompt; -1 if the model wants none */
+};

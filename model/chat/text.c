@@ -1,0 +1,185 @@
+#include "model/chat/parts.h"
+#include "model/tokenizer/unicode.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <xxhash.h>
+
+/* tokenizer_config.json names a token by its text, bare or as the content of an object. */
+static int32_t named_token(const lt_text *text, const json_t *settings, const char *key) {
+    const json_t *value = json_object_get(settings, key);
+    lt_string name = lt_json_text(json_is_object(value) ? json_object_get(value, "content") : value);
+    return lt_vocabulary_marker(&text->tokenizer.vocabulary, name);
+}
+
+/* chat_template is one template or a list of named ones. */
+static const char *embedded_template(const json_t *settings) {
+    const json_t *list = json_object_get(settings, "chat_template");
+    for (size_t i = 0; i < json_array_size(list); i++)
+        if (strcmp(lt_json_name(json_array_get(list, i), "name"), "default") == 0)
+            return lt_json_name(json_array_get(list, i), "template");
+    return lt_json_text(list).data;
+}
+
+static int read_prompt_rules(lt_text *text, const char *dir, const char *chat_format, lt_error *error) {
+    json_t *settings = NULL, *config = NULL;
+    lt_bytes template = {0};
+    int status = lt_folder_read(dir, "chat_template.jinja", &template, error);
+    if (status == 0 || status == -ENOENT)
+        status = lt_folder_read_optional_json(dir, "tokenizer_config.json", &settings, error);
+    if (status == 0)
+        status = lt_folder_read_optional_json(dir, "config.json", &config, error);
+    if (status == 0) {
+        lt_format_clues clues = {
+            .name = chat_format,
+            .model_type = lt_json_name(config, "model_type"),
+            .chat_template = template.data ? template.data : embedded_template(settings),
+            .has_dspark = json_object_get(config, "dspark_block_size") != NULL,
+            .bos = named_token(text, settings, "bos_token"),
+            .eos = named_token(text, settings, "eos_token"),
+            .vocabulary = &text->tokenizer.vocabulary,
+        };
+        const json_t *add_bos = json_object_get(settings, "add_bos_token");
+        text->raw_bos = json_is_false(add_bos) ? -1 : text->tokenizer.leading_token;
+        if (json_is_true(add_bos) && clues.bos >= 0)
+            text->raw_bos = clues.bos;
+        status = lt_format_choose(&text->format, &clues, error);
+    }
+    free(template.data);
+    json_decref(settings);
+    json_decref(config);
+    return status;
+}
+
+static uint64_t take_fingerprint(const lt_text *text) {
+    uint64_t hash = XXH3_64bits(lt_text_format_name(text), strlen(lt_text_format_name(text)));
+    for (int32_t id = 0; id < lt_text_vocab(text); id++) {
+        lt_string token = lt_text_token(text, id);
+        hash = XXH3_64bits_withSeed(token.data, token.size, hash);
+    }
+    return hash;
+}
+
+int lt_text_open(const char *dir, const char *chat_format, lt_text **text, lt_error *error) {
+    lt_text *fresh = calloc(1, sizeof *fresh);
+    if (!fresh)
+        return lt_fail(error, -ENOMEM, "out of memory");
+    int status = lt_folder_check(dir, error);
+    if (status == 0)
+        status = lt_tokenizer_load(&fresh->tokenizer, dir, error);
+    if (status == 0)
+        status = read_prompt_rules(fresh, dir, chat_format, error);
+    if (status == 0)
+        status = lt_generation_load(dir, &fresh->generation, error);
+    if (status == 0 && fresh->format.kind != LT_FORMAT_NONE)
+        status = lt_generation_add_eos(&fresh->generation, fresh->format.end_of_turn, error);
+    if (status < 0) {
+        lt_text_close(fresh);
+        return status;
+    }
+    fresh->fingerprint = take_fingerprint(fresh);
+    *text = fresh;
+    return 0;
+}
+
+void lt_text_close(lt_text *text) {
+    if (!text)
+        return;
+    lt_tokenizer_release(&text->tokenizer);
+    free(text->format.default_system.data);
+    free(text);
+}
+
+int lt_text_check_format(const char *chat_format, lt_error *error) {
+    lt_format_kind kind;
+    return lt_format_parse(chat_format, &kind, error);
+}
+
+const char *lt_text_format_name(const lt_text *text) {
+    return lt_format_name(text->format.kind);
+}
+
+const lt_generation *lt_text_generation(const lt_text *text) {
+    return &text->generation;
+}
+
+uint64_t lt_text_fingerprint(const lt_text *text) {
+    return text->fingerprint;
+}
+
+int32_t lt_text_vocab(const lt_text *text) {
+    return text->tokenizer.vocabulary.count;
+}
+
+lt_string lt_text_token(const lt_text *text, int32_t token) {
+    return lt_vocabulary_text(&text->tokenizer.vocabulary, token);
+}
+
+static int finish_prompt(lt_encoder *encoder, lt_reply_start start, lt_prompt *prompt, lt_error *error) {
+    int status = lt_encoder_finish(encoder, &prompt->tokens, error);
+    if (status == 0)
+        prompt->reply_start = start;
+    return status;
+}
+
+static int encode_after(const lt_text *text, int32_t bos, lt_string input, size_t max_tokens, lt_prompt *prompt,
+                        lt_error *error) {
+    size_t valid = lt_utf8_valid_prefix(input);
+    if (valid != input.size)
+        return lt_fail(error, -EINVAL, "the text is not valid UTF-8 at byte %zu", valid);
+    lt_encoder encoder;
+    lt_encoder_start(&encoder, &text->tokenizer, max_tokens);
+    if (bos >= 0)
+        lt_encoder_token(&encoder, bos);
+    lt_encoder_markup(&encoder, input);
+    return finish_prompt(&encoder, LT_REPLY_PLAIN, prompt, error);
+}
+
+int lt_text_encode(const lt_text *text, lt_string input, size_t max_tokens, lt_prompt *prompt, lt_error *error) {
+    return encode_after(text, -1, input, max_tokens, prompt, error);
+}
+
+int lt_text_encode_raw(const lt_text *text, lt_string input, size_t max_tokens, lt_prompt *prompt, lt_error *error) {
+    lt_string bos = lt_text_token(text, text->raw_bos);
+    bool present = input.size >= bos.size && lt_string_equal(lt_string_slice(input, 0, bos.size), bos);
+    return encode_after(text, present ? -1 : text->raw_bos, input, max_tokens, prompt, error);
+}
+
+int lt_text_encode_chat(const lt_text *text, const lt_chat *chat, size_t max_tokens, lt_prompt *prompt,
+                        lt_error *error) {
+    return lt_text_encode_turn(text, chat, NULL, max_tokens, prompt, error);
+}
+
+int lt_text_encode_turn(const lt_text *text, const lt_chat *chat, lt_memo *memo, size_t max_tokens, lt_prompt *prompt,
+                        lt_error *error) {
+    int status = lt_format_check(&text->format, chat, error);
+    if (status < 0)
+        return status;
+    lt_encoder encoder;
+    lt_encoder_start(&encoder, &text->tokenizer, max_tokens);
+    encoder.memo = memo;
+    lt_reply_start start = lt_format_render(&text->format, chat, &encoder);
+    return finish_prompt(&encoder, start, prompt, error);
+}
+
+int lt_text_decode(const lt_text *text, const int32_t *tokens, size_t count, char **output, size_t *size,
+                   lt_error *error) {
+    lt_bytes raw = {0}, whole = {0};
+    int status = 0;
+    for (size_t i = 0; i < count && status == 0; i++)
+        status = lt_bytes_append(&raw, lt_text_token(text, tokens[i]));
+    for (size_t at = 0; at < raw.size && status == 0;) {
+        lt_utf8_kind kind;
+        lt_string character = {raw.data + at, lt_utf8_next((lt_string){raw.data + at, raw.size - at}, &kind)};
+        status = lt_bytes_append(&whole, kind == LT_UTF8_WHOLE ? character : lt_string_of(LT_REPLACEMENT_CHARACTER));
+        at += character.size;
+    }
+    free(raw.data);
+    if (status < 0 || lt_bytes_append(&whole, (lt_string){"", 1}) < 0) {
+        free(whole.data);
+        return lt_fail(error, -ENOMEM, "out of memory");
+    }
+    *output = whole.data;
+    *size = whole.size - 1;
+    return 0;
+}

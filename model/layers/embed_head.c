@@ -1,0 +1,91 @@
+/* The two ends of a pass, which may each hold only a rank's part of the vocabulary: embeddings and logits. */
+#include "model/layers/pass.h"
+
+void lt_vocabulary_lay_out(lt_model *model, lt_bump *bump) {
+    const lt_op_limits *limits = &model->limits;
+    const lt_shard_spec *share = &model->share;
+    lt_buffers *b = &model->buffers;
+    b->logits = lt_bump_take(bump, sizeof(float) * limits->logit_rows * limits->vocab);
+    if (!lt_divides_attention(share->layout))
+        return;
+    size_t embeddings = sizeof(uint16_t) * limits->rows * limits->hidden_dim;
+    size_t logits = sizeof(float) * limits->logit_rows * share->vocab_rows * share->layout.ranks;
+    b->exchange.vocabulary = lt_bump_take(bump, LT_MAX(embeddings, logits));
+    b->exchange.index = lt_bump_take(bump, sizeof(int32_t) * limits->rows);
+}
+
+lt_embeddings lt_look_up(const lt_pass *p) {
+    const lt_exchange_buffers *b = &p->buffers->exchange;
+    lt_group *group = p->model->group;
+    lt_matrix table = p->model->weights.embedding;
+    if (!lt_divides_attention(p->model->share.layout))
+        return (lt_embeddings){table, p->batch.token};
+    group->ops->look_up(p->backend, &(lt_look_up_params){.rows = p->batch.rows,
+                                                         .token = p->batch.token,
+                                                         .table = table,
+                                                         .first_token = group->rank * table.rows,
+                                                         .wraps = group->is_alone,
+                                                         .out = b->vocabulary,
+                                                         .index = b->index});
+    table.data = b->vocabulary;
+    table.rows = p->batch.rows;
+    group->collectives->all_reduce(group, table.data, (size_t)table.rows * table.cols / 2, true);
+    return (lt_embeddings){table, b->index};
+}
+
+void lt_embed(const lt_pass *p) {
+    lt_embeddings found = lt_look_up(p);
+    p->ops->embed(p->backend,
+                  &(lt_embed_params){
+                      .rows = p->batch.rows, .token = found.index, .table = found.table, .out = p->buffers->residual});
+}
+
+static void multiply_by_head(const lt_pass *p, int32_t rows, float *out) {
+    lt_matrix head = p->model->weights.lm_head;
+    p->ops->linear(p->backend, &(lt_linear_params){.rows = rows,
+                                                   .weight = head,
+                                                   .x = p->buffers->normed,
+                                                   .x_stride = head.cols,
+                                                   .out = out,
+                                                   .out_stride = head.rows,
+                                                   .out_f32 = true});
+}
+
+void lt_run_head(const lt_pass *p, int32_t rows) {
+    if (!lt_divides_attention(p->model->share.layout)) {
+        multiply_by_head(p, rows, p->buffers->logits);
+        return;
+    }
+    lt_group *group = p->model->group;
+    const lt_rank_rows each = lt_rows_alike(rows);
+    int32_t width = p->model->share.vocab_rows;
+    float *parts = p->buffers->exchange.vocabulary;
+    multiply_by_head(p, rows, parts + (size_t)group->rank * rows * width);
+    group->collectives->begin_all_gather(group, parts, &each, sizeof *parts * width);
+    group->collectives->end_all_gather(group);
+    if (lt_has_logits(p))
+        group->ops->join_logits(
+            p->backend, &(lt_join_logits_params){rows, width, p->config->vocab_size, parts, p->buffers->logits});
+}
+
+/* Ranks that drew for themselves could part ways over the last bit of a logit. */
+void lt_draw(const lt_pass *p, const lt_sample_row *row, int32_t rows, lt_sampled *out) {
+    const lt_buffers *b = p->buffers;
+    lt_group *group = p->model->group;
+    if (lt_has_logits(p))
+        p->ops->sample(p->backend, &(lt_sample_params){.rows = rows,
+                                                       .vocab = p->config->vocab_size,
+                                                       .logits = b->logits,
+                                                       .row = row,
+                                                       .slots = b->slots,
+                                                       .seen = b->seen,
+                                                       .bias = b->bias,
+                                                       .out = out,
+                                                       .masks = b->masks});
+    if (!lt_divides_attention(p->model->share.layout))
+        return;
+    if (out)
+        group->collectives->broadcast(group, out, sizeof *out * rows);
+    else
+        group->collectives->broadcast(group, b->slots, sizeof *b->slots * p->model->limits.sequences);
+}

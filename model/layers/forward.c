@@ -1,0 +1,110 @@
+/* A step: from tokens through the layers to scores and samples, and on to the drafter. */
+#include "model/layers/pass.h"
+
+lt_pass lt_begin_pass(const lt_model *model, lt_batch batch, int32_t first_token, const bool *repeats) {
+    const lt_model_config *c = &model->config;
+    const lt_buffers *b = &model->buffers;
+    batch.position = b->position;
+    batch.cache_row = b->cache_row;
+    lt_pass p = {.model = model,
+                 .backend = model->backend,
+                 .ops = model->backend->ops,
+                 .config = c,
+                 .buffers = b,
+                 .batch = batch};
+    p.ops->begin_step(p.backend, &(lt_begin_step_params){.batch = batch,
+                                                         .slots = b->slots,
+                                                         .first_token = first_token,
+                                                         .repeats = repeats,
+                                                         .spare_row = (model->kv.pages - 1) * lt_kv_page_tokens(c),
+                                                         .page_tokens = lt_kv_page_tokens(c)});
+    p.ops->rope_angles(p.backend, &(lt_rope_angles_params){.rows = batch.rows,
+                                                           .pairs = c->rope.dim / 2,
+                                                           .position = b->position,
+                                                           .frequency = model->weights.rope_frequency,
+                                                           .factor = lt_rope_amplitude(&c->rope),
+                                                           .angles = b->angles});
+    return p;
+}
+
+/* Computes as many of the `left` rows as the logits hold, and returns their number. */
+static int32_t compute_logits(const lt_pass *p, lt_final_states *final_states, const int32_t *gather, int32_t left) {
+    int32_t rows = LT_MIN(left, p->model->limits.logit_rows);
+    final_states(p, gather, rows);
+    lt_run_head(p, rows);
+    return rows;
+}
+
+static void score(const lt_pass *p, const lt_step *step, lt_final_states *final_states) {
+    for (int32_t first = 0; first < step->shape.scores;) {
+        int32_t rows = compute_logits(p, final_states, step->score_source + first, step->shape.scores - first);
+        if (lt_has_logits(p))
+            p->ops->score(p->backend, &(lt_score_params){.rows = rows,
+                                                         .vocab = p->config->vocab_size,
+                                                         .logits = p->buffers->logits,
+                                                         .target = step->score_target + first,
+                                                         .out = step->scored + first});
+        first += rows;
+    }
+}
+
+static void sample(const lt_pass *p, const lt_step *step, lt_final_states *final_states) {
+    for (int32_t first = 0; first < step->shape.samples;) {
+        int32_t rows = compute_logits(p, final_states, step->sample_source + first, step->shape.samples - first);
+        lt_draw(p, step->sample + first, rows, step->sampled + first);
+        first += rows;
+    }
+    p->ops->accept(p->backend, &(lt_accept_params){.checks = step->shape.checks,
+                                                   .vocab = p->config->vocab_size,
+                                                   .check = step->check,
+                                                   .sequence = step->sequence,
+                                                   .sampled = step->sampled,
+                                                   .slots = p->buffers->slots,
+                                                   .seen = p->buffers->seen,
+                                                   .accepted = step->accepted,
+                                                   .draft_sequence = step->draft[0].sequence,
+                                                   .draft_token = step->draft[0].token,
+                                                   .last_row = p->buffers->last_row});
+}
+
+void lt_answer(const lt_pass *p, const lt_step *step, lt_final_states *final_states) {
+    if (step->before_sampling)
+        step->before_sampling(step->context);
+    score(p, step, final_states);
+    if (step->shape.checks)
+        sample(p, step, final_states);
+}
+
+lt_pass lt_begin_main_pass(const lt_model *model, const lt_step *step) {
+    const lt_batch batch = {.rows = step->shape.rows,
+                            .sequences = step->shape.sequences,
+                            .max_sequence_rows = step->shape.max_sequence_rows,
+                            .sequence = step->sequence,
+                            .pages = step->pages,
+                            .token = step->token};
+    lt_pass p = lt_begin_pass(model, batch, 0, step->repeats);
+    p.rank_rows = step->ranks ? &step->ranks->rows : NULL;
+    p.host_sequence = step->host_sequence;
+    lt_embed(&p);
+    return p;
+}
+
+static void normalise_residual(const lt_pass *p, const int32_t *gather, int32_t rows) {
+    lt_add_norm(p, p->model->weights.final_norm, gather, rows);
+}
+
+static void forward(const lt_model *model, const lt_step *step) {
+    lt_pass p = lt_begin_main_pass(model, step);
+    if (!lt_run_solo(&p)) {
+        lt_plan_attention(&p);
+        for (int32_t layer = 0; layer < model->config.num_hidden_layers; layer++)
+            lt_run_layer(&p, layer);
+    }
+    lt_answer(&p, step, normalise_residual);
+    if (step->shape.draft_rows)
+        lt_run_drafter(&p, step);
+}
+
+void lt_forward(const lt_model *model, const lt_step *step) {
+    (lt_is_v4(&model->config) ? lt_v4_forward : forward)(model, step);
+}

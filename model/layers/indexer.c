@@ -1,0 +1,75 @@
+/* DeepSeek-V3.2's indexer, which chooses the positions that each row attends to. V4's shares its buffers and the
+ * choosing. */
+#include "model/layers/pass.h"
+
+#define KEY_NORM_EPS 1e-6F
+
+/* Rows that are scored at a time. On a GPU they fill the card, and take 320 MiB at V3.2's longest context. */
+enum { GPU_WINDOW_ROWS = 512, CPU_WINDOW_ROWS = 32 };
+
+size_t lt_indexer_lay_out(lt_model *model, lt_bump *bump) {
+    const lt_model_config *c = &model->config;
+    const lt_op_limits *limits = &model->limits;
+    lt_index_buffers *b = &model->buffers.index;
+    *b = (lt_index_buffers){0};
+    int32_t ratio = lt_is_v4(c) ? LT_INDEXED_RATIO : 0, keys = lt_keys_seen(limits->context_tokens - 1, ratio);
+    if (c->index_topk == 0 || keys <= c->index_topk)
+        return 0;
+    size_t rows = (size_t)limits->rows;
+    lt_index_cache format = {.dtype = model->kv.dtype, .dim = c->index_head_dim};
+    b->choice = (lt_sparse_indices){c->index_topk, lt_bump_take(bump, rows * c->index_topk * sizeof(int32_t))};
+    lt_bump passing = *bump;
+    b->head_weight = lt_bump_take(&passing, rows * c->index_n_heads * sizeof(float));
+    b->queries = lt_bump_take(&passing, rows * lt_index_query_bytes(format, c->index_n_heads));
+    b->window.rows = LT_MIN(limits->rows, model->backend->is_gpu ? GPU_WINDOW_ROWS : CPU_WINDOW_ROWS);
+    b->window.stride = LT_ROUND_UP(keys, LT_PAGE_TOKENS);
+    b->window.ratio = ratio;
+    b->window.scores = lt_bump_take(&passing, sizeof(float) * b->window.rows * b->window.stride);
+    return passing.used;
+}
+
+static lt_indexer indexer_of(const lt_pass *p, int32_t layer) {
+    return (lt_indexer){.cache = lt_indexer_cache(p->model, layer),
+                        .heads = p->config->index_n_heads,
+                        .top_k = p->config->index_topk,
+                        .queries = p->buffers->index.queries};
+}
+
+void lt_store_index(const lt_pass *p, int32_t layer) {
+    const lt_weights *weights = &p->model->weights;
+    const lt_layer_weights *w = &weights->layers[layer];
+    const lt_buffers *b = p->buffers;
+    p->ops->linear(p->backend, &(lt_linear_params){.rows = p->batch.rows,
+                                                   .weight = w->index_weights,
+                                                   .x = b->normed,
+                                                   .x_stride = w->index_weights.cols,
+                                                   .out = b->index.head_weight,
+                                                   .out_stride = w->index_weights.rows,
+                                                   .out_f32 = true});
+    p->ops->index_store(p->backend, &(lt_index_store_params){.batch = p->batch,
+                                                             .indexer = indexer_of(p, layer),
+                                                             .key = lt_advance(p, b->qkv, weights->index_key_row),
+                                                             .query = lt_advance(p, b->query, weights->index_query_row),
+                                                             .key_stride = w->qkv.rows,
+                                                             .query_stride = w->q_b.rows,
+                                                             .head_weight = b->index.head_weight,
+                                                             .norm_weight = w->index_norm,
+                                                             .norm_bias = w->index_norm_bias,
+                                                             .eps = KEY_NORM_EPS,
+                                                             .angles = b->angles,
+                                                             .rope_dim = p->config->qk_rope_head_dim,
+                                                             .interleaved = p->config->indexer_rope_interleave});
+}
+
+void lt_choose_positions(const lt_pass *p, int32_t layer) {
+    lt_choose_with(p, indexer_of(p, layer));
+}
+
+void lt_choose_with(const lt_pass *p, lt_indexer indexer) {
+    const lt_index_buffers *b = &p->buffers->index;
+    for (lt_index_window window = b->window; window.first_row < p->batch.rows; window.first_row += window.rows) {
+        window.rows = LT_MIN(window.rows, p->batch.rows - window.first_row);
+        p->ops->index_scores(p->backend, &(lt_index_scores_params){p->batch, indexer, window});
+        p->ops->index_choose(p->backend, &(lt_index_choose_params){p->batch, window, b->choice});
+    }
+}

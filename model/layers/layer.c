@@ -1,0 +1,61 @@
+/* A layer with its dense FFN, and the products and norms that every part of a pass uses. */
+#include "model/layers/pass.h"
+
+void lt_project(const lt_pass *p, lt_matrix weight, const float *bias, const void *x, int64_t x_stride, void *out) {
+    p->ops->linear(p->backend, &(lt_linear_params){.rows = p->batch.rows,
+                                                   .weight = weight,
+                                                   .bias = bias,
+                                                   .x = x,
+                                                   .x_stride = x_stride,
+                                                   .out = out,
+                                                   .out_stride = weight.rows});
+}
+
+void lt_project_to_residual(lt_pass *p, lt_matrix weight, const float *bias, const void *x) {
+    lt_project(p, weight, bias, x, weight.cols, p->buffers->delta);
+    p->addends = p->buffers->delta;
+    p->addend_count = 1;
+}
+
+void lt_add_norm(const lt_pass *p, const float *weight, const int32_t *gather, int32_t rows) {
+    p->ops->add_norm(p->backend, &(lt_add_norm_params){.rows = rows,
+                                                       .dim = p->config->hidden_size,
+                                                       .residual = p->buffers->residual,
+                                                       .addends = p->addends,
+                                                       .addend_count = p->addend_count,
+                                                       .gather = gather,
+                                                       .weight = weight,
+                                                       .eps = p->config->rms_norm_eps,
+                                                       .out = p->buffers->normed});
+}
+
+void lt_sum_over_ranks(const lt_pass *p) {
+    lt_group *group = p->model->group;
+    if (lt_divides_attention(p->model->share.layout))
+        group->collectives->all_reduce(group, p->buffers->delta, (size_t)p->batch.rows * p->config->hidden_size, false);
+}
+
+void lt_run_dense(lt_pass *p, lt_matrix gate_up, lt_matrix down) {
+    p->ops->linear(p->backend, &(lt_linear_params){.rows = p->batch.rows,
+                                                   .weight = gate_up,
+                                                   .gated = true,
+                                                   .x = p->buffers->normed,
+                                                   .x_stride = gate_up.cols,
+                                                   .out = p->buffers->inner,
+                                                   .out_stride = down.cols});
+    lt_project_to_residual(p, down, NULL, p->buffers->inner);
+}
+
+void lt_run_layer(lt_pass *p, int32_t layer) {
+    const lt_layer_weights *w = &p->model->weights.layers[layer];
+    lt_store_keys(p, layer);
+    lt_attend(p, layer);
+
+    lt_add_norm(p, w->ffn_norm, NULL, p->batch.rows);
+    if (lt_layer_has_experts(p->config, layer)) {
+        lt_run_experts(p, w);
+    } else {
+        lt_run_dense(p, w->gate_up, w->down);
+        lt_sum_over_ranks(p);
+    }
+}

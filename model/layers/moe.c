@@ -1,0 +1,184 @@
+/* A layer's experts: on one rank, divided by width, or held whole by ranks that may each bring rows of their own. */
+#include "model/layers/pass.h"
+
+/* All ranks' rows go through the experts so many at a time, which bounds the results' buffer. */
+enum { GPU_WINDOW_ROWS = 8192 };
+
+static lt_packet packet_of(const lt_model *model, lt_dtype dtype) {
+    return (lt_packet){.dtype = dtype, .dim = model->config.hidden_size, .picks = model->config.num_experts_per_tok};
+}
+
+int32_t lt_expert_rows(const lt_model *model) {
+    const lt_layout layout = model->share.layout;
+    int32_t rows = model->limits.rows;
+    bool widens = layout.dp_attention && model->backend->is_gpu;
+    return widens ? LT_MAX(rows, LT_MIN(layout.ranks * rows, GPU_WINDOW_ROWS)) : rows;
+}
+
+lt_routing lt_take_routing(lt_bump *bump, size_t rows, int32_t experts, int32_t picks) {
+    lt_routing routing = {.experts = experts, .picks = picks};
+    routing.expert = lt_bump_take(bump, rows * picks * sizeof(int32_t));
+    routing.weight = lt_bump_take(bump, rows * picks * sizeof(float));
+    routing.count = lt_bump_take(bump, experts * sizeof(int32_t));
+    routing.members = lt_bump_take(bump, rows * experts * sizeof(int32_t));
+    return routing;
+}
+
+void lt_ffn_lay_out(lt_model *model, lt_bump *bump) {
+    const lt_op_limits *limits = &model->limits;
+    const lt_layout layout = model->share.layout;
+    lt_buffers *b = &model->buffers;
+    size_t act = (size_t)lt_dtype_bytes(model->backend->act), row_bytes = act * limits->hidden_dim;
+    size_t rows = (size_t)limits->rows, window = (size_t)lt_expert_rows(model);
+    b->inner = lt_bump_take(bump, LT_MAX(rows * act * (limits->gated_rows / 2), window * limits->picks * row_bytes));
+    if (!lt_routed_slots_travel(layout))
+        return;
+    b->exchange.held = lt_take_routing(bump, window, model->share.experts.count, limits->picks);
+    b->exchange.held.spread = layout.expert_parallel ? layout.ranks : 0;
+    if (!layout.dp_attention)
+        return;
+    b->exchange.packets =
+        lt_bump_take(bump, layout.ranks * rows * lt_packet_bytes(packet_of(model, model->backend->act)));
+    b->exchange.received = lt_bump_take(bump, window * row_bytes);
+    b->exchange.combined = lt_bump_take(bump, layout.ranks * rows * row_bytes);
+}
+
+lt_route_params lt_route_of(const lt_pass *p, const lt_layer_weights *w) {
+    const lt_model_config *c = p->config;
+    const lt_buffers *b = p->buffers;
+    return (lt_route_params){.rows = p->batch.rows,
+                             .cache_row = b->cache_row,
+                             .x = b->normed,
+                             .router = w->router,
+                             .bias = w->router_bias,
+                             .sigmoid = c->sigmoid_scores,
+                             .normalise = c->norm_topk_prob,
+                             .groups = c->n_group,
+                             .top_groups = c->topk_group,
+                             .scale = c->routed_scaling_factor,
+                             .routing = b->routing,
+                             .sqrt_softplus = c->sqrt_softplus_scores,
+                             .table = w->expert_table,
+                             .token = p->batch.token};
+}
+
+static void route(const lt_pass *p, const lt_layer_weights *w) {
+    const lt_route_params params = lt_route_of(p, w);
+    p->ops->route(p->backend, &params);
+}
+
+/* ---- Every pick is this rank's ---- */
+
+static void run_all(lt_pass *p, const lt_layer_weights *w) {
+    const lt_buffers *b = p->buffers;
+    lt_routing routing = b->routing;
+    routing.shared = p->config->n_shared_experts;
+    p->ops->experts(p->backend, &(lt_experts_params){.rows = p->batch.rows,
+                                                     .x = b->normed,
+                                                     .routing = routing,
+                                                     .gate_up = w->gate_up,
+                                                     .down = w->down,
+                                                     .out = b->inner,
+                                                     .shared_gate_up = w->shared_gate_up,
+                                                     .shared_down = w->shared_down});
+    if (p->model->share.layout.ranks == 1) {
+        p->addends = b->inner;
+        p->addend_count = b->routing.picks;
+        return;
+    }
+    p->model->group->ops->combine(p->backend, &(lt_combine_params){.rows = p->batch.rows,
+                                                                   .dim = p->config->hidden_size,
+                                                                   .routing = b->routing,
+                                                                   .results = b->inner,
+                                                                   .out = b->delta});
+}
+
+/* ---- Picks travel ---- */
+
+/* Runs this rank's experts on the picks that are theirs. `arrival` says where the picks are, and `result` where the
+ * sums go and which rows are this rank's own; those take the shared experts' result from buffers->delta. */
+static void run_held(const lt_pass *p, const lt_layer_weights *w, lt_receive_params arrival, lt_combine_params result) {
+    const lt_exchange_ops *exchange = p->model->group->ops;
+    const lt_buffers *b = p->buffers;
+    arrival.first_expert = p->model->share.experts.first;
+    arrival.held = result.routing = b->exchange.held;
+    exchange->receive(p->backend, &arrival);
+    p->ops->experts(p->backend, &(lt_experts_params){.rows = arrival.rows,
+                                                     .x = arrival.x,
+                                                     .routing = arrival.held,
+                                                     .gate_up = w->gate_up,
+                                                     .down = w->down,
+                                                     .out = b->inner});
+    result.rows = arrival.rows;
+    result.dim = p->config->hidden_size;
+    result.results = b->inner;
+    result.extra = b->delta;
+    result.extra_rows = w->shared_down.count ? p->batch.rows : 0;
+    exchange->combine(p->backend, &result);
+}
+
+static void run_shared(lt_pass *p, const lt_layer_weights *w) {
+    if (w->shared_down.count)
+        lt_run_dense(p, w->shared_gate_up, w->shared_down);
+}
+
+/* Rows travel in the type that they would be rounded to before the product, or that saves time if that is open. */
+static lt_dtype payload_type(const lt_backend *backend, lt_dtype weights) {
+    lt_activations mode = backend->options.activations;
+    if (weights == LT_NVFP4)
+        return mode == LT_ACTIVATIONS_NVFP4 ? LT_NVFP4 : backend->act;
+    bool rounds = mode == LT_ACTIVATIONS_FP8 || (mode != LT_ACTIVATIONS_BF16 && backend->is_gpu);
+    return rounds && weights != LT_BF16 ? LT_FP8 : backend->act;
+}
+
+/* No count comes back to the host: every rank gets every row, and finds its own picks among them. */
+static void run_for_all_ranks(lt_pass *p, const lt_layer_weights *w) {
+    lt_group *group = p->model->group;
+    const lt_exchange_buffers *b = &p->buffers->exchange;
+    const lt_rank_rows rows = p->rank_rows ? *p->rank_rows : lt_rows_alike(p->batch.rows);
+    int32_t own = lt_rows_before(&rows, group->rank), total = lt_rows_before(&rows, group->ranks);
+    lt_packet packet = packet_of(p->model, payload_type(p->backend, w->gate_up.dtype));
+    /* As the product's will be, so that rounding the rows again leaves them as they are. */
+    packet.binary_scales = w->gate_up.dtype == LT_MXFP4 && p->backend->options.activations != LT_ACTIVATIONS_FP8;
+    size_t packet_bytes = (size_t)lt_packet_bytes(packet);
+    size_t row_bytes = (size_t)packet.dim * lt_dtype_bytes(p->backend->act);
+
+    group->ops->dispatch(p->backend,
+                         &(lt_dispatch_params){.rows = p->batch.rows,
+                                               .x = p->buffers->normed,
+                                               .routing = p->buffers->routing,
+                                               .packet = packet,
+                                               .packets = b->packets + (group->is_alone ? 0 : own * packet_bytes),
+                                               .copies = group->is_alone ? group->ranks : 1});
+    group->collectives->begin_all_gather(group, b->packets, &rows, packet_bytes);
+    run_shared(p, w);
+    group->collectives->end_all_gather(group);
+
+    int32_t windows = LT_MAX(LT_CEIL_DIV(total, lt_expert_rows(p->model)), 1), window = LT_CEIL_DIV(total, windows);
+    for (int32_t first = 0; first < total; first += window)
+        run_held(p, w,
+                 (lt_receive_params){.rows = LT_MIN(window, total - first),
+                                     .packet = packet,
+                                     .packets = b->packets + first * packet_bytes,
+                                     .x = b->received},
+                 (lt_combine_params){.first_extra = own - first, .out = b->combined + first * row_bytes});
+    group->collectives->reduce_scatter(group, b->combined, &rows, packet.dim, p->buffers->delta);
+}
+
+void lt_run_experts(lt_pass *p, const lt_layer_weights *w) {
+    const lt_layout layout = p->model->share.layout;
+    const lt_buffers *b = p->buffers;
+    p->addends = b->delta;
+    p->addend_count = 1;
+    route(p, w);
+    if (layout.dp_attention) {
+        run_for_all_ranks(p, w);
+    } else if (layout.expert_parallel) {
+        run_shared(p, w);
+        run_held(p, w, (lt_receive_params){.rows = p->batch.rows, .all = b->routing, .x = b->normed},
+                 (lt_combine_params){.out = b->delta});
+    } else {
+        run_all(p, w);
+    }
+    lt_sum_over_ranks(p);
+}

@@ -1,0 +1,101 @@
+/* What the files of the forward pass share: forward.c runs a step, vocabulary.c its embeddings and logits, layer.c a
+ * layer, attention.c its attention, indexer.c what makes that sparse, experts.c its experts, and drafter.c the
+ * multi-token prediction layer. */
+#pragma once
+
+#include "model/layers/forward.h"
+
+/* DeepSeek's code gives the norms of the two latents this value, whatever rms_norm_eps says. */
+#define LT_LATENT_NORM_EPS 1e-6F
+
+/* A batch on its way through layers. A sublayer's output is added to the residual stream by the norm that follows. */
+typedef struct lt_pass {
+    const lt_model *model;
+    lt_backend *backend;
+    const lt_ops *ops;
+    const lt_model_config *config;
+    const lt_buffers *buffers;
+    lt_batch batch;
+    const void *addends;
+    int32_t addend_count;
+    const lt_rank_rows *rank_rows;    /* of every rank's batch; NULL if all have as many as this one */
+    const lt_sequence *host_sequence; /* as in lt_step */
+} lt_pass;
+
+/* Resolves the batch, whose position and cache_row it supplies, and its rotation angles. The last two arguments are
+ * those of lt_begin_step_params. */
+lt_pass lt_begin_pass(const lt_model *model, lt_batch batch, int32_t first_token, const bool *repeats);
+
+/* The step's own batch, with its embeddings in buffers->residual. */
+lt_pass lt_begin_main_pass(const lt_model *model, const lt_step *step);
+/* The batch of one of the step's drafting passes. */
+lt_pass lt_begin_draft_pass(const lt_model *model, const lt_step *step, int32_t index);
+
+/* The batch's embeddings: row i's is table[index[i]]. They last until the next look-up or logits. */
+typedef struct lt_embeddings {
+    lt_matrix table;
+    const int32_t *index;
+} lt_embeddings;
+
+lt_embeddings lt_look_up(const lt_pass *p);
+/* Into buffers->residual. */
+void lt_embed(const lt_pass *p);
+
+static inline void *lt_advance(const lt_pass *p, void *activations, int64_t elements) {
+    return (char *)activations + (size_t)elements * lt_dtype_bytes(p->backend->act);
+}
+
+void lt_project(const lt_pass *p, lt_matrix weight, const float *bias, const void *x, int64_t x_stride, void *out);
+void lt_project_to_residual(lt_pass *p, lt_matrix weight, const float *bias, const void *x);
+
+/* Ends a sublayer whose output is in buffers->delta, if ranks have each made a part of it. */
+void lt_sum_over_ranks(const lt_pass *p);
+
+/* Into buffers->normed. */
+void lt_add_norm(const lt_pass *p, const float *weight, const int32_t *gather, int32_t rows);
+
+/* Puts the final states of some of the batch's rows into buffers->normed. */
+typedef void lt_final_states(const lt_pass *p, const int32_t *gather, int32_t rows);
+
+/* After the last layer: the step's scores and samples, and the acceptance of its drafts. */
+void lt_answer(const lt_pass *p, const lt_step *step, lt_final_states *final_states);
+
+/* Of ranks that work on the same rows, only the first scores and samples. */
+static inline bool lt_has_logits(const lt_pass *p) {
+    return p->model->share.rank == 0 || p->model->share.layout.dp_attention;
+}
+
+/* From buffers->normed to buffers->logits. */
+void lt_run_head(const lt_pass *p, int32_t rows);
+/* From buffers->logits. `out` is as in lt_sample_params. */
+void lt_draw(const lt_pass *p, const lt_sample_row *row, int32_t rows, lt_sampled *out);
+
+/* Once for a pass, before any layer attends or stores indexer keys. */
+void lt_plan_attention(const lt_pass *p);
+/* The attention sublayer's first half, from the residual stream to the layer's cache. */
+void lt_store_keys(const lt_pass *p, int32_t layer);
+/* Its second half, which must follow the first at once. */
+void lt_attend(lt_pass *p, int32_t layer);
+
+static inline bool lt_is_sparse(const lt_pass *p) {
+    return p->buffers->index.choice.top_k > 0;
+}
+
+/* The indexer's parts of the two halves: from buffers->normed, qkv and query to its cache, and on to its choice. */
+void lt_store_index(const lt_pass *p, int32_t layer);
+void lt_choose_positions(const lt_pass *p, int32_t layer);
+/* The same for any indexer whose queries have been stored. */
+void lt_choose_with(const lt_pass *p, lt_indexer indexer);
+
+/* From buffers->normed to the pass's addends. The first leaves the sum over ranks to its caller. */
+void lt_run_dense(lt_pass *p, lt_matrix gate_up, lt_matrix down);
+void lt_run_experts(lt_pass *p, const lt_layer_weights *w);
+
+lt_route_params lt_route_of(const lt_pass *p, const lt_layer_weights *w);
+
+void lt_run_layer(lt_pass *p, int32_t layer);
+/* Runs all the layers at once instead, if the back end can. */
+bool lt_run_solo(const lt_pass *p);
+
+/* After the main pass `p` and its acceptance: fills the drafter's cache, and leaves the step's drafts in the slots. */
+void lt_run_drafter(const lt_pass *p, const lt_step *step);

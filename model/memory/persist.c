@@ -1,0 +1,124 @@
+/* A fingerprint covers everything that shapes an allocation's bytes. Files count by identity and not by content, since
+ * not reading them is the point. */
+#include "model/memory/persist.h"
+
+#include <limits.h>
+#include <stdio.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+#include "model/parallel/sync.h"
+
+enum { RETURN_POLL_US = 2000, RETURN_POLLS = 2500 };
+
+#define MIX(hash, ...)                                                                                                 \
+    XXH3_64bits_withSeed((const int64_t[]){__VA_ARGS__}, sizeof((const int64_t[]){__VA_ARGS__}), hash)
+
+/* Unlike the time of modification, that of the last change cannot be set back. */
+static uint64_t mix_file(uint64_t hash, const struct stat *file) {
+    return MIX(hash, (int64_t)file->st_dev, (int64_t)file->st_ino, file->st_size, file->st_mtim.tv_sec,
+               file->st_mtim.tv_nsec, file->st_ctim.tv_sec, file->st_ctim.tv_nsec);
+}
+
+static uint64_t mix_files(uint64_t hash, const char *model_dir, const lt_checkpoint *checkpoint) {
+    static const char *const configs[] = {"config.json", "hf_quant_config.json"};
+    struct stat file;
+    for (size_t i = 0; i < LT_COUNT(configs); i++) {
+        char path[PATH_MAX];
+        snprintf(path, sizeof path, "%s/%s", model_dir, configs[i]);
+        if (stat(path, &file) == 0)
+            hash = mix_file(hash, &file);
+    }
+    for (size_t i = 0; i < checkpoint->shard_count; i++)
+        if (fstat(checkpoint->shards[i].fd, &file) == 0)
+            hash = mix_file(hash, &file);
+    return hash;
+}
+
+/* The plan of tensors stands for --quantize, --mtp and --synthetic-layers. A back end's options choose its kernels, and
+ * they the order of its weights. */
+static uint64_t weights_fingerprint(const lt_model *model, const lt_model_source *source,
+                                    const lt_runner_options *options) {
+    const lt_backend *backend = model->backend;
+    uint64_t hash = XXH3_64bits(backend->uuid, sizeof backend->uuid);
+    hash = MIX(hash, LT_WEIGHT_LAYOUT_VERSION, backend->is_gpu, backend->options.portable_kernels,
+               backend->options.activations, options->synthetic_weights, (int64_t)model->weights.bytes);
+    const lt_layout layout = model->share.layout;
+    if (layout.ranks > 1)
+        hash = MIX(hash, layout.ranks, layout.expert_parallel, layout.dp_attention, model->share.rank);
+    for (size_t i = 0; i < source->loaded_count; i++) {
+        const lt_tensor *t = &source->inventory.tensors[i];
+        hash = MIX(hash, t->layer, t->expert, t->rows, t->cols, t->dtype, t->stored ? (int64_t)t->stored->offset : 0);
+    }
+    return mix_files(hash, options->model_dir, &source->checkpoint);
+}
+
+/* The limits are part of it because the pool was sized to fit beside the work buffers that they need. */
+static uint64_t pool_fingerprint(uint64_t weights, const lt_model *model, const lt_runner_options *options) {
+    uint64_t hash = MIX(weights, LT_KV_LAYOUT_VERSION, options->kv_dtype,
+                        (int64_t)lt_kv_costs_of(&model->config, options->kv_dtype, 1).page, options->kv_tokens,
+                        options->max_context, options->max_batch, options->prefill_chunk, options->fixed_drafts);
+    lt_kv_costs all = lt_kv_costs_of(&model->config, options->kv_dtype, model->weights.layer_count);
+    return all.slot ? MIX(hash, (int64_t)all.page, (int64_t)all.slot, (int64_t)all.snapshot, options->no_snapshots)
+                    : hash;
+}
+
+/* Adds the size of a dropped allocation to `*dropped_bytes`; 1 if that is not known. */
+static void *review(lt_backend *backend, const lt_persistent_memory *memory, lt_persistent *persistent,
+                    uint64_t fingerprint, uint64_t *dropped_bytes) {
+    const char *objection = persistent->objection;
+    if (!objection && persistent->fingerprint != fingerprint)
+        objection = "the checkpoint, a setting, the device or the layout has changed";
+    persistent->fingerprint = fingerprint;
+    if (persistent->fd < 0)
+        return NULL;
+    void *adopted = objection ? NULL : backend->device->adopt(backend, persistent->fd, persistent->bytes);
+    persistent->was_adopted = adopted != NULL;
+    if (!adopted) {
+        *dropped_bytes += LT_MAX(persistent->bytes, 1);
+        memory->drop(memory, persistent, objection ? objection : "the device cannot map that memory");
+    }
+    return adopted;
+}
+
+/* Rank 0 keeps one record of what the pools hold, so it is true of all of them or of none. */
+static int agree_on_pool(const lt_model *model, lt_persistent_memory *memory, void **pool, uint64_t *dropped_bytes,
+                         lt_error *error) {
+    int64_t least = *pool ? (int64_t)memory->pool.bytes : 0, minus_most = -least;
+    int status = lt_agree_on_least(model->group, &least, error);
+    if (!status)
+        status = lt_agree_on_least(model->group, &minus_most, error);
+    if (status || !*pool || least == -minus_most)
+        return status;
+    model->backend->device->release(model->backend, *pool);
+    *pool = NULL;
+    *dropped_bytes += memory->pool.bytes;
+    memory->pool.was_adopted = false;
+    memory->drop(memory, &memory->pool, "another rank has not kept its pool");
+    return 0;
+}
+
+int lt_persistent_review(const lt_model *model, const lt_model_source *source, const lt_runner_options *options,
+                         void **weights, void **pool, lt_error *error) {
+    lt_backend *backend = model->backend;
+    lt_persistent_memory *memory = options->persistent;
+    uint64_t free_before = backend->device->free_bytes(backend), dropped = 0;
+    *pool = NULL;
+    if (memory) {
+        uint64_t fingerprint = weights_fingerprint(model, source, options);
+        *weights = review(backend, memory, &memory->weights, fingerprint, &dropped);
+        if (!*weights && !memory->pool.objection)
+            memory->pool.objection = "the weights that filled it are not reused";
+        *pool = review(backend, memory, &memory->pool, pool_fingerprint(fingerprint, model, options), &dropped);
+    }
+    int status = agree_on_pool(model, memory, pool, &dropped, error);
+
+    /* The other holder closes its descriptors in the background, and the budget must not count them as in use. */
+    for (int i = 0; backend->is_gpu && dropped && i < RETURN_POLLS; i++) {
+        if (backend->device->free_bytes(backend) >= free_before + dropped - dropped / 64)
+            break;
+        usleep(RETURN_POLL_US);
+    }
+    return status;
+}

@@ -1,0 +1,132 @@
+/* Everything that can be refused is refused before the first byte of weights is read. */
+#include "model/memory/resident.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "model/memory/persist.h"
+#include "model/parallel/sync.h"
+#include "model/weights/dtypes.h"
+#include "model/weights/load.h"
+
+/* Unless `*memory` has been adopted. `persistent` may be NULL. */
+static int allocate(lt_backend *backend, uint64_t bytes, const char *purpose, lt_persistent *persistent, void **memory,
+                    lt_error *error) {
+    if (*memory)
+        return 0;
+    if (persistent)
+        persistent->bytes = bytes;
+    *memory = persistent ? backend->device->allocate_persistent(backend, bytes, &persistent->fd)
+                         : backend->device->allocate(backend, bytes);
+    if (!*memory)
+        return lt_fail(error, -ENOMEM, "cannot allocate %s on %s for %s", lt_size(bytes).text, backend->name, purpose);
+    return 0;
+}
+
+/* V4 shares the tuned kernel of latent attention, at the same sizes. */
+static bool attention_is_tuned(const lt_model *model) {
+    if (model->config.attention == LT_GROUPED_ATTENTION)
+        return false;
+    if (!lt_is_v4(&model->config))
+        return model->backend->device->mla_is_tuned(model->backend, lt_latent_cache(model, 0));
+    lt_v4_cache cache = lt_compressed_cache(model, 0);
+    return model->backend->device->mla_is_tuned(model->backend,
+                                                (lt_mla_cache){NULL, cache.dtype, cache.head_dim, cache.rope_dim});
+}
+
+static int allocate_all(lt_resident *r, const lt_model_source *source, lt_persistent_memory *persistent,
+                        lt_error *error) {
+    lt_model *model = &r->model;
+    lt_backend *backend = model->backend;
+    if (persistent)
+        persistent->pool.pages = r->info.pages;
+    int status = allocate(backend, r->info.weight_bytes, "the weights", persistent ? &persistent->weights : NULL,
+                          &r->weight_memory, error);
+    if (!status)
+        status = allocate(backend, r->info.work_bytes, "work buffers", NULL, &r->work_memory, error);
+    if (!status)
+        status = allocate(backend, r->info.kv_bytes, "the KV cache", persistent ? &persistent->pool : NULL,
+                          &r->pool_memory, error);
+    if (status)
+        return status;
+    model->kv.memory = r->pool_memory;
+    r->work = lt_work_lay_out(model, &r->info, r->work_memory);
+    lt_op_limits limits = lt_backend_limits(model);
+    backend->device->bind_workspace(backend, &limits, r->work.workspace);
+    r->info.tuned_attention = attention_is_tuned(model);
+    return lt_weights_lay_out(&model->weights, source, r->weight_memory, error);
+}
+
+static int upload_frequencies(lt_backend *backend, const lt_rope *rope, float *to, lt_error *error) {
+    int32_t pairs = rope->dim / 2;
+    float *frequency = malloc(sizeof *frequency * pairs);
+    if (!frequency)
+        return lt_fail(error, -ENOMEM, "out of memory");
+    for (int32_t i = 0; i < pairs; i++)
+        frequency[i] = lt_rope_frequency(rope, i);
+    int status = backend->device->upload(backend, to, frequency, sizeof *frequency * pairs, error);
+    free(frequency);
+    return status;
+}
+
+static int bring_up(lt_resident *r, const lt_model_source *source, const lt_runner_options *options,
+                    const lt_reporter *reporter, lt_error *error) {
+    lt_model *model = &r->model;
+    lt_backend *backend = model->backend;
+    model->share = source->share;
+    model->config = source->share.config;
+    int status = lt_weights_lay_out(&model->weights, source, NULL, error);
+    if (!status && model->group)
+        status = model->group->collectives->connect(model->group, error);
+    if (!status)
+        status = lt_persistent_review(model, source, options, &r->weight_memory, &r->pool_memory, error);
+    if (!status)
+        status = lt_budget(model, options, &r->info, error);
+    if (!status)
+        status = allocate_all(r, source, options->persistent, error);
+    if (status)
+        return status;
+    lt_report(reporter, "%s on %s: %s weights %s, work buffers %s, KV cache %s for %" PRId64 " tokens",
+              r->info.model_type, backend->name, lt_source_formats(source), lt_size(r->info.weight_bytes).text,
+              lt_size(r->info.work_bytes).text, lt_size(r->info.kv_bytes).text,
+              (int64_t)r->info.pages * r->info.page_tokens);
+
+    if (backend->notice[0])
+        lt_report(reporter, "%s", backend->notice);
+
+    if (options->persistent && options->persistent->weights.was_adopted)
+        return backend->device->seal(backend, r->weight_memory, error);
+    status = upload_frequencies(backend, &model->config.rope, model->weights.rope_frequency, error);
+    if (!status && lt_is_v4(&model->config))
+        status = upload_frequencies(backend, &model->config.compress_rope, model->weights.compress_frequency, error);
+    if (!status)
+        status = options->synthetic_weights ? lt_synthesise_weights(backend, source, &model->weights, options, error)
+                                            : lt_load_weights(backend, source, &model->weights, options, error);
+    return status ? status : backend->device->seal(backend, r->weight_memory, error);
+}
+
+int lt_resident_open(lt_resident *resident, lt_backend *backend, const lt_runner_options *options, lt_error *error) {
+    const lt_reporter reporter = {.log = options->log, .context = options->context};
+    lt_model_source source = {0};
+    resident->model.backend = backend;
+    resident->model.group = options->layout.ranks > 1 ? options->group : NULL;
+    if (LT_MAX(options->layout.ranks, 1) != (options->group ? options->group->ranks : 1))
+        return lt_fail(error, -EINVAL, "%s needs a group of as many ranks", lt_name_of_layout(options->layout).text);
+    int status = lt_source_open(&source, options, &reporter, error);
+    if (!status)
+        status = bring_up(resident, &source, options, &reporter, error);
+    lt_source_close(&source);
+    /* A collective would keep the GPU spinning for as long as the slowest rank loads. */
+    return status ? status : lt_await_ranks(resident->model.group, error);
+}
+
+void lt_resident_close(lt_resident *resident) {
+    lt_backend *backend = resident->model.backend;
+    void *allocations[] = {resident->pool_memory, resident->work_memory, resident->weight_memory};
+    for (size_t i = 0; i < LT_COUNT(allocations); i++)
+        if (allocations[i])
+            backend->device->release(backend, allocations[i]);
+    lt_weights_free(&resident->model.weights);
+    *resident = (lt_resident){0};
+}

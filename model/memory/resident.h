@@ -1,0 +1,16 @@
+/* Brings a model folder onto a device: checks it, budgets the memory, allocates it and fills in the weights. */
+#pragma once
+
+#include "model/memory/budget.h"
+
+/* A model with the three allocations that it owns: weights, work buffers and the KV pool. */
+typedef struct lt_resident {
+    lt_model model;
+    lt_runner_info info;
+    lt_work_extras work;
+    void *weight_memory, *work_memory, *pool_memory;
+} lt_resident;
+
+/* `resident` starts zeroed, and is to be closed after a failure too. */
+int lt_resident_open(lt_resident *resident, lt_backend *backend, const lt_runner_options *options, lt_error *error);
+void lt_resident_close(lt_resident *resident);

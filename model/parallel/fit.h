@@ -1,0 +1,18 @@
+/* Estimates, without a device, of what a layout takes of each GPU and of the KV cache that it leaves room for. */
+#pragma once
+
+#include "model/weights/dtypes.h"
+
+/* The ways to divide a model among so many ranks, in the order of preference. */
+enum { LT_LAYOUT_KINDS = 4 };
+lt_layout lt_nth_layout(int32_t ranks, int32_t kind);
+
+typedef struct lt_fit {
+    uint64_t weight_bytes; /* of the rank that has the most */
+    int64_t rank_tokens;   /* in each rank's pool, which bounds a context; 0 if the layout does not fit */
+    int64_t tokens;        /* that all the pools can hold together */
+} lt_fit;
+
+/* Plans an opened source anew. It fails, with the reason, if the layout cannot work. */
+int lt_layout_fit(lt_model_source *source, const lt_runner_options *options, lt_layout layout, uint64_t device_bytes,
+                  lt_fit *fit, lt_error *error);

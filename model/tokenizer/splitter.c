@@ -1,0 +1,143 @@
+#include "model/tokenizer/splitter.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+/* The split that a ByteLevel step with use_regex stands for. */
+#define GPT2_PATTERN "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
+
+/* PCRE2 10.42 stops at Unicode 14; Hugging Face's tokenizer knows these emoji of Unicode 15 and 16 as symbols. */
+#define RECENT_EMOJI                                                                                                   \
+    "\\x{1F6DC}\\x{1FA75}-\\x{1FA77}\\x{1FA87}-\\x{1FA89}\\x{1FA8F}-\\x{1FAC6}\\x{1FACE}-\\x{1FADC}"                   \
+    "\\x{1FADF}-\\x{1FAE9}\\x{1FAF7}\\x{1FAF8}"
+
+static bool starts_with(const char *text, const char *prefix) {
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
+
+/* The patterns are written for Oniguruma. This spells out the places where PCRE2 would read them differently. */
+static int translate(const char *pattern, lt_bytes *output) {
+    /* V2's pattern would be tried afresh from every space of a run that does not end the piece. */
+    if (strcmp(pattern, "\\s+$") == 0)
+        pattern = "\\s+$|\\s++(*SKIP)(*FAIL)";
+    bool in_class = false;
+    for (const char *at = pattern; *at;) {
+        lt_string unit = {at, at[0] == '\\' && at[1] ? 2 : 1};
+        if (in_class && (*at == '[' || starts_with(at, "&&")))
+            return -ENOTSUP;
+        if (*at == '[' || *at == ']')
+            in_class = *at == '[';
+        if (in_class && starts_with(at, "\\p{S}") && lt_bytes_append(output, lt_string_of(RECENT_EMOJI)) < 0)
+            return -ENOMEM;
+        lt_string spelled = starts_with(at, "\\s")   ? lt_string_of("\\p{White_Space}")
+                            : starts_with(at, "\\S") ? lt_string_of("\\P{White_Space}")
+                                                     : unit;
+        if (lt_bytes_append(output, spelled) < 0)
+            return -ENOMEM;
+        at += unit.size;
+    }
+    return 0;
+}
+
+static int add_pattern(lt_splitter *splitter, const char *pattern, lt_error *error) {
+    if (splitter->count == LT_MAX_SPLITS)
+        return lt_fail(error, -ENOTSUP, "pre_tokenizer: more than %d splits are not supported", LT_MAX_SPLITS);
+    lt_bytes translated = {0};
+    int status = translate(pattern, &translated), fault = 0;
+    PCRE2_SIZE offset;
+    pcre2_code *code = status < 0 ? NULL
+                                  : pcre2_compile((PCRE2_SPTR)translated.data, translated.size,
+                                                  PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C,
+                                                  &fault, &offset, NULL);
+    free(translated.data);
+    if (status == -ENOMEM)
+        return lt_fail(error, status, "out of memory");
+    if (!code) {
+        PCRE2_UCHAR cause[128] = "a class within a class";
+        if (fault)
+            pcre2_get_error_message(fault, cause, sizeof cause);
+        return lt_fail(error, -ENOTSUP, "pre_tokenizer: a pattern is not supported (%s): %s", (char *)cause, pattern);
+    }
+    /* Where executable memory is forbidden this fails, and pcre2_match interprets the pattern. */
+    pcre2_jit_compile(code, PCRE2_JIT_COMPLETE);
+    splitter->patterns[splitter->count++] = code;
+    return 0;
+}
+
+static int add_split(lt_splitter *splitter, const json_t *step, lt_error *error) {
+    const char *behavior = lt_json_name(step, "behavior");
+    const char *pattern = lt_json_name(json_object_get(step, "pattern"), "Regex");
+    if (strcmp(behavior, "Isolated") != 0)
+        return lt_fail(error, -ENOTSUP, "pre_tokenizer: Split with behavior \"%s\" is not supported", behavior);
+    if (!*pattern)
+        return lt_fail(error, -ENOTSUP, "pre_tokenizer: Split without a Regex pattern is not supported");
+    return add_pattern(splitter, pattern, error); /* `invert` swaps matches and gaps, and both become pieces */
+}
+
+static int add_step(lt_splitter *splitter, const json_t *step, lt_error *error) {
+    const char *type = lt_json_name(step, "type");
+    if (splitter->byte_level)
+        return lt_fail(error, -ENOTSUP, "pre_tokenizer: %s after ByteLevel is not supported", type);
+    if (strcmp(type, "Split") == 0)
+        return add_split(splitter, step, error);
+    if (strcmp(type, "Digits") == 0) {
+        bool singly = json_is_true(json_object_get(step, "individual_digits"));
+        return add_pattern(splitter, singly ? "\\p{N}" : "\\p{N}+", error);
+    }
+    if (strcmp(type, "ByteLevel") != 0)
+        return lt_fail(error, -ENOTSUP, "pre_tokenizer \"%s\" is not supported", type);
+    if (json_is_true(json_object_get(step, "add_prefix_space")))
+        return lt_fail(error, -ENOTSUP, "pre_tokenizer: add_prefix_space is not supported");
+    splitter->byte_level = true;
+    return json_is_false(json_object_get(step, "use_regex")) ? 0 : add_pattern(splitter, GPT2_PATTERN, error);
+}
+
+int lt_splitter_load(lt_splitter *splitter, const json_t *pre_tokenizer, lt_error *error) {
+    const json_t *steps = json_object_get(pre_tokenizer, "pretokenizers");
+    size_t count = steps ? json_array_size(steps) : json_is_object(pre_tokenizer);
+    for (size_t i = 0; i < count; i++) {
+        int status = add_step(splitter, steps ? json_array_get(steps, i) : pre_tokenizer, error);
+        if (status < 0)
+            return status;
+    }
+    if (!splitter->byte_level)
+        return lt_fail(error, -ENOTSUP, "a pre_tokenizer without ByteLevel is not supported");
+    if (!(splitter->limits = pcre2_match_context_create(NULL)))
+        return lt_fail(error, -ENOMEM, "out of memory");
+    /* Stepping back over a long run of spaces is linear, but counts against the limit. */
+    pcre2_set_match_limit(splitter->limits, UINT32_MAX);
+    return 0;
+}
+
+void lt_splitter_release(lt_splitter *splitter) {
+    for (size_t i = 0; i < splitter->count; i++)
+        pcre2_code_free(splitter->patterns[i]);
+    pcre2_match_context_free(splitter->limits);
+}
+
+static int split(const lt_splitter *splitter, size_t level, lt_string text, const lt_piece_sink *sink) {
+    if (text.size == 0)
+        return 0;
+    if (level == splitter->count)
+        return sink->take(sink->context, text);
+    for (size_t at = 0; at < text.size;) {
+        /* Checking the UTF-8 at every match would be quadratic. */
+        int found = pcre2_match(splitter->patterns[level], (PCRE2_SPTR)text.data, text.size, at,
+                                PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, sink->match, splitter->limits);
+        if (found < 0 && found != PCRE2_ERROR_NOMATCH)
+            return -ERANGE;
+        const PCRE2_SIZE *bounds = pcre2_get_ovector_pointer(sink->match);
+        size_t start = found < 0 ? text.size : bounds[0], end = found < 0 ? text.size : bounds[1];
+        int status = split(splitter, level + 1, lt_string_slice(text, at, start), sink);
+        if (status == 0)
+            status = split(splitter, level + 1, lt_string_slice(text, start, end), sink);
+        if (status < 0)
+            return status;
+        at = end;
+    }
+    return 0;
+}
+
+int lt_splitter_run(const lt_splitter *splitter, lt_string text, const lt_piece_sink *sink) {
+    return split(splitter, 0, text, sink);
+}

@@ -1,0 +1,214 @@
+#include "model/tokenizer/tokenizer.h"
+
+#include "model/tokenizer/unicode.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+static bool has_type(const json_t *component, const char *type) {
+    return strcmp(lt_json_name(component, "type"), type) == 0;
+}
+
+static int read_normalizer(lt_tokenizer *tokenizer, const json_t *step, lt_error *error) {
+    if (!has_type(step, "NFC"))
+        return lt_fail(error, -ENOTSUP, "normalizer \"%s\" is not supported", lt_json_name(step, "type"));
+    tokenizer->nfc = true;
+    return 0;
+}
+
+static int read_post_processor(lt_tokenizer *tokenizer, const json_t *step, lt_error *error) {
+    if (has_type(step, "ByteLevel"))
+        return 0; /* it only moves offsets */
+    if (!has_type(step, "TemplateProcessing"))
+        return lt_fail(error, -ENOTSUP, "post_processor \"%s\" is not supported", lt_json_name(step, "type"));
+    const json_t *single = json_object_get(step, "single");
+    const json_t *first = json_object_get(json_array_get(single, 0), "SpecialToken");
+    if (first)
+        tokenizer->leading_token =
+            lt_vocabulary_marker(&tokenizer->vocabulary, lt_json_text(json_object_get(first, "id")));
+    if (json_array_size(single) != (tokenizer->leading_token < 0 ? 1 : 2))
+        return lt_fail(error, -ENOTSUP, "a post_processor that adds more than a first token is not supported");
+    return 0;
+}
+
+/* A component is null, one step, or a Sequence with its steps under `key`. */
+static int read_steps(lt_tokenizer *tokenizer, const json_t *component, const char *key,
+                      int (*read_step)(lt_tokenizer *, const json_t *, lt_error *), lt_error *error) {
+    if (!has_type(component, "Sequence"))
+        return json_is_object(component) ? read_step(tokenizer, component, error) : 0;
+    const json_t *steps = json_object_get(component, key);
+    int status = 0;
+    for (size_t i = 0; i < json_array_size(steps) && status == 0; i++)
+        status = read_step(tokenizer, json_array_get(steps, i), error);
+    return status;
+}
+
+static int read_file(lt_tokenizer *tokenizer, const json_t *file, lt_error *error) {
+    const json_t *model = json_object_get(file, "model"), *decoder = json_object_get(file, "decoder");
+    /* Files from before the type was recorded are all BPE. */
+    if (json_object_get(model, "type") && !has_type(model, "BPE"))
+        return lt_fail(error, -ENOTSUP, "model \"%s\" is not supported", lt_json_name(model, "type"));
+    int status = read_steps(tokenizer, json_object_get(file, "normalizer"), "normalizers", read_normalizer, error);
+    if (status == 0)
+        status = lt_splitter_load(&tokenizer->splitter, json_object_get(file, "pre_tokenizer"), error);
+    if (status == 0 && json_is_object(decoder) && !has_type(decoder, "ByteLevel"))
+        status = lt_fail(error, -ENOTSUP, "decoder \"%s\" is not supported", lt_json_name(decoder, "type"));
+    if (status == 0)
+        status = lt_vocabulary_load(&tokenizer->vocabulary, file, error);
+    if (status == 0)
+        status = lt_bpe_load(&tokenizer->bpe, &tokenizer->vocabulary, model, error);
+    if (status == 0)
+        status =
+            read_steps(tokenizer, json_object_get(file, "post_processor"), "processors", read_post_processor, error);
+    return status;
+}
+
+int lt_tokenizer_load(lt_tokenizer *tokenizer, const char *dir, lt_error *error) {
+    json_t *file = NULL;
+    int status = lt_folder_read_json(dir, "tokenizer.json", &file, error);
+    if (status < 0)
+        return status;
+    lt_error cause;
+    tokenizer->leading_token = -1;
+    status = read_file(tokenizer, file, &cause);
+    json_decref(file);
+    return status < 0 ? lt_fail(error, status, "%s/tokenizer.json: %s", dir, cause.message) : 0;
+}
+
+void lt_tokenizer_release(lt_tokenizer *tokenizer) {
+    lt_bpe_release(&tokenizer->bpe);
+    lt_splitter_release(&tokenizer->splitter);
+    lt_vocabulary_release(&tokenizer->vocabulary);
+}
+
+void lt_encoder_start(lt_encoder *encoder, const lt_tokenizer *tokenizer, size_t max_tokens) {
+    *encoder = (lt_encoder){.tokenizer = tokenizer, .max_tokens = max_tokens};
+    encoder->match = pcre2_match_data_create(1, NULL);
+    encoder->status = encoder->match ? 0 : -ENOMEM;
+}
+
+static int append_token(lt_encoder *encoder, int32_t token) {
+    return encoder->tokens.count < encoder->max_tokens ? lt_token_list_append(&encoder->tokens, token) : -E2BIG;
+}
+
+static int take_piece(void *context, lt_string piece) {
+    lt_encoder *encoder = context;
+    return lt_bpe_encode(&encoder->tokenizer->bpe, &encoder->scratch, piece, encoder->max_tokens, &encoder->tokens);
+}
+
+static bool is_ascii(lt_string text) {
+    for (size_t i = 0; i < text.size; i++)
+        if (text.data[i] & 0x80)
+            return false;
+    return true;
+}
+
+/* `text` holds no added token. */
+static int encode_plain(lt_encoder *encoder, lt_string text) {
+    if (encoder->tokenizer->nfc && !is_ascii(text)) {
+        if (lt_normalize_nfc(text, &encoder->normalized) < 0)
+            return -ENOMEM;
+        text = lt_bytes_view(&encoder->normalized);
+    }
+    lt_piece_sink sink = {take_piece, encoder, encoder->match};
+    return lt_splitter_run(&encoder->tokenizer->splitter, text, &sink);
+}
+
+static int encode_run(lt_encoder *encoder, lt_string text) {
+    size_t offset;
+    for (const lt_added_token *word; (word = lt_added_find(&encoder->tokenizer->vocabulary.words, text, &offset));) {
+        int status = encode_plain(encoder, lt_string_slice(text, 0, offset));
+        if (status < 0 || (status = append_token(encoder, word->id)) < 0)
+            return status;
+        text = lt_string_slice(text, offset + word->text.size, text.size);
+    }
+    return encode_plain(encoder, text);
+}
+
+static int append_tokens(lt_encoder *encoder, const int32_t *ids, size_t count) {
+    bool fits = count <= encoder->max_tokens - encoder->tokens.count;
+    return fits ? lt_token_list_extend(&encoder->tokens, ids, count) : -E2BIG;
+}
+
+bool lt_encoder_recall(lt_encoder *encoder, lt_memo_run *part) {
+    /* Text that is pending would merge with the part's own. */
+    bool stands_alone = encoder->memo && encoder->pending.size == 0 && encoder->status == 0;
+    const lt_memo_run *known = stands_alone ? lt_memo_find(encoder->memo, part) : NULL;
+    part->start = stands_alone ? encoder->tokens.count : SIZE_MAX;
+    if (known) {
+        encoder->status = append_tokens(encoder, encoder->memo->ids + known->start, known->count);
+        lt_encoder_remember(encoder, *part);
+    }
+    return known != NULL;
+}
+
+void lt_encoder_remember(lt_encoder *encoder, lt_memo_run part) {
+    part.count = encoder->tokens.count - part.start;
+    if (encoder->status == 0 && part.start != SIZE_MAX)
+        encoder->status = lt_bytes_append(&encoder->runs, (lt_string){(const char *)&part, sizeof part});
+}
+
+static int encode_pending(lt_encoder *encoder) {
+    lt_string text = lt_bytes_view(&encoder->pending);
+    encoder->pending.size = 0;
+    if (text.size == 0)
+        return 0;
+    if (!encoder->memo)
+        return encode_run(encoder, text);
+    lt_memo_run run = lt_memo_key(text);
+    if (!lt_encoder_recall(encoder, &run) && encoder->status == 0) {
+        encoder->status = encode_run(encoder, text);
+        encoder->memo->tokenized_bytes += text.size;
+        lt_encoder_remember(encoder, run);
+    }
+    return encoder->status;
+}
+
+void lt_encoder_text(lt_encoder *encoder, lt_string text) {
+    if (encoder->status == 0)
+        encoder->status = lt_bytes_append(&encoder->pending, text);
+}
+
+void lt_encoder_token(lt_encoder *encoder, int32_t token) {
+    lt_encoder_tokens(encoder, &token, 1);
+}
+
+void lt_encoder_tokens(lt_encoder *encoder, const int32_t *ids, size_t count) {
+    if (encoder->status == 0)
+        encoder->status = encode_pending(encoder);
+    if (encoder->status == 0)
+        encoder->status = append_tokens(encoder, ids, count);
+}
+
+void lt_encoder_markup(lt_encoder *encoder, lt_string markup) {
+    const lt_added_set *markers = &encoder->tokenizer->vocabulary.markers;
+    size_t offset;
+    for (const lt_added_token *marker; encoder->status == 0 && (marker = lt_added_find(markers, markup, &offset));) {
+        lt_encoder_text(encoder, lt_string_slice(markup, 0, offset));
+        lt_encoder_token(encoder, marker->id);
+        markup = lt_string_slice(markup, offset + marker->text.size, markup.size);
+    }
+    lt_encoder_text(encoder, markup);
+}
+
+int lt_encoder_finish(lt_encoder *encoder, lt_token_list *tokens, lt_error *error) {
+    int status = encoder->status < 0 ? encoder->status : encode_pending(encoder);
+    if (status == 0 && encoder->memo)
+        status = lt_memo_renew(encoder->memo, &encoder->tokens, (const lt_memo_run *)encoder->runs.data,
+                               encoder->runs.size / sizeof(lt_memo_run));
+    free(encoder->runs.data);
+    free(encoder->pending.data);
+    free(encoder->normalized.data);
+    lt_bpe_scratch_release(&encoder->scratch);
+    pcre2_match_data_free(encoder->match);
+    if (status == 0) {
+        *tokens = encoder->tokens;
+        return 0;
+    }
+    free(encoder->tokens.ids);
+    if (status == -E2BIG)
+        return lt_fail(error, status, "the prompt is longer than the limit of %zu tokens", encoder->max_tokens);
+    if (status == -ERANGE)
+        return lt_fail(error, -EINVAL, "the tokenizer's pattern ran out of resources on this text");
+    return lt_fail(error, status, "out of memory");
+}

@@ -1,0 +1,49 @@
+/* A byte-level BPE tokenizer as tokenizer.json describes it, and the encoder that builds one prompt with it.
+ * A tokenizer is read-only once loaded; an encoder belongs to one thread. */
+#pragma once
+
+#include "model/tokenizer/bpe.h"
+#include "model/tokenizer/memo.h"
+#include "model/tokenizer/splitter.h"
+
+typedef struct lt_tokenizer {
+    lt_vocabulary vocabulary;
+    lt_splitter splitter;
+    lt_bpe bpe;
+    bool nfc;
+    int32_t leading_token; /* what the post-processor puts before a text, or -1 */
+} lt_tokenizer;
+
+/* `tokenizer` starts zeroed, must not move, and is to be released even after a failure. */
+int lt_tokenizer_load(lt_tokenizer *tokenizer, const char *dir, lt_error *error);
+void lt_tokenizer_release(lt_tokenizer *tokenizer);
+
+/* Text gathers until a marker or the end, so that it merges across the borders between a template and its messages.
+ * The first failure sticks, and lt_encoder_finish reports it. */
+typedef struct lt_encoder {
+    const lt_tokenizer *tokenizer;
+    size_t max_tokens;
+    int status;
+    lt_token_list tokens;
+    lt_bytes pending, normalized;
+    lt_bpe_scratch scratch;
+    pcre2_match_data *match;
+    lt_memo *memo; /* may be set after the start; a finish that succeeds renews it */
+    lt_bytes runs; /* for it: an lt_memo_run for each stretch of text so far */
+} lt_encoder;
+
+void lt_encoder_start(lt_encoder *encoder, const lt_tokenizer *tokenizer, size_t max_tokens);
+
+/* Both take valid UTF-8. Markers are recognised in markup, and never in text. */
+void lt_encoder_markup(lt_encoder *encoder, lt_string markup);
+void lt_encoder_text(lt_encoder *encoder, lt_string text);
+void lt_encoder_token(lt_encoder *encoder, int32_t token);
+void lt_encoder_tokens(lt_encoder *encoder, const int32_t *ids, size_t count);
+
+/* These spare writing a costly part of a prompt again. The part must end with a marker, and `part` starts as a key made
+ * of all that it depends on. Unless the first has added its ids, write it and call the second. */
+bool lt_encoder_recall(lt_encoder *encoder, lt_memo_run *part);
+void lt_encoder_remember(lt_encoder *encoder, lt_memo_run part);
+
+/* Releases the encoder, whatever the result. */
+int lt_encoder_finish(lt_encoder *encoder, lt_token_list *tokens, lt_error *error);

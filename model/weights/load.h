@@ -1,0 +1,20 @@
+/* Fills laid-out device weights, from a checkpoint or with seeded random values. */
+#pragma once
+
+#include "model/checkpoint/source.h"
+#include "model/runner.h"
+#include "model/weights/layout.h"
+
+/* The source must have been matched and planned. Of `options`, both use only the callbacks. */
+int lt_load_weights(lt_backend *backend, const lt_model_source *source, const lt_weights *weights,
+                    const lt_runner_options *options, lt_error *error);
+
+/* Needs only the source's config and inventory. */
+int lt_synthesise_weights(lt_backend *backend, const lt_model_source *source, const lt_weights *weights,
+                          const lt_runner_options *options, lt_error *error);
+
+/* Waits for all the work queued so far. */
+static inline int lt_drain(lt_backend *backend, lt_error *error) {
+    backend->device->set_fence(backend, 0);
+    return backend->device->wait_fence(backend, 0, error);
+}

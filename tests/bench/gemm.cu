@@ -1,0 +1,67 @@
+// Dense and batched products. Our times include rounding the activations, where that is done; the peer's do not.
+#include "tests/bench/bench.cuh"
+
+namespace {
+
+constexpr int kRows[] = {1, 16, 64, 4096};
+
+struct Shape {
+    const char *kind;
+    lt_dtype dtype;
+    int count, outputs, inputs;
+    double peer_micros[LT_COUNT(kRows)];
+};
+
+const Shape kShapes[] = {
+    {"dense fp8", LT_FP8, 1, 2112, 7168, {12.0, 10.3, 9.3, 93.8}},
+    {"dense fp8", LT_FP8, 1, 24576, 1536, {14.4, 14.3, 13.8, 236}},
+    {"dense fp8", LT_FP8, 1, 7168, 16384, {37.1, 35.2, 35.5, 664}},
+    {"dense fp8", LT_FP8, 1, 7168, 2048, {7.6, 6.8, 6.7, 92.2}},
+    {"dense fp8", LT_FP8, 1, 4096, 7168, {15.6, 11.8, 11.1, 169}},
+    {"dense fp8", LT_FP8, 1, 3648, 2048},
+    {"dense fp8", LT_FP8, 1, 2048, 2048},
+    {"grouped output fp8", LT_FP8, 8, 1024, 4096},
+    {"dense bf16", LT_BF16, 1, 2560, 4096},
+    {"dense bf16", LT_BF16, 1, 256, 7168},
+    {"dense nvfp4", LT_NVFP4, 1, 7168, 16384},
+    {"dense bf16", LT_BF16, 1, 102400, 2048},
+    {"absorbed keys", LT_FP8, 16, 512, 128},
+    {"absorbed values", LT_FP8, 16, 128, 512},
+    {"absorbed keys", LT_FP8, 128, 512, 128},
+    {"absorbed values", LT_FP8, 128, 128, 512},
+};
+
+void measure_product(Bench &bench, const Shape &shape, int rows, double peer_micros) {
+    std::string heads = shape.count > 1 ? format("%d x ", shape.count) : "";
+    std::string name = format("%s, %s%d x %d, %d rows", shape.kind, heads.c_str(), shape.outputs, shape.inputs, rows);
+    if ((shape.dtype == LT_BF16 && rows > 64) || !bench.begin(name))
+        return;
+    double weights = (double)shape.count * shape.outputs * shape.inputs;
+    double weight_bytes = weights * bytes_per_weight(shape.dtype);
+    double row_bytes = 2.0 * shape.count * (shape.outputs + shape.inputs);
+    std::vector<lt_matrix> sets(Bench::cold_sets(weight_bytes + (rows > 64 ? rows * row_bytes : 0)));
+    for (lt_matrix &matrix : sets)
+        matrix = bench.random_matrix(shape.dtype, shape.count, shape.outputs, shape.inputs, 0.02f);
+    lt_linear_params p{rows};
+    p.x_matrix_stride = shape.inputs, p.x_stride = shape.count * shape.inputs;
+    p.out_matrix_stride = shape.outputs, p.out_stride = shape.count * shape.outputs;
+    p.x = bench.random_rows(rows, p.x_stride), p.out = bench.zeros<uint16_t>(rows * p.out_stride);
+    Case what{name,
+              weight_bytes + rows * row_bytes,
+              2 * rows * weights,
+              shape.dtype == LT_FP8,
+              peer_micros ? "DeepGEMM" : nullptr,
+              peer_micros};
+    bench.measure(what, sets.size(), [&](int set) {
+        p.weight = sets[set];
+        bench.ops->linear(bench.backend, &p);
+    });
+}
+
+} // namespace
+
+void bench_products(Bench &bench) {
+    for (const Shape &shape : kShapes)
+        for (size_t i = 0; i < LT_COUNT(kRows); i++)
+            measure_product(bench, shape, kRows[i], shape.peer_micros[i]);
+}
