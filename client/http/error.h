@@ -1,7 +1,7 @@
 /* A failure as OpenAI's API reports one. */
 #pragma once
 
-#include "client/http/buffer.h"
+#include "base/buffer.h"
 
 #include <latent/client.h>
 
