@@ -1,178 +1,9 @@
-/* The attention sublayer: DeepSeek's latent attention, and the dense models' grouped attention. */
-#include "kernels/expanded.h"
+/* The attention sublayer around MLA or GQA: the norm, the QKV projection and the output projection. */
 #include "model/layers/pass.h"
-
-/* A sequence with so many rows attends in expanded form. Below that, absorbing is quicker. */
-static int32_t expanded_rows(const lt_pass *p) {
-    enum { LEAST_HEAD_ROWS = 16384 };
-    const lt_model_config *c = p->config;
-    bool can = p->host_sequence && p->ops->mla_expanded && !lt_is_sparse(p) && c->qk_nope_head_dim == LT_EXPANDED_DIM &&
-               c->v_head_dim == LT_EXPANDED_DIM &&
-               p->backend->device->mla_is_tuned(p->backend, lt_latent_cache(p->model, 0));
-    return can ? LT_MAX(LT_EXPANDED_LEAST_ROWS, LEAST_HEAD_ROWS / c->num_attention_heads) : INT32_MAX;
-}
-
-/* The batch as absorbed attention sees it; max_sequence_rows is 0 if nothing is left for it. */
-static lt_batch absorbed_batch(const lt_pass *p) {
-    lt_batch batch = p->batch;
-    int32_t limit = expanded_rows(p);
-    if (batch.max_sequence_rows < limit)
-        return batch;
-    batch.max_sequence_rows = 0;
-    for (const lt_sequence *s = p->host_sequence; s < p->host_sequence + batch.sequences; s++)
-        if (s->rows < limit)
-            batch.max_sequence_rows = LT_MAX(batch.max_sequence_rows, s->rows);
-    return batch;
-}
-
-/* For each run of rows between the sequences that are expanded. */
-static void project_heads(const lt_pass *p, lt_matrix weight, void *x, int64_t x_stride, int64_t x_head_stride,
-                          void *out) {
-    int32_t limit = expanded_rows(p), candidates = p->batch.max_sequence_rows < limit ? 0 : p->batch.sequences;
-    int64_t out_stride = (int64_t)weight.count * weight.rows;
-    for (int32_t i = 0, first = 0; i <= candidates; i++) {
-        lt_sequence next = i < candidates ? p->host_sequence[i] : (lt_sequence){.first_row = p->batch.rows};
-        if (i < candidates && next.rows < limit)
-            continue;
-        if (first < next.first_row)
-            p->ops->linear(p->backend, &(lt_linear_params){.rows = next.first_row - first,
-                                                           .weight = weight,
-                                                           .x = lt_advance(p, x, first * x_stride),
-                                                           .x_stride = x_stride,
-                                                           .x_matrix_stride = x_head_stride,
-                                                           .out = lt_advance(p, out, first * out_stride),
-                                                           .out_stride = out_stride,
-                                                           .out_matrix_stride = weight.rows});
-        first = next.first_row + next.rows;
-    }
-}
-
-/* Each head's unrotated part comes first, then the part that is rotated. */
-typedef struct latent_queries {
-    void *plain, *rotated;
-    int64_t stride, head_stride;
-} latent_queries;
-
-static latent_queries queries_of(const lt_pass *p, const lt_layer_weights *w) {
-    const lt_model_config *c = p->config;
-    void *queries = c->q_lora_rank ? p->buffers->query : p->buffers->qkv;
-    return (latent_queries){.plain = queries,
-                            .rotated = lt_advance(p, queries, c->qk_nope_head_dim),
-                            .stride = c->q_lora_rank ? w->q_b.rows : w->qkv.rows,
-                            .head_stride = c->qk_nope_head_dim + c->qk_rope_head_dim};
-}
-
-static void store_latent(const lt_pass *p, const lt_layer_weights *w, int32_t layer) {
-    const lt_model_config *c = p->config;
-    const lt_buffers *b = p->buffers;
-    if (c->q_lora_rank) {
-        p->ops->norm(p->backend, &(lt_norm_params){.rows = p->batch.rows,
-                                                   .dim = c->q_lora_rank,
-                                                   .x = b->qkv,
-                                                   .x_stride = w->qkv.rows,
-                                                   .weight = w->q_norm,
-                                                   .eps = LT_LATENT_NORM_EPS});
-        lt_project(p, w->q_b, NULL, b->qkv, w->qkv.rows, b->query);
-    }
-    latent_queries q = queries_of(p, w);
-    p->ops->mla_store(p->backend, &(lt_mla_store_params){.batch = p->batch,
-                                                         .cache = lt_latent_cache(p->model, layer),
-                                                         .kv = lt_advance(p, b->qkv, p->model->weights.key_row),
-                                                         .kv_stride = w->qkv.rows,
-                                                         .norm_weight = w->k_norm,
-                                                         .eps = LT_LATENT_NORM_EPS,
-                                                         .angles = b->angles,
-                                                         .interleaved = c->rope_interleave,
-                                                         .heads = c->num_attention_heads,
-                                                         .q_rope = q.rotated,
-                                                         .q_stride = q.stride,
-                                                         .q_head_stride = q.head_stride});
-    if (lt_is_sparse(p))
-        lt_store_index(p, layer);
-}
-
-static void attend_absorbed(const lt_pass *p, const lt_layer_weights *w, int32_t layer, lt_batch batch) {
-    const lt_model_config *c = p->config;
-    const lt_buffers *b = p->buffers;
-    latent_queries q = queries_of(p, w);
-    if (lt_is_sparse(p))
-        lt_choose_positions(p, layer);
-    project_heads(p, w->absorb_key, q.plain, q.stride, q.head_stride, b->absorbed);
-    p->ops->mla_attention(p->backend, &(lt_mla_attention_params){.batch = batch,
-                                                                 .cache = lt_latent_cache(p->model, layer),
-                                                                 .heads = c->num_attention_heads,
-                                                                 .scale = lt_model_softmax_scale(c),
-                                                                 .q_latent = b->absorbed,
-                                                                 .q_rope = q.rotated,
-                                                                 .q_stride = q.stride,
-                                                                 .q_head_stride = q.head_stride,
-                                                                 .out = b->mixed,
-                                                                 .choice = b->index.choice});
-    project_heads(p, w->absorb_value, b->mixed, (int64_t)c->num_attention_heads * c->kv_lora_rank, c->kv_lora_rank,
-                  b->heads);
-}
-
-/* It works in buffers->mixed, and writes where the absorbed queries were. */
-static void attend_expanded(const lt_pass *p, const lt_layer_weights *w, int32_t layer, const lt_sequence *s) {
-    latent_queries q = queries_of(p, w);
-    p->ops->mla_expanded(p->backend, &(lt_mla_expanded_params){
-                                         .rows = s->rows,
-                                         .position = s->position,
-                                         .pages = p->batch.pages + s->first_page,
-                                         .cache = lt_latent_cache(p->model, layer),
-                                         .absorb_key = w->absorb_key,
-                                         .absorb_value = w->absorb_value,
-                                         .scale = lt_model_softmax_scale(p->config),
-                                         .query = lt_advance(p, q.plain, s->first_row * q.stride),
-                                         .query_stride = q.stride,
-                                         .out = lt_advance(p, p->buffers->heads, (int64_t)s->first_row * w->o.cols),
-                                         .work = p->buffers->mixed,
-                                         .work_rows = p->model->limits.rows});
-}
-
-static void attend_latent(const lt_pass *p, const lt_layer_weights *w, int32_t layer) {
-    lt_batch absorbed = absorbed_batch(p);
-    if (absorbed.max_sequence_rows > 0)
-        attend_absorbed(p, w, layer, absorbed);
-    for (int32_t i = 0; absorbed.max_sequence_rows < p->batch.max_sequence_rows && i < absorbed.sequences; i++)
-        if (p->host_sequence[i].rows > absorbed.max_sequence_rows)
-            attend_expanded(p, w, layer, &p->host_sequence[i]);
-}
-
-static void store_grouped(const lt_pass *p, const lt_layer_weights *w, int32_t layer) {
-    const lt_model_config *c = p->config;
-    const lt_buffers *b = p->buffers;
-    p->ops->gqa_store(p->backend, &(lt_gqa_store_params){.batch = p->batch,
-                                                         .cache = lt_grouped_cache(p->model, layer),
-                                                         .heads = c->num_attention_heads,
-                                                         .q = b->qkv,
-                                                         .k = lt_advance(p, b->qkv, p->model->weights.key_row),
-                                                         .v = lt_advance(p, b->qkv, p->model->weights.value_row),
-                                                         .stride = w->qkv.rows,
-                                                         .q_norm_weight = w->q_norm,
-                                                         .k_norm_weight = w->k_norm,
-                                                         .eps = c->rms_norm_eps,
-                                                         .angles = b->angles});
-}
-
-static void attend_grouped(const lt_pass *p, const lt_layer_weights *w, int32_t layer) {
-    const lt_model_config *c = p->config;
-    const lt_buffers *b = p->buffers;
-    p->ops->gqa_attention(p->backend, &(lt_gqa_attention_params){.batch = p->batch,
-                                                                 .cache = lt_grouped_cache(p->model, layer),
-                                                                 .heads = c->num_attention_heads,
-                                                                 .scale = lt_model_softmax_scale(c),
-                                                                 .q = b->qkv,
-                                                                 .q_stride = w->qkv.rows,
-                                                                 .out = b->heads});
-}
 
 void lt_plan_attention(const lt_pass *p) {
     if (p->config->attention == LT_LATENT_ATTENTION)
-        p->ops->mla_plan(p->backend, &(lt_mla_plan_params){.batch = absorbed_batch(p),
-                                                           .cache = lt_latent_cache(p->model, 0),
-                                                           .heads = p->config->num_attention_heads,
-                                                           .top_k = p->buffers->index.choice.top_k});
+        lt_plan_mla(p);
 }
 
 void lt_store_keys(const lt_pass *p, int32_t layer) {
@@ -180,17 +11,17 @@ void lt_store_keys(const lt_pass *p, int32_t layer) {
     lt_add_norm(p, w->attention_norm, NULL, p->batch.rows);
     lt_project(p, w->qkv, w->qkv_bias, p->buffers->normed, w->qkv.cols, p->buffers->qkv);
     if (p->config->attention == LT_LATENT_ATTENTION)
-        store_latent(p, w, layer);
+        lt_store_mla(p, w, layer);
     else
-        store_grouped(p, w, layer);
+        lt_store_gqa(p, w, layer);
 }
 
 void lt_attend(lt_pass *p, int32_t layer) {
     const lt_layer_weights *w = &p->model->weights.layers[layer];
     if (p->config->attention == LT_LATENT_ATTENTION)
-        attend_latent(p, w, layer);
+        lt_attend_mla(p, w, layer);
     else
-        attend_grouped(p, w, layer);
+        lt_attend_gqa(p, w, layer);
     lt_project_to_residual(p, w->o, w->o_bias, p->buffers->heads);
     lt_sum_over_ranks(p);
 }

@@ -77,6 +77,14 @@ void lt_store_keys(const lt_pass *p, int32_t layer);
 /* Its second half, which must follow the first at once. */
 void lt_attend(lt_pass *p, int32_t layer);
 
+/* The parts of those three that differ between MLA and GQA: from buffers->qkv to the cache, and on to buffers->heads.
+ */
+void lt_plan_mla(const lt_pass *p);
+void lt_store_mla(const lt_pass *p, const lt_layer_weights *w, int32_t layer);
+void lt_attend_mla(const lt_pass *p, const lt_layer_weights *w, int32_t layer);
+void lt_store_gqa(const lt_pass *p, const lt_layer_weights *w, int32_t layer);
+void lt_attend_gqa(const lt_pass *p, const lt_layer_weights *w, int32_t layer);
+
 static inline bool lt_is_sparse(const lt_pass *p) {
     return p->buffers->index.choice.top_k > 0;
 }
