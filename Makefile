@@ -1,4 +1,4 @@
-# Builds the programs and the library; `make help` lists the other targets, and docs/development.md explains them.
+# Builds the programs and the library; `make help` lists the other targets, and docs/internals/development.md explains them.
 # Each top-level folder's sources are archived together; programs link the archives they may use.
 BUILD ?= build
 CFLAGS ?= -O2 -g

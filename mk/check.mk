@@ -95,7 +95,7 @@ $(BUILD)/bench/kernels: $(call objects,$(wildcard tests/bench/*.c tests/bench/*.
 	$(link)
 endif
 
-# Measures a running latentd; docs/sharing.md has the commands.
+# Measures a running latentd; docs/performance.md has the commands.
 $(BUILD)/bench/serving: $(call objects,$(wildcard tests/bench/serving/*.c)) \
 		$(call archive,client daemon model ipc base) $(call setting,LINK_COMMAND)
 	$(link)

@@ -1,4 +1,4 @@
-"""A client written from docs/protocol.md alone, with none of ipc/, which is free to break the protocol."""
+"""A client written from docs/internals/protocol.md alone, with none of ipc/, which is free to break the protocol."""
 
 import contextlib
 import mmap

@@ -8,7 +8,7 @@ from harness import call
 
 ROOT = Path(__file__).resolve().parents[2]
 README = ROOT / "README.md"
-PAGES = sorted((ROOT / "docs").glob("*.md"))
+PAGES = sorted((ROOT / "docs").rglob("*.md"))
 
 
 def prose(page):
@@ -33,7 +33,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES if f"(docs/{page.name})" not in README.read_text()] == []
+    assert [page.name for page in PAGES if f"({page.relative_to(ROOT)})" not in README.read_text()] == []
 
 
 def test_the_flags_of_the_manual_are_those_of_the_daemon():
