@@ -156,17 +156,6 @@ __device__ __forceinline__ Eight swiglu(Eight gate, const Eight &up, float limit
     return gate;
 }
 
-// Like cp_async, for four bytes.
-__device__ __forceinline__ void copy_word_async(void *to, const void *from) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
-}
-
-__device__ __forceinline__ void load_shared(uint32_t (&to)[4], uint32_t address) {
-    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(address));
-}
-
 // Adds the bias and stores one result in the row that starts at element `row_start`.
 __device__ __forceinline__ void store_one(const lt_linear_params &p, int64_t row_start, int column, float value) {
     value += p.bias ? p.bias[column] : 0;

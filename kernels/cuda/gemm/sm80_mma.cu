@@ -141,7 +141,7 @@ struct Tile {
             for (int i = 0, word = threadIdx.x; i < kScalePasses; i++, word += kThreads) {
                 line = step * T::kSplits + word / (T::kRows * W::kScaleWords);
                 if (word < T::kScaleWords && line * kLinePieces < row_pieces)
-                    copy_word_async(stage(step) + T::kValueBytes + 4 * word, scale_from[i] + line * W::kScaleStride);
+                    cp_async_4(stage(step) + T::kValueBytes + 4 * word, scale_from[i] + line * W::kScaleStride);
             }
         }
     }

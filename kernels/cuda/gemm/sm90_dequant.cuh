@@ -27,7 +27,7 @@ struct Fragments<LT_NVFP4> {
     __device__ __forceinline__ static int value_offset(int row) { return (4 * row + threadIdx.x % 4) * 16; }
 
     __device__ __forceinline__ void open(int r, uint32_t value_address, uint32_t scale_address) {
-        load_shared(values[r], value_address);
+        ld_shared_v4(values[r], value_address);
         asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(scales[r][0]), "=r"(scales[r][1]) : "r"(scale_address));
     }
     template <bool kByMultiply = false>

@@ -329,7 +329,7 @@ __device__ __forceinline__ void gather_fp8(const Job &job, R ring) {
             if (left == 1) {
 #pragma unroll
                 for (int i = 0; i < kPasses / 8; i++)
-                    copy_word_async(ring.x_scales() + first + (8 * i + lane % 8) * kEachPass, job.x_scales + row[i]);
+                    cp_async_4(ring.x_scales() + first + (8 * i + lane % 8) * kEachPass, job.x_scales + row[i]);
             }
             ring.landed().arrive_after_cp_async();
         }

@@ -242,7 +242,7 @@ __device__ __forceinline__ void run_consumer(const Job &job, const Share &share,
             kFp8Factor * weight.scales[band * lt_scale_stride(weight.cols) + share.first_line + step];
     Results results(job.p, share, share.first_row(job.p, 0) + row_in_half<T>(summed_warp));
     float4 *inbox = reinterpret_cast<float4 *>(stages) + (warp - peer) * kTiles * 32 + threadIdx.x % 32;
-    uint32_t to = address_in_block(inbox + share.split * 32, peer), signal = address_in_block(&control.summed, peer);
+    uint32_t to = map_shared_rank(inbox + share.split * 32, peer), signal = map_shared_rank(&control.summed, peer);
     named_barrier_sync(1, 32 * kWarps);
 
     float sum[T::kTokens / 2] = {};
@@ -264,7 +264,7 @@ __device__ __forceinline__ void run_consumer(const Job &job, const Share &share,
         cluster_sync_relaxed();
 #pragma unroll
         for (int n = 0; n < kTiles; n++)
-            send_to_block(to + n * 32 * sizeof(float4) * splits, tile_of(n), signal);
+            st_async(to + n * 32 * sizeof(float4) * splits, tile_of(n), signal);
         control.summed.wait(0);
     }
 #pragma unroll 1

@@ -49,7 +49,7 @@ struct Weights {
         for (int r = 0; r < 2; r++) {
             int row = kGated ? 2 * r : 4 * half + 2 * r, chunk = kGated ? half * kMxChunkBytes : 0;
             asm volatile("ld.shared.u8 %0, [%1];" : "=r"(scales[r]) : "r"(stage + scale_place + chunk + 4 * row));
-            load_shared(values[r], ((stage + value_place) ^ mx_value_offset(row, 0)) + chunk);
+            ld_shared_v4(values[r], ((stage + value_place) ^ mx_value_offset(row, 0)) + chunk);
         }
     }
     // With `kWide`, only the groups whose scales lie in `window` count.

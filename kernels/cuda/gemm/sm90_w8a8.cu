@@ -79,15 +79,15 @@ __device__ __forceinline__ void run_producer(const Job &job, Shared &shared) {
                     tma_load_2d(to, &job.weight_map, k * kSide, weight_block * kSide, shared.landed[s]);
                 else if (warp == blockIdx.x % 2)
                     tma_load_2d_multicast(to, &job.weight_map, k * kSide, weight_block * kSide, shared.landed[s]);
-                copy_word_async(&shared.scales[s].weight[warp],
-                                job.p.weight.scales + weight_block * lt_scale_stride(cols) + k);
+                cp_async_4(&shared.scales[s].weight[warp],
+                           job.p.weight.scales + weight_block * lt_scale_stride(cols) + k);
             }
 #pragma unroll
             for (int i = 0; i < 8; i++)
                 if (first_row + 4 * i < tile.group.size)
                     cp_async(shared_address(shared.stage[s].x) + lt_plane_offset(first_row + 4 * i, thread % 8 * 16),
                              reinterpret_cast<const uint4 *>(job.x.data) + (offset[i] + 8 * k));
-            copy_word_async(&shared.scales[s].x[thread], job.x.scales + k * job.x.scale_stride + own_row);
+            cp_async_4(&shared.scales[s].x[thread], job.x.scales + k * job.x.scale_stride + own_row);
             shared.landed[s].arrive_after_cp_async();
         }
     }

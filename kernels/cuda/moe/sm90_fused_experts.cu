@@ -176,10 +176,10 @@ __device__ __forceinline__ void gather_x(const Job &job, Ring ring) {
         if (!part.gated)
             readiness.await(job, ring.control(), tile.group);
         if (lane < size)
-            copy_word_async(ring.slot().pick + lane, member),
-                copy_word_async(ring.slot().weight + lane, job.routing.weight + pick);
+            cp_async_4(ring.slot().pick + lane, member),
+                cp_async_4(ring.slot().weight + lane, job.routing.weight + pick);
         if (!fp8 && lane < 2)
-            copy_word_async(ring.slot().band + lane, weight.scales + band);
+            cp_async_4(ring.slot().band + lane, weight.scales + band);
 
         // Eight lanes copy a token's row.
         uint32_t start = part.gated ? pick / job.routing.picks * (weight.cols / 8) : pick * (job.hidden_stride / 8);
@@ -197,7 +197,7 @@ __device__ __forceinline__ void gather_x(const Job &job, Ring ring) {
             uint32_t to = shared_address(ring.weights()) + place;
             ring.used().wait(ring.round - 1);
             if (fp8 && lane < 2 * blocks)
-                copy_word_async(&ring.control().scale[ring.stage][0][0] + lane, scale + first);
+                cp_async_4(&ring.control().scale[ring.stage][0][0] + lane, scale + first);
 #pragma unroll 1
             for (int block = 0; block < blocks; block++, to += 256) {
 #pragma unroll
@@ -289,27 +289,27 @@ bool map_part(Context &ctx, Part &part) {
     size_t bands = (size_t)weight.count * weight.rows / LT_SCALE_BLOCK, blocks = part.column_blocks, cols = weight.cols;
     unsigned row_tiles = part.row_tiles, splits = part.splits;
     if (weight.dtype == LT_FP8) {
-        Boxes values{weight.data,
-                     4,
-                     {LT_SCALE_BLOCK / 4, LT_SCALE_BLOCK, blocks, bands},
-                     {cols, LT_SCALE_BLOCK, LT_SCALE_BLOCK * cols},
-                     {LT_SCALE_BLOCK / 4, 8 * row_tiles, splits, 1}};
-        return map_boxes(ctx, values, CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_SWIZZLE_128B, part.values);
+        TensorMapShape values{weight.data,
+                              4,
+                              {LT_SCALE_BLOCK / 4, LT_SCALE_BLOCK, blocks, bands},
+                              {cols, LT_SCALE_BLOCK, LT_SCALE_BLOCK * cols},
+                              {LT_SCALE_BLOCK / 4, 8 * row_tiles, splits, 1}};
+        return encode_tensor_map(ctx, values, CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_SWIZZLE_128B, part.values);
     }
     constexpr unsigned kLine = 8 * kRowValueBytes;
     size_t scale_bytes = LT_SCALE_BLOCK * row_scale_bytes(weight.dtype), chunk = kChunkValueBytes + scale_bytes;
-    Boxes values{weight.data,
-                 4,
-                 {kLine / 4, kChunkValueBytes / kLine, blocks, bands},
-                 {kLine, chunk, blocks * chunk},
-                 {kLine / 4, row_tiles, splits, 1}};
-    Boxes scales{static_cast<char *>(weight.data) + kChunkValueBytes,
-                 4,
-                 {scale_bytes / 4, 1, blocks, bands},
-                 {scale_bytes, chunk, blocks * chunk},
-                 {part.scale_bytes / 4u, 1, splits, 1}};
-    return map_boxes(ctx, values, CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_SWIZZLE_NONE, part.values) &&
-           map_boxes(ctx, scales, CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_SWIZZLE_NONE, part.scales);
+    TensorMapShape values{weight.data,
+                          4,
+                          {kLine / 4, kChunkValueBytes / kLine, blocks, bands},
+                          {kLine, chunk, blocks * chunk},
+                          {kLine / 4, row_tiles, splits, 1}};
+    TensorMapShape scales{static_cast<char *>(weight.data) + kChunkValueBytes,
+                          4,
+                          {scale_bytes / 4, 1, blocks, bands},
+                          {scale_bytes, chunk, blocks * chunk},
+                          {part.scale_bytes / 4u, 1, splits, 1}};
+    return encode_tensor_map(ctx, values, CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_SWIZZLE_NONE, part.values) &&
+           encode_tensor_map(ctx, scales, CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_SWIZZLE_NONE, part.scales);
 }
 
 // The registers have room for wide groups only in a kernel for one type.

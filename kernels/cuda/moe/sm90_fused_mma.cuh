@@ -65,7 +65,7 @@ struct Consumer<LT_FP8, kTokenTiles> {
 #pragma unroll
         for (int piece = 0; piece < 2; piece++) {
             uint32_t low[4], high[4], at = stage + (values ^ 16 * piece);
-            load_shared(low, at), load_shared(high, at + half_bytes);
+            ld_shared_v4(low, at), ld_shared_v4(high, at + half_bytes);
 #pragma unroll
             for (int k = 0; k < 4; k += 2) {
                 uint32_t a[2][4], b[4];
@@ -76,7 +76,7 @@ struct Consumer<LT_FP8, kTokenTiles> {
                 }
 #pragma unroll
                 for (int n = 0; n < kTokenTiles; n++) {
-                    load_shared(b, stage + x[n] + (32 * piece ^ (threadIdx.x & 2) * 16) + 8 * k);
+                    ld_shared_v4(b, stage + x[n] + (32 * piece ^ (threadIdx.x & 2) * 16) + 8 * k);
                     mma_bf16(block[n], a[0], b[0], b[1]), mma_bf16(block[n], a[1], b[2], b[3]);
                 }
             }

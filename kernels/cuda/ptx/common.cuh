@@ -1,4 +1,4 @@
-// Device-side building blocks that work on every supported card.
+// Device helpers for sm80 and later: PDL, warp reductions, BF16 and FP8 packing, cp.async, ldmatrix and mma.sync.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -14,7 +14,7 @@ using bf16 = __nv_bfloat16;
 constexpr unsigned kAllLanes = 0xFFFFFFFFu;
 constexpr float kLog2e = 1.4426950408889634f;
 
-// Lets the next kernel start its prologue.
+// Programmatic dependent launch (PDL): lets the next kernel start its prologue.
 __device__ __forceinline__ void pdl_trigger() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
@@ -61,9 +61,9 @@ __device__ __forceinline__ int warp_prefix_sum(int value) {
     return value;
 }
 
-// With kByMultiply, the shift is a product that the compiler cannot see through; the block must have no third
-// dimension. It would otherwise give half of a widening's shifts to the logic unit, which the masks keep busy. That is
-// faster beside the products of single warps, and slower beside those of warpgroups.
+// word << places. kByMultiply forces an IMAD, by a power of two that the compiler cannot fold (blockDim.z must be 1).
+// That takes dequantisation's shifts off the ALU pipe, which its masks keep busy. It is faster beside mma.sync and
+// slower beside wgmma.
 template <bool kByMultiply>
 __device__ __forceinline__ uint32_t shifted_left(uint32_t word, int places) {
     if (!kByMultiply || places == 0)
@@ -145,11 +145,11 @@ struct Eight {
         return *this;
     }
     __device__ __forceinline__ Eight operator*(const Eight &other) const {
-        Eight product;
+        Eight result;
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            product.v[i] = v[i] * other.v[i];
-        return product;
+            result.v[i] = v[i] * other.v[i];
+        return result;
     }
     __device__ __forceinline__ Eight operator*(float f) const {
         return *this * Eight{{f, f, f, f, f, f, f, f}};
@@ -174,9 +174,14 @@ __device__ __forceinline__ uint32_t shared_address(const void *pointer) {
     return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Copies 16 bytes to shared memory in the background, or zeroes them if `valid` is false.
+// Copies 16 bytes to shared memory asynchronously, or zeroes them if `valid` is false.
 __device__ __forceinline__ void cp_async(uint32_t to, const void *from, bool valid = true) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");
+}
+
+// The same for four bytes.
+__device__ __forceinline__ void cp_async_4(void *to, const void *from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
 __device__ __forceinline__ void cp_async_commit() {
@@ -188,7 +193,13 @@ __device__ __forceinline__ void cp_async_wait() {
     asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// Four 8 x 8 matrices of 16-bit values; each lane names one row.
+__device__ __forceinline__ void ld_shared_v4(uint32_t (&to)[4], uint32_t address) {
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(address));
+}
+
+// Loads four 8 x 8 matrices of 16-bit values; each lane gives the shared-memory address of one row.
 __device__ __forceinline__ void ldmatrix_x4(uint32_t (&to)[4], uint32_t row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])

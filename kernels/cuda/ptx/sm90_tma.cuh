@@ -1,4 +1,4 @@
-// Hopper's asynchronous machinery: barriers in shared memory and bulk copies. Only code under LT_HOPPER may call it.
+// PTX wrappers for sm90: mbarrier, TMA, named barriers and setmaxnreg. Only code under LT_HOPPER may call them.
 #pragma once
 
 #include "kernels/cuda/ptx/common.cuh"
@@ -13,6 +13,7 @@ namespace lt {
 
 constexpr int kWarpgroup = 128;
 
+// An mbarrier in shared memory.
 struct Barrier {
     uint64_t state;
 
@@ -41,7 +42,7 @@ struct Barrier {
                          "r"(threadIdx.x % 32)
                          : "memory");
     }
-    // Arrives once this thread's cp_async calls have landed.
+    // Arrives once this thread's cp_async calls have completed.
     __device__ __forceinline__ void arrive_after_cp_async() {
         asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
     }
@@ -62,36 +63,36 @@ __device__ __forceinline__ bool elect_one() {
     return elected;
 }
 
-// Orders this thread's stores to shared memory before later reads and writes by the tensor cores and the copy engine.
+// Orders this thread's stores to shared memory before later reads and writes by wgmma and TMA.
 __device__ __forceinline__ void fence_proxy_async() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-__device__ __forceinline__ void tma_load_1d(void *to, const void *from, int bytes, Barrier &landed) {
+__device__ __forceinline__ void tma_load_1d(void *to, const void *from, int bytes, Barrier &full) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                      shared_address(to)),
-                 "l"(from), "r"(bytes), "r"(shared_address(&landed))
+                 "l"(from), "r"(bytes), "r"(shared_address(&full))
                  : "memory");
 }
 
-__device__ __forceinline__ void tma_load_2d(void *to, const void *tensor_map, int column, int row, Barrier &landed) {
+__device__ __forceinline__ void tma_load_2d(void *to, const void *tensor_map, int column, int row, Barrier &full) {
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
             shared_address(to)),
-        "l"(tensor_map), "r"(column), "r"(row), "r"(shared_address(&landed))
+        "l"(tensor_map), "r"(column), "r"(row), "r"(shared_address(&full))
         : "memory");
 }
 
 __device__ __forceinline__ void tma_load_3d(void *to, const void *tensor_map, int column, int row, int plane,
-                                            Barrier &landed) {
+                                            Barrier &full) {
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::
             "r"(shared_address(to)),
-        "l"(tensor_map), "r"(column), "r"(row), "r"(plane), "r"(shared_address(&landed))
+        "l"(tensor_map), "r"(column), "r"(row), "r"(plane), "r"(shared_address(&full))
         : "memory");
 }
 
-// Data that is read once is the first to leave L2, so that it does not push out code and activations.
+// An L2 cache hint. Data that is read once is evicted first, so that it does not push out code and activations.
 __device__ __forceinline__ uint64_t cache_policy(bool read_once) {
     uint64_t first, normal;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
@@ -99,28 +100,28 @@ __device__ __forceinline__ uint64_t cache_policy(bool read_once) {
     return read_once ? first : normal;
 }
 
-__device__ __forceinline__ void tma_load_1d(void *to, const void *from, int bytes, Barrier &landed, uint64_t policy) {
+__device__ __forceinline__ void tma_load_1d(void *to, const void *from, int bytes, Barrier &full, uint64_t policy) {
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
             "r"(shared_address(to)),
-        "l"(from), "r"(bytes), "r"(shared_address(&landed)), "l"(policy)
+        "l"(from), "r"(bytes), "r"(shared_address(&full)), "l"(policy)
         : "memory");
 }
 
-__device__ __forceinline__ void tma_load_2d(void *to, const void *tensor_map, int column, int row, Barrier &landed,
+__device__ __forceinline__ void tma_load_2d(void *to, const void *tensor_map, int column, int row, Barrier &full,
                                             uint64_t policy) {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
                  "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),
-                 "l"(tensor_map), "r"(column), "r"(row), "r"(shared_address(&landed)), "l"(policy)
+                 "l"(tensor_map), "r"(column), "r"(row), "r"(shared_address(&full)), "l"(policy)
                  : "memory");
 }
 
-// The same, into both blocks of a cluster of two, and counted by the barrier in each.
+// Multicast into both blocks of a cluster of two, and counted by the barrier in each.
 __device__ __forceinline__ void tma_load_2d_multicast(void *to, const void *tensor_map, int column, int row,
-                                                      Barrier &landed) {
+                                                      Barrier &full) {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
                  "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),
-                 "l"(tensor_map), "r"(column), "r"(row), "r"(shared_address(&landed)), "h"(uint16_t{3})
+                 "l"(tensor_map), "r"(column), "r"(row), "r"(shared_address(&full)), "h"(uint16_t{3})
                  : "memory");
 }
 

@@ -1,11 +1,11 @@
-// Hopper's warpgroup products. Only code under LT_HOPPER may call them.
+// PTX wrappers for sm90's wgmma. Only code under LT_HOPPER may call them.
 #pragma once
 
 #include "kernels/cuda/ptx/sm90_tma.cuh"
 
 namespace lt {
 
-// A product's operand in shared memory: rows of 128 bytes, swizzled as lt_plane_offset does, from a 1024-byte boundary.
+// A wgmma operand in shared memory: 128-byte rows, swizzled as in lt_plane_offset, from a 1024-byte boundary.
 struct SmemDescriptor {
     uint32_t low;
 
@@ -29,7 +29,7 @@ __device__ __forceinline__ void wgmma_wait() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// Keeps the compiler from moving uses of a product's registers across the wait for it.
+// Keeps the compiler from moving uses of accumulator registers across wgmma_wait.
 template <int kCount>
 __device__ __forceinline__ void pin(float (&sum)[kCount]) {
 #pragma unroll
@@ -37,7 +37,7 @@ __device__ __forceinline__ void pin(float (&sum)[kCount]) {
         asm volatile("" : "+f"(sum[i])::"memory");
 }
 
-// An asm statement numbers its operands, so each width lists its sums and the numbers of the six operands after them.
+// An asm statement numbers its operands, so each N lists its accumulators and the six operand numbers after them.
 // clang-format off
 #define LT_SUM8(i) "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3]), \
                    "+f"(sum[i + 4]), "+f"(sum[i + 5]), "+f"(sum[i + 6]), "+f"(sum[i + 7])

@@ -1,4 +1,4 @@
-// Describes weights and activations to Hopper's copy engine.
+// Host-side encoding of TMA tensor maps (CUtensorMap) for weights and activations.
 #pragma once
 
 #include <cuda.h>
@@ -7,8 +7,8 @@
 
 namespace lt {
 
-// Dimensions from the innermost, and the box that one copy fetches. Strides count bytes.
-struct Boxes {
+// Dimensions from the innermost, and the box that one TMA load fetches. Strides count bytes.
+struct TensorMapShape {
     const void *data;
     unsigned dimensions;
     cuuint64_t size[4], stride[3];
@@ -16,9 +16,9 @@ struct Boxes {
     CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_NONE;
 };
 
-// Beyond the edges are zeros. Records a failure if it fails.
-inline bool map_boxes(Context &ctx, const Boxes &from, CUtensorMapDataType element, CUtensorMapSwizzle swizzle,
-                      CUtensorMap &map) {
+// Out-of-bounds elements read as zero. Returns false after recording a failure.
+inline bool encode_tensor_map(Context &ctx, const TensorMapShape &from, CUtensorMapDataType element,
+                              CUtensorMapSwizzle swizzle, CUtensorMap &map) {
     static auto encode =
         reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(driver_function(ctx, "cuTensorMapEncodeTiled"));
     cuuint32_t dense[4] = {1, 1, 1, 1};
@@ -26,7 +26,7 @@ inline bool map_boxes(Context &ctx, const Boxes &from, CUtensorMapDataType eleme
                          from.box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, from.promotion,
                          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS)
         return true;
-    fail(ctx, "mapping rows", "the driver refused the tensor map");
+    fail(ctx, "cuTensorMapEncodeTiled", "the driver refused the tensor map");
     return false;
 }
 
@@ -39,13 +39,13 @@ struct MappedRows {
 
 // The rows are fetched in swizzled tiles of 128 bytes by `tile_rows`.
 inline bool map_rows(Context &ctx, const MappedRows &from, unsigned tile_rows, CUtensorMap &map) {
-    Boxes boxes{from.data,
-                from.planes ? 3u : 2u,
-                {from.width, from.rows, from.planes},
-                {from.stride, from.plane_stride},
-                {LT_TILE_ROW_BYTES, tile_rows, 1},
-                CU_TENSOR_MAP_L2_PROMOTION_L2_256B};
-    return map_boxes(ctx, boxes, CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_SWIZZLE_128B, map);
+    TensorMapShape shape{from.data,
+                         from.planes ? 3u : 2u,
+                         {from.width, from.rows, from.planes},
+                         {from.stride, from.plane_stride},
+                         {LT_TILE_ROW_BYTES, tile_rows, 1},
+                         CU_TENSOR_MAP_L2_PROMOTION_L2_256B};
+    return encode_tensor_map(ctx, shape, CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_SWIZZLE_128B, map);
 }
 
 // All of the matrices' rows as one tensor, fetched a scale block at a time.

@@ -4,7 +4,7 @@
 #include <cuda_runtime.h>
 #include <unordered_set>
 
-#include "kernels/backend.h"
+#include "kernels/select/gpu.h"
 
 namespace lt {
 
@@ -40,6 +40,10 @@ struct Context : lt_backend {
 
 inline Context &context(lt_backend *backend) {
     return *static_cast<Context *>(backend);
+}
+
+inline lt_gpu gpu_of(const Context &ctx) {
+    return {ctx.hopper, ctx.fp4_blas, ctx.multiprocessors, ctx.options.activations};
 }
 
 // Records the first failure for wait_fence to report. Returns whether `status` is success.
