@@ -66,3 +66,20 @@ bool lt_chat_has_tools(const lt_chat *chat) {
             return true;
     return false;
 }
+
+const lt_tool *lt_chat_find_tool(const lt_chat *chat, lt_string name) {
+    for (size_t list = 0; list <= chat->message_count; list++) {
+        lt_tools tools = lt_chat_tools(chat, list);
+        for (size_t i = 0; i < tools.count; i++)
+            if (lt_string_equal(tools.items[i].name, name))
+                return &tools.items[i];
+    }
+    return NULL;
+}
+
+bool lt_chat_allows_tool(const lt_chat *chat, lt_string name) {
+    bool is_listed = chat->allowed_tool_count == 0;
+    for (size_t i = 0; i < chat->allowed_tool_count && !is_listed; i++)
+        is_listed = lt_string_equal(chat->allowed_tools[i], name);
+    return is_listed && (chat->tool_name.size == 0 || lt_string_equal(chat->tool_name, name));
+}

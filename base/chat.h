@@ -6,7 +6,7 @@
 
 #include <stdint.h>
 
-enum { LT_MAX_TOOL_NAME_BYTES = 256, LT_MAX_TOOL_CALLS = 1024 /* in one message */ };
+enum { LT_MAX_TOOL_NAME_BYTES = 256, LT_MAX_TOOL_CALLS = 1024 /* in one message */, LT_MAX_ALLOWED_TOOLS = 1024 };
 
 typedef enum lt_chat_role {
     LT_ROLE_USER,
@@ -50,6 +50,7 @@ const char *lt_effort_name(lt_effort effort);
 typedef struct lt_tool {
     lt_string name, description;
     lt_string parameters, function; /* JSON: the schema, and the whole declaration */
+    bool strict;                    /* its arguments must satisfy the schema even where no call is forced */
 } lt_tool;
 
 typedef struct lt_tools {
@@ -89,20 +90,29 @@ typedef enum lt_thinking { LT_THINKING_DEFAULT, LT_THINKING_OFF, LT_THINKING_ON 
 /* The values are those of libclient and of the wire. */
 typedef enum lt_tool_choice { LT_TOOLS_AUTO, LT_TOOLS_NONE, LT_TOOLS_REQUIRED } lt_tool_choice;
 
-/* A last message from the assistant is continued. */
+/* A last message from the assistant is continued, unless `new_turn` is set. */
 typedef struct lt_chat {
     const lt_message *messages;
     size_t message_count;
     size_t checked; /* leading messages whose texts were found valid for an earlier turn */
+    bool new_turn;  /* a last message from the assistant is finished */
     lt_thinking thinking;
     lt_effort effort;
     lt_tools tools;
     lt_tool_choice tool_choice;
-    lt_string tool_name; /* with LT_TOOLS_REQUIRED: the one to call, unless empty */
-    bool one_call;       /* the reply ends at its first */
+    lt_string tool_name;            /* with LT_TOOLS_REQUIRED: the one to call, unless empty */
+    const lt_string *allowed_tools; /* if there are any, only these may be called; the prompt declares all */
+    size_t allowed_tool_count;
+    bool one_call; /* the reply ends at its first */
 } lt_chat;
 
 /* The lists of tools that the model is told of: for `index` up to message_count, a message's own and then the chat's.
  */
 lt_tools lt_chat_tools(const lt_chat *chat, size_t index);
 bool lt_chat_has_tools(const lt_chat *chat);
+
+/* The first declared tool of that name, or NULL. */
+const lt_tool *lt_chat_find_tool(const lt_chat *chat, lt_string name);
+
+/* Whether tool_name and allowed_tools let the model call this tool. */
+bool lt_chat_allows_tool(const lt_chat *chat, lt_string name);

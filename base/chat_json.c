@@ -71,6 +71,10 @@ int lt_tool_from_json(const json_t *function, lt_arena *arena, lt_tool *tool, lt
         return lt_fail(error, -EINVAL, "needs a function with a name of 1 to %d bytes", LT_MAX_TOOL_NAME_BYTES);
     if (parameters && !json_is_object(parameters))
         return lt_fail(error, -EINVAL, "needs a JSON schema as its parameters");
+    const json_t *strict = lt_json_member(function, "strict");
+    if (strict && !json_is_boolean(strict))
+        return lt_fail(error, -EINVAL, "needs true or false as strict");
+    tool->strict = json_is_true(strict);
     tool->description = text_of(lt_json_member(function, "description"));
     tool->parameters = lt_string_of("{}");
     bool kept = lt_arena_keep(arena, &tool->name) && lt_arena_keep(arena, &tool->description) &&
@@ -188,18 +192,40 @@ static int read_messages(const json_t *list, lt_unknown_keys unknown, lt_arena *
     return 0;
 }
 
-static int read_tool_choice(const json_t *request, lt_chat *chat, lt_error *error) {
+/* `subset` is {"mode": "auto" or "required", "tools": [{"type": "function", "function": {"name": ...}}, ...]}. */
+static int read_allowed_tools(const json_t *subset, lt_arena *arena, lt_chat *chat, lt_error *error) {
+    const json_t *mode = lt_json_member(subset, "mode"), *list = lt_json_member(subset, "tools");
+    if (mode && !is_word(mode, "auto") && !is_word(mode, "required"))
+        return wrong_type("tool_choice: the mode of allowed_tools", "\"auto\" or \"required\"", error);
+    if (json_array_size(list) == 0)
+        return wrong_type("tool_choice: the tools of allowed_tools", "a list of at least one function", error);
+    lt_string *names = lt_arena_new(arena, json_array_size(list), sizeof *names);
+    if (!names)
+        return no_memory(error);
+    for (size_t i = 0; i < json_array_size(list); i++)
+        if (!read_name(lt_json_member(json_array_get(list, i), "function"), &names[i]))
+            return lt_fail(error, -EINVAL, "tool_choice: allowed_tools[%zu] needs a function with a name", i);
+    chat->tool_choice = is_word(mode, "required") ? LT_TOOLS_REQUIRED : LT_TOOLS_AUTO;
+    chat->allowed_tools = names;
+    chat->allowed_tool_count = json_array_size(list);
+    return 0;
+}
+
+static int read_tool_choice(const json_t *request, lt_arena *arena, lt_chat *chat, lt_error *error) {
     const json_t *choice = lt_json_member(request, "tool_choice");
     const json_t *parallel = lt_json_member(request, "parallel_tool_calls");
     if (parallel && !json_is_boolean(parallel))
         return wrong_type("parallel_tool_calls", "true or false", error);
     chat->one_call = json_is_false(parallel);
+    if (is_word(lt_json_member(choice, "type"), "allowed_tools"))
+        return read_allowed_tools(lt_json_member(choice, "allowed_tools"), arena, chat, error);
     if (is_word(choice, "none"))
         chat->tool_choice = LT_TOOLS_NONE;
     else if (is_word(choice, "required") || read_name(lt_json_member(choice, "function"), &chat->tool_name))
         chat->tool_choice = LT_TOOLS_REQUIRED;
     else if (choice && !is_word(choice, "auto"))
-        return wrong_type("tool_choice", "\"auto\", \"none\", \"required\" or a function with a name", error);
+        return wrong_type("tool_choice", "\"auto\", \"none\", \"required\", allowed_tools or a function with a name",
+                          error);
     return 0;
 }
 
@@ -221,13 +247,13 @@ int lt_chat_from_json(const json_t *request, lt_unknown_keys unknown, lt_arena *
     *chat = (lt_chat){0};
     const json_t *messages = lt_json_member(request, "messages"), *tools = lt_json_member(request, "tools");
     int status = read_thinking(request, chat, error);
-    if (status < 0 || (status = read_tool_choice(request, chat, error)) < 0)
+    if (status < 0 || (status = read_tool_choice(request, arena, chat, error)) < 0)
         return status;
-    const char *asked = chat->thinking == LT_THINKING_ON         ? "thinking"
-                        : json_array_size(tools) > 0             ? "tools"
-                        : chat->tool_choice == LT_TOOLS_REQUIRED ? "tool_choice"
-                        : chat->effort                           ? "reasoning_effort"
-                                                                 : NULL;
+    const char *asked = chat->thinking == LT_THINKING_ON                                ? "thinking"
+                        : json_array_size(tools) > 0                                    ? "tools"
+                        : chat->tool_choice == LT_TOOLS_REQUIRED || chat->allowed_tools ? "tool_choice"
+                        : chat->effort                                                  ? "reasoning_effort"
+                                                                                        : NULL;
     if (!messages && asked)
         return lt_fail(error, -EINVAL, "%s needs messages", asked);
     status = read_tools(tools, arena, &chat->tools, error);

@@ -214,6 +214,10 @@ static void add_chat(latent_request *request, const lt_chat *chat) {
     if (chat->tool_choice)
         latent_request_set_tool_choice(request, (latent_tool_choice)chat->tool_choice,
                                        chat->tool_name.size ? chat->tool_name.data : NULL);
+    for (size_t i = 0; i < chat->allowed_tool_count; i++)
+        latent_request_allow_tool(request, chat->allowed_tools[i].data);
+    if (chat->new_turn)
+        latent_request_set_new_turn(request, true);
     if (chat->one_call)
         latent_request_set_parallel_tool_calls(request, false);
     if (chat->thinking)

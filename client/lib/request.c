@@ -231,6 +231,18 @@ void latent_request_set_tool_choice(latent_request *request, latent_tool_choice 
     set_bytes(request, "tool_choice", &chat->tool_name, name, name ? LATENT_STRLEN : 0);
 }
 
+void latent_request_allow_tool(latent_request *request, const char *name) {
+    Lt__Chat *chat = choose_chat(request);
+    if (chat)
+        add_bytes(request, "an allowed tool", &chat->allowed_tools, &chat->n_allowed_tools, name, LATENT_STRLEN);
+}
+
+void latent_request_set_new_turn(latent_request *request, bool new_turn) {
+    Lt__Chat *chat = choose_chat(request);
+    if (chat)
+        chat->has_new_turn = chat->new_turn = new_turn;
+}
+
 void latent_request_set_parallel_tool_calls(latent_request *request, bool parallel) {
     Lt__Chat *chat = choose_chat(request);
     if (!chat)

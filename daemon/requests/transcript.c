@@ -122,6 +122,24 @@ int lt_transcript_add(lt_transcript *transcript, const Lt__ChatMessage *given, l
     return 0;
 }
 
+static int read_allowed_tools(const Lt__Chat *given, lt_arena *arena, lt_chat *chat, lt_error *error) {
+    chat->allowed_tool_count = 0;
+    if (given->n_allowed_tools == 0)
+        return 0;
+    if (given->n_allowed_tools > LT_MAX_ALLOWED_TOOLS)
+        return lt_fail(error, -EINVAL, "tool_choice has %zu allowed_tools; the limit is %d", given->n_allowed_tools,
+                       LT_MAX_ALLOWED_TOOLS);
+    lt_string *names = lt_arena_new(arena, given->n_allowed_tools, sizeof *names);
+    if (!names)
+        return no_memory(error);
+    for (size_t i = 0; i < given->n_allowed_tools; i++)
+        if (!keep(arena, given->allowed_tools[i], &names[i]))
+            return no_memory(error);
+    chat->allowed_tools = names;
+    chat->allowed_tool_count = given->n_allowed_tools;
+    return 0;
+}
+
 static int read_settings(const Lt__Chat *given, lt_arena *arena, lt_chat *chat, lt_error *error) {
     if ((unsigned)given->tool_choice > LT__TOOL_CHOICE__REQUIRED)
         return lt_fail(error, -EINVAL, "tool_choice must be auto, none or required");
@@ -132,6 +150,7 @@ static int read_settings(const Lt__Chat *given, lt_arena *arena, lt_chat *chat, 
     chat->tool_choice = (lt_tool_choice)given->tool_choice;
     chat->one_call = given->has_parallel_tool_calls && !given->parallel_tool_calls;
     chat->thinking = !given->has_thinking ? LT_THINKING_DEFAULT : given->thinking ? LT_THINKING_ON : LT_THINKING_OFF;
+    chat->new_turn = given->new_turn;
     chat->effort = LT_EFFORT_NONE;
     return given->has_reasoning_effort ? lt_effort_parse(lt_wire_string(given->reasoning_effort), &chat->effort, error)
                                        : 0;
@@ -142,6 +161,8 @@ int lt_transcript_read(lt_transcript *transcript, const Lt__Chat *given, uint64_
     int status = lt_validate_known(&given->base, error);
     if (status == 0)
         status = read_settings(given, &transcript->arena, chat, error);
+    if (status == 0)
+        status = read_allowed_tools(given, &transcript->arena, chat, error);
     if (status == 0)
         status = read_tools(given->tools, given->n_tools, &transcript->arena, &chat->tools, error);
     transcript->fingerprint = fingerprint;

@@ -1,6 +1,6 @@
-/* Whether a chat is well formed, and a prompt format can express it. */
+#include "model/chat/check.h"
+
 #include "base/json_text.h"
-#include "model/chat/format.h"
 #include "model/tokenizer/unicode.h"
 
 #include <errno.h>
@@ -25,23 +25,21 @@ static int check_texts(const lt_message *message, size_t index, lt_error *error)
 }
 
 /* The first thing in the message that the format has no place for, or NULL. */
-static const char *find_foreign(lt_format_kind kind, const lt_message *message) {
-    if (lt_format_is_v4(kind))
-        return NULL;
-    return message->role == LT_ROLE_REMINDER                       ? "the role latest_reminder"
-           : message->task                                         ? "task"
-           : message->tools.count > 0 && kind != LT_FORMAT_V32     ? "tools within a message"
-           : kind == LT_FORMAT_V2 && message->call_count > 0       ? "tool_calls"
-           : kind == LT_FORMAT_V2 && message->role == LT_ROLE_TOOL ? "the role tool"
-                                                                   : NULL;
+static const char *find_foreign(const lt_chat_format *spec, const lt_message *message) {
+    return !spec->has_tasks && message->role == LT_ROLE_REMINDER  ? "the role latest_reminder"
+           : !spec->has_tasks && message->task                    ? "task"
+           : !spec->has_message_tools && message->tools.count > 0 ? "tools within a message"
+           : !spec->calls && message->call_count > 0              ? "tool_calls"
+           : !spec->calls && message->role == LT_ROLE_TOOL        ? "the role tool"
+                                                                  : NULL;
 }
 
-static int check_message(lt_format_kind kind, const lt_chat *chat, size_t index, lt_error *error) {
+static int check_message(const lt_chat_format *spec, const lt_chat *chat, size_t index, lt_error *error) {
     const lt_message *message = &chat->messages[index];
-    const char *foreign = find_foreign(kind, message);
+    const char *foreign = find_foreign(spec, message);
     if (foreign)
-        return lt_fail(error, -ENOTSUP, "messages[%zu]: the chat format %s has no place for %s", index,
-                       lt_format_name(kind), foreign);
+        return lt_fail(error, -ENOTSUP, "messages[%zu]: the chat format %s has no place for %s", index, spec->name,
+                       foreign);
     if (message->call_count > 0 && message->role != LT_ROLE_ASSISTANT)
         return lt_fail(error, -EINVAL, "messages[%zu]: tool_calls must be in an assistant's message", index);
     if (message->call_count > LT_MAX_TOOL_CALLS)
@@ -69,30 +67,31 @@ static int check_results(const lt_chat *chat, lt_error *error) {
 }
 
 static int check_tool_choice(const lt_chat *chat, lt_error *error) {
+    for (size_t i = 0; i < chat->allowed_tool_count; i++)
+        if (!lt_chat_find_tool(chat, chat->allowed_tools[i]))
+            return lt_fail(error, -EINVAL, "tool_choice: allowed_tools[%zu] is not among the tools", i);
     if (chat->tool_choice != LT_TOOLS_REQUIRED)
         return 0;
-    for (size_t list = 0; list <= chat->message_count; list++) {
-        lt_tools tools = lt_chat_tools(chat, list);
-        for (size_t i = 0; i < tools.count; i++)
-            if (chat->tool_name.size == 0 || lt_string_equal(chat->tool_name, tools.items[i].name))
-                return 0;
-    }
+    if (chat->tool_name.size ? lt_chat_find_tool(chat, chat->tool_name) != NULL : lt_chat_has_tools(chat))
+        return lt_chat_allows_tool(chat, chat->tool_name) || chat->tool_name.size == 0
+                   ? 0
+                   : lt_fail(error, -EINVAL, "tool_choice names a function that is not among allowed_tools");
     return lt_fail(error, -EINVAL, "tool_choice %s",
                    chat->tool_name.size ? "names a function that is not among the tools" : "needs tools");
 }
 
 int lt_format_check(const lt_format *format, const lt_chat *chat, lt_error *error) {
-    if (format->kind == LT_FORMAT_NONE)
+    if (!format->spec)
         return lt_fail(error, -EINVAL, "messages cannot be used: %s", format->why_none.message);
     if (chat->message_count == 0)
         return lt_fail(error, -EINVAL, "messages is empty");
     if (chat->thinking == LT_THINKING_ON && format->thinks == LT_THINKS_NEVER)
         return lt_fail(error, -EINVAL, "thinking cannot be turned on: the model's chat format (%s) has no such mode",
-                       lt_format_name(format->kind));
-    if (format->kind == LT_FORMAT_V2 && lt_chat_tools(chat, chat->message_count).count > 0)
-        return lt_fail(error, -ENOTSUP, "the chat format v2 has no place for tools");
+                       format->spec->name);
+    if (!format->spec->calls && lt_chat_tools(chat, chat->message_count).count > 0)
+        return lt_fail(error, -ENOTSUP, "the chat format %s has no place for tools", format->spec->name);
     int status = check_tool_choice(chat, error);
     for (size_t i = chat->checked; i < chat->message_count && status == 0; i++)
-        status = check_message(format->kind, chat, i, error);
+        status = check_message(format->spec, chat, i, error);
     return status < 0 ? status : check_results(chat, error);
 }

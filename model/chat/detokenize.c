@@ -139,13 +139,13 @@ int lt_reply_new(const lt_text *text, const lt_reply_options *options, lt_reply 
     r->think_close = lt_vocabulary_marker(r->vocabulary, closing);
     r->state = options->start;
     r->fresh = r->is_verbatim = true;
-    r->tags_on_own_lines = !lt_format_has_switch(text->format.kind);
-    bool has_tools = options->chat && lt_chat_has_tools(options->chat);
+    r->tags_on_own_lines = !(text->format.spec && text->format.spec->has_think_switch);
+    bool has_tools = options->chat && text->format.spec && text->format.spec->calls && lt_chat_has_tools(options->chat);
     r->max_calls = has_tools && options->chat->one_call ? 1 : LT_MAX_TOOL_CALLS;
     /* Where the closing tag is a token, the same letters spelled out are the model quoting it. */
     if (channel_init(&r->reasoning, &closing, r->think_close < 0, r->vocabulary->longest_bytes) < 0 ||
         channel_init(&r->answer, options->stops, options->stop_count, r->vocabulary->longest_bytes) < 0 ||
-        (has_tools && !(r->parser = lt_call_parser_new(text->format.kind, options->chat)))) {
+        (has_tools && !(r->parser = lt_call_parser_new(text->format.spec->calls, options->chat)))) {
         lt_reply_free(r);
         return lt_fail(error, -ENOMEM, "out of memory");
     }

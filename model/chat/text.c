@@ -1,4 +1,7 @@
+#include "model/chat/check.h"
 #include "model/chat/parts.h"
+#include "model/chat/render.h"
+#include "model/chat/select.h"
 #include "model/tokenizer/unicode.h"
 
 #include <errno.h>
@@ -43,7 +46,7 @@ static int read_prompt_rules(lt_text *text, const char *dir, const char *chat_fo
         text->raw_bos = json_is_false(add_bos) ? -1 : text->tokenizer.leading_token;
         if (json_is_true(add_bos) && clues.bos >= 0)
             text->raw_bos = clues.bos;
-        status = lt_format_choose(&text->format, &clues, error);
+        status = lt_format_select(&text->format, &clues, error);
     }
     free(template.data);
     json_decref(settings);
@@ -71,7 +74,7 @@ int lt_text_open(const char *dir, const char *chat_format, lt_text **text, lt_er
         status = read_prompt_rules(fresh, dir, chat_format, error);
     if (status == 0)
         status = lt_generation_load(dir, &fresh->generation, error);
-    if (status == 0 && fresh->format.kind != LT_FORMAT_NONE)
+    if (status == 0 && fresh->format.spec)
         status = lt_generation_add_eos(&fresh->generation, fresh->format.end_of_turn, error);
     if (status < 0) {
         lt_text_close(fresh);
@@ -91,12 +94,12 @@ void lt_text_close(lt_text *text) {
 }
 
 int lt_text_check_format(const char *chat_format, lt_error *error) {
-    lt_format_kind kind;
-    return lt_format_parse(chat_format, &kind, error);
+    const lt_chat_format *spec;
+    return lt_format_find(chat_format, &spec, error);
 }
 
 const char *lt_text_format_name(const lt_text *text) {
-    return lt_format_name(text->format.kind);
+    return text->format.spec ? text->format.spec->name : "none";
 }
 
 const lt_generation *lt_text_generation(const lt_text *text) {

@@ -9,11 +9,6 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#define PARAMETER_OPEN LT_DSML_OPEN "parameter name=\""
-#define PARAMETER_CLOSE LT_DSML_CLOSE "parameter>"
-#define INVOKE_OPEN LT_DSML_OPEN "invoke name=\""
-#define INVOKE_CLOSE LT_DSML_CLOSE "invoke>"
-
 typedef enum step {
     TEXT,
     BETWEEN, /* after a wrapper's tag or a call */
@@ -29,25 +24,8 @@ typedef enum step {
     OBJECT,
 } step;
 
-typedef struct markup {
-    const char *wrapper_open, *wrapper_close; /* NULL without a wrapper */
-    const char *call_open, *name_end, *call_close;
-    step first, after_name;
-} markup;
-
-/* clang-format off */
-static const markup v3_markup = {
-    LT_CALLS_BEGIN, LT_CALLS_END, LT_CALL_BEGIN, LT_CALL_SEPARATOR, LT_CALL_END, NAME, ARGUMENTS};
-static const markup v32_markup = {
-    LT_DSML_OPEN "function_calls>", LT_DSML_CLOSE "function_calls>", INVOKE_OPEN, "\">", INVOKE_CLOSE, NAME, PARAMETERS};
-static const markup v4_markup = {
-    LT_DSML_OPEN "tool_calls>", LT_DSML_CLOSE "tool_calls>", INVOKE_OPEN, "\">", INVOKE_CLOSE, NAME, PARAMETERS};
-static const markup chatml_markup = {
-    .call_open = LT_CHATML_CALL_OPEN, .call_close = LT_CHATML_CALL_CLOSE, .first = OBJECT_START};
-/* clang-format on */
-
 struct lt_call_parser {
-    const markup *markup;
+    const lt_call_syntax *syntax;
     bool names_on_own_line;
     lt_bytes declared; /* the tools' names, each followed by a NUL */
 
@@ -74,15 +52,12 @@ static void append(lt_call_parser *p, lt_bytes *bytes, lt_string text) {
     p->out_of_memory |= lt_bytes_append(bytes, text) < 0;
 }
 
-lt_call_parser *lt_call_parser_new(lt_format_kind kind, const lt_chat *chat) {
+lt_call_parser *lt_call_parser_new(const lt_call_syntax *syntax, const lt_chat *chat) {
     lt_call_parser *p = calloc(1, sizeof *p);
     if (!p)
         return NULL;
-    p->markup = lt_format_is_v4(kind)      ? &v4_markup
-                : kind == LT_FORMAT_V32    ? &v32_markup
-                : kind == LT_FORMAT_CHATML ? &chatml_markup
-                                           : &v3_markup;
-    p->names_on_own_line = kind == LT_FORMAT_V3 || kind == LT_FORMAT_R1;
+    p->syntax = syntax;
+    p->names_on_own_line = syntax->after_name[0] == '\n';
     for (size_t list = 0; list <= chat->message_count; list++) {
         lt_tools tools = lt_chat_tools(chat, list);
         for (size_t i = 0; i < tools.count; i++) {
@@ -182,7 +157,7 @@ static bool give_up(lt_call_parser *p) {
 
 static bool open_call(lt_call_parser *p) {
     p->name.size = p->arguments.size = 0;
-    return go(p, p->markup->first);
+    return go(p, p->syntax->style == LT_CALL_STYLE_OBJECT ? OBJECT_START : NAME);
 }
 
 static bool is_name(lt_string name) {
@@ -217,7 +192,7 @@ static size_t after_layout(const lt_call_parser *p) {
 static bool read_text(lt_call_parser *p) {
     size_t at = after_layout(p);
     bool quoted = p->fenced || (at == p->at && p->backticks > 0);
-    match wrapper = look(p, at, p->markup->wrapper_open), call = quoted ? NO : look(p, at, p->markup->call_open);
+    match wrapper = look(p, at, p->syntax->block_open), call = quoted ? NO : look(p, at, p->syntax->call_open);
     if (wrapper == NO && call == NO)
         return pass(p) && release(p);
     if (wrapper != YES && call != YES)
@@ -230,11 +205,11 @@ static bool read_between(lt_call_parser *p) {
     bool undecided = false;
     if (is_space(p->held.data[p->at]))
         return pass(p);
-    if (take(p, p->markup->call_open, &undecided))
+    if (take(p, p->syntax->call_open, &undecided))
         return open_call(p);
-    if (!p->wrapped && take(p, p->markup->wrapper_open, &undecided))
+    if (!p->wrapped && take(p, p->syntax->block_open, &undecided))
         return p->wrapped = true;
-    if (take(p, p->markup->wrapper_close, &undecided)) {
+    if (take(p, p->syntax->block_close, &undecided)) {
         p->wrapped = false;
         return settle(p);
     }
@@ -243,9 +218,9 @@ static bool read_between(lt_call_parser *p) {
 
 static bool read_broken(lt_call_parser *p) {
     bool undecided = false;
-    if (take(p, p->markup->call_close, &undecided))
+    if (take(p, p->syntax->call_close, &undecided))
         return settle(p);
-    if (take(p, p->markup->wrapper_close, &undecided)) {
+    if (take(p, p->syntax->block_close, &undecided)) {
         p->wrapped = false;
         return settle(p);
     }
@@ -276,7 +251,8 @@ static bool is_declared(const lt_call_parser *p, lt_string name) {
 
 static bool read_name(lt_call_parser *p) {
     lt_string name;
-    match found = read_word(p, p->step == NAME ? p->markup->name_end : "\n", &name);
+    bool is_dsml = p->syntax->style == LT_CALL_STYLE_DSML;
+    match found = read_word(p, p->step != NAME ? "\n" : is_dsml ? "\">" : LT_CALL_SEPARATOR, &name);
     if (found != YES)
         return found == NO && give_up(p);
     name = trimmed(name);
@@ -285,8 +261,8 @@ static bool read_name(lt_call_parser *p) {
     if (!is_name(name) || (!p->wrapped && !is_declared(p, name)))
         return give_up(p);
     append(p, &p->name, name);
-    p->committed |= p->wrapped && p->markup->after_name == ARGUMENTS;
-    return go(p, p->markup->after_name);
+    p->committed |= p->wrapped && !is_dsml;
+    return go(p, is_dsml ? PARAMETERS : ARGUMENTS);
 }
 
 static lt_string without_fence(lt_string text) {
@@ -322,11 +298,11 @@ static bool read_parameters(lt_call_parser *p) {
     bool undecided = false;
     if (is_space(p->held.data[p->at]))
         return pass(p);
-    if (take(p, PARAMETER_OPEN, &undecided)) {
+    if (take(p, p->syntax->parameter_open, &undecided)) {
         p->committed = p->wrapped;
         return go(p, KEY);
     }
-    if (!take(p, INVOKE_CLOSE, &undecided))
+    if (!take(p, p->syntax->call_close, &undecided))
         return !undecided && give_up(p);
     append(p, &p->arguments, lt_string_of(p->arguments.size > 0 ? "}" : ""));
     return close_call(p, lt_bytes_view(&p->name), lt_bytes_view(&p->arguments));
@@ -356,7 +332,7 @@ static bool read_key_end(lt_call_parser *p) {
 static bool read_value(lt_call_parser *p) {
     bool undecided = false;
     lt_string value = piece(p);
-    if (take(p, PARAMETER_CLOSE, &undecided)) {
+    if (take(p, p->syntax->parameter_close, &undecided)) {
         json_t *parsed = p->is_string ? NULL : lt_json_parse(value);
         if (parsed)
             append(p, &p->arguments, trimmed(value));

@@ -9,8 +9,8 @@
 
 typedef struct lt_call_parser lt_call_parser;
 
-/* For any format that has tools. NULL if memory runs out. */
-lt_call_parser *lt_call_parser_new(lt_format_kind kind, const lt_chat *chat);
+/* NULL if memory runs out. */
+lt_call_parser *lt_call_parser_new(const lt_call_syntax *syntax, const lt_chat *chat);
 void lt_call_parser_free(lt_call_parser *parser);
 
 /* Both return 0 or -ENOMEM. The bytes must add up to UTF-8. `is_cut` says that the model had more to say. */

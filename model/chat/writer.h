@@ -3,7 +3,7 @@
 
 #include "model/chat/format.h"
 
-typedef struct lt_writer {
+struct lt_writer {
     const lt_format *format;
     lt_encoder *encoder;
     const lt_chat *chat;
@@ -12,7 +12,7 @@ typedef struct lt_writer {
     lt_message partial; /* the assistant's message to continue; empty for a new one */
     lt_tools tools;     /* the chat's own */
     bool thinking;
-} lt_writer;
+};
 
 /* Markers are recognised in markup, and never in text. */
 static inline void lt_write_markup(const lt_writer *w, const char *source) {
@@ -41,10 +41,13 @@ bool lt_write_sampled_answer(const lt_writer *w, const lt_message *message);
 lt_string lt_after_first_thought(lt_string content);
 lt_string lt_after_last_thought(lt_string content);
 
+lt_string lt_without_leading_newlines(lt_string text);
+
+/* Writes reasoning between its tags. */
+void lt_write_thought(const lt_writer *w, lt_string reasoning);
+
 /* Starts or continues the reply. `no_thought` is what the format writes in place of reasoning. */
 lt_reply_start lt_open_reply(const lt_writer *w, const char *no_thought);
 
-/* These write all that follows the BOS. */
-lt_reply_start lt_render_v3(const lt_writer *w); /* R1 and V3.1 too */
-lt_reply_start lt_render_v32(const lt_writer *w);
-lt_reply_start lt_render_v4(const lt_writer *w);
+/* Writes a message's calls, if it has any, in the format's lt_call_syntax, from `open` to `close`. */
+void lt_write_calls(const lt_writer *w, const lt_message *message);

@@ -233,10 +233,10 @@ int lt_constraint_new(lt_grammars *grammars, const lt_reply_shape *shape, lt_con
     const char *field = shape->chat->tool_choice == LT_TOOLS_REQUIRED ? "tool_choice" : "json_schema";
     if (continues_an_answer(shape->chat))
         return lt_fail(error, -EINVAL, "%s cannot hold for an answer that the last message has begun", field);
-    lt_format_kind kind = grammars->text->format.kind;
+    const lt_call_syntax *syntax = grammars->text->format.spec ? grammars->text->format.spec->calls : NULL;
     bool is_thinking = shape->start == LT_REPLY_THINKING, has_tag = grammars->think_close >= 0;
     char *tag = NULL;
-    int status = lt_shape_write(shape, kind, is_thinking && !has_tag, &tag, error);
+    int status = lt_shape_write(shape, syntax, is_thinking && !has_tag, &tag, error);
     if (status < 0)
         return status;
 
@@ -244,8 +244,8 @@ int lt_constraint_new(lt_grammars *grammars, const lt_reply_shape *shape, lt_con
     lt_constraint *fresh = malloc(sizeof *fresh);
     if (fresh)
         *fresh = (lt_constraint){.grammars = grammars,
-                                 .has_raw_strings = shape->chat->tool_choice == LT_TOOLS_REQUIRED &&
-                                                    (kind == LT_FORMAT_V32 || lt_format_is_v4(kind)),
+                                 .has_raw_strings = shape->chat->tool_choice == LT_TOOLS_REQUIRED && syntax &&
+                                                    syntax->style == LT_CALL_STYLE_DSML,
                                  .phase = has_tag && is_thinking ? THINKING
                                           : has_tag && may_think ? MAY_THINK
                                                                  : ANSWERING};

@@ -9,34 +9,6 @@
 /* Enough to indent, and an end for a model that would write nothing else. */
 enum { MAX_WHITESPACE = 32 };
 
-typedef struct spelling {
-    const char *open, *before_name, *after_name, *after_arguments, *separator, *close, *style;
-} spelling;
-
-#define DSML_SPELLING(wrapper)                                                                                         \
-    {                                                                                                                  \
-        LT_DSML_OPEN wrapper ">\n", LT_DSML_OPEN "invoke name=\"", "\">\n", LT_DSML_CLOSE "invoke>\n", "",             \
-            LT_DSML_CLOSE wrapper ">", "deepseek_xml"                                                                  \
-    }
-
-static const spelling *spelling_of(lt_format_kind kind) {
-    static const spelling v3 = {LT_CALLS_BEGIN, LT_CALL_BEGIN "function" LT_CALL_SEPARATOR,
-                                "\n```json\n",  "\n```" LT_CALL_END,
-                                "\n",           LT_CALLS_END,
-                                "json"};
-    static const spelling v31 = {LT_CALLS_BEGIN, LT_CALL_BEGIN, LT_CALL_SEPARATOR, LT_CALL_END, "",
-                                 LT_CALLS_END,   "json"};
-    static const spelling v32 = DSML_SPELLING("function_calls");
-    static const spelling v4 = DSML_SPELLING("tool_calls");
-    static const spelling chatml = {
-        "", LT_CHATML_CALL_OPEN "\n{\"name\": \"", "\", \"arguments\": ", "}\n" LT_CHATML_CALL_CLOSE, "\n", "", "json"};
-    return lt_format_is_v4(kind)      ? &v4
-           : kind == LT_FORMAT_V32    ? &v32
-           : kind == LT_FORMAT_V31    ? &v31
-           : kind == LT_FORMAT_CHATML ? &chatml
-                                      : &v3;
-}
-
 /* These take over the values that they are given. */
 
 static json_t *literal(const char *text) {
@@ -52,7 +24,7 @@ static json_t *joined(const char *type, json_t *first, json_t *second) {
     return json_pack("{ss s[oo]}", "type", type, "elements", first, second);
 }
 
-static int add_call(json_t *calls, const lt_tool *tool, const spelling *words, lt_schema_usage *usage,
+static int add_call(json_t *calls, const lt_tool *tool, const lt_call_syntax *words, lt_schema_usage *usage,
                     lt_error *error) {
     lt_string text = tool->parameters;
     if (text.size == 0 || lt_string_equal(text, lt_string_of("{}")))
@@ -71,13 +43,14 @@ static int add_call(json_t *calls, const lt_tool *tool, const spelling *words, l
         json_decref(schema);
         schema = NULL;
     }
-    json_t *call =
-        json_pack("{ss ss+%+ so ss}", "type", "tag", "begin", words->before_name, tool->name.data, tool->name.size,
-                  words->after_name, "content", value_of(schema, words->style), "end", words->after_arguments);
+    json_t *call = json_pack("{ss ss+%+ so ss}", "type", "tag", "begin", words->before_name, tool->name.data,
+                             tool->name.size, words->after_name, "content",
+                             value_of(schema, words->style == LT_CALL_STYLE_DSML ? "deepseek_xml" : "json"), "end",
+                             words->after_arguments);
     return json_array_append_new(calls, call) == 0 ? 0 : lt_fail(error, -ENOMEM, "out of memory");
 }
 
-static int write_calls(const lt_chat *chat, const spelling *words, lt_schema_usage *usage, json_t **format,
+static int write_calls(const lt_chat *chat, const lt_call_syntax *words, lt_schema_usage *usage, json_t **format,
                        lt_error *error) {
     bool is_named = chat->tool_name.size > 0;
     json_t *calls = json_array();
@@ -85,7 +58,7 @@ static int write_calls(const lt_chat *chat, const spelling *words, lt_schema_usa
     for (size_t list = 0; list <= chat->message_count; list++) {
         lt_tools tools = lt_chat_tools(chat, list);
         for (size_t i = 0; i < tools.count && status == 0; i++)
-            if (!is_named || lt_string_equal(tools.items[i].name, chat->tool_name))
+            if (lt_chat_allows_tool(chat, tools.items[i].name))
                 status = add_call(calls, &tools.items[i], words, usage, error);
     }
     *format = json_pack("{ss so ss sb sb}", "type", "tags_with_separator", "tags", calls, "separator", words->separator,
@@ -99,7 +72,7 @@ static json_t *after_newlines(json_t *format) {
     return joined("sequence", json_pack("{ss ss}", "type", "regex", "pattern", "\\n?\\n?"), format);
 }
 
-int lt_shape_write(const lt_reply_shape *shape, lt_format_kind kind, bool spells_think_close, char **tag,
+int lt_shape_write(const lt_reply_shape *shape, const lt_call_syntax *syntax, bool spells_think_close, char **tag,
                    lt_error *error) {
     const lt_chat *chat = shape->chat;
     lt_schema_usage usage = {0};
@@ -114,7 +87,7 @@ int lt_shape_write(const lt_reply_shape *shape, lt_format_kind kind, bool spells
     }
     if (lt_chat_has_tools(chat)) {
         json_t *calls = NULL;
-        status = write_calls(chat, spelling_of(kind), &usage, &calls, error);
+        status = write_calls(chat, syntax, &usage, &calls, error);
         format = has_value ? joined("or", format, after_newlines(calls)) : after_newlines(calls);
     }
     if (spells_think_close)

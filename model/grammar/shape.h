@@ -13,5 +13,5 @@ typedef struct lt_reply_shape {
 
 /* The tag begins after the reasoning, unless that `spells_think_close` and so does not end with a token of its own.
  * The caller frees `*tag`. */
-int lt_shape_write(const lt_reply_shape *shape, lt_format_kind kind, bool spells_think_close, char **tag,
+int lt_shape_write(const lt_reply_shape *shape, const lt_call_syntax *syntax, bool spells_think_close, char **tag,
                    lt_error *error);

@@ -1,14 +1,15 @@
 /* The parser of tool calls. Where the stream is split changes nothing, and arguments are always a JSON object. */
 #include "base/json_text.h"
+#include "model/chat/formats/formats.h"
 #include "model/chat/tool_parser.h"
 #include "tests/fuzz/fuzz.h"
 
 #include <stdlib.h>
 
 /* Leaves the text and then the calls in `all`. */
-static void parse(lt_format_kind kind, lt_string stream, size_t step, bool is_cut, lt_bytes *all) {
+static void parse(const lt_call_syntax *syntax, lt_string stream, size_t step, bool is_cut, lt_bytes *all) {
     const lt_tool tool = {.name = lt_string_of("run")};
-    lt_call_parser *parser = lt_call_parser_new(kind, &(lt_chat){.tools = {&tool, 1}});
+    lt_call_parser *parser = lt_call_parser_new(syntax, &(lt_chat){.tools = {&tool, 1}});
     for (lt_string rest = stream; rest.size > 0;) {
         REQUIRE(lt_call_parser_feed(parser, fuzz_take(&rest, step)) == 0);
         REQUIRE(lt_bytes_append(all, lt_call_parser_take_text(parser)) == 0);
@@ -26,15 +27,16 @@ static void parse(lt_format_kind kind, lt_string stream, size_t step, bool is_cu
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    static const lt_format_kind kinds[] = {LT_FORMAT_V3, LT_FORMAT_V31, LT_FORMAT_V32, LT_FORMAT_V4, LT_FORMAT_CHATML};
+    static const lt_chat_format *const formats[] = {&lt_format_v3, &lt_format_v31, &lt_format_v32, &lt_format_v4,
+                                                    &lt_format_chatml};
     lt_string input = {(const char *)data, size};
-    lt_format_kind kind = kinds[fuzz_take_byte(&input) % 5];
+    const lt_call_syntax *syntax = formats[fuzz_take_byte(&input) % 5]->calls;
     unsigned choice = fuzz_take_byte(&input);
     if (input.size == 0 || !fuzz_is_utf8(input))
         return 0;
     lt_bytes whole = {0}, split = {0};
-    parse(kind, input, input.size, choice & 1, &whole);
-    parse(kind, input, 1 + choice / 2, choice & 1, &split);
+    parse(syntax, input, input.size, choice & 1, &whole);
+    parse(syntax, input, 1 + choice / 2, choice & 1, &split);
     REQUIRE(lt_string_equal(lt_bytes_view(&whole), lt_bytes_view(&split)));
     free(whole.data);
     free(split.data);

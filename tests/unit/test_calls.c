@@ -1,5 +1,6 @@
 /* Tool calls out of a reply's stream, in each format's markup. */
 #include "base/integer.h"
+#include "model/chat/formats/formats.h"
 #include "model/chat/tool_parser.h"
 #include "tests/unit/toy_text.h"
 
@@ -20,7 +21,7 @@
 
 typedef struct example {
     struct {
-        lt_format_kind format;
+        const lt_chat_format *format;
         bool is_cut;
     };
     const char *stream;
@@ -29,8 +30,8 @@ typedef struct example {
 } example;
 
 /* clang-format off */
-#define IN(name) {LT_FORMAT_##name, false}
-#define CUT_IN(name) {LT_FORMAT_##name, true}
+#define IN(name) {&lt_format_##name, false}
+#define CUT_IN(name) {&lt_format_##name, true}
 /* clang-format on */
 
 static const lt_tool tools[] = {{.name = {"run", 3}}, {.name = {"function", 8}}};
@@ -62,7 +63,7 @@ static void expect(const outcome *seen, const example *wanted) {
 
 /* The first piece has `first` bytes, and the others `rest`. */
 static void check_split(const example *wanted, size_t first, size_t rest) {
-    lt_call_parser *parser = lt_call_parser_new(wanted->format, &chat);
+    lt_call_parser *parser = lt_call_parser_new(wanted->format->calls, &chat);
     lt_string stream = lt_string_of(wanted->stream);
     outcome seen = {0};
     for (size_t at = 0, end = first; at < stream.size; at = end, end = LT_MIN(end + rest, stream.size)) {
@@ -80,7 +81,7 @@ static void check_split(const example *wanted, size_t first, size_t rest) {
 
 /* Through the reply decoder, one byte a token. Returns whether the ids can stand for the reply. */
 static bool check_reply(const example *wanted, lt_reply_options options, lt_sampled_reply *sampled) {
-    lt_text *text = toy_text_open((toy_folder){.chat_format = lt_format_name(wanted->format)});
+    lt_text *text = toy_text_open((toy_folder){.chat_format = wanted->format->name});
     lt_reply *reply;
     assert_int_equal(lt_reply_new(text, &options, &reply, NULL), 0);
     outcome seen = {0};
@@ -105,7 +106,7 @@ static void check_all(const example *examples, size_t count) {
         for (size_t first = 0; first <= size; first++)
             check_split(wanted, first, size);
         check_split(wanted, 1, 1);
-        if (wanted->format != LT_FORMAT_CHATML) /* the toy tokenizer lacks its markers */
+        if (wanted->format != &lt_format_chatml) /* the toy tokenizer lacks its markers */
             check_reply(wanted, (lt_reply_options){.chat = &chat}, &(lt_sampled_reply){0});
     }
 }
@@ -117,52 +118,52 @@ static void check_all(const example *examples, size_t count) {
 
 /* clang-format off */
 static void reads_each_generations_markup(void **state) {
-    CHECK({IN(V4), "Sure.\n" BLOCK(RUN("ls") INVOKE("other", "")), "Sure.\n", "run({\"cmd\": \"ls\"})other({})"},
-          {IN(V32), "\n\n<｜DSML｜function_calls>\n" RUN("ls") "</｜DSML｜function_calls>", "", "run({\"cmd\": \"ls\"})"},
-          {IN(V3), "So" LT_CALLS_BEGIN V3_CALL("run", "{\"a\": \"```\"}") "\n" V3_CALL("function", "{}") LT_CALLS_END,
+    CHECK({IN(v4), "Sure.\n" BLOCK(RUN("ls") INVOKE("other", "")), "Sure.\n", "run({\"cmd\": \"ls\"})other({})"},
+          {IN(v32), "\n\n<｜DSML｜function_calls>\n" RUN("ls") "</｜DSML｜function_calls>", "", "run({\"cmd\": \"ls\"})"},
+          {IN(v3), "So" LT_CALLS_BEGIN V3_CALL("run", "{\"a\": \"```\"}") "\n" V3_CALL("function", "{}") LT_CALLS_END,
            "So", "run({\"a\": \"```\"})function({})"},
-          {IN(R1), LT_CALLS_BEGIN V3_CALL("run", "") LT_CALLS_END "Done.", "Done.", "run({})"},
-          {IN(V31), LT_CALLS_BEGIN V31_CALL("run", "{\"a\":1}") V31_CALL("function", "{}") LT_CALLS_END,
+          {IN(r1), LT_CALLS_BEGIN V3_CALL("run", "") LT_CALLS_END "Done.", "Done.", "run({})"},
+          {IN(v31), LT_CALLS_BEGIN V31_CALL("run", "{\"a\":1}") V31_CALL("function", "{}") LT_CALLS_END,
            "", "run({\"a\":1})function({})"},
-          {IN(CHATML), "So\n" CHATML_CALL("run", "{\"a\":\"\\\"}</tool_call>\\\\\"}") "\n" CHATML_CALL("run", "\"{}\""),
+          {IN(chatml), "So\n" CHATML_CALL("run", "{\"a\":\"\\\"}</tool_call>\\\\\"}") "\n" CHATML_CALL("run", "\"{}\""),
            "So", "run({\"a\": \"\\\"}</tool_call>\\\\\"})run({})"});
 }
 
 static void values_arrive_exactly(void **state) {
-    CHECK({IN(V4), BLOCK(RUN("make 2>&1") RUN("a < b") RUN("x </") RUN(" \"é\\\n<｜🦜 ")), "",
+    CHECK({IN(v4), BLOCK(RUN("make 2>&1") RUN("a < b") RUN("x </") RUN(" \"é\\\n<｜🦜 ")), "",
            "run({\"cmd\": \"make 2>&1\"})run({\"cmd\": \"a < b\"})run({\"cmd\": \"x </\"})"
            "run({\"cmd\": \" \\\"é\\\\\\n<｜🦜 \"})"},
-          {IN(V4), BLOCK(INVOKE("run", PARAMETER("a", "false", "[1, 2.50]") "\n" PARAMETER("b", "true", "7") "\n"
+          {IN(v4), BLOCK(INVOKE("run", PARAMETER("a", "false", "[1, 2.50]") "\n" PARAMETER("b", "true", "7") "\n"
                                              PARAMETER("c", "false", "oops") PARAMETER("d", "false", "99999999999999999999"))),
            "", "run({\"a\": [1, 2.50], \"b\": \"7\", \"c\": \"oops\", \"d\": 99999999999999999999})"});
 }
 
 static void a_call_without_its_wrapper_counts_if_its_tool_is_declared(void **state) {
-    CHECK({IN(V4), "Now.\n\n" RUN("ls"), "Now.", "run({\"cmd\": \"ls\"})"},
-          {IN(V4), RUN("ls") "</｜DSML｜tool_calls>", "", "run({\"cmd\": \"ls\"})"},
-          {IN(V31), V31_CALL("run", "{}"), "", "run({})"},
-          {IN(V4), INVOKE("other", ""), NULL, ""});
+    CHECK({IN(v4), "Now.\n\n" RUN("ls"), "Now.", "run({\"cmd\": \"ls\"})"},
+          {IN(v4), RUN("ls") "</｜DSML｜tool_calls>", "", "run({\"cmd\": \"ls\"})"},
+          {IN(v31), V31_CALL("run", "{}"), "", "run({})"},
+          {IN(v4), INVOKE("other", ""), NULL, ""});
 }
 
 static void prose_stays_text(void **state) {
-    CHECK({IN(V4), "Write <｜DSML｜invoke name=\"run\"> to call it.\n\n", NULL, ""},
-          {IN(V4), "Write <｜DSML｜invoke name=\"run\">", NULL, ""},
-          {IN(V4), "Say <｜DSML｜invoke name=\"run\">\n" OPEN_PARAMETER("cmd", "true") " and so on", NULL, ""},
-          {IN(V4), "The tag <｜DSML｜tool_calls> opens a block.", NULL, ""},
-          {IN(V4), "Like so:\n```\n" RUN("rm") "```\nor `" RUN("rm") "`", NULL, ""},
-          {IN(V4), "a <\n\n\n<b <｜", NULL, ""},
-          {IN(V31), LT_CALL_BEGIN " opens\na call", NULL, ""},
-          {IN(CHATML), "Use <tool_call></tool_call> or <tool_call>{\"name\": \"run\"} like so.", NULL, ""},
-          {IN(V4), "<｜DSML｜invoke name=\"run\"> is it." BLOCK(RUN("ls")), "<｜DSML｜invoke name=\"run\"> is it.",
+    CHECK({IN(v4), "Write <｜DSML｜invoke name=\"run\"> to call it.\n\n", NULL, ""},
+          {IN(v4), "Write <｜DSML｜invoke name=\"run\">", NULL, ""},
+          {IN(v4), "Say <｜DSML｜invoke name=\"run\">\n" OPEN_PARAMETER("cmd", "true") " and so on", NULL, ""},
+          {IN(v4), "The tag <｜DSML｜tool_calls> opens a block.", NULL, ""},
+          {IN(v4), "Like so:\n```\n" RUN("rm") "```\nor `" RUN("rm") "`", NULL, ""},
+          {IN(v4), "a <\n\n\n<b <｜", NULL, ""},
+          {IN(v31), LT_CALL_BEGIN " opens\na call", NULL, ""},
+          {IN(chatml), "Use <tool_call></tool_call> or <tool_call>{\"name\": \"run\"} like so.", NULL, ""},
+          {IN(v4), "<｜DSML｜invoke name=\"run\"> is it." BLOCK(RUN("ls")), "<｜DSML｜invoke name=\"run\"> is it.",
            "run({\"cmd\": \"ls\"})"});
 }
 
 static void a_malformed_call_is_dropped_alone(void **state) {
-    CHECK({IN(V4), BLOCK(INVOKE("run", OPEN_PARAMETER("cmd", "true") "make 2>&1") RUN("ls")), "", "run({\"cmd\": \"ls\"})"},
-          {IN(V4), "A" BLOCK(INVOKE("run", PARAMETER("cmd", "perhaps", "x"))), "A", ""},
-          {IN(V31), LT_CALLS_BEGIN V31_CALL("run", "{\"a\"") V31_CALL("run", "[]") V31_CALL("run", "{}") LT_CALLS_END,
+    CHECK({IN(v4), BLOCK(INVOKE("run", OPEN_PARAMETER("cmd", "true") "make 2>&1") RUN("ls")), "", "run({\"cmd\": \"ls\"})"},
+          {IN(v4), "A" BLOCK(INVOKE("run", PARAMETER("cmd", "perhaps", "x"))), "A", ""},
+          {IN(v31), LT_CALLS_BEGIN V31_CALL("run", "{\"a\"") V31_CALL("run", "[]") V31_CALL("run", "{}") LT_CALLS_END,
            "", "run({})"},
-          {IN(CHATML), CHATML_CALL("run", "{a}") "<tool_call>{}</tool_call>", "", ""});
+          {IN(chatml), CHATML_CALL("run", "{a}") "<tool_call>{}</tool_call>", "", ""});
 }
 /* clang-format on */
 
@@ -173,13 +174,13 @@ static void a_cut_leaks_no_markup(void **state) {
     for (size_t size = strlen(stream); size >= strlen("Sure.\n\n<｜"); size--) {
         stream[size] = '\0';
         const char *calls = size >= closed ? "run({\"cmd\": \"ls\"})" : "";
-        check_split(&(example){CUT_IN(V4), stream, "Sure.", calls}, 1, 1);
+        check_split(&(example){CUT_IN(v4), stream, "Sure.", calls}, 1, 1);
     }
 }
 
 static void without_tools_markup_is_text(void **state) {
     (void)state;
-    const example kept = {IN(V4), RUN("ls"), NULL, ""};
+    const example kept = {IN(v4), RUN("ls"), NULL, ""};
     lt_sampled_reply sampled;
     assert_true(check_reply(&kept, (lt_reply_options){.chat = &(lt_chat){0}}, &sampled));
     lt_chat declined = {.tools = chat.tools, .tool_choice = LT_TOOLS_NONE};
@@ -191,19 +192,19 @@ static void stop_strings_and_reasoning_leave_calls_alone(void **state) {
     lt_string stop = lt_string_of("ls");
     lt_reply_options options = {.start = LT_REPLY_THINKING, .stops = &stop, .stop_count = 1, .chat = &chat};
     lt_sampled_reply sampled;
-    const example whole = {IN(V4), RUN("no") "\1" BLOCK(RUN("ls")), "", "run({\"cmd\": \"ls\"})"};
+    const example whole = {IN(v4), RUN("no") "\1" BLOCK(RUN("ls")), "", "run({\"cmd\": \"ls\"})"};
     assert_true(check_reply(&whole, options, &sampled));
     assert_int_equal(sampled.thought, strlen(RUN("no")) + 1);
     assert_int_equal(sampled.count, strlen(whole.stream));
-    assert_false(check_reply(&(example){IN(V4), "\1else" BLOCK(RUN("x")), "e", ""}, options, &sampled));
-    assert_false(check_reply(&(example){CUT_IN(V4), "unfinished", "", ""}, options, &sampled));
-    assert_false(check_reply(&(example){CUT_IN(V4), "\1a<｜DSML｜tool", "a", ""}, options, &sampled));
+    assert_false(check_reply(&(example){IN(v4), "\1else" BLOCK(RUN("x")), "e", ""}, options, &sampled));
+    assert_false(check_reply(&(example){CUT_IN(v4), "unfinished", "", ""}, options, &sampled));
+    assert_false(check_reply(&(example){CUT_IN(v4), "\1a<｜DSML｜tool", "a", ""}, options, &sampled));
 }
 
 static void one_call_can_end_the_reply(void **state) {
     (void)state;
     lt_chat single = {.tools = chat.tools, .one_call = true};
-    const example two = {IN(V4), BLOCK(RUN("a") RUN("b")), "", "run({\"cmd\": \"a\"})"};
+    const example two = {IN(v4), BLOCK(RUN("a") RUN("b")), "", "run({\"cmd\": \"a\"})"};
     assert_false(check_reply(&two, (lt_reply_options){.chat = &single}, &(lt_sampled_reply){0}));
 }
 

@@ -77,6 +77,8 @@ void latent_request_free(latent_request *request);
 /* `role` is "system", "user", "assistant", "tool", "developer" or V4's "latest_reminder". Control markers in the
  * content stay text. A last message from the assistant is continued. */
 void latent_request_add_message(latent_request *request, const char *role, const char *content, size_t size);
+/* With true, a last message from the assistant is finished, and the reply is a turn of its own. */
+void latent_request_set_new_turn(latent_request *request, bool new_turn);
 /* The reasoning_content of the message added last. */
 void latent_request_set_reasoning(latent_request *request, const char *reasoning, size_t size);
 void latent_request_set_thinking(latent_request *request, bool thinking);
@@ -104,6 +106,8 @@ void latent_request_add_tool(latent_request *request, const char *function, size
 void latent_request_add_message_tool(latent_request *request, const char *function, size_t size);
 /* `name` is NULL, or with LATENT_TOOLS_REQUIRED the one tool to call. */
 void latent_request_set_tool_choice(latent_request *request, latent_tool_choice choice, const char *name);
+/* Once any are named, only those tools may be called. The prompt still declares all, and so stays cached. */
+void latent_request_allow_tool(latent_request *request, const char *name);
 /* With false, the reply ends at its first call. */
 void latent_request_set_parallel_tool_calls(latent_request *request, bool parallel);
 /* A call that the message added last, an assistant's, made. `arguments` is a JSON object. */

@@ -1,0 +1,26 @@
+/* DeepSeek-R1 and its distills, which always reason. */
+#include "model/chat/formats/formats.h"
+#include "model/chat/formats/v3_family.h"
+
+static bool detect(const lt_format_clues *clues) {
+    return strstr(clues->chat_template, LT_THINK_CLOSE) != NULL;
+}
+
+static lt_reply_start render(const lt_writer *w) {
+    static const lt_v3_dialect dialect = {
+        .answer_of = lt_after_last_thought,
+        LT_V3_RESULTS,
+        .result_separator = "",
+        .parallel_calls_rule = LT_V3_PARALLEL_CALLS_RULE,
+    };
+    return lt_render_v3_family(w, &dialect);
+}
+
+const lt_chat_format lt_format_r1 = {
+    .name = "r1",
+    .detect = detect,
+    LT_DEEPSEEK_MARKERS,
+    .render = render,
+    .calls = &lt_v3_fenced_calls,
+    .thinks = LT_THINKS_ALWAYS,
+};
