@@ -5,6 +5,8 @@
 #include <ctype.h>
 #include <stdlib.h>
 
+enum { UNIT_BYTES = sizeof "\\u0000" - 1 };
+
 /* The end of the string or number that starts at `at`, or else of that one byte. */
 static size_t token_end(lt_string text, size_t at) {
     size_t end = at + 1;
@@ -42,6 +44,53 @@ json_t *lt_json_load(lt_string text, size_t flags, json_error_t *syntax) {
     value = copy ? json_loadb(copy, (size_t)(to - copy), flags, syntax) : NULL;
     free(copy);
     return value;
+}
+
+/* The UTF-16 code unit of the \u escape at `at`, or 0. */
+static unsigned escaped_unit(lt_string text, size_t at) {
+    if (at + UNIT_BYTES > text.size || memcmp(text.data + at, "\\u", 2) != 0)
+        return 0;
+    char digits[5] = "";
+    memcpy(digits, text.data + at + 2, 4);
+    return strspn(digits, "0123456789abcdefABCDEF") == 4 ? (unsigned)strtoul(digits, NULL, 16) : 0;
+}
+
+/* A copy of the same size with U+FFFD for each lone surrogate, or NULL if there is none. JavaScript leaves them where
+ * it cuts a string within an emoji, and one in a chat's history would get every later turn refused. */
+static char *without_lone_surrogates(lt_string text) {
+    char *copy = NULL;
+    for (size_t at = 0; at < text.size; at++) {
+        if (text.data[at] != '\\')
+            continue;
+        unsigned unit = escaped_unit(text, at);
+        if ((unit & 0xfc00) == 0xd800 && (escaped_unit(text, at + UNIT_BYTES) & 0xfc00) == 0xdc00) {
+            at += UNIT_BYTES;
+        } else if ((unit & 0xf800) == 0xd800) {
+            if (!copy && (copy = malloc(text.size)))
+                memcpy(copy, text.data, text.size);
+            if (copy)
+                memcpy(copy + at + 2, (char[]){'f', 'f', 'f', 'd'}, 4);
+        }
+        at++;
+    }
+    return copy;
+}
+
+json_t *lt_json_read(lt_string text, lt_error *error) {
+    const size_t flags = JSON_ALLOW_NUL | JSON_DECODE_ANY | JSON_REJECT_DUPLICATES;
+    lt_string body = lt_without_byte_order_mark(text);
+    json_error_t syntax;
+    json_t *value = lt_json_load(body, flags, &syntax);
+    char *mended = value ? NULL : without_lone_surrogates(body);
+    if (mended)
+        value = lt_json_load((lt_string){mended, body.size}, flags, &syntax);
+    free(mended);
+    if (value)
+        return value;
+    bool is_encoding = json_error_code(&syntax) == json_error_invalid_utf8 || memchr(body.data, 0, body.size);
+    lt_error_set(error, "%s at byte %zu%s", syntax.text, (size_t)syntax.position + text.size - body.size,
+                 is_encoding ? "; the text must be UTF-8" : "");
+    return NULL;
 }
 
 json_t *lt_json_parse(lt_string text) {

@@ -1,6 +1,7 @@
 /* `latent batch`: one loop over standard input, the daemon and standard output. It blocks on none of them alone, so a
  * slow writer does not hold back finished replies and a slow reader does not make the daemon see a stalled client. */
 #include "base/integer.h"
+#include "base/json_text.h"
 #include "client/cli/batch_reply.h"
 #include "client/common/arguments.h"
 #include "client/common/commands.h"
@@ -11,6 +12,7 @@
 
 #include <errno.h>
 #include <limits.h>
+#include <math.h>
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
@@ -83,9 +85,12 @@ static void submit(entry *item, json_t *json, size_t line_number) {
 }
 
 static void start_request(batch *job, const lt_line *line) {
-    json_error_t syntax;
-    json_t *json =
-        json_loadb(line->text, line->size, JSON_ALLOW_NUL | JSON_DECODE_ANY | JSON_REJECT_DUPLICATES, &syntax);
+    lt_error problem;
+    json_t *json = lt_json_read((lt_string){line->text, line->size}, &problem);
+    /* Such an id was read as a real, and its echo would match no request. */
+    bool id_is_rounded = fabs(json_real_value(json_object_get(json, "id"))) >= 0x1p63;
+    if (id_is_rounded)
+        json_object_del(json, "id");
     entry *item = calloc(1, sizeof *item);
     if (!item || !(item->reply = lt_batch_reply_new(json))) {
         job->out_of_memory = true;
@@ -98,12 +103,14 @@ static void start_request(batch *job, const lt_line *line) {
     job->last = item;
     job->requests++;
 
-    lt_error problem;
     if (line->too_long) {
         lt_error_set(&problem, "line %zu is longer than %d MiB", line->number, MAX_LINE_BYTES >> 20);
         fail_entry(item, "too_large", problem.message);
     } else if (!json) {
-        lt_error_set(&problem, "line %zu is not valid JSON: %s at column %d", line->number, syntax.text, syntax.column);
+        lt_error_set(&problem, "line %zu is not valid JSON: %s", line->number, problem.message);
+        fail_entry(item, "invalid_request", problem.message);
+    } else if (id_is_rounded) {
+        lt_error_set(&problem, "line %zu: id does not fit 64 bits; write it as a string", line->number);
         fail_entry(item, "invalid_request", problem.message);
     } else {
         submit(item, json, line->number);

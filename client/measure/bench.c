@@ -1,6 +1,7 @@
 /* `latent bench`: its settings, and the choice of method. */
 #include "client/measure/bench.h"
 
+#include "base/file.h"
 #include "base/integer.h"
 #include "client/common/arguments.h"
 #include "client/common/commands.h"
@@ -89,23 +90,18 @@ json_t *lt_bench_describe(const lt_bench *job, lt_report *report) {
     return json_object_get(report->json, "results");
 }
 
+static void write_plot(FILE *out, const lt_report *report, const void *job) {
+    lt_bench_plot(out, job, report);
+}
+
 int lt_bench_run(const lt_bench *job, lt_report *report, lt_error *error) {
     if (job->input_tokens + job->output_tokens > report->status->max_context)
         return lt_fail(error, -E2BIG, "%" PRId64 " tokens in and %" PRId64 " out do not fit the context of %u tokens",
                        job->input_tokens, job->output_tokens, report->status->max_context);
-    FILE *plot = NULL;
-    int result = job->plot_path ? lt_results_file_open(job->plot_path, &plot, error) : 0;
+    int result = job->plot_path ? lt_file_check_replaceable(job->plot_path, error) : 0;
     if (result == 0)
         result = job->is_closed_loop ? lt_bench_serving(job, report, error) : lt_bench_steady(job, report, error);
-    if (!plot)
-        return result;
-    if (result < 0) {
-        fclose(plot);
-        return result;
-    }
-    lt_results_file_clear(plot);
-    lt_bench_plot(plot, job, report);
-    return lt_results_file_close(job->plot_path, plot, error);
+    return result == 0 && job->plot_path ? lt_report_save(report, write_plot, job, job->plot_path, error) : result;
 }
 
 static int choose_method(lt_bench *job, const char *method, const char *command) {

@@ -1,5 +1,6 @@
 #include "client/measure/eval_data.h"
 
+#include "base/file.h"
 #include "base/integer.h"
 
 #include <errno.h>
@@ -18,17 +19,6 @@ void lt_eval_digest(const void *bytes, size_t size, char digest[LT_DIGEST_CHARS 
         snprintf(digest + 2 * i, 3, "%02x", sum[i]);
 }
 
-static int copy_file(FILE *in, FILE *out) {
-    char block[1 << 16];
-    for (size_t total = 0, size; (size = fread(block, 1, sizeof block, in)) > 0;) {
-        if ((total += size) > MAX_FILE_BYTES)
-            return -EFBIG;
-        if (fwrite(block, 1, size, out) != size)
-            return -ENOMEM;
-    }
-    return ferror(in) ? -errno : 0;
-}
-
 static json_t *plain_text(char *bytes, size_t size) {
     size_t kept = 0;
     for (size_t at = size >= 3 && !memcmp(bytes, "\xef\xbb\xbf", 3) ? 3 : 0; at < size; at++)
@@ -38,21 +28,10 @@ static json_t *plain_text(char *bytes, size_t size) {
 }
 
 int lt_eval_read_text(const char *path, json_t **text, lt_error *error) {
-    FILE *in = fopen(path, "re");
-    if (!in)
-        return lt_fail(error, -EIO, "cannot read %s: %s", path, strerror(errno));
-    char *bytes = NULL;
-    size_t size = 0;
-    FILE *out = open_memstream(&bytes, &size);
-    int result = out ? copy_file(in, out) : -ENOMEM;
-    if (out && fclose(out) != 0)
-        result = -ENOMEM;
-    fclose(in);
-    if (result == -EFBIG)
-        lt_error_set(error, "%s is larger than %d MiB", path, MAX_FILE_BYTES >> 20);
-    else if (result < 0)
-        lt_error_set(error, "cannot read %s: %s", path, strerror(-result));
-    else if (!(*text = plain_text(bytes, size)))
+    char *bytes;
+    size_t size;
+    int result = lt_file_read(path, MAX_FILE_BYTES, &bytes, &size, error);
+    if (result == 0 && !(*text = plain_text(bytes, size)))
         result = lt_fail(error, -EINVAL, "%s is not UTF-8 text", path);
     free(bytes);
     return result;

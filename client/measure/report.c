@@ -1,5 +1,6 @@
 #include "client/measure/report.h"
 
+#include "base/file.h"
 #include "client/common/arguments.h"
 #include "client/common/connection.h"
 #include "client/common/status.h"
@@ -7,9 +8,8 @@
 
 #include <errno.h>
 #include <math.h>
-#include <string.h>
+#include <stdlib.h>
 #include <time.h>
-#include <unistd.h>
 
 enum { FORMAT_VERSION = 1 };
 
@@ -29,21 +29,6 @@ void lt_print_figure(int width, int decimals, double value) {
         printf("%*s", width, "-");
 }
 
-int lt_results_file_open(const char *path, FILE **file, lt_error *error) {
-    *file = fopen(path, "ae");
-    return *file ? 0 : lt_fail(error, -EIO, "cannot write %s: %s", path, strerror(errno));
-}
-
-void lt_results_file_clear(FILE *file) {
-    (void)!ftruncate(fileno(file), 0); /* a pipe or a terminal has nothing to clear */
-}
-
-int lt_results_file_close(const char *path, FILE *file, lt_error *error) {
-    if (ferror(file) | fclose(file))
-        return lt_fail(error, -EIO, "cannot write %s: %s", path, strerror(errno));
-    return 0;
-}
-
 bool lt_report_open(lt_report *report) {
     if (!(report->client = lt_cli_connect_ready(report->socket_path)))
         return false;
@@ -53,7 +38,7 @@ bool lt_report_open(lt_report *report) {
     if (result < 0)
         lt_error_set(&error, "%s", failure.message);
     else if (report->output_path)
-        result = lt_results_file_open(report->output_path, &report->output, &error);
+        result = lt_file_check_replaceable(report->output_path, &error);
     if (result < 0) {
         lt_complain("%s", error.message);
         latent_close(report->client);
@@ -69,9 +54,25 @@ bool lt_report_open(lt_report *report) {
     return true;
 }
 
-static void write_json(const json_t *json, FILE *out) {
-    json_dumpf(json, out, JSON_INDENT(2) | JSON_REAL_PRECISION(13));
+static void write_json(FILE *out, const lt_report *report, const void *context) {
+    (void)context;
+    json_dumpf(report->json, out, JSON_INDENT(2) | JSON_REAL_PRECISION(13));
     fputc('\n', out);
+}
+
+int lt_report_save(const lt_report *report, lt_report_writer *write, const void *context, const char *path,
+                   lt_error *error) {
+    char *text = NULL;
+    size_t size;
+    FILE *out = open_memstream(&text, &size);
+    if (out)
+        write(out, report, context);
+    fflush(stdout); /* `path` may be /dev/stdout */
+    int result = !out || (ferror(out) | fclose(out))
+                     ? lt_fail(error, -ENOMEM, "out of memory")
+                     : lt_file_replace(path, (lt_string){text, size}, LT_FILE_USUAL, error);
+    free(text);
+    return result;
 }
 
 static bool has_results(const json_t *json) {
@@ -86,15 +87,12 @@ int lt_report_close(lt_report *report, int result, const lt_error *error) {
         lt_complain("%s", error->message);
         json_object_set_new(report->json, "error", json_string(error->message));
     } else if (report->as_json) {
-        write_json(report->json, stdout);
+        write_json(stdout, report, NULL);
     }
     /* The file also keeps what was measured before a failure. */
-    if (report->output && has_results(report->json)) {
-        lt_results_file_clear(report->output);
-        write_json(report->json, report->output);
-    }
     lt_error problem;
-    if (report->output && lt_results_file_close(report->output_path, report->output, &problem) < 0) {
+    if (report->output_path && has_results(report->json) &&
+        lt_report_save(report, write_json, NULL, report->output_path, &problem) < 0) {
         lt_complain("%s", problem.message);
         passed = false;
     }

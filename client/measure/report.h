@@ -16,7 +16,6 @@ typedef struct lt_report {
     latent_client *client;
     const latent_status *status;
     json_t *json;
-    FILE *output;
     bool fell_short; /* a threshold was missed or requests failed, and this has been said */
 } lt_report;
 
@@ -31,11 +30,10 @@ bool lt_report_open(lt_report *report);
 /* Writes the JSON, disconnects and returns the exit status. `error` is read if `result` is negative. */
 int lt_report_close(lt_report *report, int result, const lt_error *error);
 
-/* Opens a file for results before the work, so that a wrong path costs no run. It keeps its old content until
- * lt_results_file_clear. */
-int lt_results_file_open(const char *path, FILE **file, lt_error *error);
-void lt_results_file_clear(FILE *file);
-int lt_results_file_close(const char *path, FILE *file, lt_error *error);
+/* Replaces the file at `path` with what `write` makes of the report, once that is whole. */
+typedef void lt_report_writer(FILE *out, const lt_report *report, const void *context);
+int lt_report_save(const lt_report *report, lt_report_writer *write, const void *context, const char *path,
+                   lt_error *error);
 
 /* A JSON number, or null for a figure that is not finite. */
 json_t *lt_json_figure(double value);

@@ -15,6 +15,7 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include "base/file.h"
 #include "base/version.h"
 #include "model/tool/commands.h"
 #include "model/tool/convert.h"
@@ -202,8 +203,10 @@ static int write_folder(task *t, lt_error *error) {
     t->folder = open(partial, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     int status =
         t->folder >= 0 ? fill_folder(t, error) : lt_fail(error, -EIO, "cannot open %s: %s", partial, strerror(errno));
-    if (!status && (fchmod(t->folder, 0777 & ~mask) != 0 || fsync(t->folder) != 0 || rename(partial, t->to) != 0))
+    if (!status && fchmod(t->folder, 0777 & ~mask) != 0)
         status = lt_fail(error, -EIO, "cannot create %s: %s", t->to, strerror(errno));
+    if (!status)
+        status = lt_file_commit(t->folder, partial, t->to, error);
     if (t->folder >= 0)
         close(t->folder);
     if (status)

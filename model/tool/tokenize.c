@@ -1,4 +1,5 @@
 /* latent-model tokenize: one line out for each request in, with the prompt's ids and their text. */
+#include "base/json_text.h"
 #include "model/tokenizer/unicode.h"
 #include "model/tool/commands.h"
 #include "model/tool/request.h"
@@ -60,9 +61,8 @@ static int print_prompt(const lt_text *text, json_t *request, lt_error *error) {
 }
 
 static int answer(const lt_text *text, const char *line, size_t size) {
-    json_error_t fault;
     lt_error error;
-    json_t *request = json_loadb(line, size, JSON_ALLOW_NUL | JSON_DECODE_ANY | JSON_REJECT_DUPLICATES, &fault);
+    json_t *request = lt_json_read((lt_string){line, size}, &error);
     const json_t *id = json_object_get(request, "id");
     putchar('{');
     if (id) {
@@ -71,7 +71,7 @@ static int answer(const lt_text *text, const char *line, size_t size) {
         fputs(", ", stdout);
     }
     int status = request ? print_prompt(text, request, &error)
-                         : lt_fail(&error, -EINVAL, "the line is not JSON: %s", fault.text);
+                         : lt_fail(&error, -EINVAL, "the line is not JSON: %s", error.message);
     if (status < 0)
         print_failure(status, &error);
     puts("}");
