@@ -22,10 +22,13 @@ staged = $(call quote,$(DESTDIR)$(1))
 write_file = install -D -m 644 /dev/stdin $(call staged,$(1))
 MANUALS := $(notdir $(wildcard packaging/man/*))
 manual_path = $(MANDIR)/man$(subst .,,$(suffix $(1)))/$(1)
+# The manual keeps its folders, so that its links work where it is installed.
+DOCS := README.md CHANGELOG.md $(wildcard docs/*.md docs/internals/*.md)
 reload_systemd = if [ -d /run/systemd/system ]; then systemctl daemon-reload; fi
 
 define install_manual
-packaging/manual.sh $(BUILD)/bin/$(basename $(1)) packaging/man/$(1) | $(call write_file,$(call manual_path,$(1)))
+packaging/manual.sh $(BUILD)/bin/$(basename $(1)) packaging/man/$(1) | sed 's|@DOCDIR@|$(DOCDIR)|' \
+	| $(call write_file,$(call manual_path,$(1)))
 install -D -m 644 packaging/completion.bash $(call staged,$(COMPLETIONDIR)/$(basename $(1)))
 
 endef
@@ -52,6 +55,7 @@ install: all
 	$(call install_template,service)
 	$(call install_template,socket)
 	$(foreach page,$(MANUALS),$(call install_manual,$(page)))
+	for page in $(DOCS); do install -D -m 644 $$page $(call staged,$(DOCDIR))/$$page || exit; done
 	$(if $(XGRAMMAR_LIBS),install -D -m 644 $(call quote,$(XGRAMMAR)/LICENSE) $(call staged,$(DOCDIR)/LICENSE.xgrammar))
 	install -D -m 644 systemd/latentd.sysusers $(call staged,$(SYSUSERSDIR)/latentd.conf)
 	@if [ -e $(call staged,$(CONFIG_FILE)) ] || [ -L $(call staged,$(CONFIG_FILE)) ]; then \
@@ -72,8 +76,10 @@ uninstall:
 	rm -f $(foreach name,.service .socket @.service @.socket,$(call staged,$(UNITDIR)/latentd$(name)))
 	rm -f $(foreach name,.service .socket,$(call staged,$(UNITDIR)/latent-http$(name)))
 	rm -f $(foreach page,$(MANUALS),$(call staged,$(call manual_path,$(page))) $(call staged,$(COMPLETIONDIR)/$(basename $(page))))
-	rm -f $(call staged,$(SYSUSERSDIR)/latentd.conf) $(call staged,$(DOCDIR)/LICENSE.xgrammar)
-	@for dir in $(call staged,$(LIBDIR)/latent) $(call staged,$(INCLUDEDIR)/latent) $(call staged,$(DOCDIR)); do \
+	rm -f $(call staged,$(SYSUSERSDIR)/latentd.conf)
+	@rm -f $(foreach name,$(DOCS) LICENSE.xgrammar,$(call staged,$(DOCDIR)/$(name)))
+	@for dir in $(call staged,$(LIBDIR)/latent) $(call staged,$(INCLUDEDIR)/latent) \
+		$(foreach name,/docs/internals /docs /,$(call staged,$(DOCDIR)$(name))); do \
 		[ ! -d "$$dir" ] || rmdir --ignore-fail-on-non-empty "$$dir"; \
 	done
 	$(if $(LIVE_SYSTEM),ldconfig)

@@ -65,7 +65,8 @@ def test_everything_lands_under_destdir(stage):
         "usr/lib/systemd/system/latentd@.socket",
         *(f"usr/share/man/{page}" for page in MANUALS.values()),
         *(f"usr/share/bash-completion/completions/{program}" for program in PROGRAMS),
-        "usr/share/doc/latentd/LICENSE.xgrammar",
+        *(f"usr/share/doc/latentd/{name}" for name in ("LICENSE.xgrammar", "README.md", "CHANGELOG.md")),
+        *(f"usr/share/doc/latentd/docs/{page}" for page in files(ROOT / "docs")),
         "usr/lib/sysusers.d/latentd.conf",
         "etc/latent/latentd.conf",
     }
@@ -104,6 +105,11 @@ def test_a_manual_page_has_every_word_of_the_help(stage, program):
     assert done.stderr == ""
     wanted = set(re.findall(r"[\w-]+", " ".join(helps(stage, program).values()))) - {"Usage", "Options", "Commands"}
     assert wanted - set(re.findall(r"[\w-]+", done.stdout)) == set()
+
+
+def test_the_man_pages_lead_to_the_installed_manual(stage):
+    for page in MANUALS.values():
+        assert "/usr/share/doc/latentd/README.md" in (stage / "usr/share/man" / page).read_text()
 
 
 def complete(stage, *words):
@@ -173,6 +179,7 @@ def test_the_configuration_survives_reinstalling_and_uninstalling(stage):
     make("uninstall", "/usr", stage)
     assert files(stage) == {"etc/latent/latentd.conf"}
     assert configuration.read_text() == "model = /mine\n"
+    assert not (stage / "usr/share/doc/latentd").exists()
 
 
 @pytest.mark.parametrize("name", ["bin/latent", "bin/latent-model", "lib/libclient.so"])
