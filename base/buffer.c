@@ -1,28 +1,34 @@
 #include "base/buffer.h"
 
+#include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <utf8proc.h>
 
-static bool make_room(lt_buffer *buffer, size_t size) {
-    if (!buffer->failed && buffer->capacity - buffer->size < size) {
-        size_t capacity = 2 * buffer->size + size + 256;
+int lt_buffer_reserve(lt_buffer *buffer, size_t more) {
+    if (!buffer->failed && (!buffer->bytes || buffer->capacity - buffer->size < more)) {
+        size_t capacity = 2 * buffer->size + more + 256;
         char *bytes = realloc(buffer->bytes, capacity);
         if (bytes)
             *buffer = (lt_buffer){bytes, buffer->size, capacity, false};
         else
             buffer->failed = true;
     }
-    return !buffer->failed;
+    return buffer->failed ? -ENOMEM : 0;
 }
 
 void lt_buffer_add(lt_buffer *buffer, const char *bytes, size_t size) {
-    if (size == 0 || !make_room(buffer, size))
+    if (size == 0 || lt_buffer_reserve(buffer, size) < 0)
         return;
     memcpy(buffer->bytes + buffer->size, bytes, size);
     buffer->size += size;
+}
+
+int lt_buffer_append(lt_buffer *buffer, lt_string text) {
+    lt_buffer_add(buffer, text.data, text.size);
+    return buffer->failed ? -ENOMEM : 0;
 }
 
 void lt_buffer_put(lt_buffer *buffer, const char *text) {

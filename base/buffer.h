@@ -1,8 +1,7 @@
 /* Bytes that grow. Running out of memory is remembered, so that a writer need check only once, at the end. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
+#include "base/slice.h"
 
 /* All zeroes is empty. */
 typedef struct lt_buffer {
@@ -10,6 +9,15 @@ typedef struct lt_buffer {
     size_t size, capacity;
     bool failed;
 } lt_buffer;
+
+/* For callers that stop at once: these two return 0, or -ENOMEM if the buffer has failed. The first makes room for
+ * `more` bytes after the present ones, and leaves `bytes` not NULL. */
+int lt_buffer_reserve(lt_buffer *buffer, size_t more);
+int lt_buffer_append(lt_buffer *buffer, lt_string text);
+
+static inline lt_string lt_buffer_view(const lt_buffer *buffer) {
+    return (lt_string){buffer->bytes ? buffer->bytes : "", buffer->size};
+}
 
 void lt_buffer_add(lt_buffer *buffer, const char *bytes, size_t size);
 void lt_buffer_put(lt_buffer *buffer, const char *text);

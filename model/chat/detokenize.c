@@ -17,7 +17,7 @@ typedef struct search {
 
 /* Text on its way out, up to the first of its endings. */
 typedef struct channel {
-    lt_bytes text;
+    lt_buffer text;
     size_t released; /* by the last call; dropped at the next */
     search *endings;
     size_t ending_count;
@@ -72,7 +72,7 @@ static int channel_init(channel *c, const lt_string *endings, size_t count, size
             return -ENOMEM;
     }
     /* Every byte of a token, and an unfinished character before it, may turn into U+FFFD. */
-    return lt_bytes_reserve(&c->text, held + (token_bytes + 1) * strlen(LT_REPLACEMENT_CHARACTER));
+    return lt_buffer_reserve(&c->text, held + (token_bytes + 1) * strlen(LT_REPLACEMENT_CHARACTER));
 }
 
 static void channel_release(channel *c) {
@@ -81,12 +81,12 @@ static void channel_release(channel *c) {
         free(c->endings[i].fallback);
     }
     free(c->endings);
-    free(c->text.data);
+    free(c->text.bytes);
 }
 
 /* True if the character completes an ending, which is then cut off. The channel takes nothing after that. */
 static bool channel_put(channel *c, lt_string character) {
-    memcpy(c->text.data + c->text.size, character.data, character.size);
+    memcpy(c->text.bytes + c->text.size, character.data, character.size);
     c->text.size += character.size;
     size_t cut = 0;
     for (search *s = c->endings; s < c->endings + c->ending_count; s++) {
@@ -101,7 +101,7 @@ static bool channel_put(channel *c, lt_string character) {
 
 static void channel_drop_released(channel *c) {
     c->text.size -= c->released;
-    memmove(c->text.data, c->text.data + c->released, c->text.size);
+    memmove(c->text.bytes, c->text.bytes + c->released, c->text.size);
     c->released = 0;
 }
 
@@ -110,7 +110,7 @@ static lt_string channel_take(channel *c, bool ended) {
     for (size_t i = 0; i < c->ending_count && !ended; i++)
         held = LT_MAX(held, c->endings[i].matched);
     c->released = c->text.size - held;
-    return (lt_string){c->text.data, c->released};
+    return (lt_string){c->text.bytes, c->released};
 }
 
 static int check_stops(const lt_reply_options *options, lt_error *error) {
@@ -171,7 +171,7 @@ static void enter(lt_reply *reply, lt_reply_start state) {
 /* Passes on what the parser has found to be no call. */
 static void take_parsed(lt_reply *reply, int status) {
     lt_string text = lt_call_parser_take_text(reply->parser);
-    reply->out_of_memory |= status < 0 || lt_bytes_reserve(&reply->answer.text, text.size) < 0;
+    reply->out_of_memory |= status < 0 || lt_buffer_reserve(&reply->answer.text, text.size) < 0;
     reply->stopped |= reply->out_of_memory;
     for (size_t at = 0, size; at < text.size && !reply->stopped; at += size) {
         lt_utf8_kind kind;

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "base/chat.h"
-#include "model/tokenizer/types.h"
+#include "model/tokenizer/token_list.h"
 
 typedef struct lt_text lt_text;
 typedef struct lt_reply lt_reply;

@@ -46,7 +46,7 @@ typedef struct lt_format {
     lt_thinks thinks;
     int32_t bos, end_of_turn; /* ids; bos is -1 where the format has none */
     bool template_reasons;    /* ChatML: the template knows think tags, and cuts reasoning from earlier turns */
-    lt_bytes default_system;  /* ChatML: for a conversation that does not open with a system message */
+    lt_buffer default_system; /* ChatML: for a conversation that does not open with a system message */
 } lt_format;
 
 struct lt_chat_format {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/error.h"
-#include "model/tokenizer/types.h"
+#include "model/tokenizer/token_list.h"
 
 enum { LT_MAX_EOS_TOKENS = 16 };
 

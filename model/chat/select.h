@@ -6,5 +6,5 @@
 /* "auto" and NULL give NULL. */
 int lt_format_find(const char *name, const lt_chat_format **spec, lt_error *error);
 
-/* Fails only if an override cannot be followed. `format` starts zeroed; release it with free(default_system.data). */
+/* Fails only if an override cannot be followed. `format` starts zeroed; release it with free(default_system.bytes). */
 int lt_format_select(lt_format *format, const lt_format_clues *clues, lt_error *error);

@@ -26,7 +26,7 @@ static const char *embedded_template(const json_t *settings) {
 
 static int read_prompt_rules(lt_text *text, const char *dir, const char *chat_format, lt_error *error) {
     json_t *settings = NULL, *config = NULL;
-    lt_bytes template = {0};
+    lt_buffer template = {0};
     int status = lt_folder_read(dir, "chat_template.jinja", &template, error);
     if (status == 0 || status == -ENOENT)
         status = lt_folder_read_optional_json(dir, "tokenizer_config.json", &settings, error);
@@ -36,7 +36,7 @@ static int read_prompt_rules(lt_text *text, const char *dir, const char *chat_fo
         lt_format_clues clues = {
             .name = chat_format,
             .model_type = lt_json_name(config, "model_type"),
-            .chat_template = template.data ? template.data : embedded_template(settings),
+            .chat_template = template.bytes ? template.bytes : embedded_template(settings),
             .has_dspark = json_object_get(config, "dspark_block_size") != NULL,
             .bos = named_token(text, settings, "bos_token"),
             .eos = named_token(text, settings, "eos_token"),
@@ -48,7 +48,7 @@ static int read_prompt_rules(lt_text *text, const char *dir, const char *chat_fo
             text->raw_bos = clues.bos;
         status = lt_format_select(&text->format, &clues, error);
     }
-    free(template.data);
+    free(template.bytes);
     json_decref(settings);
     json_decref(config);
     return status;
@@ -89,7 +89,7 @@ void lt_text_close(lt_text *text) {
     if (!text)
         return;
     lt_tokenizer_release(&text->tokenizer);
-    free(text->format.default_system.data);
+    free(text->format.default_system.bytes);
     free(text);
 }
 
@@ -167,22 +167,22 @@ int lt_text_encode_turn(const lt_text *text, const lt_chat *chat, lt_memo *memo,
 
 int lt_text_decode(const lt_text *text, const int32_t *tokens, size_t count, char **output, size_t *size,
                    lt_error *error) {
-    lt_bytes raw = {0}, whole = {0};
+    lt_buffer raw = {0}, whole = {0};
     int status = 0;
     for (size_t i = 0; i < count && status == 0; i++)
-        status = lt_bytes_append(&raw, lt_text_token(text, tokens[i]));
+        status = lt_buffer_append(&raw, lt_text_token(text, tokens[i]));
     for (size_t at = 0; at < raw.size && status == 0;) {
         lt_utf8_kind kind;
-        lt_string character = {raw.data + at, lt_utf8_next((lt_string){raw.data + at, raw.size - at}, &kind)};
-        status = lt_bytes_append(&whole, kind == LT_UTF8_WHOLE ? character : lt_string_of(LT_REPLACEMENT_CHARACTER));
+        lt_string character = {raw.bytes + at, lt_utf8_next((lt_string){raw.bytes + at, raw.size - at}, &kind)};
+        status = lt_buffer_append(&whole, kind == LT_UTF8_WHOLE ? character : lt_string_of(LT_REPLACEMENT_CHARACTER));
         at += character.size;
     }
-    free(raw.data);
-    if (status < 0 || lt_bytes_append(&whole, (lt_string){"", 1}) < 0) {
-        free(whole.data);
+    free(raw.bytes);
+    if (status < 0 || lt_buffer_append(&whole, (lt_string){"", 1}) < 0) {
+        free(whole.bytes);
         return lt_fail(error, -ENOMEM, "out of memory");
     }
-    *output = whole.data;
+    *output = whole.bytes;
     *size = whole.size - 1;
     return 0;
 }

@@ -27,9 +27,9 @@ typedef enum step {
 struct lt_call_parser {
     const lt_call_syntax *syntax;
     bool names_on_own_line;
-    lt_bytes declared; /* the tools' names, each followed by a NUL */
+    lt_buffer declared; /* the tools' names, each followed by a NUL */
 
-    lt_bytes held;
+    lt_buffer held;
     size_t start, mark, at; /* of what is unsettled, of the piece being read, and the cursor */
     step step;
     bool wrapped;    /* within a wrapper */
@@ -39,17 +39,17 @@ struct lt_call_parser {
     bool fenced;
 
     /* The call in hand. */
-    lt_bytes name, arguments;
+    lt_buffer name, arguments;
     bool is_string, in_string, escaped;
     size_t depth;
 
-    lt_bytes text, calls; /* the latter holds lt_tool_call */
+    lt_buffer text, calls; /* the latter holds lt_tool_call */
     lt_arena arena;
     bool dropped, out_of_memory;
 };
 
-static void append(lt_call_parser *p, lt_bytes *bytes, lt_string text) {
-    p->out_of_memory |= lt_bytes_append(bytes, text) < 0;
+static void append(lt_call_parser *p, lt_buffer *bytes, lt_string text) {
+    p->out_of_memory |= lt_buffer_append(bytes, text) < 0;
 }
 
 lt_call_parser *lt_call_parser_new(const lt_call_syntax *syntax, const lt_chat *chat) {
@@ -74,9 +74,9 @@ lt_call_parser *lt_call_parser_new(const lt_call_syntax *syntax, const lt_chat *
 void lt_call_parser_free(lt_call_parser *p) {
     if (!p)
         return;
-    lt_bytes *buffers[] = {&p->declared, &p->held, &p->name, &p->arguments, &p->text, &p->calls};
+    lt_buffer *buffers[] = {&p->declared, &p->held, &p->name, &p->arguments, &p->text, &p->calls};
     for (size_t i = 0; i < LT_COUNT(buffers); i++)
-        free(buffers[i]->data);
+        free(buffers[i]->bytes);
     lt_arena_release(&p->arena);
     free(p);
 }
@@ -89,7 +89,7 @@ static match look(const lt_call_parser *p, size_t at, const char *word) {
     if (!word)
         return NO;
     size_t size = strlen(word), left = p->held.size - at;
-    return memcmp(p->held.data + at, word, LT_MIN(size, left)) != 0 ? NO : left < size ? MAYBE : YES;
+    return memcmp(p->held.bytes + at, word, LT_MIN(size, left)) != 0 ? NO : left < size ? MAYBE : YES;
 }
 
 /* Moves past the word if it is at the cursor. `*undecided` is set if it may yet be. */
@@ -114,7 +114,7 @@ static lt_string trimmed(lt_string text) {
 }
 
 static lt_string piece(const lt_call_parser *p) {
-    return lt_string_slice(lt_bytes_view(&p->held), p->mark, p->at);
+    return lt_string_slice(lt_buffer_view(&p->held), p->mark, p->at);
 }
 
 /* ---- Settling. The steps return whether they made progress, so these return true. ---- */
@@ -132,9 +132,9 @@ static bool pass(lt_call_parser *p) {
 
 /* All up to the cursor was text. */
 static bool release(lt_call_parser *p) {
-    append(p, &p->text, lt_string_slice(lt_bytes_view(&p->held), p->start, p->at));
+    append(p, &p->text, lt_string_slice(lt_buffer_view(&p->held), p->start, p->at));
     for (; p->start < p->at; p->start++) {
-        bool is_backtick = p->held.data[p->start] == '`';
+        bool is_backtick = p->held.bytes[p->start] == '`';
         p->backticks = is_backtick ? p->backticks + 1 : 0;
         p->fenced ^= p->backticks == 3;
     }
@@ -184,7 +184,7 @@ static bool close_call(lt_call_parser *p, lt_string name, lt_string arguments) {
 /* Up to two newlines before a call are its layout. */
 static size_t after_layout(const lt_call_parser *p) {
     size_t at = p->at;
-    while (at < p->held.size && at < p->at + 2 && p->held.data[at] == '\n')
+    while (at < p->held.size && at < p->at + 2 && p->held.bytes[at] == '\n')
         at++;
     return at;
 }
@@ -203,7 +203,7 @@ static bool read_text(lt_call_parser *p) {
 
 static bool read_between(lt_call_parser *p) {
     bool undecided = false;
-    if (is_space(p->held.data[p->at]))
+    if (is_space(p->held.bytes[p->at]))
         return pass(p);
     if (take(p, p->syntax->call_open, &undecided))
         return open_call(p);
@@ -237,14 +237,14 @@ static match read_word(lt_call_parser *p, const char *end, lt_string *word) {
             return YES;
         if (undecided)
             return MAYBE;
-        if (p->held.data[p->at] == '\n' || word->size >= LT_MAX_TOOL_NAME_BYTES)
+        if (p->held.bytes[p->at] == '\n' || word->size >= LT_MAX_TOOL_NAME_BYTES)
             return NO;
     }
 }
 
 static bool is_declared(const lt_call_parser *p, lt_string name) {
-    for (size_t at = 0; at < p->declared.size; at += strlen(p->declared.data + at) + 1)
-        if (lt_string_equal(name, lt_string_of(p->declared.data + at)))
+    for (size_t at = 0; at < p->declared.size; at += strlen(p->declared.bytes + at) + 1)
+        if (lt_string_equal(name, lt_string_of(p->declared.bytes + at)))
             return true;
     return false;
 }
@@ -279,7 +279,7 @@ static bool read_arguments(lt_call_parser *p) {
     bool undecided = false;
     lt_string arguments = piece(p);
     if (take(p, LT_CALL_END, &undecided))
-        return close_call(p, lt_bytes_view(&p->name), without_fence(trimmed(arguments)));
+        return close_call(p, lt_buffer_view(&p->name), without_fence(trimmed(arguments)));
     return !undecided && pass(p);
 }
 
@@ -296,7 +296,7 @@ static void append_quoted(lt_call_parser *p, lt_string text) {
 
 static bool read_parameters(lt_call_parser *p) {
     bool undecided = false;
-    if (is_space(p->held.data[p->at]))
+    if (is_space(p->held.bytes[p->at]))
         return pass(p);
     if (take(p, p->syntax->parameter_open, &undecided)) {
         p->committed = p->wrapped;
@@ -305,7 +305,7 @@ static bool read_parameters(lt_call_parser *p) {
     if (!take(p, p->syntax->call_close, &undecided))
         return !undecided && give_up(p);
     append(p, &p->arguments, lt_string_of(p->arguments.size > 0 ? "}" : ""));
-    return close_call(p, lt_bytes_view(&p->name), lt_bytes_view(&p->arguments));
+    return close_call(p, lt_buffer_view(&p->name), lt_buffer_view(&p->arguments));
 }
 
 static bool read_key(lt_call_parser *p) {
@@ -350,9 +350,9 @@ static bool read_value(lt_call_parser *p) {
 /* ---- ChatML ---- */
 
 static bool read_object_start(lt_call_parser *p) {
-    if (is_space(p->held.data[p->at]))
+    if (is_space(p->held.bytes[p->at]))
         return pass(p);
-    if (p->held.data[p->at] != '{')
+    if (p->held.bytes[p->at] != '{')
         return release(p);
     go(p, OBJECT);
     p->depth = 1;
@@ -383,7 +383,7 @@ static bool read_object(lt_call_parser *p) {
         return close_object(p, object);
     if (undecided)
         return false;
-    char c = p->held.data[p->at];
+    char c = p->held.bytes[p->at];
     if (p->depth == 0 && !is_space(c) && c != '}')
         return release(p);
     if (p->in_string)
@@ -417,7 +417,7 @@ int lt_call_parser_feed(lt_call_parser *p, lt_string bytes) {
     };
     if (p->start > 0) {
         p->held.size -= p->start;
-        memmove(p->held.data, p->held.data + p->start, p->held.size);
+        memmove(p->held.bytes, p->held.bytes + p->start, p->held.size);
         p->at -= p->start;
         p->mark -= p->start;
         p->start = 0;
@@ -441,14 +441,14 @@ int lt_call_parser_end(lt_call_parser *p, bool is_cut) {
 }
 
 lt_string lt_call_parser_take_text(lt_call_parser *p) {
-    lt_string text = lt_bytes_view(&p->text);
+    lt_string text = lt_buffer_view(&p->text);
     p->text.size = 0;
     return text;
 }
 
 const lt_tool_call *lt_call_parser_calls(const lt_call_parser *p, size_t *count) {
     *count = p->calls.size / sizeof(lt_tool_call);
-    return (const lt_tool_call *)p->calls.data;
+    return (const lt_tool_call *)p->calls.bytes;
 }
 
 bool lt_call_parser_dropped_any(const lt_call_parser *p) {

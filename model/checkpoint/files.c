@@ -33,19 +33,19 @@ int lt_folder_check(const char *dir, lt_error *error) {
     return status;
 }
 
-static int read_all(FILE *file, lt_bytes *contents) {
+static int read_all(FILE *file, lt_buffer *contents) {
     do {
-        if (lt_bytes_reserve(contents, READ_BYTES + 1) < 0)
+        if (lt_buffer_reserve(contents, READ_BYTES + 1) < 0)
             return -ENOMEM;
-        contents->size += fread(contents->data + contents->size, 1, READ_BYTES, file);
-        contents->data[contents->size] = '\0';
+        contents->size += fread(contents->bytes + contents->size, 1, READ_BYTES, file);
+        contents->bytes[contents->size] = '\0';
         if (ferror(file))
             return -EIO;
     } while (!feof(file));
     return 0;
 }
 
-int lt_folder_read(const char *dir, const char *name, lt_bytes *contents, lt_error *error) {
+int lt_folder_read(const char *dir, const char *name, lt_buffer *contents, lt_error *error) {
     char *path;
     if (asprintf(&path, "%s/%s", dir, name) < 0)
         return lt_fail(error, -ENOMEM, "out of memory");
@@ -60,12 +60,12 @@ int lt_folder_read(const char *dir, const char *name, lt_bytes *contents, lt_err
 }
 
 int lt_folder_read_json(const char *dir, const char *name, json_t **object, lt_error *error) {
-    lt_bytes contents = {0};
+    lt_buffer contents = {0};
     json_error_t fault;
     int status = lt_folder_read(dir, name, &contents, error);
     json_t *root =
-        status < 0 ? NULL : json_loadb(contents.data, contents.size, JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &fault);
-    free(contents.data);
+        status < 0 ? NULL : json_loadb(contents.bytes, contents.size, JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &fault);
+    free(contents.bytes);
     if (status < 0)
         return status;
     if (!root)

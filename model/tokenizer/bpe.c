@@ -60,16 +60,16 @@ static int32_t spelled_id(const json_t *entries, lt_string spelling) {
     return lt_json_index(json_object_getn(entries, spelling.data, spelling.size), INT32_MAX);
 }
 
-static int add_merge(lt_bpe *bpe, const json_t *model, size_t index, lt_bytes *joined, lt_error *error) {
+static int add_merge(lt_bpe *bpe, const json_t *model, size_t index, lt_buffer *joined, lt_error *error) {
     const json_t *entries = json_object_get(model, "vocab");
     lt_string left, right;
     if (!merge_halves(json_array_get(json_object_get(model, "merges"), index), &left, &right))
         return lt_fail(error, -EINVAL, "merge %zu is not a pair of tokens", index);
     joined->size = 0;
-    if (lt_bytes_append(joined, left) < 0 || lt_bytes_append(joined, right) < 0)
+    if (lt_buffer_append(joined, left) < 0 || lt_buffer_append(joined, right) < 0)
         return lt_fail(error, -ENOMEM, "out of memory");
-    lt_merge merge = {spelled_id(entries, left), spelled_id(entries, right), spelled_id(entries, lt_bytes_view(joined)),
-                      (uint32_t)index + 1};
+    lt_merge merge = {spelled_id(entries, left), spelled_id(entries, right),
+                      spelled_id(entries, lt_buffer_view(joined)), (uint32_t)index + 1};
     const lt_token *tokens = bpe->vocabulary->tokens;
     if (merge.left < 0 || merge.right < 0 || merge.merged < 0 ||
         tokens[merge.left].size + tokens[merge.right].size != tokens[merge.merged].size)
@@ -125,10 +125,10 @@ int lt_bpe_load(lt_bpe *bpe, const lt_vocabulary *vocabulary, const json_t *mode
         bpe->whole_mask = slots - 1;
     }
     index_tokens(bpe, json_object_get(model, "vocab"));
-    lt_bytes joined = {0};
+    lt_buffer joined = {0};
     for (size_t i = 0; i < merge_count && status == 0; i++)
         status = add_merge(bpe, model, i, &joined, error);
-    free(joined.data);
+    free(joined.bytes);
     return status;
 }
 
@@ -140,7 +140,7 @@ void lt_bpe_release(lt_bpe *bpe) {
 void lt_bpe_scratch_release(lt_bpe_scratch *scratch) {
     free(scratch->symbols);
     free(scratch->queue);
-    free(scratch->known.data);
+    free(scratch->known.bytes);
 }
 
 static int reserve_symbols(lt_bpe_scratch *scratch, size_t count) {
@@ -250,17 +250,17 @@ int lt_bpe_encode(const lt_bpe *bpe, lt_bpe_scratch *scratch, lt_string piece, s
         return tokens->count < max_tokens ? lt_token_list_append(tokens, whole) : -E2BIG;
 
     /* Hugging Face's tokenizer leaves out a byte that has no token, and merges across the gap. */
-    if (lt_bytes_reserve(&scratch->known, piece.size) < 0)
+    if (lt_buffer_reserve(&scratch->known, piece.size) < 0)
         return -ENOMEM;
     size_t size = 0, longest = 1;
     for (size_t i = 0; i < piece.size; i++) {
         uint8_t byte = (uint8_t)piece.data[i];
-        scratch->known.data[size] = (char)byte;
+        scratch->known.bytes[size] = (char)byte;
         size += bpe->byte_tokens[byte] >= 0;
         longest = LT_MAX(longest, bpe->longest_from[byte]);
     }
     if (tokens->count + size / longest > max_tokens)
         return -E2BIG;
-    int status = merge_in_windows(bpe, scratch, (lt_string){scratch->known.data, size}, tokens);
+    int status = merge_in_windows(bpe, scratch, (lt_string){scratch->known.bytes, size}, tokens);
     return status == 0 && tokens->count > max_tokens ? -E2BIG : status;
 }

@@ -24,7 +24,7 @@ typedef struct lt_bpe_scratch {
     struct lt_symbol *symbols;
     uint64_t *queue;
     size_t capacity, queued;
-    lt_bytes known;
+    lt_buffer known;
 } lt_bpe_scratch;
 
 /* `model` is that object of tokenizer.json. `bpe` starts zeroed, and is to be released even after a failure. */

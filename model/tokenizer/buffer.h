@@ -1,7 +1,7 @@
-/* Growing byte strings and id lists. Every call returns 0 or -ENOMEM. */
+/* Growing byte strings. Every call returns 0 or -ENOMEM. */
 #pragma once
 
-#include "model/tokenizer/types.h"
+#include "model/tokenizer/token_list.h"
 
 /* Starts zeroed; release with free(data). */
 typedef struct lt_bytes {
@@ -12,8 +12,6 @@ typedef struct lt_bytes {
 /* Makes room for `more` bytes after the present ones. */
 int lt_bytes_reserve(lt_bytes *bytes, size_t more);
 int lt_bytes_append(lt_bytes *bytes, lt_string text);
-int lt_token_list_append(lt_token_list *list, int32_t token);
-int lt_token_list_extend(lt_token_list *list, const int32_t *ids, size_t count);
 
 static inline lt_string lt_bytes_view(const lt_bytes *bytes) {
     return (lt_string){bytes->data, bytes->size};

@@ -2,7 +2,7 @@
  * so its ids are the same wherever it stands: a format may drop old reasoning, and what follows is still known. */
 #pragma once
 
-#include "model/tokenizer/types.h"
+#include "model/tokenizer/token_list.h"
 
 typedef struct lt_memo_run {
     uint64_t hash[2];    /* of the text */

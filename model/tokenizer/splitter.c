@@ -16,7 +16,7 @@ static bool starts_with(const char *text, const char *prefix) {
 }
 
 /* The patterns are written for Oniguruma. This spells out the places where PCRE2 would read them differently. */
-static int translate(const char *pattern, lt_bytes *output) {
+static int translate(const char *pattern, lt_buffer *output) {
     /* V2's pattern would be tried afresh from every space of a run that does not end the piece. */
     if (strcmp(pattern, "\\s+$") == 0)
         pattern = "\\s+$|\\s++(*SKIP)(*FAIL)";
@@ -27,12 +27,12 @@ static int translate(const char *pattern, lt_bytes *output) {
             return -ENOTSUP;
         if (*at == '[' || *at == ']')
             in_class = *at == '[';
-        if (in_class && starts_with(at, "\\p{S}") && lt_bytes_append(output, lt_string_of(RECENT_EMOJI)) < 0)
+        if (in_class && starts_with(at, "\\p{S}") && lt_buffer_append(output, lt_string_of(RECENT_EMOJI)) < 0)
             return -ENOMEM;
         lt_string spelled = starts_with(at, "\\s")   ? lt_string_of("\\p{White_Space}")
                             : starts_with(at, "\\S") ? lt_string_of("\\P{White_Space}")
                                                      : unit;
-        if (lt_bytes_append(output, spelled) < 0)
+        if (lt_buffer_append(output, spelled) < 0)
             return -ENOMEM;
         at += unit.size;
     }
@@ -42,14 +42,14 @@ static int translate(const char *pattern, lt_bytes *output) {
 static int add_pattern(lt_splitter *splitter, const char *pattern, lt_error *error) {
     if (splitter->count == LT_MAX_SPLITS)
         return lt_fail(error, -ENOTSUP, "pre_tokenizer: more than %d splits are not supported", LT_MAX_SPLITS);
-    lt_bytes translated = {0};
+    lt_buffer translated = {0};
     int status = translate(pattern, &translated), fault = 0;
     PCRE2_SIZE offset;
     pcre2_code *code = status < 0 ? NULL
-                                  : pcre2_compile((PCRE2_SPTR)translated.data, translated.size,
+                                  : pcre2_compile((PCRE2_SPTR)translated.bytes, translated.size,
                                                   PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C,
                                                   &fault, &offset, NULL);
-    free(translated.data);
+    free(translated.bytes);
     if (status == -ENOMEM)
         return lt_fail(error, status, "out of memory");
     if (!code) {

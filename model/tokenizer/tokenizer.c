@@ -108,7 +108,7 @@ static int encode_plain(lt_encoder *encoder, lt_string text) {
     if (encoder->tokenizer->nfc && !is_ascii(text)) {
         if (lt_normalize_nfc(text, &encoder->normalized) < 0)
             return -ENOMEM;
-        text = lt_bytes_view(&encoder->normalized);
+        text = lt_buffer_view(&encoder->normalized);
     }
     lt_piece_sink sink = {take_piece, encoder, encoder->match};
     return lt_splitter_run(&encoder->tokenizer->splitter, text, &sink);
@@ -145,11 +145,11 @@ bool lt_encoder_recall(lt_encoder *encoder, lt_memo_run *part) {
 void lt_encoder_remember(lt_encoder *encoder, lt_memo_run part) {
     part.count = encoder->tokens.count - part.start;
     if (encoder->status == 0 && part.start != SIZE_MAX)
-        encoder->status = lt_bytes_append(&encoder->runs, (lt_string){(const char *)&part, sizeof part});
+        encoder->status = lt_buffer_append(&encoder->runs, (lt_string){(const char *)&part, sizeof part});
 }
 
 static int encode_pending(lt_encoder *encoder) {
-    lt_string text = lt_bytes_view(&encoder->pending);
+    lt_string text = lt_buffer_view(&encoder->pending);
     encoder->pending.size = 0;
     if (text.size == 0)
         return 0;
@@ -166,7 +166,7 @@ static int encode_pending(lt_encoder *encoder) {
 
 void lt_encoder_text(lt_encoder *encoder, lt_string text) {
     if (encoder->status == 0)
-        encoder->status = lt_bytes_append(&encoder->pending, text);
+        encoder->status = lt_buffer_append(&encoder->pending, text);
 }
 
 void lt_encoder_token(lt_encoder *encoder, int32_t token) {
@@ -194,11 +194,11 @@ void lt_encoder_markup(lt_encoder *encoder, lt_string markup) {
 int lt_encoder_finish(lt_encoder *encoder, lt_token_list *tokens, lt_error *error) {
     int status = encoder->status < 0 ? encoder->status : encode_pending(encoder);
     if (status == 0 && encoder->memo)
-        status = lt_memo_renew(encoder->memo, &encoder->tokens, (const lt_memo_run *)encoder->runs.data,
+        status = lt_memo_renew(encoder->memo, &encoder->tokens, (const lt_memo_run *)encoder->runs.bytes,
                                encoder->runs.size / sizeof(lt_memo_run));
-    free(encoder->runs.data);
-    free(encoder->pending.data);
-    free(encoder->normalized.data);
+    free(encoder->runs.bytes);
+    free(encoder->pending.bytes);
+    free(encoder->normalized.bytes);
     lt_bpe_scratch_release(&encoder->scratch);
     pcre2_match_data_free(encoder->match);
     if (status == 0) {

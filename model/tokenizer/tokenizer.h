@@ -25,11 +25,11 @@ typedef struct lt_encoder {
     size_t max_tokens;
     int status;
     lt_token_list tokens;
-    lt_bytes pending, normalized;
+    lt_buffer pending, normalized;
     lt_bpe_scratch scratch;
     pcre2_match_data *match;
-    lt_memo *memo; /* may be set after the start; a finish that succeeds renews it */
-    lt_bytes runs; /* for it: an lt_memo_run for each stretch of text so far */
+    lt_memo *memo;  /* may be set after the start; a finish that succeeds renews it */
+    lt_buffer runs; /* for it: an lt_memo_run for each stretch of text so far */
 } lt_encoder;
 
 void lt_encoder_start(lt_encoder *encoder, const lt_tokenizer *tokenizer, size_t max_tokens);

@@ -62,20 +62,20 @@ static int sort_marks(int32_t *marks, size_t count) {
 }
 
 /* utf8proc_map does all this in one call, but orders marks in quadratic time, and a client chooses the text. */
-int lt_normalize_nfc(lt_string text, lt_bytes *output) {
+int lt_normalize_nfc(lt_string text, lt_buffer *output) {
     output->size = 0;
-    if (lt_bytes_reserve(output, sizeof(int32_t)) < 0)
+    if (lt_buffer_reserve(output, sizeof(int32_t)) < 0)
         return -ENOMEM;
     for (size_t at = 0; at < text.size;) {
         /* The spare code point is for the NUL that utf8proc_reencode writes. */
-        if (lt_bytes_reserve(output, (LONGEST_DECOMPOSITION + 1) * sizeof(int32_t)) < 0)
+        if (lt_buffer_reserve(output, (LONGEST_DECOMPOSITION + 1) * sizeof(int32_t)) < 0)
             return -ENOMEM;
-        int32_t code_point, *end = (int32_t *)(output->data + output->size);
+        int32_t code_point, *end = (int32_t *)(output->bytes + output->size);
         at += utf8proc_iterate((const uint8_t *)text.data + at, (utf8proc_ssize_t)(text.size - at), &code_point);
         output->size +=
             sizeof(int32_t) * utf8proc_decompose_char(code_point, end, LONGEST_DECOMPOSITION, (int)NFC_OPTIONS, NULL);
     }
-    int32_t *points = (int32_t *)output->data;
+    int32_t *points = (int32_t *)output->bytes;
     size_t count = output->size / sizeof(int32_t);
     for (size_t start = 0, end = 0; end <= count; end++) {
         if (end < count && combining_class(points[end]) != 0)

@@ -1,7 +1,7 @@
 /* UTF-8 that may be cut short or broken, as a model's output is, and NFC for its input. */
 #pragma once
 
-#include "model/tokenizer/buffer.h"
+#include "base/buffer.h"
 
 #define LT_REPLACEMENT_CHARACTER "\xEF\xBF\xBD"
 
@@ -15,4 +15,4 @@ size_t lt_utf8_next(lt_string text, lt_utf8_kind *kind);
 size_t lt_utf8_valid_prefix(lt_string text);
 
 /* Replaces the contents of `output` with the NFC form of valid `text`. */
-int lt_normalize_nfc(lt_string text, lt_bytes *output);
+int lt_normalize_nfc(lt_string text, lt_buffer *output);

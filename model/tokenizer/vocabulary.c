@@ -34,10 +34,10 @@ static size_t unspell(const int16_t *byte_of, lt_string spelling, char *bytes) {
 }
 
 static int set_text(lt_vocabulary *vocabulary, int32_t id, const int16_t *byte_of, lt_string spelling) {
-    lt_bytes *bytes = &vocabulary->bytes;
-    if (bytes->size + spelling.size > UINT32_MAX || lt_bytes_reserve(bytes, spelling.size) < 0)
+    lt_buffer *bytes = &vocabulary->bytes;
+    if (bytes->size + spelling.size > UINT32_MAX || lt_buffer_reserve(bytes, spelling.size) < 0)
         return -ENOMEM;
-    size_t size = unspell(byte_of, spelling, bytes->data + bytes->size);
+    size_t size = unspell(byte_of, spelling, bytes->bytes + bytes->size);
     vocabulary->tokens[id] = (lt_token){.offset = (uint32_t)bytes->size, .size = (uint32_t)size};
     vocabulary->longest_bytes = LT_MAX(vocabulary->longest_bytes, size);
     bytes->size += size;
@@ -122,7 +122,7 @@ int lt_vocabulary_load(lt_vocabulary *vocabulary, const json_t *file, lt_error *
 
 void lt_vocabulary_release(lt_vocabulary *vocabulary) {
     free(vocabulary->tokens);
-    free(vocabulary->bytes.data);
+    free(vocabulary->bytes.bytes);
     free(vocabulary->markers.tokens);
     free(vocabulary->words.tokens);
     json_decref(vocabulary->added);
@@ -131,7 +131,7 @@ void lt_vocabulary_release(lt_vocabulary *vocabulary) {
 lt_string lt_vocabulary_text(const lt_vocabulary *vocabulary, int32_t id) {
     if (id < 0 || id >= vocabulary->count)
         return lt_string_of("");
-    return (lt_string){vocabulary->bytes.data + vocabulary->tokens[id].offset, vocabulary->tokens[id].size};
+    return (lt_string){vocabulary->bytes.bytes + vocabulary->tokens[id].offset, vocabulary->tokens[id].size};
 }
 
 int32_t lt_vocabulary_marker(const lt_vocabulary *vocabulary, lt_string text) {

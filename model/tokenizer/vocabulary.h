@@ -3,6 +3,7 @@
 #pragma once
 
 #include "model/checkpoint/files.h"
+#include "model/tokenizer/token_list.h"
 
 typedef struct lt_token {
     uint32_t offset, size; /* in lt_vocabulary.bytes */
@@ -26,7 +27,7 @@ typedef struct lt_vocabulary {
     lt_token *tokens;
     int32_t count;
     size_t longest_bytes;
-    lt_bytes bytes;
+    lt_buffer bytes;
     lt_added_set markers;
     lt_added_set words; /* added tokens that are ordinary text, such as runs of spaces */
     json_t *added;      /* owns the sets' text */

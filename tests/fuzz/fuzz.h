@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "model/tokenizer/types.h"
+#include "model/tokenizer/token_list.h"
 
 typedef struct lt_text lt_text;
 

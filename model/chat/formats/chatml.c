@@ -20,7 +20,7 @@ static const char after_tools[] =
 /* Returns how many messages it has used. */
 static size_t write_system(const lt_writer *w) {
     bool is_given = lt_is_system(w->messages);
-    lt_string fallback = lt_bytes_view(&w->format->default_system); /* with the newline after the role */
+    lt_string fallback = lt_buffer_view(&w->format->default_system); /* with the newline after the role */
     if (!is_given && fallback.size == 0 && w->tools.count == 0)
         return 0;
     lt_write_markup(w, is_given || fallback.size == 0 ? LT_CHATML_START "system\n" : LT_CHATML_START "system");
@@ -97,7 +97,7 @@ static lt_reply_start render(const lt_writer *w) {
 }
 
 /* Reads template source up to the end of the turn: 1 if all of it is literal text, 0 if not, or -ENOMEM. */
-static int read_literal_turn(const char *at, char quote, lt_bytes *text) {
+static int read_literal_turn(const char *at, char quote, lt_buffer *text) {
     text->size = 0;
     for (; strncmp(at, LT_CHATML_END, strlen(LT_CHATML_END)) != 0; at++) {
         char c = *at;
@@ -107,14 +107,14 @@ static int read_literal_turn(const char *at, char quote, lt_bytes *text) {
             c = *++at;
             c = (char)(c == 'n' ? '\n' : c);
         }
-        if (lt_bytes_append(text, (lt_string){&c, 1}) < 0)
+        if (lt_buffer_append(text, (lt_string){&c, 1}) < 0)
             return -ENOMEM;
     }
     return 1;
 }
 
 /* A system turn that the template spells out in full is its default. The text keeps the newline after the role. */
-static int find_default_system(const char *template, lt_bytes *text) {
+static int find_default_system(const char *template, lt_buffer *text) {
     static const char opening[] = LT_CHATML_START "system";
     for (const char *at = template; (at = strstr(at, opening)); at++) {
         char quote = at > template && at[-1] == '"' ? '"' : '\'';
