@@ -1,7 +1,7 @@
 #include "client/cli/answer.h"
 
 #include "base/integer.h"
-#include "client/common/signals.h"
+#include "client/cli/signals.h"
 #include "client/common/terminal.h"
 
 #include <errno.h>

@@ -4,7 +4,7 @@
 #include "client/cli/answer.h"
 #include "client/cli/chat_file.h"
 #include "client/cli/editor.h"
-#include "client/common/signals.h"
+#include "client/cli/signals.h"
 #include "client/common/terminal.h"
 
 #include <errno.h>
@@ -27,6 +27,8 @@ typedef struct chat {
     uint32_t max_context;
     bool think;
     latent_conversation *conversation;
+    lt_chat_files files;
+    bool follows_file; /* the conversation is that of --save's file, so it takes in the turns that others add there */
 } chat;
 
 /* How many messages go before the first turn: the system prompt, or none. */
@@ -112,17 +114,63 @@ static int ask(const chat *talk, const char *question, size_t size, lt_answer *a
     return result;
 }
 
-/* A message that got no answer leaves the conversation as it was. */
-static int take_turn(chat *talk, const char *message) {
-    lt_answer answer;
+static void take_conversation(chat *talk, lt_chat_file *file) {
+    lt_chat_file_acknowledge(file);
+    if (!file->conversation)
+        return;
+    latent_conversation_free(talk->conversation);
+    talk->conversation = file->conversation;
+    file->conversation = NULL;
+}
+
+/* Takes in the turns that other chats have added to --save's file. */
+static int catch_up(chat *talk, lt_chat_file *file) {
+    take_conversation(talk, file);
+    if (!talk->settings->question)
+        lt_answer_note("Another chat has added to %s, and this one goes on from there.", talk->settings->save);
+    return talk->settings->system ? set_system(talk, talk->settings->system) : 0;
+}
+
+static int save_turn(chat *talk, lt_chat_file *file) {
+    if (file->changed_elsewhere) {
+        lt_complain("another chat has changed %s, so this turn is not saved; use /save FILE", talk->settings->save);
+        return -ESTALE;
+    }
+    talk->follows_file = true;
+    return lt_chat_file_save(file, talk->conversation);
+}
+
+/* Asks and saves. --save's file stays locked meanwhile, so that chats that share it take turns. A message that got no
+ * answer leaves the conversation as it was. Sets `*unsaved` if the file cannot take the turn. */
+static int take_turn(chat *talk, lt_string message, bool *unsaved) {
+    const lt_chat_settings *settings = talk->settings;
+    lt_chat_file file;
+    int result = settings->save ? lt_chat_file_open(&talk->files, settings->save, &file) : 0;
+    bool is_open = settings->save && result == 0;
+    *unsaved = result < 0;
+    if (*unsaved && (settings->question || result == -EINTR))
+        return 0;
+    result = is_open && file.changed_elsewhere && talk->follows_file ? catch_up(talk, &file) : 0;
+
+    lt_answer answer = {0};
     size_t length = latent_conversation_length(talk->conversation);
-    int result = ask(talk, message, strlen(message), &answer);
+    if (result == 0)
+        result = ask(talk, message.data, message.size, &answer);
+    if (result == 0 && answer.size == 0 && !settings->question)
+        latent_conversation_truncate(talk->conversation, length, NULL);
+    else if (result == 0 && is_open)
+        *unsaved = save_turn(talk, &file) < 0;
+    if (is_open)
+        lt_chat_file_close(&file);
+    return result;
+}
+
+static int answer_line(chat *talk, const char *line) {
+    bool unsaved;
+    int result = take_turn(talk, lt_string_of(line), &unsaved);
+    talk->follows_file &= !unsaved;
     bool lost = (result == -ECONNRESET && !talk->settings->follows_restarts) || result == -EPROTO || result == -EINTR ||
                 ferror(stdout);
-    if (result == 0 && answer.size == 0)
-        latent_conversation_truncate(talk->conversation, length, NULL);
-    else if (result == 0 && talk->settings->save)
-        lt_chat_save(talk->conversation, talk->settings->save);
     fputc('\n', stderr);
     return lost ? LT_CLI_FAILED : LT_CLI_GO_ON;
 }
@@ -169,14 +217,27 @@ static void recall(const chat *talk) {
 /* A failure leaves the conversation as it was. */
 static int load(chat *talk, const char *path) {
     latent_conversation *loaded;
-    int result = lt_chat_load(talk->client, path, &loaded);
+    int result = lt_chat_load(&talk->files, path, &loaded);
     if (result < 0)
         return result;
     latent_conversation_free(talk->conversation);
     talk->conversation = loaded;
+    talk->follows_file = false;
     if (!talk->settings->question)
         recall(talk);
     return 0;
+}
+
+static void save(chat *talk, const char *path) {
+    lt_chat_file file;
+    if (lt_chat_file_open(&talk->files, path, &file) < 0)
+        return;
+    if (file.changed_elsewhere) {
+        lt_complain("another chat has changed %s, so it is left as it is; name another file, or /load this one", path);
+    } else if (lt_chat_file_save(&file, talk->conversation) == 0) {
+        lt_answer_note("Saved.");
+    }
+    lt_chat_file_close(&file);
 }
 
 /* The length of the leading "/word", or 0 for a message such as "/usr/bin is full" or "// a comment". */
@@ -195,8 +256,10 @@ static int obey(chat *talk, char *line) {
         fprintf(stderr, "%s\n", help);
     } else if (!strcmp(line, "/clear")) {
         latent_conversation_truncate(talk->conversation, opening_length(talk), NULL);
+        talk->follows_file = false;
         lt_answer_note("The conversation is forgotten.");
     } else if (!strcmp(line, "/system")) {
+        talk->follows_file = false;
         if (set_system(talk, argument[0] ? argument : NULL) == 0)
             lt_answer_note(argument[0] ? "The system prompt is set." : "There is no system prompt now.");
     } else if (!strcmp(line, "/think")) {
@@ -204,8 +267,7 @@ static int obey(chat *talk, char *line) {
     } else if (!argument[0] && (!strcmp(line, "/save") || !strcmp(line, "/load"))) {
         lt_complain("%s takes a file's name", line);
     } else if (!strcmp(line, "/save")) {
-        if (lt_chat_save(talk->conversation, argument) == 0)
-            lt_answer_note("Saved.");
+        save(talk, argument);
     } else if (!strcmp(line, "/load")) {
         load(talk, argument);
     } else {
@@ -230,7 +292,7 @@ static int converse(chat *talk) {
         else if (command_length(line))
             status = obey(talk, line);
         else if (line[strspn(line, " \t\n")])
-            status = take_turn(talk, line);
+            status = answer_line(talk, line);
         free(line);
     }
     sigaction(SIGINT, &on_interrupt, NULL);
@@ -238,13 +300,28 @@ static int converse(chat *talk) {
     return status;
 }
 
-static int answer_once(const chat *talk) {
+static int answer_once(chat *talk) {
+    bool unsaved;
+    int result = take_turn(talk, (lt_string){talk->settings->question, talk->settings->question_size}, &unsaved);
+    return result < 0 || unsaved ? LT_CLI_FAILED : LT_CLI_OK;
+}
+
+/* Reads --load's file, which need not exist yet if it is also --save's, and refuses a wrong --save before any turn. */
+static int open_files(chat *talk) {
     const lt_chat_settings *settings = talk->settings;
-    lt_answer answer;
-    int result = ask(talk, settings->question, settings->question_size, &answer);
-    if (result == 0 && settings->save)
-        result = lt_chat_save(talk->conversation, settings->save);
-    return result < 0 ? LT_CLI_FAILED : LT_CLI_OK;
+    if (settings->save) {
+        lt_chat_file file;
+        int result = lt_chat_file_open(&talk->files, settings->save, &file);
+        if (result < 0)
+            return result;
+        talk->follows_file = settings->load && lt_chat_file_is_at(&file, settings->load);
+        if (talk->follows_file)
+            take_conversation(talk, &file);
+        lt_chat_file_close(&file);
+    }
+    if (talk->follows_file && !settings->question)
+        recall(talk);
+    return settings->load && !talk->follows_file ? load(talk, settings->load) : 0;
 }
 
 int lt_cli_chat(latent_client *client, const lt_chat_settings *settings) {
@@ -260,8 +337,10 @@ int lt_cli_chat(latent_client *client, const lt_chat_settings *settings) {
         .max_context = daemon->max_context,
         .think = settings->think,
         .conversation = latent_conversation_new(client),
+        .files = {client, json_object()},
     };
     if (!talk.conversation) {
+        json_decref(talk.files.hashes);
         lt_complain("out of memory");
         return LT_CLI_FAILED;
     }
@@ -269,9 +348,9 @@ int lt_cli_chat(latent_client *client, const lt_chat_settings *settings) {
         lt_answer_note("%s on %s, context %u tokens. /help lists the commands.", daemon->model, daemon->device,
                        daemon->max_context);
     int status = LT_CLI_FAILED;
-    if ((!settings->load || load(&talk, settings->load) == 0) &&
-        (!settings->system || set_system(&talk, settings->system) == 0))
+    if (open_files(&talk) == 0 && (!settings->system || set_system(&talk, settings->system) == 0))
         status = settings->question ? answer_once(&talk) : converse(&talk);
     latent_conversation_free(talk.conversation);
+    json_decref(talk.files.hashes);
     return status;
 }

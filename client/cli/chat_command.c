@@ -1,4 +1,5 @@
 /* `latent chat`: its options, and the question that comes from an argument or a pipe. */
+#include "base/slice.h"
 #include "client/cli/chat.h"
 #include "client/common/commands.h"
 #include "client/common/connection.h"
@@ -10,7 +11,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MAX_QUESTION_BYTES = 64 << 20, PIPE_PATIENCE_MS = 2000 };
+enum { MAX_QUESTION_BYTES = 64 << 20, QUIET_WAIT_MS = 2000 };
 
 void lt_chat_options(lt_chat_settings *settings, lt_cli_option options[LT_CHAT_OPTION_COUNT + 1]) {
     *settings = (lt_chat_settings){.max_tokens = -1,
@@ -39,16 +40,10 @@ void lt_chat_options(lt_chat_settings *settings, lt_cli_option options[LT_CHAT_O
     memcpy(options, table, sizeof table);
 }
 
-/* Beside a TEXT, a silent pipe is given up on: ssh and CI runners leave one open that never ends. */
-static bool has_piped_input(const char *text) {
-    if (isatty(STDIN_FILENO))
-        return false;
-    struct pollfd input = {STDIN_FILENO, POLLIN, 0};
-    if (text && poll(&input, 1, PIPE_PATIENCE_MS) == 0) {
-        lt_complain("nothing came on standard input in %d s; going on without it", PIPE_PATIENCE_MS / 1000);
-        return false;
-    }
-    return true;
+/* ssh and CI runners leave a pipe open that never ends, so a long silence beside a TEXT is explained. */
+static void explain_silence(void) {
+    if (poll(&(struct pollfd){STDIN_FILENO, POLLIN, 0}, 1, QUIET_WAIT_MS) == 0)
+        lt_complain("waiting for standard input; if there is none to come, add </dev/null");
 }
 
 static int append_piped_input(FILE *question) {
@@ -58,7 +53,8 @@ static int append_piped_input(FILE *question) {
             return -EFBIG;
         if (total == 0 && ftell(question) > 0)
             fputs("\n\n", question);
-        fwrite(bytes, 1, size, question);
+        lt_string block = total ? (lt_string){bytes, size} : lt_without_byte_order_mark((lt_string){bytes, size});
+        fwrite(block.data, 1, block.size, question);
     }
     return ferror(stdin) ? -errno : 0;
 }
@@ -70,7 +66,10 @@ int lt_chat_read_question(lt_chat_settings *settings, const char *text) {
     int result = -ENOMEM;
     if (question) {
         fputs(text ? text : "", question);
-        result = has_piped_input(text) ? append_piped_input(question) : 0;
+        bool is_piped = !isatty(STDIN_FILENO);
+        if (is_piped && text)
+            explain_silence();
+        result = is_piped ? append_piped_input(question) : 0;
         result = (ferror(question) | fclose(question)) ? -ENOMEM : result;
     }
     if (result == -EFBIG)

@@ -1,82 +1,122 @@
 #include "client/cli/chat_file.h"
 
+#include "client/cli/signals.h"
 #include "client/common/terminal.h"
 
 #include <errno.h>
-#include <fcntl.h>
-#include <limits.h>
+#include <poll.h>
 #include <stdlib.h>
-#include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
+#include <xxhash.h>
 
 /* Twice what a request can carry. */
 enum { MAX_FILE_BYTES = 64 << 20 };
+enum { LOCK_RETRY_MS = 20, QUIET_LOCK_RETRIES = 50 };
 
-static int expand(const char *path, const char *suffix, char full[PATH_MAX]) {
+/* A path that is too long fills `full`, which is longer than any path that the system accepts. */
+static const char *expand(const char *path, char full[PATH_MAX + 1]) {
     const char *home = strncmp(path, "~/", 2) == 0 ? getenv("HOME") : NULL;
-    int size = snprintf(full, PATH_MAX, "%s%s%s", home ? home : "", home ? path + 1 : path, suffix);
-    return size < PATH_MAX ? 0 : -ENAMETOOLONG;
+    snprintf(full, PATH_MAX + 1, "%s%s", home ? home : "", home ? path + 1 : path);
+    return full;
 }
 
-static int replace_file(const char *path, const void *bytes, size_t size) {
-    char named[PATH_MAX], resolved[PATH_MAX], draft[PATH_MAX];
-    if (expand(path, "", named) < 0)
-        return -ENAMETOOLONG;
-    const char *target = realpath(named, resolved) ? resolved : named; /* or a link would be replaced */
-    if (expand(target, ".XXXXXX", draft) < 0)
-        return -ENAMETOOLONG;
-    struct stat old;
-    if (stat(target, &old) == 0 && !S_ISREG(old.st_mode))
-        return S_ISDIR(old.st_mode) ? -EISDIR : -ENOTSUP;
-    int fd = mkostemp(draft, O_CLOEXEC);
-    if (fd < 0)
-        return -errno;
-    ssize_t written = write(fd, bytes, size);
-    int result = written < 0 ? -errno : (size_t)written < size ? -ENOSPC : fsync(fd) < 0 ? -errno : 0;
-    close(fd);
-    if (result == 0 && rename(draft, target) < 0)
-        result = -errno;
-    if (result < 0)
-        unlink(draft);
-    return result;
+static json_int_t hash_of(const void *bytes, size_t size) {
+    return (json_int_t)XXH3_64bits(bytes, size);
 }
 
-int lt_chat_save(const latent_conversation *conversation, const char *path) {
-    void *bytes = NULL;
+static void remember(lt_chat_files *files, const char *real_path, json_int_t hash) {
+    json_object_set_new_nocheck(files->hashes, real_path, json_integer(hash));
+}
+
+/* -ENODATA if the file is empty. */
+static int read_chat(latent_client *client, const char *path, latent_conversation **conversation, json_int_t *hash,
+                     lt_error *error) {
+    char *bytes;
     size_t size;
-    int result = latent_conversation_save(conversation, &bytes, &size, NULL);
-    if (result == 0)
-        result = replace_file(path, bytes, size);
+    int result = lt_file_read(path, MAX_FILE_BYTES, &bytes, &size, error);
     if (result < 0)
-        lt_complain("cannot save the chat to %s: %s", path, strerror(-result));
+        return result;
+    *hash = hash_of(bytes, size);
+    latent_error fault;
+    if ((result = latent_conversation_load(client, bytes, size, conversation, &fault)) < 0)
+        result = lt_fail(error, size ? result : -ENODATA, "%s: %s", path, fault.message);
     free(bytes);
     return result;
 }
 
-/* `bytes` has room for more than MAX_FILE_BYTES. */
-static int read_file(const char *path, char *bytes, size_t *size) {
-    char full[PATH_MAX];
-    if (expand(path, "", full) < 0)
-        return -ENAMETOOLONG;
-    FILE *file = fopen(full, "rbe");
-    if (!file)
-        return -errno;
-    *size = fread(bytes, 1, MAX_FILE_BYTES + 1, file);
-    int result = ferror(file) ? -errno : *size > MAX_FILE_BYTES ? -EFBIG : 0;
-    fclose(file);
+int lt_chat_load(lt_chat_files *files, const char *path, latent_conversation **conversation) {
+    char full[PATH_MAX + 1], real_path[PATH_MAX];
+    json_int_t hash = 0;
+    lt_error error;
+    int result = read_chat(files->client, expand(path, full), conversation, &hash, &error);
+    if (result < 0)
+        lt_complain("cannot load the chat: %s", error.message);
+    else if (realpath(full, real_path))
+        remember(files, real_path, hash);
     return result;
 }
 
-int lt_chat_load(latent_client *client, const char *path, latent_conversation **conversation) {
-    char *bytes = malloc(MAX_FILE_BYTES + 1);
-    size_t size = 0;
-    latent_error error;
-    int result = bytes ? read_file(path, bytes, &size) : -ENOMEM;
+/* It polls, since a blocking lock would not notice a Ctrl-C that the chat has diverted. */
+static int wait_for_lock(lt_file_lock *lock, const char *path, lt_error *error) {
+    for (int retries = 0;; retries++) {
+        int result = lt_file_lock_take(lock, path, false, error);
+        if (result != -EWOULDBLOCK)
+            return result;
+        if (retries == QUIET_LOCK_RETRIES)
+            lt_complain("waiting for another chat's turn in %s", path);
+        if (poll(&(struct pollfd){lt_signals_fd(), POLLIN, 0}, 1, LOCK_RETRY_MS) > 0 && lt_signals_take() == SIGINT)
+            return lt_fail(error, -EINTR, "another chat is using %s", path);
+    }
+}
+
+static int examine(lt_chat_file *file, lt_error *error) {
+    if (!realpath(file->lock.path, file->real_path))
+        return lt_fail(error, -EIO, "%s: %s", file->lock.path, strerror(errno));
+    int result = read_chat(file->files->client, file->lock.path, &file->conversation, &file->hash, error);
+    if (result < 0 && result != -ENODATA)
+        return lt_fail(error, result, "%s, so it is left as it is", error->message);
+    const json_t *seen = json_object_get(file->files->hashes, file->real_path);
+    file->changed_elsewhere = file->conversation && seen && json_integer_value(seen) != file->hash;
+    return 0;
+}
+
+int lt_chat_file_open(lt_chat_files *files, const char *path, lt_chat_file *file) {
+    *file = (lt_chat_file){.files = files};
+    char full[PATH_MAX + 1];
+    lt_error error;
+    int result = wait_for_lock(&file->lock, expand(path, full), &error);
+    if (result == 0 && (result = examine(file, &error)) < 0)
+        lt_chat_file_close(file);
     if (result < 0)
-        lt_complain("cannot read %s: %s", path, strerror(-result));
-    else if ((result = latent_conversation_load(client, bytes, size, conversation, &error)) < 0)
-        lt_complain("cannot load %s: %s", path, error.message);
+        lt_complain("cannot save the chat: %s", error.message);
+    return result;
+}
+
+void lt_chat_file_close(lt_chat_file *file) {
+    latent_conversation_free(file->conversation);
+    lt_file_lock_release(&file->lock);
+}
+
+bool lt_chat_file_is_at(const lt_chat_file *file, const char *path) {
+    char full[PATH_MAX + 1], real_path[PATH_MAX];
+    return realpath(expand(path, full), real_path) && strcmp(real_path, file->real_path) == 0;
+}
+
+void lt_chat_file_acknowledge(lt_chat_file *file) {
+    remember(file->files, file->real_path, file->hash);
+    file->changed_elsewhere = false;
+}
+
+int lt_chat_file_save(lt_chat_file *file, const latent_conversation *conversation) {
+    void *bytes = NULL;
+    size_t size;
+    lt_error error;
+    int result = latent_conversation_save(conversation, &bytes, &size, NULL) < 0
+                     ? lt_fail(&error, -ENOMEM, "out of memory")
+                     : lt_file_replace(file->lock.path, (lt_string){bytes, size}, LT_FILE_PRIVATE, &error);
+    if (result < 0)
+        lt_complain("cannot save the chat: %s", error.message);
+    else
+        remember(file->files, file->real_path, hash_of(bytes, size));
     free(bytes);
     return result;
 }

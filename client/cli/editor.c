@@ -1,8 +1,9 @@
 #include "client/cli/editor.h"
 
+#include "base/file.h"
 #include "base/integer.h"
-#include "client/common/paths.h"
-#include "client/common/signals.h"
+#include "base/paths.h"
+#include "client/cli/signals.h"
 
 #include <errno.h>
 #include <histedit.h>
@@ -10,6 +11,7 @@
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <termios.h>
 #include <unistd.h>
 #include <wchar.h>
@@ -161,6 +163,16 @@ static void bind_keys(EditLine *line) {
         el_wset(line, EL_BIND, bindings[i][0], bindings[i][1], NULL);
 }
 
+static History *new_history(void) {
+    History *messages = history_init();
+    HistEvent event;
+    if (messages) {
+        history(messages, &event, H_SETSIZE, HISTORY_MESSAGES);
+        history(messages, &event, H_SETUNIQUE, 1);
+    }
+    return messages;
+}
+
 static void load_history(lt_editor *editor) {
     char folder[PATH_MAX];
     HistEvent event;
@@ -171,18 +183,46 @@ static void load_history(lt_editor *editor) {
         history(editor->history, &event, H_LOAD, editor->history_path);
 }
 
+/* libedit would write over the file in place, and needs a stream with a descriptor, so it gets a file in memory. */
+static void save_history(History *messages, const char *path) {
+    FILE *out = fdopen(memfd_create("history", MFD_CLOEXEC), "w");
+    if (!out)
+        return;
+    HistEvent event;
+    long size = history(messages, &event, H_SAVE_FP, out) >= 0 && fflush(out) == 0 ? ftell(out) : 0;
+    char *text = size > 0 ? mmap(NULL, (size_t)size, PROT_READ, MAP_PRIVATE, fileno(out), 0) : MAP_FAILED;
+    if (text != MAP_FAILED) {
+        lt_file_replace(path, (lt_string){text, (size_t)size}, LT_FILE_PRIVATE, NULL);
+        munmap(text, (size_t)size);
+    }
+    fclose(out);
+}
+
+/* Adds to what the file holds now, since other chats add to it too. A failure costs only this message. */
+static void append_to_history_file(const char *path, const char *message) {
+    lt_file_lock lock;
+    if (lt_file_lock_take(&lock, path, true, NULL) < 0)
+        return;
+    History *all = new_history();
+    if (all) {
+        HistEvent event;
+        history(all, &event, H_LOAD, path);
+        history(all, &event, H_ENTER, message);
+        save_history(all, path);
+        history_end(all);
+    }
+    lt_file_lock_release(&lock);
+}
+
 lt_editor *lt_editor_new(bool keep_history) {
     setlocale(LC_CTYPE, "C.UTF-8");
     tcgetattr(STDIN_FILENO, &usual_mode);
     lt_editor *editor = calloc(1, sizeof *editor);
-    if (!editor || !(editor->history = history_init()) || !(editor->line = el_init("latent", stdin, stderr, stderr))) {
+    if (!editor || !(editor->history = new_history()) || !(editor->line = el_init("latent", stdin, stderr, stderr))) {
         lt_editor_free(editor);
         return NULL;
     }
     lt_signals_add_cleanup(restore_terminal);
-    HistEvent event;
-    history(editor->history, &event, H_SETSIZE, HISTORY_MESSAGES);
-    history(editor->history, &event, H_SETUNIQUE, 1);
     if (keep_history)
         load_history(editor);
     el_set(editor->line, EL_CLIENTDATA, editor);
@@ -225,6 +265,6 @@ char *lt_editor_read(lt_editor *editor) {
     char *message = strndup(typed, length - 1);
     HistEvent event;
     if (message && message[0] && history(editor->history, &event, H_ENTER, message) > 0 && editor->history_path[0])
-        history(editor->history, &event, H_SAVE, editor->history_path);
+        append_to_history_file(editor->history_path, message);
     return message;
 }

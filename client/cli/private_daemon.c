@@ -1,8 +1,8 @@
 #include "client/cli/private_daemon.h"
 
 #include "base/integer.h"
+#include "client/cli/signals.h"
 #include "client/common/connection.h"
-#include "client/common/signals.h"
 #include "client/common/terminal.h"
 
 #include <assert.h>

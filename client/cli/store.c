@@ -1,7 +1,7 @@
 #include "client/cli/store.h"
 
+#include "base/paths.h"
 #include "client/cli/download.h"
-#include "client/common/paths.h"
 #include "client/common/terminal.h"
 
 #include <errno.h>

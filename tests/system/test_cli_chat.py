@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import parrot
 import pytest
@@ -194,11 +195,69 @@ def test_one_answer_alone_on_standard_output(greeter, text, piped, message):
     assert prompt_size(plain.stderr) == size_of(greeter, message)
 
 
-def test_text_does_not_wait_for_a_pipe_that_stays_silent(greeter):
+def test_text_waits_for_a_slow_pipe(greeter):
     line = command("latent", "chat", "--socket", greeter.socket, "hi")
-    with subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        assert process.wait(PATIENCE_SECONDS) == 0
-        assert b"Hello" in process.stdout.read()
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(line, encoding="utf-8", **pipes) as process:
+        assert "</dev/null" in process.stderr.readline()
+        _, said = process.communicate("\ufefflate", PATIENCE_SECONDS)
+    assert prompt_size(said) == size_of(greeter, "hi\n\nlate")
+
+
+def add_turn(daemon, path, text):
+    return call("latent", "chat", "--socket", daemon.socket, "--load", path, "--save", path, text)
+
+
+def saved_words(path):
+    return re.findall(r"<\w+>", path.read_bytes().decode(errors="replace"))
+
+
+def test_calls_that_share_a_new_file_each_add_their_turn(greeter, tmp_path):
+    words = [f"<{i}>" for i in range(8)]
+    with ThreadPoolExecutor(len(words)) as pool:
+        done = list(pool.map(lambda word: add_turn(greeter, tmp_path / "chat", word), words))
+    assert [each.returncode for each in done] == [0] * len(words)
+    assert sorted(saved_words(tmp_path / "chat")) == words
+    assert len({prompt_size(each.stderr) for each in done}) == len(words)
+    assert list(tmp_path.iterdir()) == [tmp_path / "chat"]
+
+
+def test_a_conversation_never_saves_over_the_turns_of_another(greeter, tmp_path):
+    path = tmp_path / "chat"
+    with on_terminal("chat", "--socket", greeter.socket, "--save", path, home=tmp_path) as terminal:
+        terminal.expect(PROMPT)
+        terminal.enter("<one>")
+        add_turn(greeter, path, "<two>")
+        assert "goes on from there" in terminal.enter("<three>")
+        terminal.enter("/clear")
+        add_turn(greeter, path, "<four>")
+        assert "not saved" in terminal.enter("<five>")
+        assert "left as it is" in terminal.enter(f"/save {path}")
+    assert saved_words(path) == ["<one>", "<two>", "<three>", "<four>"]
+
+
+@pytest.mark.parametrize("content", [b"Buy milk.\n", b"latent conversation 2\n", b"latent conversation 1\n\x0a"])
+def test_a_save_spares_what_is_no_chat_of_this_release(greeter, terminal, tmp_path, content):
+    (path := tmp_path / "notes").write_bytes(content)
+    done = call("latent", "chat", "--socket", greeter.socket, "--save", path, "hi")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "left as it is" in done.stderr
+    assert "left as it is" in terminal.enter(f"/save {path}")
+    assert path.read_bytes() == content
+
+
+def test_a_missing_file_is_an_error_unless_it_is_also_saved_to(greeter, tmp_path):
+    done = call("latent", "chat", "--socket", greeter.socket, "--load", tmp_path / "a", "--save", tmp_path / "b", "hi")
+    assert done.returncode == 1
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_two_chats_keep_each_others_history(greeter, terminal, tmp_path):
+    with on_terminal("chat", "--socket", greeter.socket, home=tmp_path) as other:
+        other.expect(PROMPT)
+        for chat, text in ((terminal, "one"), (other, "two"), (terminal, "three")):
+            chat.enter(text)
+    assert remembered(tmp_path) == ["one", "two", "three"]
 
 
 def test_nothing_to_answer_is_a_wrong_call(greeter):

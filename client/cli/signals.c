@@ -1,4 +1,4 @@
-#include "client/common/signals.h"
+#include "client/cli/signals.h"
 
 #include "base/integer.h"
 

@@ -1,4 +1,4 @@
-#include "client/common/paths.h"
+#include "base/paths.h"
 
 #include <errno.h>
 #include <stdio.h>

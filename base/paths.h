@@ -1,4 +1,4 @@
-/* Where `latent` keeps a user's files. */
+/* Where the programs keep a user's files. */
 #pragma once
 
 #include <limits.h>
