@@ -48,7 +48,7 @@ typedef struct entry {
 } entry;
 
 struct lt_store {
-    lt_persistent_memory memory; /* first, so that `drop` finds the store */
+    lt_persistent_memory memory; /* first, so that its callbacks find the store */
     entry weights, pool;
     lt_kept_fds others[LT_MAX_RANKS]; /* by rank, until they are passed on */
 };
@@ -96,6 +96,8 @@ static void drop(const lt_persistent_memory *memory, lt_persistent *persistent, 
     withdraw(e);
     sd_notify_barrier(0, BARRIER_US);
 }
+
+static void keep_weights(lt_persistent_memory *memory);
 
 /* ---- Opening ---- */
 
@@ -170,7 +172,7 @@ static int new_store(int32_t ranks, lt_store **store, lt_error *error) {
     if (!fresh)
         return lt_fail(error, -ENOMEM, "out of memory");
     *fresh = (lt_store){
-        .memory = {.weights.fd = -1, .pool.fd = -1, .drop = drop},
+        .memory = {.weights.fd = -1, .pool.fd = -1, .drop = drop, .keep_weights = keep_weights},
         .weights = {.title = "weights", .persistent = &fresh->memory.weights, .description_fd = -1},
         .pool = {.title = "prefix cache", .persistent = &fresh->memory.pool, .description_fd = -1},
     };
@@ -270,6 +272,12 @@ static void keep(entry *e, int32_t crashes_or_stamp, const void *rest, size_t re
         lt_log(LOG_WARNING, "the %s will not outlive this process: systemd's store cannot be reached", e->title);
 }
 
+/* The barrier is for ranks other than 0: systemd ignores a message from such a process once it has ended. */
+static void keep_weights(lt_persistent_memory *memory) {
+    keep(&((lt_store *)memory)->weights, 1, NULL, 0);
+    sd_notify_barrier(0, BARRIER_US);
+}
+
 static int64_t restore_several(const char *saved, size_t bytes, lt_pages *const *caches, int32_t count) {
     const uint64_t *sizes = (const uint64_t *)saved;
     size_t at = count * sizeof *sizes;
@@ -300,8 +308,6 @@ void lt_store_settle(lt_store *store, lt_pages *const *caches, int32_t count) {
     if (store->memory.weights.was_adopted)
         lt_log(LOG_INFO, "reusing the kept weights: %s; crashes since they were loaded: %d",
                lt_size(store->memory.weights.bytes).text, store->weights.description.crashes - 1);
-    else
-        keep(&store->weights, 1, NULL, 0);
     if (store->memory.pool.was_adopted && count)
         restore_caches(&store->pool, caches, count);
     close_fd(&store->pool.description_fd);

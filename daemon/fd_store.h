@@ -28,14 +28,14 @@ void lt_store_close(lt_store *store, bool orderly);
 /* The descriptors of another rank of this host, which become the caller's. */
 lt_kept_fds lt_store_pass_on(lt_store *store, int32_t rank);
 
-/* For lt_runner_options. */
+/* For lt_runner_options. The runner stores fresh weights through it, as soon as they are loaded. */
 lt_persistent_memory *lt_store_memory(lt_store *store);
 
 /* The pools of several ranks belong together only if one stop kept them all, and it marks them with a random stamp.
  * This is the adopted pool's, or 0 without one. */
 int32_t lt_store_stamp(const lt_store *store);
 
-/* Once the runner is open: hands over fresh weights, and enters the kept pages in `caches`, one for each scheduler. */
+/* Once the runner is open: logs what was reused, and enters the kept pages in `caches`, one for each scheduler. */
 void lt_store_settle(lt_store *store, lt_pages *const *caches, int32_t count);
 
 /* Hands over the pool, which no step may change afterwards. Returns its stamp, or 0 if there was nothing to keep. */

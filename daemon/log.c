@@ -15,18 +15,14 @@
 #define SD_JOURNAL_SUPPRESS_LOCATION
 #include <systemd/sd-journal.h>
 
-#include "base/clock.h"
-#include "model/report.h"
+enum { EXIT_PATIENCE_S = 30 };
 
-enum { PROGRESS_INTERVAL_MS = 200, EXIT_PATIENCE_S = 30 };
-
-/* How long loading may go without progress. It also covers the warm-up after the last weight. */
-#define LOAD_PATIENCE_USEC "300000000"
+/* How long a start may go without progress: longer than any stage that has a time limit of its own. */
+#define EXTEND_START "\nEXTEND_TIMEOUT_USEC=600000000"
 #define ERASE_LINE "\r\033[K"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static bool to_journal, to_terminal, progress_is_shown;
-static int64_t next_progress_ms;
+static bool to_journal, to_terminal, progress_is_shown, is_stopping;
 static char prefix[24];
 
 /* The variable is inherited by programs whose output goes elsewhere, so it has to match. */
@@ -67,24 +63,24 @@ void lt_log(int priority, const char *format, ...) {
     pthread_mutex_unlock(&lock);
 }
 
-void lt_log_loading(uint64_t done_bytes, uint64_t total_bytes) {
-    int64_t now_ms = lt_now_ms();
+void lt_log_progress_line(const char *line) {
     pthread_mutex_lock(&lock);
-    if (now_ms >= next_progress_ms || done_bytes == total_bytes) {
-        next_progress_ms = now_ms + PROGRESS_INTERVAL_MS;
-        char line[96];
-        snprintf(line, sizeof line, "Loading weights: %" PRIu64 "%% (%s of %s)",
-                 total_bytes ? 100 * done_bytes / total_bytes : 0, lt_size(done_bytes).text, lt_size(total_bytes).text);
-        sd_notifyf(0, "STATUS=%s\nEXTEND_TIMEOUT_USEC=" LOAD_PATIENCE_USEC, line);
-        if (to_terminal)
-            fprintf(stderr, ERASE_LINE "%s", line);
-        progress_is_shown = to_terminal;
-    }
+    if (to_terminal)
+        fprintf(stderr, ERASE_LINE "%s", line);
+    progress_is_shown = to_terminal;
     pthread_mutex_unlock(&lock);
 }
 
-void lt_log_waiting(int hosts, const char *address) {
-    sd_notifyf(0, "STATUS=Waiting at %s; hosts missing: %d\nEXTEND_TIMEOUT_USEC=" LOAD_PATIENCE_USEC, address, hosts);
+void lt_log_starting(bool has_progressed, const char *format, ...) {
+    char line[1024];
+    va_list args;
+    va_start(args, format);
+    vsnprintf(line, sizeof line, format, args);
+    va_end(args);
+    pthread_mutex_lock(&lock);
+    if (!is_stopping)
+        sd_notifyf(0, "STATUS=%s%s", line, has_progressed ? EXTEND_START : "");
+    pthread_mutex_unlock(&lock);
 }
 
 void lt_log_ready(const char *model, const char *device) {
@@ -101,5 +97,8 @@ void lt_log_draining(uint32_t requests, int timeout_s) {
 void lt_log_stopping(const char *failure) {
     const char *line = failure ? failure : "stopping";
     lt_log(failure ? LOG_ERR : LOG_INFO, "%s", line);
+    pthread_mutex_lock(&lock);
+    is_stopping = true;
+    pthread_mutex_unlock(&lock);
     sd_notifyf(0, "STOPPING=1\nSTATUS=%s", line);
 }

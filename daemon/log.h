@@ -2,6 +2,7 @@
  * client's text. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 #include <syslog.h>
 
@@ -13,10 +14,11 @@ void lt_log_as_rank(int rank);
 
 void lt_log(int priority, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
-/* Shows in the unit's status line and on a terminal, and extends systemd's start timeout. Cheap to call often. */
-void lt_log_loading(uint64_t done_bytes, uint64_t total_bytes);
-/* Likewise, but in the status line alone. */
-void lt_log_waiting(int hosts, const char *address);
+/* On a terminal, shows a line that the next one replaces. */
+void lt_log_progress_line(const char *line);
+
+/* Sets systemd's status line, unless the daemon is stopping. Progress also extends systemd's start timeout. */
+void lt_log_starting(bool has_progressed, const char *format, ...) __attribute__((format(printf, 2, 3)));
 void lt_log_ready(const char *model, const char *device);
 void lt_log_draining(uint32_t requests, int timeout_s);
 /* `failure` is NULL for an orderly stop. */

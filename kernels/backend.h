@@ -99,7 +99,8 @@ struct lt_backend {
 
 int lt_cpu_open(const lt_backend_options *options, lt_backend **backend, lt_error *error);
 
-/* -ENODEV, with the reason, if there is no usable GPU or the build has no CUDA. */
+/* -ENODEV, with the reason, if there is no usable GPU or the build has no CUDA; -EAGAIN while NVIDIA's Fabric Manager
+ * is not ready. A Hopper card takes the portable kernels, and says so in its options, if the build lacks sm_90a. */
 int lt_cuda_open(const lt_backend_options *options, lt_backend **backend, lt_error *error);
 
 #ifdef __cplusplus

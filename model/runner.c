@@ -359,6 +359,8 @@ static int prepare(lt_runner *runner, const lt_runner_options *options, lt_error
     }
     if (!options->graphs || !runner->backend->device->begin_graph)
         return status;
+    if (!status)
+        lt_begin_stage(options, "capturing CUDA graphs");
     for (int32_t drafts = options->fixed_drafts; drafts <= info->max_drafts && !status; drafts++) {
         for (int32_t size = 1; size < info->slots && !status; size = next_graph_size(size))
             status = capture(runner, size, drafts, error);
@@ -374,8 +376,10 @@ int lt_runner_open(lt_backend *backend, const lt_runner_options *options, lt_run
         return lt_fail(error, -ENOMEM, "out of memory");
     opened->backend = backend;
     int status = lt_resident_open(&opened->resident, backend, options, error);
-    if (!status)
+    if (!status) {
+        lt_begin_stage(options, "warming up");
         status = allocate_staging(opened, error);
+    }
     if (!status)
         status = prepare(opened, options, error);
     if (!status && opened->resident.model.group && options->group->is_alone)

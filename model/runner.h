@@ -23,6 +23,8 @@ typedef struct lt_persistent_memory {
     lt_persistent weights, pool;
     /* Must close every descriptor of the allocation, other processes' too, and set `fd` to -1. */
     void (*drop)(const struct lt_persistent_memory *memory, lt_persistent *persistent, const char *reason);
+    /* Called once fresh weights are complete, before the warm-up, so that they outlive its failure. May be NULL. */
+    void (*keep_weights)(struct lt_persistent_memory *memory);
 } lt_persistent_memory;
 
 /* A size of 0 leaves the choice to the runner. */
@@ -49,9 +51,15 @@ typedef struct lt_runner_options {
     /* Called one at a time, from any thread, during lt_runner_open. `progress` returns false to give up (-ECANCELED).
      */
     void (*log)(void *context, const char *line);
+    void (*stage)(void *context, const char *name); /* the next stage begins, such as "warming up"; may be NULL */
     bool (*progress)(void *context, uint64_t done_bytes, uint64_t total_bytes);
     void *context;
 } lt_runner_options;
+
+static inline void lt_begin_stage(const lt_runner_options *options, const char *name) {
+    if (options->stage)
+        options->stage(options->context, name);
+}
 
 typedef struct lt_runner_info {
     const char *model_type;

@@ -10,6 +10,7 @@
 #include "daemon/engine/masks.h"
 #include "daemon/log.h"
 #include "daemon/ranks/ranks.h"
+#include "daemon/startup.h"
 
 /* Far beyond the longest chunk of prefill on either device. */
 enum { GPU_STEP_TIMEOUT_S = 120, CPU_STEP_TIMEOUT_S = 1800, STOP_POLL_US = 1000 };
@@ -42,15 +43,23 @@ struct lt_engine {
 
 /* ---- Loading ---- */
 
+static bool is_cancelled(void *context) {
+    lt_engine *engine = context;
+    pthread_mutex_lock(&engine->lock);
+    bool stopping = engine->stopping || engine->failure < 0;
+    pthread_mutex_unlock(&engine->lock);
+    return stopping;
+}
+
 static bool note_progress(void *context, uint64_t done_bytes, uint64_t total_bytes) {
     lt_engine *engine = context;
     float progress = total_bytes ? (float)done_bytes / (float)total_bytes : 0;
     pthread_mutex_lock(&engine->lock);
     engine->load_progress = LT_MAX(engine->load_progress, progress);
-    bool stopping = engine->stopping || engine->failure < 0;
     pthread_mutex_unlock(&engine->lock);
+    bool stopping = is_cancelled(engine);
     if (!stopping)
-        lt_log_loading(done_bytes, total_bytes);
+        lt_startup_weights(done_bytes, total_bytes);
     return !stopping;
 }
 
@@ -85,13 +94,14 @@ static lt_dp_router *new_pools(const lt_engine *engine) {
 
 static int load(lt_engine *engine, lt_error *error) {
     lt_served *served = &engine->served;
-    lt_loading loading = {0, lt_store_memory(engine->store), meet, note_own_progress, engine};
+    lt_loading loading = {0, lt_store_memory(engine->store), meet, note_own_progress, is_cancelled, engine};
     int status = lt_served_load(served, engine->config, &loading, error);
     if (status < 0)
         return status;
     int32_t stamp = served->memory.stamp = lt_store_stamp(engine->store);
     if ((status = lt_ranks_await_ready(engine->ranks, &served->memory, served->info.slots, error)) < 0)
         return status;
+    lt_startup_stage("setting up the scheduler");
     lt_dp_router *pools = new_pools(engine);
     if (!pools)
         return lt_fail(error, -ENOMEM, "out of memory for the scheduler");
@@ -100,6 +110,7 @@ static int load(lt_engine *engine, lt_error *error) {
         lt_log(LOG_NOTICE, "dropping the kept prefix cache: the ranks' pools were not kept together");
     lt_pages *caches[LT_MAX_RANKS];
     lt_store_settle(engine->store, caches, pools_match ? lt_dp_router_caches(pools, caches) : 0);
+    lt_startup_end(0);
     pthread_mutex_lock(&engine->lock);
     engine->pools = pools;
     engine->load_progress = 1;
@@ -236,6 +247,8 @@ static void *run(void *context) {
     int status = load(engine, &error);
     if (status == 0)
         status = run_steps(engine, &error);
+    else
+        lt_startup_end(status);
     if (status < 0)
         note_failure(engine, lt_ranks_blame(engine->ranks, status, &error), &error);
     pthread_mutex_lock(&engine->lock);

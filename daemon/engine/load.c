@@ -8,18 +8,42 @@
 #include "base/clock.h"
 #include "daemon/log.h"
 #include "daemon/ranks/network.h"
+#include "daemon/startup.h"
 #include "model/report.h"
 
-static int open_backend(const lt_config *config, int32_t rank, lt_backend **backend, lt_error *error) {
+/* Long enough that failed starts do not use up systemd's start limit. */
+enum { FABRIC_TIMEOUT_S = 120, FABRIC_RETRY_US = 500000 };
+
+/* On hosts with NVSwitches, CUDA cannot start until Fabric Manager has set them up, which takes up to a minute. */
+static int open_gpu(const lt_backend_options *options, const lt_loading *loading, lt_backend **backend,
+                    lt_error *error) {
+    int64_t deadline_ms = lt_now_ms() + 1000 * (int64_t)FABRIC_TIMEOUT_S;
+    int status = lt_cuda_open(options, backend, error);
+    if (status == -EAGAIN) {
+        lt_startup_stage("waiting for NVIDIA's Fabric Manager");
+        lt_log(LOG_NOTICE, "%s; trying again for up to %d s", error->message, FABRIC_TIMEOUT_S);
+    }
+    for (; status == -EAGAIN; status = lt_cuda_open(options, backend, error)) {
+        if (loading->is_cancelled && loading->is_cancelled(loading->context))
+            return lt_fail(error, -ECANCELED, "latentd is stopping");
+        if (lt_now_ms() >= deadline_ms)
+            return lt_fail(error, -ENXIO, "%s, after %d s; see `systemctl status nvidia-fabricmanager`", error->message,
+                           FABRIC_TIMEOUT_S);
+        usleep(FABRIC_RETRY_US);
+    }
+    return status;
+}
+
+static int open_backend(const lt_config *config, const lt_loading *loading, lt_backend **backend, lt_error *error) {
     lt_backend_options options = {
-        .device_index = lt_gpu_of_rank(config, rank),
+        .device_index = lt_gpu_of_rank(config, loading->rank),
         .portable_kernels = config->portable_kernels,
         .activations = config->activations,
     };
     if (config->device == LT_DEVICE_AUTO && config->kv_dtype == LT_F32) {
         lt_log(LOG_NOTICE, "running on the CPU, which --kv-dtype f32 needs");
     } else if (config->device != LT_DEVICE_CPU) {
-        int status = lt_cuda_open(&options, backend, error);
+        int status = open_gpu(&options, loading, backend, error);
         if (status >= 0)
             return 0;
         if (status != -ENODEV || config->device == LT_DEVICE_CUDA)
@@ -43,6 +67,7 @@ static void name_device(lt_served *served, const lt_config *config) {
 }
 
 static int open_text(lt_served *served, const lt_config *config, lt_error *error) {
+    lt_startup_stage("reading the tokenizer");
     char tokenizer[PATH_MAX + sizeof "/tokenizer.json"];
     snprintf(tokenizer, sizeof tokenizer, "%s/tokenizer.json", config->model);
     if (config->synthetic_weights && access(tokenizer, F_OK) < 0) {
@@ -58,6 +83,11 @@ static int open_text(lt_served *served, const lt_config *config, lt_error *error
 static void log_runner_line(void *context, const char *line) {
     (void)context;
     lt_log(LOG_INFO, "%s", line);
+}
+
+static void begin_runner_stage(void *context, const char *name) {
+    (void)context;
+    lt_startup_stage(name);
 }
 
 static lt_runner_options runner_options(const lt_served *served, const lt_config *config, const lt_loading *loading) {
@@ -78,6 +108,7 @@ static lt_runner_options runner_options(const lt_served *served, const lt_config
         .no_snapshots = !config->prefix_cache,
         .persistent = loading->persistent,
         .log = log_runner_line,
+        .stage = begin_runner_stage,
         .progress = loading->progress,
         .context = loading->context,
     };
@@ -99,6 +130,8 @@ static int form_group(lt_served *served, const lt_config *config, const lt_loadi
                       const lt_runner_options *options, lt_error *error) {
     served->layout = (lt_layout){config->ranks, config->ep > 1, config->dp_attention};
     bool checks = config->ranks > 1 && loading->rank == 0 && !config->chooses_layout;
+    if (checks)
+        lt_startup_stage("checking the layout");
     int status = checks ? lt_layout_check_folder(options, served->layout, error) : 0;
     if (status < 0)
         return status;
@@ -155,6 +188,7 @@ static void log_summary(const lt_served *served, const lt_config *config, int64_
 
 int lt_served_load(lt_served *served, const lt_config *config, const lt_loading *loading, lt_error *error) {
     int64_t start_ms = lt_now_ms();
+    lt_startup_stage("finding the model");
     struct stat folder;
     if (stat(config->model, &folder) < 0)
         return lt_fail(error, -ENOENT, "cannot open the model folder %s: %m; `latent pull` downloads a model",
@@ -164,7 +198,8 @@ int lt_served_load(lt_served *served, const lt_config *config, const lt_loading 
 
     /* The weights come last, so that any other mistake shows at once. */
     bool leads = loading->rank == 0;
-    int status = open_backend(config, loading->rank, &served->backend, error);
+    lt_startup_stage("opening the device");
+    int status = open_backend(config, loading, &served->backend, error);
     if (status < 0 || (leads && (status = open_text(served, config, error)) < 0))
         return status;
     name_device(served, config);
@@ -172,6 +207,8 @@ int lt_served_load(lt_served *served, const lt_config *config, const lt_loading 
         lt_log(LOG_INFO, "loading %s on %s", config->model, served->backend->name);
     if ((status = open_runner(served, config, loading, error)) < 0)
         return status;
+    if (served->text)
+        lt_startup_stage("preparing structured output");
     if (served->text && !(served->grammars = lt_grammars_new(served->text, served->info.vocab)))
         return lt_fail(error, -ENOMEM, "out of memory");
     if (leads)

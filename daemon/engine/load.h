@@ -1,4 +1,4 @@
-/* What stays loaded: the device, the model on it, and the model's text side. */
+/* What stays loaded: the device, the model on it, and its tokenizer and chat format. */
 #pragma once
 
 #include "daemon/config.h"
@@ -16,7 +16,7 @@ typedef struct lt_served {
     lt_generation generation;
     lt_layout layout;
     lt_runner_info info;           /* of one rank; max_context is no more than its pool holds */
-    int32_t pools;                 /* one, or one for each rank */
+    int32_t pools;                 /* KV pools: one, or with --dp-attention one for each rank */
     int32_t gpus;                  /* of all hosts, each counted once */
     char device[8 * LT_MAX_RANKS]; /* "cpu", or this host's GPUs, such as "cuda:0,1" */
     char device_name[96];
@@ -33,14 +33,16 @@ typedef struct lt_loading {
     /* Called once the device is open. With other ranks it opens served->group, and may change served->layout. */
     int (*meet)(void *context, lt_served *served, const lt_runner_options *options, lt_error *error);
     lt_load_progress *progress;
+    bool (*is_cancelled)(void *context); /* may be NULL */
     void *context;
 } lt_loading;
 
-/* `served` starts zeroed, and must be closed even after a failure. */
+/* `served` starts zeroed, and must be closed even after a failure. It begins the stages of startup.h, and the caller
+ * ends them. */
 int lt_served_load(lt_served *served, const lt_config *config, const lt_loading *loading, lt_error *error);
 void lt_served_close(lt_served *served);
 
-/* For `meet`. */
+/* The rank's device and its memory, which `meet` needs to choose a layout. */
 lt_rank_device lt_served_device(const lt_served *served, const lt_runner_options *options);
 
 /* Sets up the plan's slots and submits it. A rank with nothing to run gives NULL, and takes part all the same. */

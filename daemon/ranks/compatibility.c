@@ -69,8 +69,8 @@ static int hash_weights(const char *folder, uint64_t *hash, lt_error *error) {
     return status;
 }
 
-int lt_terms_read(const lt_config *config, lt_terms *terms, lt_error *error) {
-    *terms = (lt_terms){0};
+int lt_compatibility_read(const lt_config *config, lt_compatibility *terms, lt_error *error) {
+    *terms = (lt_compatibility){0};
     uint64_t weights = 0;
     int status = read_key(config, terms->key, error);
     if (status < 0 || (!config->synthetic_weights && (status = hash_weights(config->model, &weights, error)) < 0))
@@ -87,7 +87,7 @@ int lt_terms_read(const lt_config *config, lt_terms *terms, lt_error *error) {
     return 0;
 }
 
-int lt_terms_compare(const char *coordinator, const char *joiner, lt_error *error) {
+int lt_compatibility_compare(const char *coordinator, const char *joiner, lt_error *error) {
     while (*coordinator || *joiner) {
         int name = (int)strcspn(coordinator, "="), ours = (int)strcspn(coordinator, "\n");
         int theirs = (int)strcspn(joiner, "\n");

@@ -3,14 +3,14 @@
 
 #include "daemon/config.h"
 
-enum { LT_KEY_BYTES = 32, LT_TERMS_BYTES = 2048 };
+enum { LT_KEY_BYTES = 32, LT_COMPATIBILITY_BYTES = 2048 };
 
-typedef struct lt_terms {
-    uint8_t key[LT_KEY_BYTES]; /* a digest of the secret */
-    char text[LT_TERMS_BYTES]; /* all the rest, as lines of NAME=VALUE */
-} lt_terms;
+typedef struct lt_compatibility {
+    uint8_t key[LT_KEY_BYTES];         /* a digest of the secret */
+    char text[LT_COMPATIBILITY_BYTES]; /* all the rest, as lines of NAME=VALUE */
+} lt_compatibility;
 
-int lt_terms_read(const lt_config *config, lt_terms *terms, lt_error *error);
+int lt_compatibility_read(const lt_config *config, lt_compatibility *terms, lt_error *error);
 
 /* Fails, naming the first difference, unless a joining host's text is the coordinator's. */
-int lt_terms_compare(const char *coordinator, const char *joiner, lt_error *error);
+int lt_compatibility_compare(const char *coordinator, const char *joiner, lt_error *error);

@@ -14,6 +14,7 @@
 #include "daemon/ranks/network.h"
 #include "daemon/ranks/process.h"
 #include "daemon/ranks/steps.h"
+#include "daemon/startup.h"
 
 enum { PROGRESS_INTERVAL_MS = 100, ABORT_PATIENCE_S = 2 };
 
@@ -64,21 +65,27 @@ static int misunderstood(lt_error *error) {
 
 /* ---- Loading ---- */
 
+static void forward_stage(void *context, const lt_stage_name *name) {
+    lt_rank_send(((follower *)context)->control, LT_RANK_STAGE, name, sizeof *name);
+}
+
 static bool note_progress(void *context, uint64_t done_bytes, uint64_t total_bytes) {
     follower *self = context;
     if (done_bytes < total_bytes && lt_now_ms() < self->next_progress_ms)
         return true;
     self->next_progress_ms = lt_now_ms() + PROGRESS_INTERVAL_MS;
     lt_rank_progress progress = {done_bytes, total_bytes};
-    lt_link_say(self->control, LT_RANK_PROGRESS, &progress, sizeof progress);
+    lt_rank_send(self->control, LT_RANK_PROGRESS, &progress, sizeof progress);
     return true;
 }
 
 static int meet(void *context, lt_served *served, const lt_runner_options *options, lt_error *error) {
     follower *self = context;
+    lt_startup_stage("waiting for the layout");
     lt_rank_device device = lt_served_device(served, options);
-    int status = lt_link_say(self->control, LT_RANK_DEVICE, &device, sizeof device);
-    if (status < 0 || (status = lt_link_receive(self->control, &self->order, LT_MAX_RANK_MESSAGE_BYTES, true)) < 0)
+    int status = lt_rank_send(self->control, LT_RANK_DEVICE, &device, sizeof device);
+    if (status < 0 ||
+        (status = lt_rank_message_receive(self->control, &self->order, LT_MAX_RANK_MESSAGE_BYTES, true)) < 0)
         return lost(status, error);
     if (!lt_rank_message_read(&self->order, LT_RANK_LAYOUT, &served->layout, sizeof served->layout))
         return misunderstood(error);
@@ -93,8 +100,11 @@ static int load(follower *self, lt_error *error) {
     int status = lt_store_open_rank(&assignment->config, assignment->rank, assignment->kept, &self->store, error);
     if (status < 0)
         return status;
-    lt_loading loading = {assignment->rank, lt_store_memory(self->store), meet, note_progress, self};
-    if ((status = lt_served_load(&self->served, &assignment->config, &loading, error)) < 0)
+    lt_loading loading = {assignment->rank, lt_store_memory(self->store), meet, note_progress, NULL, self};
+    lt_startup_forward(forward_stage, self);
+    status = lt_served_load(&self->served, &assignment->config, &loading, error);
+    lt_startup_end(status);
+    if (status < 0)
         return status;
     for (lt_plan *plan = self->plans; plan < self->plans + LT_STEPS_IN_FLIGHT; plan++) {
         plan->inputs = calloc(self->served.info.slots, sizeof *plan->inputs);
@@ -105,7 +115,7 @@ static int load(follower *self, lt_error *error) {
     lt_rank_memory memory = self->served.memory;
     memory.stamp = lt_store_stamp(self->store);
     lt_store_settle(self->store, NULL, 0);
-    return lost(lt_link_say(self->control, LT_RANK_READY, &memory, sizeof memory), error);
+    return lost(lt_rank_send(self->control, LT_RANK_READY, &memory, sizeof memory), error);
 }
 
 /* ---- Steps ---- */
@@ -116,7 +126,7 @@ static int collect(follower *self, lt_error *error) {
     if (status < 0 || !self->served.layout.dp_attention)
         return status;
     lt_put_results(&self->answer, &self->plans[self->collected++ % LT_STEPS_IN_FLIGHT], results);
-    return lost(lt_link_send(self->control, &self->answer), error);
+    return lost(lt_rank_message_send(self->control, &self->answer), error);
 }
 
 /* Rank 0 needs the results of the step before to make the masks. Without --dp-attention it alone samples. */
@@ -124,7 +134,7 @@ static int receive_masks(void *context, uint32_t *masks, int32_t count, lt_error
     follower *self = context;
     size_t bytes = sizeof *masks * count * lt_mask_words(self->served.info.vocab);
     while (count > 0 && self->served.layout.dp_attention) {
-        int status = lt_link_receive(self->control, &self->order, LT_MAX_RANK_MESSAGE_BYTES, true);
+        int status = lt_rank_message_receive(self->control, &self->order, LT_MAX_RANK_MESSAGE_BYTES, true);
         if (status < 0)
             return lost(status, error);
         if (lt_rank_message_read(&self->order, LT_RANK_MASKS, masks, bytes))
@@ -145,7 +155,7 @@ static int submit(follower *self, const lt_masker *masker, lt_error *error) {
 
 static int obey(follower *self, lt_error *error) {
     for (int32_t stamp;;) {
-        int status = lt_link_receive(self->control, &self->order, LT_MAX_RANK_MESSAGE_BYTES, true);
+        int status = lt_rank_message_receive(self->control, &self->order, LT_MAX_RANK_MESSAGE_BYTES, true);
         if (status < 0)
             return lost(status, error);
         if (lt_rank_message_read(&self->order, LT_RANK_STOP, &stamp, sizeof stamp)) {
@@ -189,7 +199,7 @@ int lt_follow(void) {
         /* Rank 0 logs it, but that log may be on another host. */
         if (self.assignment.config.host_index > 0 && !lt_is_lost_contact(failure.status))
             lt_log(LOG_ERR, "%s", failure.error.message);
-        lt_link_say(self.control, LT_RANK_FAILURE, &failure, sizeof failure);
+        lt_rank_send(self.control, LT_RANK_FAILURE, &failure, sizeof failure);
         abandon(&self);
     }
     lt_store_close(self.store, true);

@@ -13,8 +13,8 @@ typedef struct lt_seat {
 typedef int lt_seat_check(void *context, lt_seat seat, lt_error *error);
 
 /* The coordinator's side. It takes a few seconds at most, and tells the other end of a refusal. */
-int lt_handshake_admit(int fd, const lt_terms *terms, lt_seat_check *check, void *context, lt_seat *seat,
+int lt_handshake_admit(int fd, const lt_compatibility *terms, lt_seat_check *check, void *context, lt_seat *seat,
                        lt_error *error);
 
 /* The joining host's side. -EAGAIN means that there was no answer, and any other failure that retrying is of no use. */
-int lt_handshake_apply(int fd, const lt_terms *terms, lt_seat seat, lt_error *error);
+int lt_handshake_apply(int fd, const lt_compatibility *terms, lt_seat seat, lt_error *error);

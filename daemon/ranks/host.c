@@ -38,7 +38,7 @@ static int doze(const host *self, int timeout_ms) {
     return signals[0].revents ? -ECANCELED : 0;
 }
 
-static int try_seat(const host *self, const lt_terms *terms, lt_seat seat, lt_error *error) {
+static int try_seat(const host *self, const lt_compatibility *terms, lt_seat seat, lt_error *error) {
     int fd = lt_connect_to_coordinator(self->config, error);
     int status = fd < 0 ? fd : lt_handshake_apply(fd, terms, seat, error);
     if (status < 0 && fd >= 0)
@@ -49,7 +49,7 @@ static int try_seat(const host *self, const lt_terms *terms, lt_seat seat, lt_er
 }
 
 /* Only the first is waited for. If a later one fails, the coordinator that gave the first has gone. */
-static int take_seat(const host *self, const lt_terms *terms, lt_seat seat, lt_error *error) {
+static int take_seat(const host *self, const lt_compatibility *terms, lt_seat seat, lt_error *error) {
     bool is_first = seat.rank == self->first_rank && seat.socket == 0;
     int fd;
     for (bool has_said = false; (fd = try_seat(self, terms, seat, error)) == -EAGAIN && is_first; has_said = true) {
@@ -61,7 +61,7 @@ static int take_seat(const host *self, const lt_terms *terms, lt_seat seat, lt_e
     return fd < 0 ? lt_fail(error, fd, "cannot join %s: %s", self->config->coordinator, error->message) : fd;
 }
 
-static int start_rank(host *self, lt_store *store, const lt_terms *terms, int32_t place, lt_error *error) {
+static int start_rank(host *self, lt_store *store, const lt_compatibility *terms, int32_t place, lt_error *error) {
     int32_t rank = self->first_rank + place;
     int sockets[LT_RANK_SOCKETS], count = 0, status = 0;
     while (count < LT_RANK_SOCKETS && (status = take_seat(self, terms, (lt_seat){rank, count}, error)) >= 0)
@@ -76,8 +76,8 @@ static int start_rank(host *self, lt_store *store, const lt_terms *terms, int32_
 }
 
 static int start_ranks(host *self, lt_store *store, lt_error *error) {
-    lt_terms terms;
-    int status = lt_terms_read(self->config, &terms, error);
+    lt_compatibility terms;
+    int status = lt_compatibility_read(self->config, &terms, error);
     if (status == 0) /* a boot should not wait for another host */
         sd_notifyf(0, "READY=1\nSTATUS=Waiting for the coordinator at %s", self->config->coordinator);
     for (int32_t place = 0; place < self->ranks && status == 0; place++)

@@ -9,6 +9,7 @@
 #include "daemon/ranks/handshake.h"
 #include "daemon/ranks/network.h"
 #include "daemon/ranks/state.h"
+#include "daemon/startup.h"
 
 enum { VERDICT_MS = 500, EXIT_STATUS_MS = 100, REMINDER_MS = 10000 };
 
@@ -106,10 +107,15 @@ static bool take_message(lt_ranks *ranks, int32_t rank) {
 
 static void hear(lt_ranks *ranks, int32_t rank) {
     lt_member *member = &ranks->members[rank];
-    int status =
-        lt_link_receive(member->sockets[LT_CONTROL_SOCKET], &member->incoming, LT_MAX_RANK_MESSAGE_BYTES, false);
+    int status = lt_rank_message_receive(member->sockets[LT_CONTROL_SOCKET], &member->incoming,
+                                         LT_MAX_RANK_MESSAGE_BYTES, false);
     if (status == -EAGAIN)
         return;
+    lt_stage_name stage;
+    if (status == 0 && lt_rank_message_read(&member->incoming, LT_RANK_STAGE, &stage, sizeof stage)) {
+        lt_startup_rank_stage(rank, &stage);
+        return;
+    }
     pthread_mutex_lock(&ranks->lock);
     bool has_progress = status == 0 && take_message(ranks, rank) && !ranks->is_aborted;
     if (status < 0)
@@ -174,7 +180,7 @@ static void admit(lt_ranks *ranks) {
 
 static void read_terms(lt_ranks *ranks) {
     lt_error error;
-    int status = lt_terms_read(ranks->config, &ranks->terms, &error);
+    int status = lt_compatibility_read(ranks->config, &ranks->terms, &error);
     if (status == 0) {
         lt_log(LOG_INFO, "waiting at %s for %d more of %d hosts", ranks->config->coordinator, ranks->config->hosts - 1,
                ranks->config->hosts);
@@ -210,7 +216,7 @@ static bool turn(lt_ranks *ranks) {
     if (ends)
         return false;
     if (ranks->listen_fd >= 0)
-        lt_log_waiting(missing_hosts(ranks), ranks->config->coordinator);
+        lt_startup_missing_hosts(missing_hosts(ranks), ranks->config->coordinator);
 
     poll(fds, ranks->count + 1, timeout_ms);
     if (fds[0].revents)

@@ -57,7 +57,7 @@ void lt_rank_message_free(lt_rank_message *message) {
     *message = (lt_rank_message){0};
 }
 
-int lt_link_send(int fd, const lt_rank_message *message) {
+int lt_rank_message_send(int fd, const lt_rank_message *message) {
     if (message->is_broken)
         return -ENOMEM;
     struct iovec parts[] = {{(void *)&message->head, sizeof message->head}, {message->body, message->head.size}};
@@ -74,8 +74,8 @@ int lt_link_send(int fd, const lt_rank_message *message) {
     return 0;
 }
 
-int lt_link_say(int fd, lt_rank_message_kind kind, const void *body, size_t bytes) {
-    return lt_link_send(fd, &(lt_rank_message){.head = {kind, (uint32_t)bytes}, .body = (char *)body});
+int lt_rank_send(int fd, lt_rank_message_kind kind, const void *body, size_t bytes) {
+    return lt_rank_message_send(fd, &(lt_rank_message){.head = {kind, (uint32_t)bytes}, .body = (char *)body});
 }
 
 /* Fills `place` with the message's bytes from `start` to `end`. */
@@ -92,7 +92,7 @@ static int receive_part(int fd, lt_rank_message *message, void *place, size_t st
     return 0;
 }
 
-int lt_link_receive(int fd, lt_rank_message *message, size_t limit, bool waits) {
+int lt_rank_message_receive(int fd, lt_rank_message *message, size_t limit, bool waits) {
     size_t head = sizeof message->head;
     int status = receive_part(fd, message, &message->head, 0, head, waits);
     if (status < 0)

@@ -9,7 +9,7 @@
 #include "model/runner.h"
 
 /* Raise it with any change to a message or to a struct in one. */
-enum { LT_LINK_VERSION = 2 };
+enum { LT_RANK_PROTOCOL_VERSION = 3 };
 
 typedef enum lt_rank_message_kind {
     /* Between hosts, before a socket is handed to a rank. These three keep their numbers in every version. */
@@ -27,6 +27,7 @@ typedef enum lt_rank_message_kind {
 
     /* To rank 0. */
     LT_RANK_DEVICE,   /* an lt_rank_device */
+    LT_RANK_STAGE,    /* an lt_stage_name */
     LT_RANK_PROGRESS, /* an lt_rank_progress */
     LT_RANK_READY,    /* an lt_rank_memory */
     LT_RANK_RESULTS,  /* see steps.h; the answer to COLLECT with --dp-attention */
@@ -77,12 +78,12 @@ bool lt_rank_message_read(const lt_rank_message *message, lt_rank_message_kind k
 void lt_rank_message_free(lt_rank_message *message);
 
 /* Both wait until the socket has taken everything. */
-int lt_link_send(int fd, const lt_rank_message *message);
-int lt_link_say(int fd, lt_rank_message_kind kind, const void *body, size_t bytes);
+int lt_rank_message_send(int fd, const lt_rank_message *message);
+int lt_rank_send(int fd, lt_rank_message_kind kind, const void *body, size_t bytes);
 
 /* 0 once a whole message is there, -ECONNRESET if the other end has gone, and -EMSGSIZE for more than `limit` bytes.
  * Without `waits` it may give -EAGAIN, and the next call goes on with the same message. */
-int lt_link_receive(int fd, lt_rank_message *message, size_t limit, bool waits);
+int lt_rank_message_receive(int fd, lt_rank_message *message, size_t limit, bool waits);
 
 /* Whether a failure only follows from that of another rank, whose own report says more. */
 bool lt_is_lost_contact(int status);

@@ -12,6 +12,7 @@
 #include "daemon/ranks/network.h"
 #include "daemon/ranks/state.h"
 #include "daemon/ranks/steps.h"
+#include "daemon/startup.h"
 
 /* How long the ranks have to leave, after an abort and after an orderly stop. */
 enum { ABORT_PATIENCE_MS = 3000, STOP_PATIENCE_MS = 20000, LISTENER_PATIENCE_S = 3 };
@@ -95,7 +96,7 @@ static int tell_all(lt_ranks *ranks, lt_rank_message_kind kind, const void *body
     int status = 0;
     for (int32_t rank = 1; rank < ranks->count && status == 0; rank++)
         status =
-            check_sent(lt_link_say(ranks->members[rank].sockets[LT_CONTROL_SOCKET], kind, body, bytes), rank, error);
+            check_sent(lt_rank_send(ranks->members[rank].sockets[LT_CONTROL_SOCKET], kind, body, bytes), rank, error);
     return status;
 }
 
@@ -156,6 +157,7 @@ static int open_group(lt_ranks *ranks, lt_served *served, lt_error *error) {
 int lt_ranks_meet(lt_ranks *ranks, lt_served *served, const lt_runner_options *options, lt_error *error) {
     if (!ranks)
         return 0;
+    lt_startup_stage("waiting for the other ranks to open their devices");
     lt_rank_device own = lt_served_device(served, options);
     pthread_mutex_lock(&ranks->lock);
     ranks->members[0].device = own;
@@ -165,6 +167,7 @@ int lt_ranks_meet(lt_ranks *ranks, lt_served *served, const lt_runner_options *o
     if (status < 0 || (status = survey(ranks, served, &least_bytes, error)) < 0)
         return status;
     if (ranks->config->chooses_layout) {
+        lt_startup_stage("choosing a layout");
         if ((status = lt_layout_choose(options, ranks->count, least_bytes, &served->layout, error)) < 0)
             return status;
         lt_log(LOG_NOTICE, "no layout was given; chose %s", lt_name_of_layout(served->layout).text);
@@ -186,6 +189,8 @@ lt_rank_progress lt_ranks_progress(lt_ranks *ranks, lt_rank_progress own) {
 }
 
 int lt_ranks_await_ready(lt_ranks *ranks, lt_rank_memory *memory, int32_t slots, lt_error *error) {
+    if (ranks)
+        lt_startup_stage("waiting for the other ranks to warm up");
     int status = ranks ? await_all(ranks, offsetof(lt_member, is_ready), error) : 0;
     for (int32_t rank = 1; ranks && rank < ranks->count && status == 0; rank++) {
         lt_member *member = &ranks->members[rank];
@@ -211,14 +216,15 @@ int lt_ranks_submit(lt_ranks *ranks, const lt_joint_step *step, lt_error *error)
             lt_put_step(&ranks->order, step->plans[0], false);
         if (step->is_masked)
             ranks->order.head.kind = LT_RANK_SUBMIT_MASKED;
-        status = check_sent(lt_link_send(ranks->members[rank].sockets[LT_CONTROL_SOCKET], &ranks->order), rank, error);
+        status = check_sent(lt_rank_message_send(ranks->members[rank].sockets[LT_CONTROL_SOCKET], &ranks->order), rank,
+                            error);
     }
     return status;
 }
 
 int lt_ranks_send_masks(lt_ranks *ranks, int32_t rank, const uint32_t *masks, size_t bytes, lt_error *error) {
     int socket = ranks->members[rank].sockets[LT_CONTROL_SOCKET];
-    return check_sent(lt_link_say(socket, LT_RANK_MASKS, masks, bytes), rank, error);
+    return check_sent(lt_rank_send(socket, LT_RANK_MASKS, masks, bytes), rank, error);
 }
 
 int lt_ranks_collect(lt_ranks *ranks, lt_error *error) {

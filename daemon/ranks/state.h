@@ -28,7 +28,7 @@ struct lt_ranks {
 
     /* The listener's. */
     int listen_fd; /* until every host has joined */
-    lt_terms terms;
+    lt_compatibility terms;
 
     /* The engine thread's. */
     lt_layout layout;

@@ -86,6 +86,11 @@ static void leave_out(lt_group *group, lt_collective collective, size_t bytes) {
     group->left_out[collective].bytes += bytes;
 }
 
+static int skip_connect(lt_group *group, const lt_connect_log *log, lt_error *error) {
+    (void)log;
+    return check(group, error);
+}
+
 static void skip_all_reduce(lt_group *group, void *values, size_t count, bool merges) {
     (void)values;
     leave_out(group, LT_ALL_REDUCE, count * lt_dtype_bytes(merges ? LT_F32 : group->backend->act));
@@ -113,7 +118,7 @@ static void skip_reduce_scatter(lt_group *group, void *values, const lt_rank_row
 }
 
 static const lt_collectives left_out = {
-    .connect = check,
+    .connect = skip_connect,
     .all_reduce = skip_all_reduce,
     .broadcast = skip_broadcast,
     .begin_all_gather = skip_all_gather,

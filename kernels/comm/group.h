@@ -47,10 +47,17 @@ static inline int32_t lt_rows_before(const lt_rank_rows *rows, int32_t rank) {
     return sum;
 }
 
+/* Where `connect` reports. Either function may be NULL. */
+typedef struct lt_connect_log {
+    void (*stage)(void *context, const char *name); /* the next stage of the start begins */
+    void (*line)(void *context, const char *line);
+    void *context;
+} lt_connect_log;
+
 /* Queued on the back end like its operations, by every rank in the same order. */
 typedef struct lt_collectives {
     /* Once, before the others. It waits for all ranks. */
-    int (*connect)(lt_group *, lt_error *);
+    int (*connect)(lt_group *, const lt_connect_log *, lt_error *);
 
     /* Sums act values. With `merges` they are 32-bit words instead, each of which is 0 on all ranks but one. */
     void (*all_reduce)(lt_group *, void *values, size_t count, bool merges);

@@ -62,7 +62,9 @@ static void end_all_gather(lt_group *group) {
     (void)group;
 }
 
-static int meet(lt_group *group, lt_error *error) {
+static int meet(lt_group *group, const lt_connect_log *log, lt_error *error) {
+    if (log->stage)
+        log->stage(log->context, "connecting the ranks");
     char nothing[LT_MAX_RANKS] = {0};
     return group->share(group, nothing, 1, error);
 }

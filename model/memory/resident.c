@@ -78,9 +78,12 @@ static int bring_up(lt_resident *r, const lt_model_source *source, const lt_runn
     model->config = source->share.config;
     int status = lt_weights_lay_out(&model->weights, source, NULL, error);
     if (!status && model->group)
-        status = model->group->collectives->connect(model->group, error);
-    if (!status)
-        status = lt_persistent_review(model, source, options, &r->weight_memory, &r->pool_memory, error);
+        status = model->group->collectives->connect(
+            model->group, &(lt_connect_log){options->stage, options->log, options->context}, error);
+    if (status)
+        return status;
+    lt_begin_stage(options, "allocating memory");
+    status = lt_persistent_review(model, source, options, &r->weight_memory, &r->pool_memory, error);
     if (!status)
         status = lt_budget(model, options, &r->info, error);
     if (!status)
@@ -97,13 +100,18 @@ static int bring_up(lt_resident *r, const lt_model_source *source, const lt_runn
 
     if (options->persistent && options->persistent->weights.was_adopted)
         return backend->device->seal(backend, r->weight_memory, error);
+    lt_begin_stage(options, "loading the weights");
     status = upload_frequencies(backend, &model->config.rope, model->weights.rope_frequency, error);
     if (!status && lt_is_v4(&model->config))
         status = upload_frequencies(backend, &model->config.compress_rope, model->weights.compress_frequency, error);
     if (!status)
         status = options->synthetic_weights ? lt_synthesise_weights(backend, source, &model->weights, options, error)
                                             : lt_load_weights(backend, source, &model->weights, options, error);
-    return status ? status : backend->device->seal(backend, r->weight_memory, error);
+    if (!status)
+        status = backend->device->seal(backend, r->weight_memory, error);
+    if (!status && options->persistent && options->persistent->keep_weights)
+        options->persistent->keep_weights(options->persistent);
+    return status;
 }
 
 int lt_resident_open(lt_resident *resident, lt_backend *backend, const lt_runner_options *options, lt_error *error) {
@@ -113,10 +121,13 @@ int lt_resident_open(lt_resident *resident, lt_backend *backend, const lt_runner
     resident->model.group = options->layout.ranks > 1 ? options->group : NULL;
     if (LT_MAX(options->layout.ranks, 1) != (options->group ? options->group->ranks : 1))
         return lt_fail(error, -EINVAL, "%s needs a group of as many ranks", lt_name_of_layout(options->layout).text);
+    lt_begin_stage(options, "reading the checkpoint's headers");
     int status = lt_source_open(&source, options, &reporter, error);
     if (!status)
         status = bring_up(resident, &source, options, &reporter, error);
     lt_source_close(&source);
+    if (!status && resident->model.group)
+        lt_begin_stage(options, "waiting for the other ranks to load");
     /* A collective would keep the GPU spinning for as long as the slowest rank loads. */
     return status ? status : lt_await_ranks(resident->model.group, error);
 }

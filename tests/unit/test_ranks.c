@@ -80,8 +80,8 @@ static int close_world(void **state) {
 }
 
 static void carry(lt_rank_message *to) {
-    assert_int_equal(lt_link_send(world.sockets[0], &world.sent), 0);
-    assert_int_equal(lt_link_receive(world.sockets[1], to, LT_MAX_RANK_MESSAGE_BYTES, true), 0);
+    assert_int_equal(lt_rank_message_send(world.sockets[0], &world.sent), 0);
+    assert_int_equal(lt_rank_message_receive(world.sockets[1], to, LT_MAX_RANK_MESSAGE_BYTES, true), 0);
 }
 
 static void submit(const lt_joint_step *step) {
@@ -242,30 +242,30 @@ static void test_a_message_may_arrive_a_byte_at_a_time(void **state) {
     } sent = {LT_RANK_STOP, sizeof(int32_t), 77};
     lt_rank_message *message = &world.ranks[0].order;
     for (size_t i = 0; i < sizeof sent; i++) {
-        assert_int_equal(lt_link_receive(world.sockets[1], message, 4, false), -EAGAIN);
+        assert_int_equal(lt_rank_message_receive(world.sockets[1], message, 4, false), -EAGAIN);
         assert_int_equal(write(world.sockets[0], (const char *)&sent + i, 1), 1);
     }
-    assert_int_equal(lt_link_receive(world.sockets[1], message, 4, false), 0);
+    assert_int_equal(lt_rank_message_receive(world.sockets[1], message, 4, false), 0);
     int32_t stamp = 0;
     assert_true(lt_rank_message_read(message, LT_RANK_STOP, &stamp, sizeof stamp));
     assert_int_equal(stamp, 77);
 
-    assert_int_equal(lt_link_say(world.sockets[0], LT_RANK_STOP, "12345", 5), 0);
-    assert_int_equal(lt_link_receive(world.sockets[1], message, 4, true), -EMSGSIZE);
+    assert_int_equal(lt_rank_send(world.sockets[0], LT_RANK_STOP, "12345", 5), 0);
+    assert_int_equal(lt_rank_message_receive(world.sockets[1], message, 4, true), -EMSGSIZE);
     shutdown(world.sockets[1], SHUT_WR);
-    assert_int_equal(lt_link_receive(world.sockets[0], &world.sent, 4, true), -ECONNRESET);
+    assert_int_equal(lt_rank_message_receive(world.sockets[0], &world.sent, 4, true), -ECONNRESET);
 }
 
 static void test_terms_name_their_first_difference(void **state) {
     (void)state;
     static const char ours[] = "latentd's version=1.0\n--mtp=auto\n";
     lt_error error;
-    assert_int_equal(lt_terms_compare(ours, ours, &error), 0);
-    assert_int_equal(lt_terms_compare(ours, "latentd's version=1.0.1\n--mtp=2\n", &error), -EINVAL);
+    assert_int_equal(lt_compatibility_compare(ours, ours, &error), 0);
+    assert_int_equal(lt_compatibility_compare(ours, "latentd's version=1.0.1\n--mtp=2\n", &error), -EINVAL);
     assert_string_equal(error.message, "latentd's version is 1.0 on the coordinator, but 1.0.1 on the joining host");
     const char *const others[] = {"", "latentd's version=1.0", "latentd's version=1.0\n--mtp=auto\n--new=1\n", "x\n"};
     for (size_t i = 0; i < LT_COUNT(others); i++)
-        assert_int_equal(lt_terms_compare(ours, others[i], &error), -EPROTO);
+        assert_int_equal(lt_compatibility_compare(ours, others[i], &error), -EPROTO);
 }
 
 static lt_config read_flags(char *first, char *second) {

@@ -140,7 +140,7 @@ bool are_alike(const lt_group &group, const lt_rank_rows &rows) {
     return std::equal(rows.of + 1, rows.of + group.ranks, rows.of);
 }
 
-int connect(lt_group *group, lt_error *error) {
+int connect(lt_group *group, const lt_connect_log *, lt_error *error) {
     Transport &t = transport_of(group);
     Context &ctx = enter(group->backend);
     UniqueId ids[LT_MAX_RANKS] = {};

@@ -1,13 +1,14 @@
-// Opens a GPU, and owns its queue: the stream, the fences, the graphs and the workspace.
+// The CUDA back end: opens a GPU, and owns its stream, its fences (CUDA events), its CUDA graphs and its workspace.
 #include <cerrno>
 #include <cstdio>
 #include <cstring>
+#include <dlfcn.h>
 
 #include "kernels/cuda/attention/v4/v4.cuh"
 #include "kernels/cuda/gemm/cublaslt.cuh"
 #include "kernels/cuda/gemm/nvfp4.cuh"
 #include "kernels/cuda/norm/mhc.cuh"
-#include "kernels/cuda/ptx/common.cuh"
+#include "kernels/cuda/ptx/sm90_tma.cuh"
 #include "kernels/cuda/runtime/memory.cuh"
 #include "kernels/cuda/runtime/ops.cuh"
 
@@ -46,7 +47,7 @@ void bind_workspace(lt_backend *backend, const lt_op_limits *limits, void *memor
     check(ctx, cudaMemsetAsync(ctx.workspace.counters, 0, kCounters * sizeof(int32_t), ctx.stream), "bind_workspace");
 }
 
-// ---- The queue ----
+// ---- The stream ----
 
 __global__ void copy_kernel(uint32_t *to, const volatile uint32_t *from, int words) {
     pdl_wait();
@@ -55,7 +56,8 @@ __global__ void copy_kernel(uint32_t *to, const volatile uint32_t *from, int wor
         to[at] = from[at];
 }
 
-// Handing the queue to a copy engine and back costs more than a step's few bytes do, so a kernel moves those.
+// Copies between host and device. A kernel moves small pinned buffers, such as a step's inputs, because the switch to
+// a DMA engine and back takes longer than they do.
 void copy(Context &ctx, const char *what, void *to, const void *from, size_t bytes, const void *host) {
     constexpr size_t kFewBytes = 64 << 10;
     cudaPointerAttributes memory;
@@ -149,6 +151,7 @@ void close_backend(lt_backend *backend) {
     delete &ctx;
 }
 
+// Makes the device current, and then runs the operation.
 template <auto kOperation, typename Params>
 void entered(lt_backend *backend, const Params *params) {
     kOperation(&enter(backend), params);
@@ -219,7 +222,28 @@ const lt_device_calls kDeviceCalls = {
 // Never run: the runtime can describe it only if the build holds code for the card.
 __global__ void probe_kernel() {}
 
-int select_device(int index, cudaDeviceProp &card, lt_error *error) {
+// Each architecture's code has its own value, so this tells what the driver has loaded. A Hopper card also runs code
+// for sm_90 and older PTX, in which the sm_90a kernels have empty bodies.
+__device__ int code_is_sm90a = LT_HOPPER;
+
+// False while the driver gives cudaErrorSystemNotReady. The runtime would repeat that error for the life of the
+// process, so the driver is asked directly, and unloaded again to make the next try a fresh one.
+bool fabric_is_ready() {
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+    auto init = driver ? reinterpret_cast<int (*)(unsigned)>(dlsym(driver, "cuInit")) : nullptr;
+    if (!init || init(0) != cudaErrorSystemNotReady)
+        return true;
+    dlclose(driver);
+    return false;
+}
+
+int fail_for_fabric(lt_error *error) {
+    return lt_fail(error, -EAGAIN, "CUDA gives error 802, system not yet initialized: Fabric Manager is not ready");
+}
+
+int select_device(int index, cudaDeviceProp &card, bool &has_sm90a, lt_error *error) {
+    if (!fabric_is_ready())
+        return fail_for_fabric(error);
     int driver = 0, count = 0;
     if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0)
         return lt_fail(error, -ENODEV, "no NVIDIA driver is installed");
@@ -227,6 +251,8 @@ int select_device(int index, cudaDeviceProp &card, lt_error *error) {
     if (status == cudaErrorInsufficientDriver)
         return lt_fail(error, -ENODEV, "the NVIDIA driver supports CUDA %d.%d, but this build needs CUDA %d",
                        driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
+    if (status == cudaErrorSystemNotReady)
+        return fail_for_fabric(error);
     if (status != cudaSuccess)
         return lt_fail(error, -ENODEV, "no usable NVIDIA GPU: %s", cudaGetErrorString(status));
     if (index < 0 || index >= count)
@@ -236,12 +262,17 @@ int select_device(int index, cudaDeviceProp &card, lt_error *error) {
     if (card.major < 8)
         return lt_fail(error, -ENODEV, "cuda:%d (%s) has compute capability %d.%d, but 8.0 (Ampere) or later is needed",
                        index, card.name, card.major, card.minor);
-    if ((status = cudaSetDevice(index)) != cudaSuccess)
+    if ((status = cudaSetDevice(index)) == cudaErrorSystemNotReady)
+        return fail_for_fabric(error);
+    if (status != cudaSuccess)
         return lt_fail(error, -ENODEV, "cannot use cuda:%d (%s): %s", index, card.name, cudaGetErrorString(status));
     cudaFuncAttributes attributes;
-    if ((status = cudaFuncGetAttributes(&attributes, probe_kernel)) != cudaSuccess)
+    int is_sm90a = 0;
+    if ((status = cudaFuncGetAttributes(&attributes, probe_kernel)) != cudaSuccess ||
+        (status = cudaMemcpyFromSymbol(&is_sm90a, code_is_sm90a, sizeof is_sm90a)) != cudaSuccess)
         return lt_fail(error, -ENODEV, "cannot load kernels on cuda:%d (%s): %s; build with CUDA_ARCHS=%d%d%s", index,
                        card.name, cudaGetErrorString(status), card.major, card.minor, card.major == 9 ? "a" : "");
+    has_sm90a = is_sm90a;
     return 0;
 }
 
@@ -261,7 +292,8 @@ bool open_queue(Context &ctx) {
 
 int lt_cuda_open(const lt_backend_options *options, lt_backend **backend, lt_error *error) {
     cudaDeviceProp card;
-    if (int code = lt::select_device(options->device_index, card, error)) {
+    bool has_sm90a = false;
+    if (int code = lt::select_device(options->device_index, card, has_sm90a, error)) {
         cudaGetLastError();
         return code;
     }
@@ -275,7 +307,12 @@ int lt_cuda_open(const lt_backend_options *options, lt_backend **backend, lt_err
     memcpy(ctx.uuid, card.uuid.bytes, sizeof ctx.uuid);
     ctx.multiprocessors = card.multiProcessorCount;
     ctx.max_shared_bytes = static_cast<int>(card.sharedMemPerBlockOptin);
-    ctx.hopper = card.major == 9 && card.minor == 0 && !options->portable_kernels;
+    ctx.hopper = has_sm90a && !options->portable_kernels;
+    if (card.major == 9 && !has_sm90a && !options->portable_kernels) {
+        ctx.options.portable_kernels = true; // their weights have another layout, so kept ones must not be mixed up
+        snprintf(ctx.notice, sizeof ctx.notice,
+                 "this build has no sm_90a code, so it takes the slower portable kernels; build with CUDA_ARCHS=90a");
+    }
     ctx.dependent_launch = ctx.hopper;
     if (!lt::open_queue(ctx) || !(ctx.regions = lt::regions_open(ctx)) || !(ctx.blas = lt::blas_open(ctx))) {
         int code = lt::report_failure(ctx, error);

@@ -1,4 +1,4 @@
-// The kernels that open a step: resolving the batch, the embedding and the rotation angles.
+// The first kernels of a step: each row's token, position and KV slot, the embedding lookup, and RoPE's cos and sin.
 #include "kernels/cuda/ptx/common.cuh"
 #include "kernels/cuda/runtime/ops.cuh"
 

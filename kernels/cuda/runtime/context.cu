@@ -1,4 +1,4 @@
-// Failure keeping and driver look-ups for the rest of the back end.
+// Records the back end's first error, sets kernels' attributes and looks up driver API functions.
 #include "kernels/cuda/runtime/context.cuh"
 
 #include <cerrno>

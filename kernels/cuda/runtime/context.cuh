@@ -26,10 +26,10 @@ struct Context : lt_backend {
     cudaEvent_t fences[LT_FENCES];
     int multiprocessors;
     int max_shared_bytes;  // per block, opted in
-    bool hopper;           // take the sm_90a kernels
-    bool dependent_launch; // kernels may start before their predecessor ends
-    bool fp4_blas;         // cuBLASLt's FP4 product has passed its trial
-    int split_clusters[9]; // by their size: how many of the split product's run at once; 0 until asked
+    bool hopper;           // take the sm_90a kernels: the loaded code has them, and they are wanted
+    bool dependent_launch; // programmatic dependent launch (PDL): a kernel may start before the last one ends
+    bool fp4_blas;         // cuBLASLt's NVFP4 GEMM has passed its self-test
+    int split_clusters[9]; // by cluster size: the split-K GEMM's most resident clusters; 0 until queried
     lt_op_limits limits;
     Workspace workspace;
     Blas *blas;
@@ -58,7 +58,7 @@ Context &enter(lt_backend *backend);
 // A driver API function, or nullptr after recording a failure. The driver library is never linked.
 void *driver_function(Context &ctx, const char *name);
 
-// Hands out aligned pieces of a region. With a null base it only measures.
+// A bump allocator over a region. With a null base it only measures.
 struct Carver {
     char *base;
     size_t used = 0;
@@ -73,8 +73,8 @@ struct Carver {
     }
 };
 
-// Gives a kernel the most shared memory there is, once. Kernels can only overlap on a multiprocessor if they agree on
-// how its memory is divided, so the small ones ask for it too.
+// Opts a kernel in to the most shared memory, once. Under PDL two kernels share an SM only if they have the same
+// shared memory carveout, so the small ones ask for it too.
 void configure_kernel(Context &ctx, const char *name, const void *kernel);
 
 struct Shape {
