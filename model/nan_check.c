@@ -211,16 +211,13 @@ static void route(lt_backend *backend, const lt_route_params *p) {
     inspect(backend, "mlp.gate", dense(p->routing.weight, LT_F32, p->rows, p->routing.picks));
 }
 
-/* Shared experts of another type take a call of their own, and only after it is every pick written. */
 static void experts(lt_backend *backend, const lt_experts_params *p) {
     lt_finite_check *check = check_of(backend);
     check->inner->experts(backend, p);
     /* The picks are then not this batch's, or not all made here. The norm that follows shows their sum. */
     if (lt_routed_slots_travel(check->model->share.layout))
         return;
-    const void *shared = check->model->weights.layers[check->layer].shared_down.data;
-    if (!shared || shared == p->down.data)
-        inspect(backend, "mlp.experts", dense(p->out, backend->act, p->rows, p->routing.picks * p->down.rows));
+    inspect(backend, "mlp.experts", dense(p->out, backend->act, p->rows, p->routing.picks * p->down.rows));
 }
 
 lt_finite_check *lt_finite_check_start(const lt_model *model, lt_reporter reporter) {

@@ -8,7 +8,9 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
+#include "model/checkpoint/files.h"
 #include "model/checkpoint/source.h"
+#include "model/config/sections.h"
 
 /* ModelOpt writes shell patterns; compressed-tensors writes names, and regular expressions after "re:". */
 static bool matches(const char *pattern, const char *module) {
@@ -25,14 +27,24 @@ static bool matches(const char *pattern, const char *module) {
     return found;
 }
 
+/* A module has its stored name and, in configs written for vLLM, the name that it has there. */
 static bool is_listed(const json_t *patterns, const lt_tensor *tensor) {
-    lt_tensor_name module = lt_name_of_module(tensor);
+    lt_tensor_name module = lt_name_of_module(tensor), alias = lt_alias_of_module(tensor);
     for (size_t i = 0; i < json_array_size(patterns); i++) {
         const char *pattern = json_string_value(json_array_get(patterns, i));
-        if (pattern && matches(pattern, module.text))
+        if (pattern &&
+            (strcmp(pattern, "Linear") == 0 || matches(pattern, module.text) || matches(pattern, alias.text)))
             return true;
     }
     return false;
+}
+
+/* compressed-tensors lists the modules of each format. */
+static lt_dtype format_by_groups(json_t *groups, const lt_tensor *tensor) {
+    for (void *at = json_object_iter(groups); at; at = json_object_iter_next(groups, at))
+        if (is_listed(lt_key(json_object_iter_value(at), "targets"), tensor))
+            return lt_format_of_group(json_object_iter_value(at));
+    return LT_BF16;
 }
 
 /* The config's reader has checked both files. */
@@ -55,12 +67,16 @@ int lt_source_assume(lt_model_source *source, const char *model_dir, lt_error *e
     const json_t *not_fp8 = json_object_get(quantisation, "modules_to_not_convert");
     const json_t *not_fp4 = modelopt ? json_object_get(json_object_get(modelopt, "quantization"), "exclude_modules")
                                      : json_object_get(quantisation, "ignore");
+    bool has_groups = strcmp(lt_json_name(quantisation, "quant_method"), "compressed-tensors") == 0;
+    json_t *groups = has_groups ? lt_key(quantisation, "config_groups") : NULL;
     for (size_t i = 0; i < source->inventory.count; i++) {
         lt_tensor *tensor = &source->inventory.tensors[i];
         if (tensor->kind != LT_LINEAR)
             continue;
         if (tensor->expert > 0) /* a layer's routed experts are all alike, and follow each other */
             tensor->format = tensor[-1].format;
+        else if (json_object_size(groups))
+            tensor->format = is_listed(not_fp4, tensor) ? LT_BF16 : format_by_groups(groups, tensor);
         else if (config->nvfp4 && !is_listed(not_fp4, tensor))
             tensor->format = LT_NVFP4;
         else if (config->fp4_experts && tensor->expert == 0)

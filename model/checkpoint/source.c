@@ -74,9 +74,11 @@ static int claim(matcher *m, lt_tensor_name name, expectation want, const lt_sto
     return 0;
 }
 
-/* Repacks of V4 may have floats for its scale bytes, and V3's name for them. */
+/* Repacks may have floats for E8M0 scales, and V3's name or that of compressed-tensors for them. */
 static int claim_block_scales(matcher *m, lt_tensor *t, int32_t rows, int32_t cols) {
-    const char *part = find_part(m->source, t, "weight_scale_inv") ? "weight_scale_inv" : lt_block_scale_part(t);
+    const char *part = find_part(m->source, t, "weight_scale_inv") ? "weight_scale_inv"
+                       : find_part(m->source, t, "weight_scale")   ? "weight_scale"
+                                                                   : lt_block_scale_part(t);
     const lt_stored *scales = find_part(m->source, t, part);
     lt_stored_type type = scales && scales->type == LT_STORED_E8M0 ? LT_STORED_E8M0 : ANY_FLOAT;
     return claim(m, lt_name_of_part(t, part), (expectation){type, 2, {rows, cols}}, &t->scales);
@@ -92,9 +94,10 @@ static int match_mxfp4(matcher *m, lt_tensor *t) {
 }
 
 static int match_fp8(matcher *m, lt_tensor *t) {
+    int32_t block = m->source->config.scale_block;
     t->format = LT_FP8;
     int status = claim(m, lt_name_of(t), (expectation){LT_STORED_FP8, 2, {t->rows, t->cols}}, &t->stored);
-    return status ? status : claim_block_scales(m, t, lt_scale_rows(t->rows), lt_scale_rows(t->cols));
+    return status ? status : claim_block_scales(m, t, LT_CEIL_DIV(t->rows, block), LT_CEIL_DIV(t->cols, block));
 }
 
 static int match_fp4(matcher *m, lt_tensor *t, const fp4_names *names) {

@@ -73,12 +73,12 @@ static const struct {
     [LT_DRAFT_EMBEDDING_PROJ] = {NULL, LT_LINEAR, LT_REPLICATE, "e_proj.weight"},
     [LT_DRAFT_HIDDEN_PROJ] = {NULL, LT_LINEAR, LT_REPLICATE, "h_proj.weight"},
 
-    [LT_DRAFT_EMBEDDING] = {"embed_tokens.weight", LT_PLAIN_MATRIX, LT_SPLIT_ROWS, NULL},
+    [LT_DRAFT_EMBEDDING] = {"embed_tokens.weight", LT_PLAIN_MATRIX, LT_SPLIT_ROWS, "emb.tok_emb.weight"},
     [LT_DRAFT_EMBEDDING_NORM] = {"enorm.weight", LT_NORM_VECTOR, LT_REPLICATE, "enorm.weight"},
     [LT_DRAFT_HIDDEN_NORM] = {"hnorm.weight", LT_NORM_VECTOR, LT_REPLICATE, "hnorm.weight"},
     [LT_DRAFT_PROJ] = {"eh_proj.weight", LT_PLAIN_MATRIX, LT_REPLICATE, NULL},
     [LT_DRAFT_FINAL_NORM] = {"shared_head.norm.weight", LT_NORM_VECTOR, LT_REPLICATE, "norm.weight"},
-    [LT_DRAFT_HEAD] = {"shared_head.head.weight", LT_PLAIN_MATRIX, LT_SPLIT_ROWS, NULL},
+    [LT_DRAFT_HEAD] = {"shared_head.head.weight", LT_PLAIN_MATRIX, LT_SPLIT_ROWS, "head.weight"},
 };
 
 lt_tensor_name lt_name_of(const lt_tensor *tensor) {
@@ -106,6 +106,20 @@ lt_tensor_name lt_name_of_module(const lt_tensor *tensor) {
     char *last = strrchr(name.text, '.');
     if (last && strcmp(last, ".weight") == 0)
         *last = '\0';
+    return name;
+}
+
+lt_tensor_name lt_alias_of_module(const lt_tensor *tensor) {
+    static const char *const aliases[][2] = {{"wq_a", "fused_wqa_wkv"},
+                                             {"wkv", "fused_wqa_wkv"},
+                                             {"w1", "gate_proj"},
+                                             {"w3", "up_proj"},
+                                             {"w2", "down_proj"}};
+    lt_tensor_name name = lt_name_of_module(tensor);
+    char *last = strrchr(name.text, '.');
+    for (size_t i = 0; last && i < LT_COUNT(aliases); i++)
+        if (strcmp(last + 1, aliases[i][0]) == 0)
+            snprintf(last + 1, sizeof name.text - (size_t)(last + 1 - name.text), "%s", aliases[i][1]);
     return name;
 }
 
@@ -278,6 +292,8 @@ static void add_v4_drafter(lister *l) {
     add(l, LT_DRAFT_HIDDEN_PROJ, hidden, hidden);
     add_mhc(l, LT_HEAD_MHC_FN);
     add(l, LT_DRAFT_FINAL_NORM, 1, hidden);
+    add(l, LT_DRAFT_EMBEDDING, l->config->vocab_size, hidden);
+    add(l, LT_DRAFT_HEAD, l->config->vocab_size, hidden);
 }
 
 static lt_inventory list(const lt_model_config *c, lt_tensor *tensors) {
@@ -327,7 +343,9 @@ lt_totals lt_inventory_totals(const lt_inventory *inventory, const lt_model_conf
     for (size_t i = 0; i < inventory->count; i++) {
         const lt_tensor *t = &inventory->tensors[i];
         uint64_t elements = (uint64_t)t->rows * (uint64_t)t->cols;
-        if (t->format == LT_FP8) {
+        if (t->v4_name && (t->role == LT_DRAFT_EMBEDDING || t->role == LT_DRAFT_HEAD)) {
+            totals.tensors--;
+        } else if (t->format == LT_FP8) {
             totals.tensors++;
             totals.bytes +=
                 elements + (config->fp4_experts ? 1 : sizeof(float)) * lt_scale_rows(t->rows) * lt_scale_rows(t->cols);

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "kernels/formats.h"
-#include "model/arch/config.h"
 #include "model/checkpoint/safetensors.h"
+#include "model/config/config.h"
 
 typedef enum lt_role {
     LT_EMBEDDING,
@@ -133,6 +133,7 @@ typedef struct lt_tensor_name {
 lt_tensor_name lt_name_of(const lt_tensor *tensor);
 /* For a matrix: its name without ".weight", and with ".`part`" in its place. */
 lt_tensor_name lt_name_of_module(const lt_tensor *tensor);
+lt_tensor_name lt_alias_of_module(const lt_tensor *tensor);
 lt_tensor_name lt_name_of_part(const lt_tensor *tensor, const char *part);
 
 /* The part that holds block FP8's or MXFP4's scales. */

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/formats.h"
-#include "model/arch/config.h"
+#include "model/config/config.h"
 
 /* With a drafter, the last page is a spare one that no sequence owns. It takes the rows whose stored values do not
  * matter. */

@@ -5,6 +5,8 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "model/arch/registry.h"
+
 #include "model/memory/budget.h"
 #include "model/parallel/fit.h"
 

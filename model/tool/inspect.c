@@ -6,31 +6,33 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "model/arch/registry.h"
+
+#include "model/config/keys.h"
 #include "model/memory/budget.h"
 #include "model/tool/cards.h"
 #include "model/tool/commands.h"
 
-static const char usage[] = "Usage: latent-model inspect DIR [--json] [--tp N [--ep N] [--dp-attention]]\n"
-                            "Says, from its configuration alone, what a model needs and which GPUs it fits.\n"
-                            "If the weights are there, it also checks every tensor's name, shape, type and extent.\n"
-                            "\n"
-                            "  --json          print one JSON object\n"
-                            "  --tp N          list the layouts of N GPUs, instead of the fewest that fit\n"
-                            "  --ep N          with --tp N: only the layout with whole experts on each GPU\n"
-                            "  --dp-attention  with --tp N: only the layout in which each GPU has its own requests\n"
-                            "  --help          show this\n";
-
-static const char *const with_quantize[] = {
-    [LT_QUANTIZE_OFF] = "", [LT_QUANTIZE_FP8] = " with --quantize fp8", [LT_QUANTIZE_NVFP4] = " with --quantize nvfp4"};
+static const char usage[] =
+    "Usage: latent-model inspect DIR [--json] [--quantize FORMAT] [--tp N [--ep N] [--dp-attention]]\n"
+    "Says, from its configuration alone, what a model needs and which GPUs it fits.\n"
+    "If the weights are there, it also checks every tensor's name, shape, type and extent.\n"
+    "\n"
+    "  --json          print one JSON object\n"
+    "  --quantize F    off, fp8 or nvfp4: size everything as latentd would with that flag\n"
+    "  --tp N          list the layouts of N GPUs, instead of the fewest that fit\n"
+    "  --ep N          with --tp N: only the layout with whole experts on each GPU\n"
+    "  --dp-attention  with --tp N: only the layout in which each GPU has its own requests\n"
+    "  --help          show this\n";
 
 typedef struct findings {
     lt_model_source source;
-    lt_layout asked;
+    lt_question asked;
     bool checked;
     lt_totals published;
     const char *formats;
-    uint64_t loaded_bytes[LT_COUNT(with_quantize)]; /* on the device, for each value of --quantize */
-    uint64_t drafting_bytes;                        /* the same without --quantize, and with any MTP layer */
+    uint64_t loaded_bytes[LT_QUANTIZE_KINDS]; /* on the device, for each value of --quantize */
+    uint64_t drafting_bytes;                  /* the same as asked for, and with any drafter */
 } findings;
 
 static void note(void *context, const char *line) {
@@ -52,7 +54,7 @@ static int examine(const char *dir, findings *f, lt_error *error) {
     lt_model_source *source = &f->source;
     int status = lt_model_config_read(dir, &source->config, error);
     if (!status)
-        status = lt_layout_check(&source->config, f->asked, error);
+        status = lt_layout_check(&source->config, f->asked.layout, error);
     if (status)
         return status;
     status = lt_source_match(source, dir, &(lt_reporter){.log = note}, error);
@@ -69,12 +71,13 @@ static int examine(const char *dir, findings *f, lt_error *error) {
     } else {
         f->published = lt_inventory_totals(&source->inventory, &source->config);
     }
-    status = device_bytes(source, LT_QUANTIZE_OFF, source->has_drafter, &f->drafting_bytes, error);
-    if (!status)
-        status = device_bytes(source, LT_QUANTIZE_OFF, false, &f->loaded_bytes[LT_QUANTIZE_OFF], error);
-    f->formats = lt_source_formats(source);
-    for (lt_quantize quantize = LT_QUANTIZE_FP8; quantize < LT_COUNT(with_quantize) && !status; quantize++)
+    for (lt_quantize quantize = LT_QUANTIZE_OFF; quantize < LT_QUANTIZE_KINDS && !status; quantize++) {
         status = device_bytes(source, quantize, false, &f->loaded_bytes[quantize], error);
+        if (quantize == f->asked.quantize)
+            f->formats = lt_source_formats(source);
+    }
+    if (!status)
+        status = device_bytes(source, f->asked.quantize, source->has_drafter, &f->drafting_bytes, error);
     return status;
 }
 
@@ -107,7 +110,7 @@ static int print_json(findings *f, lt_error *error) {
         json_pack("{s:s, s:I, s:I, s:i, s:I, s:I, s:b, s:I, s:I, s:o}", "model_type", c->model_type, "tensors",
                   (json_int_t)f->published.tensors, "weight_bytes", (json_int_t)f->published.bytes, "max_context",
                   c->max_position_embeddings, "kv_bytes_per_token", (json_int_t)kv_bytes_per_token(c, LT_FP8),
-                  "device_weight_bytes", (json_int_t)f->loaded_bytes[LT_QUANTIZE_OFF], "weights_checked", f->checked,
+                  "device_weight_bytes", (json_int_t)f->loaded_bytes[f->asked.quantize], "weights_checked", f->checked,
                   "full_context_kv_bytes", (json_int_t)full_pool_bytes(&f->source, LT_FP8), "full_context_device_bytes",
                   (json_int_t)full_device_bytes(f), "layouts", lt_list_layouts(&f->source, f->asked));
     if (!object)
@@ -158,10 +161,11 @@ static void print_words(findings *f) {
     printf("Context    %d tokens\n", c->max_position_embeddings);
     printf("Tensors    %" PRIu64 ", %s: %s\n", f->published.tensors, lt_size(f->published.bytes).text,
            f->checked ? "all checked" : "from config.json, since the weights are not here");
-    printf("Loaded     %s in %s", lt_size(f->loaded_bytes[LT_QUANTIZE_OFF]).text, f->formats);
-    for (size_t quantize = LT_QUANTIZE_FP8; quantize < LT_COUNT(with_quantize); quantize++)
+    printf("Loaded     %s in %s", lt_size(f->loaded_bytes[f->asked.quantize]).text, f->formats);
+    fputs(lt_with_quantize(f->asked.quantize), stdout);
+    for (lt_quantize quantize = f->asked.quantize + 1; quantize < LT_QUANTIZE_KINDS; quantize++)
         if (f->loaded_bytes[quantize] < f->loaded_bytes[quantize - 1])
-            printf(", %s%s", lt_size(f->loaded_bytes[quantize]).text, with_quantize[quantize]);
+            printf(", %s%s", lt_size(f->loaded_bytes[quantize]).text, lt_with_quantize(quantize));
     printf("\nKV cache   %" PRIu64 " bytes a token in FP8, %" PRIu64 " in BF16\n", kv_bytes_per_token(c, LT_FP8),
            kv_bytes_per_token(c, LT_BF16));
     if (lt_is_v4(c))
@@ -183,14 +187,22 @@ static int32_t parse_ranks(const char *text) {
     return *end || ranks < 1 || ranks > LT_MAX_RANKS ? 0 : (int32_t)ranks;
 }
 
+static bool parse_quantize(const char *text, lt_question *asked) {
+    int32_t choice = lt_index_in((const char *const[]){"off", "fp8", "nvfp4", NULL}, text);
+    asked->quantize = (lt_quantize)LT_MAX(choice, 0);
+    asked->is_quantize_fixed = true;
+    return choice >= 0;
+}
+
 /* Returns an exit status, or CARRY_ON with the folder at argv[optind]. */
-static int parse_arguments(int argc, char **argv, bool *json, lt_layout *asked) {
-    enum { TP = 256, EP, DP_ATTENTION };
+static int parse_arguments(int argc, char **argv, bool *json, lt_question *asked) {
+    enum { TP = 256, EP, DP_ATTENTION, QUANTIZE };
     static const struct option options[] = {{"json", no_argument, NULL, 'j'},
                                             {"help", no_argument, NULL, 'h'},
                                             {"tp", required_argument, NULL, TP},
                                             {"ep", required_argument, NULL, EP},
                                             {"dp-attention", no_argument, NULL, DP_ATTENTION},
+                                            {"quantize", required_argument, NULL, QUANTIZE},
                                             {0}};
     int32_t tp = 1, ep = 1;
     for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;) {
@@ -199,7 +211,9 @@ static int parse_arguments(int argc, char **argv, bool *json, lt_layout *asked) 
         if (option == '?')
             return 2;
         *json |= option == 'j';
-        asked->dp_attention |= option == DP_ATTENTION;
+        asked->layout.dp_attention |= option == DP_ATTENTION;
+        if (option == QUANTIZE && !parse_quantize(optarg, asked))
+            return wrong_call("--quantize takes off, fp8 or nvfp4");
         if (option == TP || option == EP)
             *(option == TP ? &tp : &ep) = parse_ranks(optarg);
     }
@@ -207,8 +221,8 @@ static int parse_arguments(int argc, char **argv, bool *json, lt_layout *asked) 
         return wrong_call("--tp and --ep take a number from 1 to 64");
     if (ep != 1 && ep != tp)
         return wrong_call("--ep must be 1 or equal --tp");
-    asked->ranks = tp;
-    asked->expert_parallel = ep > 1;
+    asked->layout.ranks = tp;
+    asked->layout.expert_parallel = ep > 1;
     if (argc - optind == 1)
         return CARRY_ON;
     fputs(usage, stderr);

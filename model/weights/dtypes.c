@@ -3,6 +3,8 @@
 
 #include <errno.h>
 
+#include "model/arch/registry.h"
+
 /* Heads, their groups and shared experts are cut out of one stored matrix. Where a cut would cross a scale block, or,
  * for the heads that are transposed, run along NVFP4's groups, the parts could keep the format only by being rounded
  * again. */
@@ -69,6 +71,11 @@ static void widen_split_blocks(lt_model_source *source) {
 
 int lt_source_plan(lt_model_source *source, lt_quantize quantize, bool drafter, lt_error *error) {
     const lt_inventory *inventory = &source->inventory;
+    int32_t block = source->config.scale_block;
+    if (block != LT_SCALE_BLOCK)
+        return lt_fail(error, -ENOTSUP,
+                       "FP8 with weight_block_size [%d, %d] is not supported: the GEMM kernels take [%d, %d]", block,
+                       block, LT_SCALE_BLOCK, LT_SCALE_BLOCK);
     for (size_t i = 0; i < inventory->count; i++)
         inventory->tensors[i].dtype = device_dtype(&source->config, &inventory->tensors[i], quantize);
     size_t count = inventory->main_count;

@@ -35,6 +35,16 @@ def test_the_first_layer_and_tensor_are_named(tmp_path, tensor, place):
         assert places(daemon) == [place]
 
 
+@pytest.mark.parametrize("family", checkpoints.V4_FAMILIES)
+def test_a_shared_expert_is_blamed_in_its_own_layer_whatever_the_routed_ones_format(tmp_path, family):
+    model = checkpoints.Checkpoint.make(family)
+    tensor = model.tensors["layers.1.ffn.shared_experts.w2.weight"]
+    tensor.data = NANS[tensor.dtype] + tensor.data[len(NANS[tensor.dtype]) :]
+    with serve(model.save(tmp_path), "--check-finite") as daemon:
+        daemon.try_batch([greedy([0, 9, 10], 1)])
+        assert places(daemon) == ["layer 1, mlp.experts"]
+
+
 def test_a_sound_model_gives_no_report_and_the_same_answers(checkpoint, daemon):
     requests = [greedy([0, *range(9, 9 + length)], 12) for length in (1, 70, 150)]
     with serve(checkpoint, "--check-finite") as checked:

@@ -204,6 +204,38 @@ def test_inspect_knows_the_published_checkpoints(name, tensors, size, kv_bytes, 
     assert verdict in call("latent-model", "inspect", PUBLISHED / name).stdout
 
 
+def test_inspect_sizes_a_model_as_quantised(tmp_path):
+    checkpoint = Checkpoint.make("deepseek_v3_fp8")
+    checkpoint.tensors = {}
+    checkpoint.config |= {"hidden_size": 7168, "moe_intermediate_size": 2048, "n_routed_experts": 256}
+    checkpoint.config |= {"num_hidden_layers": 59, "num_attention_heads": 8}
+    (checkpoint.save(tmp_path) / "model.safetensors").unlink()
+
+    def on_eight_h100s(*flags):
+        facts = json.loads(call("latent-model", "inspect", tmp_path, "--json", "--tp", 8, *flags).stdout)
+        return facts["device_weight_bytes"], [each["flags"] for each in facts["layouts"] if "H100" in each["card"]]
+
+    published, no_layouts = on_eight_h100s("--quantize", "off")
+    rounded, layouts = on_eight_h100s("--quantize", "nvfp4")
+    assert no_layouts == []
+    assert layouts[0] == "--tp 8 --quantize nvfp4"
+    assert 0.56 < rounded / published < 0.58
+    assert on_eight_h100s() == (published, layouts)
+    assert "--tp 8 --quantize nvfp4" in call("latent-model", "inspect", tmp_path, "--tp", 8).stdout
+    assert call("latent-model", "inspect", tmp_path, "--quantize", "int4").returncode == 2
+
+
+def test_scale_blocks_that_no_kernel_takes_are_named(tmp_path):
+    checkpoint = Checkpoint.make("deepseek_v3_fp8")
+    checkpoint.config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [32, 32]}
+    for name, tensor in checkpoint.tensors.items():
+        if name.endswith("_scale_inv"):
+            rows, cols = checkpoint.tensors[name.removesuffix("_scale_inv")].shape
+            tensor.shape = [-(-rows // 32), -(-cols // 32)]
+            tensor.data = zeros("F32", *tensor.shape).data
+    assert_refused(checkpoint.save(tmp_path), "weight_block_size [32, 32] is not supported")
+
+
 def test_inspect_refuses_wrong_calls(checkpoint, tmp_path):
     assert call("latent-model", "inspect", checkpoint, "--tp", 1).returncode == 0
     for arguments in ([], [checkpoint, checkpoint], [checkpoint, "--jsonl"], [checkpoint, "--tp", "two"]):

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "base/integer.h"
-#include "model/arch/config.h"
+#include "model/arch/registry.h"
 #include "tests/unit/config_folder.h"
 
 #include <cmocka.h>
@@ -93,6 +93,42 @@ static void the_router_follows_the_method(void **state) {
     assert_near(normalised.routed_scaling_factor, 1);
 }
 
+static void attn_factor_multiplies_yarns_magnitude(void **state) {
+    (void)state;
+    lt_model_config r1_qwen3 = read_config(
+        config_small_qwen2, "'rope_scaling': {'rope_type': 'yarn', 'factor': 4, 'attn_factor': 0.8782488562869419}");
+    assert_near(lt_rope_amplitude(&r1_qwen3.rope), 1);
+    lt_model_config unscaled = read_config(
+        config_small_qwen2, "'rope_scaling': {'rope_type': 'yarn', 'factor': 4, 'apply_yarn_scaling': false}");
+    assert_near(lt_rope_amplitude(&unscaled.rope), 1);
+}
+
+static void absent_keys_have_the_familys_published_values(void **state) {
+    (void)state;
+    lt_model_config v4 = read_config(config_v4_flash, "'model_type': 'deepseek_ref'");
+    assert_string_equal(v4.model_type, "deepseek_v4");
+    assert_true(v4.routed_scaling_factor == 1.5F && v4.swiglu_limit == 10 && v4.num_hash_layers == 3);
+    assert_true(read_config(config_v4_flash, "'swiglu_limit': 0").swiglu_limit == 0);
+    assert_true(read_config(config_small_v3, "").routed_scaling_factor == 2.5F);
+}
+
+static void keys_that_restate_what_is_implemented_are_accepted(void **state) {
+    (void)state;
+    read_config(config_small_qwen2,
+                "'sliding_window': 16, 'use_sliding_window': true, 'max_window_layers': 2,"
+                "'use_mrope': false, 'embedding_multiplier': 1.0, 'partial_rotary_factor': 1.0, 'hidden_act': 'swish',"
+                "'rope_scaling': {'rope_type': 'default', 'factor': 1, 'attn_factor': null}");
+    lt_model_config v32 = read_config(
+        config_small_v3, "'model_type': 'deepseek_v32', 'index_n_heads': 4, 'index_head_dim': 32,"
+                         "'index_topk': 8, 'indexer_types': ['full', 'full', 'full'], 'num_local_experts': 16,"
+                         "'mlp_layer_types': ['dense', 'dense', 'sparse']");
+    assert_int_equal(v32.first_k_dense_replace, 2);
+}
+
+#define MIXED(weights)                                                                                                 \
+    "'quantization_config': {'quant_method': 'compressed-tensors', 'format': 'mixed-precision',"                       \
+    "'config_groups': {'group_0': {'weights': {" weights "}}}}"
+
 static void refusals_name_their_cause(void **state) {
     (void)state;
     static const struct {
@@ -132,7 +168,7 @@ static void refusals_name_their_cause(void **state) {
         {config_small_v3, "'rope_scaling': {'type': 'yarn'}", "factor is missing"},
         {config_small_v3, "'rope_scaling': 'yarn'", "rope_scaling must be an object"},
         {config_small_v3, "'rope_theta': 1", "rope_theta"},
-        {config_v4_flash, "'model_type': 'deepseek_v41'", "V4.1 is another architecture"},
+        {config_v4_flash, "'model_type': 'deepseek_v41'", "\"deepseek_v41\" is not supported"},
         {config_v4_flash, "'model_type': 'deepseek_v4_1'", "is not supported"},
         {config_v4_flash, "'compress_ratios': [0, 0, 4]", "compress_ratios must list"},
         {config_v4_flash, "'compress_ratios': [0, 0, 4, 8]", "entry 3 of compress_ratios"},
@@ -144,7 +180,39 @@ static void refusals_name_their_cause(void **state) {
         {config_v4_flash, "'head_dim': 1024", "head_dim"},
         {config_v4_flash, "'qk_rope_head_dim': 32", "qk_rope_head_dim"},
         {config_v4_flash, "'sliding_window': 4096", "sliding_window"},
-        {config_v4_flash, "'compress_rope_theta': null", "compress_rope_theta is missing"},
+        {config_v4_flash, "'compress_rope_theta': 1", "compress_rope_theta must be"},
+        {config_v4_flash, "'compress_rates': {'heavily_compressed_attention': 64}", "compress_rates"},
+        {config_v4_flash, "'layer_types': ['sliding_attention']", "none for layer 1"},
+        {config_v4_flash, "'layer_types': ['heavily_compressed_attention']", "disagree on layer 0"},
+        {config_v4_flash, "'mlp_layer_types': ['moe', 'hash_moe', 'moe', 'moe']", "mlp_layer_types"},
+        {config_v4_flash, "'partial_rotary_factor': 0.25", "partial_rotary_factor 0.125"},
+        {config_v4_flash, "'rope_interleave': false", "rope_interleave"},
+        {config_v4_flash, "'rope_scaling': {'type': 'yarn', 'factor': 16, 'attention_factor': 1.2}",
+         "attention_factor"},
+        {config_v4_flash, "'rope_scaling': {'type': 'yarn', 'factor': 16, 'mscale': 1}", "mscale"},
+        {config_v4_flash, "'rope_scaling': {'main': {}}", "compress is missing"},
+        {config_v4_flash, "'rope_scaling': {'main': {'type': 'linear', 'factor': 2}, 'compress': {}}",
+         "rope_parameters.main"},
+        {config_small_v3, "'rope_scaling': {'type': 'yarn', 'factor': 4, 'stretch': 2}", "stretch is not supported"},
+        {config_small_v3, "'rope_scaling': {'type': 'yarn', 'factor': 4, 'extrapolation_factor': 2}",
+         "extrapolation_factor"},
+        {config_small_v3, "'rope_scaling': {'type': 'yarn', 'factor': 4, 'attn_factor': 2, 'attention_factor': 1}",
+         "attn_factor"},
+        {config_small_v3, "'rope_scaling': {'type': 'linear', 'factor': 4, 'attn_factor': 2}", "attn_factor is not"},
+        {config_small_v3, "'rope_scaling': {'factor': 4}", "no rope_type"},
+        {config_small_v3, "'rope_parameters': {'full_attention': {'rope_theta': 5}}", "full_attention is not"},
+        {config_small_v3, "'layer_types': ['full_attention', 'linear_attention']", "linear_attention"},
+        {config_small_v3, "'mlp_layer_types': ['sparse', 'dense', 'sparse']", "mlp_layer_types"},
+        {config_small_v3, "'num_local_experts': 8", "num_local_experts"},
+        {config_small_v3, "'swiglu_limit': 7", "swiglu_limit"},
+        {config_small_v3, "'mla_scale_q_lora': true", "mla_scale_q_lora"},
+        {config_small_v3, MIXED("'num_bits': 8, 'type': 'int'"), "type \"int\""},
+        {config_small_v3, MIXED("'num_bits': 8, 'strategy': 'channel'"), "strategy \"channel\""},
+        {config_small_v3, MIXED("'num_bits': 4, 'group_size': 32"), "group_size 16"},
+        {config_small_qwen2, "'final_logit_softcapping': 30", "final_logit_softcapping"},
+        {config_small_qwen2, "'embedding_multiplier': 12", "embedding_multiplier"},
+        {config_small_qwen2, "'model_type': 'llama', 'rope_interleaved': true", "rope_interleaved"},
+        {config_small_qwen2, "'model_type': 'llama', 'sliding_window': 512", "sliding_window"},
         {config_v4_flash, "'first_k_dense_replace': 1", "first_k_dense_replace"},
         {config_small_qwen2, "'use_sliding_window': true", "use_sliding_window"},
         {config_small_qwen2, "'layer_types': ['full_attention', 'sliding_attention']", "sliding_attention"},
@@ -170,6 +238,9 @@ int main(void) {
         cmocka_unit_test(without_mscale_all_dim_yarn_scales_the_rotation),
         cmocka_unit_test(v4_stretches_only_the_layers_that_compress_and_scales_nothing),
         cmocka_unit_test(the_router_follows_the_method),
+        cmocka_unit_test(attn_factor_multiplies_yarns_magnitude),
+        cmocka_unit_test(absent_keys_have_the_familys_published_values),
+        cmocka_unit_test(keys_that_restate_what_is_implemented_are_accepted),
         cmocka_unit_test(refusals_name_their_cause),
     };
     return cmocka_run_group_tests(tests, NULL, config_folder_remove);

@@ -166,8 +166,9 @@ static lt_reply_start render(const lt_writer *w) {
     return lt_dsml_continue_reply(w, in_thought);
 }
 
+/* SGLang's FP8 repacks have the second model_type. */
 static bool detect(const lt_format_clues *clues) {
-    return strcmp(clues->model_type, "deepseek_v4") == 0;
+    return strcmp(clues->model_type, "deepseek_v4") == 0 || strcmp(clues->model_type, "deepseek_ref") == 0;
 }
 
 static bool detect_0731(const lt_format_clues *clues) {

@@ -5,18 +5,20 @@
 #include <stdint.h>
 
 #include "base/error.h"
-#include "model/arch/rope.h"
+#include "kernels/formats.h"
+#include "model/config/rope.h"
 
 /* LT_COMPRESSED_ATTENTION marks DeepSeek-V4, which has a forward pass of its own. */
 typedef enum lt_attention_kind { LT_LATENT_ATTENTION, LT_GROUPED_ATTENTION, LT_COMPRESSED_ATTENTION } lt_attention_kind;
 
-enum { LT_MAX_LAYERS = 1024 };
+enum { LT_MAX_LAYERS = 1024, LT_MAX_DRAFT_LAYERS = 8 };
 
 /* V4's compression ratios beside 0. Layers of the first have an indexer, and blocks that overlap. */
 enum { LT_INDEXED_RATIO = 4, LT_HEAVY_RATIO = 128 };
 
 /* Dimensions keep their config.json names. Those that a family lacks are 0. */
 typedef struct lt_model_config {
+    const struct lt_arch *arch;
     const char *model_type; /* a string literal */
     lt_attention_kind attention;
     int32_t vocab_size, hidden_size, intermediate_size;
@@ -26,7 +28,9 @@ typedef struct lt_model_config {
     bool tie_word_embeddings;
     bool block_fp8, nvfp4; /* what is announced for linear layers; where there are shards, their headers decide */
     bool f32_norms;        /* how the family publishes its norms; otherwise BF16 */
+    int32_t scale_block;   /* the rows and the columns that share a scale in its FP8 matrices */
     lt_rope rope;
+    float softmax_scale; /* multiplies the attention scores */
 
     int32_t q_lora_rank, kv_lora_rank, qk_nope_head_dim, qk_rope_head_dim, v_head_dim;
     bool rope_interleave;
@@ -53,11 +57,9 @@ typedef struct lt_model_config {
     bool dspark;      /* the checkpoint's drafter is DSpark, which is not used; num_nextn_predict_layers is then 0 */
 } lt_model_config;
 
-/* Refuses, by name, every setting that would change the results and is not implemented. */
-int lt_model_config_read(const char *model_dir, lt_model_config *config, lt_error *error);
-
-/* What attention scores are multiplied by before the softmax. */
-float lt_model_softmax_scale(const lt_model_config *config);
+static inline float lt_model_softmax_scale(const lt_model_config *config) {
+    return config->softmax_scale;
+}
 
 static inline bool lt_is_v4(const lt_model_config *config) {
     return config->attention == LT_COMPRESSED_ATTENTION;

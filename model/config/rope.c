@@ -1,5 +1,5 @@
 /* Every kind of scaling slows a pair down by a share of `factor`; they differ in how the share depends on the pair. */
-#include "model/arch/rope.h"
+#include "model/config/rope.h"
 
 #include <math.h>
 
