@@ -16,6 +16,11 @@ $(TEST_PROGRAMS): $(BUILD)/%: $(BUILD)/obj/%.o $(call archive,test-support daemo
 		$(call setting,LINK_COMMAND)
 	$(link) -lcmocka
 
+$(BUILD)/tests/unit/test_nccl_connect: | $(BUILD)/tests/stand_ins/libnccl.so.2
+$(BUILD)/tests/stand_ins/libnccl.so.2: $(call objects,tests/stand_ins/libnccl.c)
+	$(call step,link)
+	$(Q)$(LINK_COMMAND) -shared -Wl,-soname,$(@F) -o $@ $<
+
 test-programs: all $(TEST_PROGRAMS) $(BUILD)/bench/serving
 
 test: xgrammar

@@ -144,6 +144,7 @@ int lt_confine_nccl(const lt_config *config, lt_error *error) {
     setenv("NCCL_SOCKET_IFNAME", interface, 0);
     setenv("NCCL_RAS_ENABLE", "0", 0);      /* a service of its own, on a fixed port that any local user could reach */
     setenv("NCCL_RUNTIME_CONNECT", "0", 0); /* so that its buffers exist before the KV pool takes what is left */
+    setenv("NCCL_GRAPH_REGISTER", "0", 0);  /* or graph capture would hand our cuMem buffers to peers and to NVLS */
     if (stays_on_loopback())
         setenv("NCCL_IB_DISABLE", "1", 0);
     return 0;

@@ -20,7 +20,7 @@ int lt_group_open(lt_backend *backend, int32_t rank, int32_t ranks, const int *s
                   lt_error *error);
 
 /* From any thread, until lt_group_close. Whatever waits for another rank fails, now and later, here and on the other
- * ranks' sockets. Only NCCL's own start cannot be interrupted. */
+ * ranks' sockets. */
 void lt_group_abort(lt_group *group);
 
 /* After the runner and before the back end. It waits for no other rank. */
@@ -56,7 +56,7 @@ typedef struct lt_connect_log {
 
 /* Queued on the back end like its operations, by every rank in the same order. */
 typedef struct lt_collectives {
-    /* Once, before the others. It waits for all ranks. */
+    /* Once, before the others. It waits for all ranks, and on GPUs proves that an all-reduce works. */
     int (*connect)(lt_group *, const lt_connect_log *, lt_error *);
 
     /* Sums act values. With `merges` they are 32-bit words instead, each of which is 0 on all ranks but one. */

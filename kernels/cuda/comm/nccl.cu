@@ -1,75 +1,75 @@
-// Collectives between GPUs, through NCCL. The library is loaded when a group is opened, so that nothing needs it to
-// build or to run on one GPU.
+// Collectives between GPUs, through NCCL. They are queued on the back end's stream, so CUDA graphs capture them; only
+// the all-gather has a side stream, to overlap with the shared expert.
 #include <algorithm>
 #include <cerrno>
 #include <condition_variable>
-#include <dlfcn.h>
 #include <mutex>
 #include <thread>
 
 #include "kernels/comm/links.h"
+#include "kernels/comm/nccl_connect.h"
 #include "kernels/cuda/comm/dispatch_combine.cuh"
 #include "kernels/cuda/runtime/context.cuh"
 
 namespace lt {
 namespace {
 
-// ---- The library ----
+// ---- The GPU's part in lt_nccl_connect. It has no Context, which its thread may outlive. ----
 
-using Comm = struct NcclComm *;
+int cuda_status(cudaError_t status, lt_error *error) {
+    return status == cudaSuccess ? 0 : lt_fail(error, -EIO, "CUDA: %s", cudaGetErrorString(status));
+}
 
-struct UniqueId {
-    char bytes[128];
-};
+int select_device(int32_t index, lt_error *error) {
+    return cuda_status(cudaSetDevice(index), error);
+}
 
-enum Type : int { kBytes = 1, kWords = 2, kBf16 = 9 };
-constexpr int kSum = 0, kRemoteError = 6, kOldestVersion = 21800;
+// Polls, since a collective that hangs would keep cudaStreamSynchronize from returning.
+int await_stream(cudaStream_t stream, const bool *is_cancelled, lt_error *error) {
+    cudaError_t status;
+    while ((status = cudaStreamQuery(stream)) == cudaErrorNotReady) {
+        if (__atomic_load_n(is_cancelled, __ATOMIC_ACQUIRE))
+            return lt_fail(error, -ECANCELED, "the all-reduce was cancelled");
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+    return cuda_status(status, error);
+}
 
-struct Library {
-    int (*version)(int *);
-    const char *(*error_string)(int);
-    const char *(*last_error)(Comm);
-    int (*make_id)(UniqueId *);
-    int (*join)(Comm *, int ranks, UniqueId, int rank);
-    int (*abort)(Comm);
-    int (*group_start)();
-    int (*group_end)();
-    int (*all_reduce)(const void *, void *, size_t, Type, int op, Comm, cudaStream_t);
-    int (*reduce)(const void *, void *, size_t, Type, int op, int root, Comm, cudaStream_t);
-    int (*reduce_scatter)(const void *, void *, size_t, Type, int op, Comm, cudaStream_t);
-    int (*broadcast)(const void *, void *, size_t, Type, int root, Comm, cudaStream_t);
-    int (*all_gather)(const void *, void *, size_t, Type, Comm, cudaStream_t);
-};
-
-// The library stays loaded: its threads may outlive a communicator.
-int load(Library &nccl, lt_error *error) {
-    void *library = dlopen("libnccl.so.2", RTLD_NOW | RTLD_LOCAL);
-    auto find = [&](auto &function, const char *name) {
-        return (function = reinterpret_cast<std::remove_reference_t<decltype(function)>>(dlsym(library, name)));
-    };
-    if (!library || !find(nccl.version, "ncclGetVersion") || !find(nccl.error_string, "ncclGetErrorString") ||
-        !find(nccl.last_error, "ncclGetLastError") || !find(nccl.make_id, "ncclGetUniqueId") ||
-        !find(nccl.join, "ncclCommInitRank") || !find(nccl.abort, "ncclCommAbort") ||
-        !find(nccl.group_start, "ncclGroupStart") || !find(nccl.group_end, "ncclGroupEnd") ||
-        !find(nccl.all_reduce, "ncclAllReduce") || !find(nccl.reduce, "ncclReduce") ||
-        !find(nccl.reduce_scatter, "ncclReduceScatter") || !find(nccl.broadcast, "ncclBroadcast") ||
-        !find(nccl.all_gather, "ncclAllGather"))
-        return lt_fail(error, -ENOENT, "several GPUs need NCCL 2.18 or later (the package libnccl2): %s", dlerror());
-    int version = 0;
-    if (nccl.version(&version) != 0 || version < kOldestVersion)
-        return lt_fail(error, -ENOTSUP, "several GPUs need NCCL 2.18 or later, and this is %d.%d", version / 10000,
-                       version / 100 % 100);
+int all_reduce_host_values(const lt_nccl *nccl, lt_nccl_comm *comm, int32_t *values, size_t count,
+                           const bool *is_cancelled, lt_error *error) {
+    size_t bytes = sizeof *values * count;
+    cudaStream_t stream = nullptr;
+    void *buffer = nullptr;
+    int code = cuda_status(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), error);
+    if (!code)
+        code = cuda_status(cudaMalloc(&buffer, bytes), error);
+    if (!code)
+        code = cuda_status(cudaMemcpyAsync(buffer, values, bytes, cudaMemcpyHostToDevice, stream), error);
+    if (!code)
+        code = lt_nccl_check(nccl, nccl->all_reduce(buffer, buffer, count, LT_NCCL_INT32, LT_NCCL_SUM, comm, stream),
+                             error);
+    if (!code)
+        code = await_stream(stream, is_cancelled, error);
+    if (!code)
+        code = cuda_status(cudaMemcpy(values, buffer, bytes, cudaMemcpyDeviceToHost), error);
+    if (code)
+        return code; // the few MiB are not freed: cudaFree would wait for a kernel that may never end
+    cudaFree(buffer);
+    cudaStreamDestroy(stream);
     return 0;
 }
+
+// NCCL's initialisation has been seen to take a minute on eight GPUs.
+const lt_nccl_device kDevice = {select_device, all_reduce_host_values, 300'000, 60'000};
 
 // ---- A communicator ----
 
 struct Transport {
     lt_group &group;
     Context &ctx;
-    Library nccl{};
-    Comm comm = nullptr;
-    cudaStream_t beside = nullptr;
+    lt_nccl nccl{};
+    lt_nccl_comm *comm = nullptr;
+    cudaStream_t side_stream = nullptr;
     cudaEvent_t forked = nullptr, gathered = nullptr;
 
     // ncclCommAbort ends the kernels at once, but returns only when the graphs that use the communicator are gone. So
@@ -81,15 +81,12 @@ struct Transport {
 
     explicit Transport(lt_group &own) : group(own), ctx(context(own.backend)) {}
 
-    bool passes(int result, const char *what) {
-        if (result != 0) {
-            lt_error reason;
-            lt_error_set(&reason, "NCCL: %s. %s", nccl.error_string(result), nccl.last_error(nullptr));
+    void note_result(int result, const char *what) {
+        lt_error reason;
+        if (lt_nccl_check(&nccl, result, &reason) < 0)
             fail(ctx, what, reason.message);
-        }
-        if (result == kRemoteError)
+        if (result == LT_NCCL_REMOTE_ERROR)
             lt_group_abort(&group);
-        return result == 0;
     }
 
     void set(bool &flag, bool value) {
@@ -107,7 +104,7 @@ struct Transport {
             return fail(ctx, what, "the exchange between ranks was aborted");
         is_in_call = true;
         guard.unlock();
-        passes(queue(), what);
+        note_result(queue(), what);
         set(is_in_call, false);
     }
 
@@ -118,7 +115,7 @@ struct Transport {
         changed.wait_for(guard, std::chrono::seconds(1), [&] { return !is_in_call; });
         guard.unlock();
         cudaSetDevice(ctx.options.device_index);
-        nccl.abort(comm);
+        nccl.comm_abort(comm);
     }
 
     // Parts of unequal size take one collective for each rank, which NCCL runs as one kernel.
@@ -136,41 +133,37 @@ Transport &transport_of(lt_group *group) {
     return *static_cast<Transport *>(lt_links_of(group)->transport);
 }
 
-bool are_alike(const lt_group &group, const lt_rank_rows &rows) {
+bool all_equal(const lt_group &group, const lt_rank_rows &rows) {
     return std::equal(rows.of + 1, rows.of + group.ranks, rows.of);
 }
 
-int connect(lt_group *group, const lt_connect_log *, lt_error *error) {
+int connect(lt_group *group, const lt_connect_log *log, lt_error *error) {
     Transport &t = transport_of(group);
     Context &ctx = enter(group->backend);
-    UniqueId ids[LT_MAX_RANKS] = {};
     int least = 0, greatest = 0;
     check(ctx, cudaDeviceGetStreamPriorityRange(&least, &greatest), "creating a stream");
-    check(ctx, cudaStreamCreateWithPriority(&t.beside, cudaStreamNonBlocking, greatest), "creating a stream");
+    check(ctx, cudaStreamCreateWithPriority(&t.side_stream, cudaStreamNonBlocking, greatest), "creating a stream");
     for (cudaEvent_t *event : {&t.forked, &t.gathered})
         check(ctx, cudaEventCreateWithFlags(event, cudaEventDisableTiming), "creating an event");
-    if (group->rank == 0)
-        t.passes(t.nccl.make_id(&ids[0]), "starting a communicator");
     if (int code = report_failure(ctx, error))
         return code;
-    if (int code = group->share(group, ids, sizeof *ids, error))
+    if (int code = lt_nccl_connect(group, &kDevice, log, &t.nccl, &t.comm, error))
         return code;
-    if (t.passes(t.nccl.join(&t.comm, group->ranks, ids[0], group->rank), "joining the other ranks"))
-        t.aborter = std::thread([&t] { t.abort_at_the_end(); });
-    int lost = group->check(group, error);
-    return lost ? lost : report_failure(ctx, error);
+    t.aborter = std::thread([&t] { t.abort_at_the_end(); });
+    return group->check(group, error);
 }
 
 void all_reduce(lt_group *group, void *values, size_t count, bool merges) {
     Transport &t = transport_of(group);
     t.call("all-reduce", [&] {
-        return t.nccl.all_reduce(values, values, count, merges ? kWords : kBf16, kSum, t.comm, t.ctx.stream);
+        return t.nccl.all_reduce(values, values, count, merges ? LT_NCCL_INT32 : LT_NCCL_BF16, LT_NCCL_SUM, t.comm,
+                                 t.ctx.stream);
     });
 }
 
 void broadcast(lt_group *group, void *data, size_t bytes) {
     Transport &t = transport_of(group);
-    t.call("broadcast", [&] { return t.nccl.broadcast(data, data, bytes, kBytes, 0, t.comm, t.ctx.stream); });
+    t.call("broadcast", [&] { return t.nccl.broadcast(data, data, bytes, LT_NCCL_UINT8, 0, t.comm, t.ctx.stream); });
 }
 
 void begin_all_gather(lt_group *group, void *data, const lt_rank_rows *rows, size_t row_bytes) {
@@ -178,15 +171,17 @@ void begin_all_gather(lt_group *group, void *data, const lt_rank_rows *rows, siz
     Context &ctx = enter(group->backend);
     auto row = [&](int index) { return static_cast<char *>(data) + index * row_bytes; };
     check(ctx, cudaEventRecord(t.forked, ctx.stream), "all-gather");
-    check(ctx, cudaStreamWaitEvent(t.beside, t.forked), "all-gather");
+    check(ctx, cudaStreamWaitEvent(t.side_stream, t.forked), "all-gather");
     t.call("all-gather", [&] {
-        if (int each = rows->of[0]; are_alike(*group, *rows))
-            return t.nccl.all_gather(row(group->rank * each), data, each * row_bytes, kBytes, t.comm, t.beside);
+        if (int each = rows->of[0]; all_equal(*group, *rows))
+            return t.nccl.all_gather(row(group->rank * each), data, each * row_bytes, LT_NCCL_UINT8, t.comm,
+                                     t.side_stream);
         return t.for_each_rank(*rows, [&](int rank, int first, int count) {
-            return t.nccl.broadcast(row(first), row(first), count * row_bytes, kBytes, rank, t.comm, t.beside);
+            return t.nccl.broadcast(row(first), row(first), count * row_bytes, LT_NCCL_UINT8, rank, t.comm,
+                                    t.side_stream);
         });
     });
-    check(ctx, cudaEventRecord(t.gathered, t.beside), "all-gather");
+    check(ctx, cudaEventRecord(t.gathered, t.side_stream), "all-gather");
 }
 
 void end_all_gather(lt_group *group) {
@@ -199,10 +194,10 @@ void reduce_scatter(lt_group *group, void *values, const lt_rank_rows *rows, int
     cudaStream_t stream = t.ctx.stream;
     auto row = [&](size_t index) { return static_cast<uint16_t *>(values) + index * width; };
     t.call("reduce-scatter", [&] {
-        if (size_t each = rows->of[0]; are_alike(*group, *rows))
-            return t.nccl.reduce_scatter(values, out, each * width, kBf16, kSum, t.comm, stream);
+        if (size_t each = rows->of[0]; all_equal(*group, *rows))
+            return t.nccl.reduce_scatter(values, out, each * width, LT_NCCL_BF16, LT_NCCL_SUM, t.comm, stream);
         return t.for_each_rank(*rows, [&](int rank, int first, size_t count) {
-            return t.nccl.reduce(row(first), out, count * width, kBf16, kSum, rank, t.comm, stream);
+            return t.nccl.reduce(row(first), out, count * width, LT_NCCL_BF16, LT_NCCL_SUM, rank, t.comm, stream);
         });
     });
 }
@@ -224,8 +219,8 @@ void close_transport(void *transport) {
     for (cudaEvent_t event : {t.forked, t.gathered})
         if (event)
             cudaEventDestroy(event);
-    if (t.beside)
-        cudaStreamDestroy(t.beside);
+    if (t.side_stream)
+        cudaStreamDestroy(t.side_stream);
     cudaGetLastError();
     delete &t;
 }
@@ -240,5 +235,5 @@ int lt_cuda_equip(lt_links *links, lt_error *error) {
     auto transport = new lt::Transport(links->group);
     links->group.collectives = &lt::kCollectives;
     links->transport = transport, links->interrupt = lt::interrupt, links->close = lt::close_transport;
-    return lt::load(transport->nccl, error);
+    return lt_nccl_load(&transport->nccl, error);
 }
