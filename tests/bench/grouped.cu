@@ -2,8 +2,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "kernels/cuda/gemm/sm90_w4a8.cuh"
-#include "kernels/cuda/gemm/sm90_w8a8.cuh"
+#include "kernels/cuda/gemm/gemm.cuh"
 #include "tests/bench/bench.cuh"
 
 namespace {
@@ -52,14 +51,16 @@ void measure_load(Bench &bench, const Shape &shape, const std::string &load, con
         return bench.measure(what, sets.size(), [&](int set) { bench.ops->grouped(bench.backend, &sets[set]); });
     lt::Carver scratch(ctx.workspace.scratch);
     lt::Bf16Rows rows{kExperts * max_rows, shape.inputs, p.x, shape.inputs};
-    if (lt::suits_w8a8_gemm(ctx, sets[0].weight)) {
+    lt_gemm_plan plan = lt::select_gemm(ctx, lt::masked_problem(sets[0]));
+    if (plan.kernel == LT_GEMM_SM90_W8A8) {
         lt::Fp8Rows x(scratch, rows.rows, rows.cols);
         lt::quantise_rows(ctx, rows, x);
-        bench.measure(what, sets.size(), [&](int set) { lt::w8a8_gemm(ctx, lt::masked_product(sets[set]), x, x); });
-    } else if (lt::suits_w4a8_gemm(ctx, sets[0].weight)) {
-        lt::MxRows x(scratch, rows.rows, rows.cols);
-        lt::round_mx_rows(ctx, rows, nullptr, x);
-        bench.measure(what, sets.size(), [&](int set) { lt::w4a8_gemm(ctx, lt::masked_product(sets[set]), x); });
+        bench.measure(what, sets.size(),
+                      [&](int set) { lt::w8a8_gemm(ctx, lt::masked_problem(sets[set]), plan, x, x); });
+    } else if (plan.kernel == LT_GEMM_SM90_W4A8) {
+        lt::Fp8TokenRows x(scratch, rows.rows, rows.cols);
+        lt::quantise_rows_per_token(ctx, rows, nullptr, x);
+        bench.measure(what, sets.size(), [&](int set) { lt::w4a8_gemm(ctx, lt::masked_problem(sets[set]), plan, x); });
     }
 }
 

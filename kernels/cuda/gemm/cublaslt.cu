@@ -47,9 +47,9 @@ struct Plan {
     void prefer(cublasLtMatmulPreferenceAttributes_t attribute, T value) {
         note(cublasLtMatmulPreferenceSetAttribute(preference, attribute, &value, sizeof value));
     }
-    void point_at_scales(const CublasGemm &product) {
-        set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, product.weight.scales);
-        set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, product.x_scales);
+    void point_at_scales(const CublasGemm &gemm) {
+        set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, gemm.weight.scales);
+        set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, gemm.x_scales);
     }
 };
 
@@ -59,47 +59,47 @@ uint32_t alignment(const void *first_row, int64_t stride_bytes) {
     return static_cast<uint32_t>(bits & -bits);
 }
 
-int64_t out_element_bytes(const CublasGemm &product) {
-    return product.out_f32 ? 4 : 2;
+int64_t out_element_bytes(const CublasGemm &gemm) {
+    return gemm.out_f32 ? 4 : 2;
 }
 
-uint32_t out_alignment(const CublasGemm &product) {
-    return alignment(product.out, product.out_stride * out_element_bytes(product));
+uint32_t out_alignment(const CublasGemm &gemm) {
+    return alignment(gemm.out, gemm.out_stride * out_element_bytes(gemm));
 }
 
 // A single row may come with any stride, but the library wants one that spans it.
-CublasGemm with_spanning_strides(CublasGemm product) {
-    if (product.rows == 1) {
-        product.x_stride = product.weight.cols;
-        product.out_stride = LT_ROUND_UP(product.weight.rows, 8);
+CublasGemm with_spanning_strides(CublasGemm gemm) {
+    if (gemm.rows == 1) {
+        gemm.x_stride = gemm.weight.cols;
+        gemm.out_stride = LT_ROUND_UP(gemm.weight.rows, 8);
     }
-    return product;
+    return gemm;
 }
 
-bool follows_rules(const Context &ctx, const CublasGemm &product) {
-    const lt_matrix &weight = product.weight;
+bool follows_rules(const Context &ctx, const CublasGemm &gemm) {
+    const lt_matrix &weight = gemm.weight;
     int64_t element_bytes = lt_dtype_bytes(weight.dtype);
     if (alignment(weight.data, weight.cols * element_bytes) < kVectorBytes ||
-        alignment(product.x, product.x_stride * element_bytes) < kVectorBytes || product.x_stride < weight.cols ||
-        product.out_stride < weight.rows)
+        alignment(gemm.x, gemm.x_stride * element_bytes) < kVectorBytes || gemm.x_stride < weight.cols ||
+        gemm.out_stride < weight.rows)
         return false;
     if (weight.dtype != LT_FP8)
         return true;
-    return ctx.hopper && product.rows % 4 == 0 && weight.rows * out_element_bytes(product) % kVectorBytes == 0 &&
-           out_alignment(product) == kVectorBytes && alignment(weight.scales, 0) == kVectorBytes &&
-           alignment(product.x_scales, 0) == kVectorBytes;
+    return ctx.hopper && gemm.rows % 4 == 0 && weight.rows * out_element_bytes(gemm) % kVectorBytes == 0 &&
+           out_alignment(gemm) == kVectorBytes && alignment(weight.scales, 0) == kVectorBytes &&
+           alignment(gemm.x_scales, 0) == kVectorBytes;
 }
 
-void make_plan(cublasLtHandle_t handle, const CublasGemm &product, Plan &plan) {
-    const lt_matrix &weight = product.weight;
+void make_plan(cublasLtHandle_t handle, const CublasGemm &gemm, Plan &plan) {
+    const lt_matrix &weight = gemm.weight;
     cudaDataType_t in_type = weight.dtype == LT_NVFP4 ? CUDA_R_4F_E2M1
                              : weight.dtype == LT_FP8 ? CUDA_R_8F_E4M3
                                                       : CUDA_R_16BF;
-    cudaDataType_t out_type = product.out_f32 ? CUDA_R_32F : CUDA_R_16BF;
+    cudaDataType_t out_type = gemm.out_f32 ? CUDA_R_32F : CUDA_R_16BF;
     plan.note(cublasLtMatmulDescCreate(&plan.operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
     plan.note(cublasLtMatrixLayoutCreate(&plan.weight, in_type, weight.cols, weight.rows, weight.cols));
-    plan.note(cublasLtMatrixLayoutCreate(&plan.x, in_type, weight.cols, product.rows, product.x_stride));
-    plan.note(cublasLtMatrixLayoutCreate(&plan.out, out_type, weight.rows, product.rows, product.out_stride));
+    plan.note(cublasLtMatrixLayoutCreate(&plan.x, in_type, weight.cols, gemm.rows, gemm.x_stride));
+    plan.note(cublasLtMatrixLayoutCreate(&plan.out, out_type, weight.rows, gemm.rows, gemm.out_stride));
     plan.note(cublasLtMatmulPreferenceCreate(&plan.preference));
     if (!plan.ok())
         return;
@@ -112,15 +112,15 @@ void make_plan(cublasLtHandle_t handle, const CublasGemm &product, Plan &plan) {
                           fp4 ? CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3 : CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F);
         plan.set<int32_t>(CUBLASLT_MATMUL_DESC_B_SCALE_MODE,
                           fp4 ? CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3 : CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F);
-        plan.point_at_scales(product); // the heuristic refuses these modes without them
+        plan.point_at_scales(gemm); // the heuristic refuses these modes without them
     }
     plan.prefer<uint64_t>(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kWorkspaceBytes);
     // The other ways to split the columns round their partial sums to BF16.
     plan.prefer<uint32_t>(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
     plan.prefer<uint32_t>(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, kVectorBytes);
     plan.prefer<uint32_t>(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, kVectorBytes);
-    plan.prefer<uint32_t>(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, out_alignment(product));
-    plan.prefer<uint32_t>(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, out_alignment(product));
+    plan.prefer<uint32_t>(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, out_alignment(gemm));
+    plan.prefer<uint32_t>(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, out_alignment(gemm));
     if (!plan.ok())
         return;
 
@@ -175,17 +175,17 @@ void blas_close(Blas *blas) {
 bool cublas_gemm(Context &ctx, const CublasGemm &given) {
     if (given.rows == 0)
         return true;
-    CublasGemm product = with_spanning_strides(given);
-    if (!follows_rules(ctx, product))
+    CublasGemm gemm = with_spanning_strides(given);
+    if (!follows_rules(ctx, gemm))
         return false;
     Blas &blas = *ctx.blas;
-    Plan &plan = blas.plan_for(product);
-    if (plan.ok() && product.weight.dtype != LT_BF16)
-        plan.point_at_scales(product);
+    Plan &plan = blas.plan_for(gemm);
+    if (plan.ok() && gemm.weight.dtype != LT_BF16)
+        plan.point_at_scales(gemm);
     const float one = 1, zero = 0;
     if (plan.ok())
-        plan.note(cublasLtMatmul(blas.handle, plan.operation, &one, product.weight.data, plan.weight, product.x, plan.x,
-                                 &zero, product.out, plan.out, product.out, plan.out, &plan.choice.algo, blas.workspace,
+        plan.note(cublasLtMatmul(blas.handle, plan.operation, &one, gemm.weight.data, plan.weight, gemm.x, plan.x,
+                                 &zero, gemm.out, plan.out, gemm.out, plan.out, &plan.choice.algo, blas.workspace,
                                  kWorkspaceBytes, ctx.stream));
     if (plan.status == CUBLAS_STATUS_NOT_SUPPORTED)
         return false;

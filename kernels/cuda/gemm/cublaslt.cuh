@@ -28,6 +28,6 @@ void blas_close(Blas *blas);
 // FP8, `rows` must be a multiple of 4, and each row of x and of `out` must start and end on a 16-byte boundary. The
 // library takes `rows` as the stride of x_scales, so a caller that splits off odd rows does so before it rounds x.
 // Some versions of it refuse `rows` that are not a multiple of 8, which makes that the better place to split.
-bool cublas_gemm(Context &ctx, const CublasGemm &product);
+bool cublas_gemm(Context &ctx, const CublasGemm &gemm);
 
 } // namespace lt

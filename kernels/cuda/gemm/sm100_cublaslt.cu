@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "kernels/cuda/gemm/cublaslt.cuh"
-#include "kernels/cuda/gemm/nvfp4.cuh"
-#include "kernels/cuda/quant/activations.cuh"
+#include "kernels/cuda/gemm/gemm.cuh"
+#include "kernels/cuda/quant/fp4_weights.cuh"
 #include "kernels/cuda/quant/nvfp4_layout_cublas.cuh"
 #include "kernels/cuda/runtime/ops.cuh"
 
@@ -15,9 +15,6 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr size_t kSumBytes = 64 << 20;
-
-// The library's rows are padded to a whole block, which a few rows cannot repay.
-constexpr int kFewRows = 16;
 
 // Rounds the input and packs it for the library, with zeros as padding. A block for each padded row.
 __global__ __launch_bounds__(kThreads) void pack_kernel(lt_linear_params p, TiledFp4 to) {
@@ -80,7 +77,7 @@ struct TrialMemory {
         scales = carver.take<float>(lt_scale_rows(kTrialOutputs)), input_scale = carver.take<float>(1);
         x = carver.take<bf16>(kTrialRows * kTrialCols), rounded = carver.take<bf16>(kTrialRows * kTrialCols);
         results = carver.take<bf16>(2 * kTrialResults);
-        scratch = carver.take<char>(fp4_blas_scratch_bytes(kTrialCols));
+        scratch = carver.take<char>(nvfp4_cublas_scratch_bytes(kTrialCols));
         bytes = carver.used;
     }
 };
@@ -94,14 +91,14 @@ const char *run_trial(Context &ctx, const TrialMemory &memory) {
     p.out = memory.results, p.out_stride = kTrialOutputs;
     lt_randomise_params x{{memory.x, nullptr, LT_BF16, 1, kTrialRows, kTrialCols}, 1, 1};
     randomise(&ctx, &x);
-    fp4_randomise(ctx, {p.weight, 2, 1});
+    nvfp4_randomise(ctx, {p.weight, 2, 1});
     ctx.device->copy_in(&ctx, memory.scales, kBandScales, sizeof kBandScales);
 
-    GemmProblem portable{p, {}, 1};
-    round_fp4_input(ctx, portable, nullptr, memory.rounded, kTrialCols);
-    mma_gemm(ctx, portable);
+    GemmProblem portable = dense_problem(p);
+    round_input_to_nvfp4(ctx, portable, nullptr, memory.rounded, kTrialCols);
+    launch_gemm(ctx, portable, select_gemm(ctx, portable, 1u << LT_GEMM_SM100_CUBLASLT));
     p.out = memory.results + kTrialResults;
-    if (!fp4_blas_linear(ctx, p, memory.scratch))
+    if (!nvfp4_cublas_gemm(ctx, p, memory.scratch))
         return "the library has no such kernel for this card";
 
     std::vector<bf16> results(2 * kTrialResults);
@@ -118,22 +115,22 @@ const char *run_trial(Context &ctx, const TrialMemory &memory) {
 
 } // namespace
 
-size_t fp4_blas_scratch_bytes(int cols) {
-    return kSumBytes + lt_fp4_bytes(kFp4BatchRows, cols);
+size_t nvfp4_cublas_scratch_bytes(int cols) {
+    return kSumBytes + lt_fp4_bytes(kNvfp4BatchRows, cols);
 }
 
-bool fp4_blas_linear(Context &ctx, const lt_linear_params &p, void *scratch) {
+bool nvfp4_cublas_gemm(Context &ctx, const lt_linear_params &p, void *scratch) {
     size_t band_bytes = sizeof(bf16) * LT_SCALE_BLOCK * LT_ROUND_UP(p.weight.rows, LT_SCALE_BLOCK);
-    int batch = LT_MIN(kSumBytes / band_bytes * LT_SCALE_BLOCK, (size_t)kFp4BatchRows);
-    if (p.rows <= kFewRows || batch == 0 || p.bias || p.out_f32 || p.weight.rows % 8)
+    int batch = LT_MIN(kSumBytes / band_bytes * LT_SCALE_BLOCK, (size_t)kNvfp4BatchRows);
+    if (batch == 0)
         return false;
     for (int first = 0; first < p.rows; first += batch)
-        if (!multiply_batch(ctx, some_rows(p, first, LT_MIN(batch, p.rows - first)), scratch))
+        if (!multiply_batch(ctx, slice_rows(p, first, LT_MIN(batch, p.rows - first)), scratch))
             return false;
     return true;
 }
 
-void try_fp4_blas(Context &ctx) {
+void self_test_nvfp4_cublas(Context &ctx) {
     void *memory = nullptr;
     const char *problem = nullptr;
     if (check(ctx, cudaMalloc(&memory, TrialMemory(nullptr).bytes), "the trial"))
@@ -141,7 +138,7 @@ void try_fp4_blas(Context &ctx) {
     cudaFree(memory);
     if (ctx.failure.message[0])
         problem = ctx.failure.message;
-    ctx.fp4_blas = !problem;
+    ctx.cublaslt_nvfp4 = !problem;
     if (problem)
         snprintf(ctx.notice, sizeof ctx.notice, "cuBLASLt's FP4 product is turned off: %.200s", problem);
     // A failure that has harmed the device is reported again by the next call.

@@ -1,7 +1,6 @@
 // The widening product: a pipeline of asynchronous copies feeding mma.sync. The weights are the instruction's 16-row
 // operand and the tokens its 8-column one, so a single token wastes little.
-#include "kernels/cuda/gemm/problem.cuh"
-
+#include "kernels/cuda/gemm/gemm.cuh"
 #include "kernels/cuda/gemm/sm80_dequant.cuh"
 
 namespace lt {
@@ -260,7 +259,7 @@ struct Tile {
 template <typename T>
 __global__ __launch_bounds__(kThreads) void product_kernel(const __grid_constant__ Job job) {
     extern __shared__ __align__(128) uint8_t memory[];
-    open_product(job);
+    gemm_prologue(job);
 
     int row_block = job.tokens_first ? blockIdx.x / job.token_blocks : blockIdx.x % job.row_blocks;
     int token_block = job.tokens_first ? blockIdx.x % job.token_blocks : blockIdx.x / job.row_blocks;
@@ -296,14 +295,14 @@ __global__ __launch_bounds__(kThreads) void product_kernel(const __grid_constant
 }
 
 template <typename T>
-void launch_tiling(Context &ctx, const GemmProblem &product) {
+void launch_tiling(Context &ctx, const GemmProblem &problem) {
     constexpr size_t kPrefetchBytes = 24 << 20;
-    const lt_linear_params &p = product.p;
-    bool routed = product.routing.count;
+    const lt_linear_params &p = problem.p;
+    bool routed = problem.routing.count;
 
-    Job job{product};
+    Job job{problem};
     job.row_blocks = LT_CEIL_DIV(p.weight.rows, T::kRows);
-    job.token_blocks = routed ? most_groups(product.routing, p.rows, T::kTokens) : LT_CEIL_DIV(p.rows, T::kTokens);
+    job.token_blocks = routed ? lt_gemm_max_m_tiles(shape_of(problem), T::kTokens) : LT_CEIL_DIV(p.rows, T::kTokens);
     job.tokens_first = !routed && p.rows < p.weight.rows / 2;
     job.prefetch = !routed && matrix_bytes(p.weight) * p.weight.count <= kPrefetchBytes;
 
@@ -315,48 +314,32 @@ void launch_tiling(Context &ctx, const GemmProblem &product) {
     launch(ctx, "product", product_kernel<T>, shape, job);
 }
 
-// Splits K as far as it takes to give every multiprocessor several blocks.
 template <lt_dtype kType, int kTokenTiles>
-void launch_few(Context &ctx, const GemmProblem &product) {
-    const lt_linear_params &p = product.p;
-    int groups = product.routing.count ? most_groups(product.routing, p.rows, 8 * kTokenTiles)
-                                       : p.weight.count * LT_CEIL_DIV(p.rows, 8 * kTokenTiles);
-    int64_t row_tiles = (int64_t)groups * LT_CEIL_DIV(p.weight.rows, 16);
-    int lines = LT_CEIL_DIV(p.weight.cols, Lines<kType>::kCols);
-    int enough_warps = 12 * ctx.multiprocessors;
-    if (row_tiles >= enough_warps || lines < 2)
-        launch_tiling<Tiling<kType, 1, kTokenTiles, 1, 4>>(ctx, product);
-    else if (2 * row_tiles >= enough_warps || lines < 4)
-        launch_tiling<Tiling<kType, 1, kTokenTiles, 2, 4>>(ctx, product);
-    else
-        launch_tiling<Tiling<kType, 1, kTokenTiles, 4, 4>>(ctx, product);
+auto small_tile_launcher(int k_splits) {
+    return k_splits == 1   ? launch_tiling<Tiling<kType, 1, kTokenTiles, 1, 4>>
+           : k_splits == 2 ? launch_tiling<Tiling<kType, 1, kTokenTiles, 2, 4>>
+                           : launch_tiling<Tiling<kType, 1, kTokenTiles, 4, 4>>;
 }
 
 template <lt_dtype kType>
-void launch_for_rows(Context &ctx, const GemmProblem &product) {
-    const lt_linear_params &p = product.p;
-    int each = rows_each(product);
-    int64_t large_tiles = (int64_t)p.weight.count * LT_CEIL_DIV(p.weight.rows, 128) * LT_CEIL_DIV(each, 64);
-    if (p.rows <= 8)
-        launch_few<kType, 1>(ctx, product);
-    else if (each <= 24 || large_tiles < ctx.multiprocessors)
-        launch_few<kType, 2>(ctx, product);
-    else
-        launch_tiling<Tiling<kType, 2, 8, 1, 3>>(ctx, product);
+auto launcher_for(const lt_gemm_plan &plan) {
+    return plan.tile_m == 8    ? small_tile_launcher<kType, 1>(plan.k_splits)
+           : plan.tile_m == 16 ? small_tile_launcher<kType, 2>(plan.k_splits)
+                               : launch_tiling<Tiling<kType, 2, 8, 1, 3>>;
 }
 
 } // namespace
 
-void mma_gemm(Context &ctx, const GemmProblem &product) {
-    switch (product.p.weight.dtype) {
+void mma_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan) {
+    switch (problem.p.weight.dtype) {
     case LT_FP8:
-        return launch_for_rows<LT_FP8>(ctx, product);
+        return launcher_for<LT_FP8>(plan)(ctx, problem);
     case LT_NVFP4:
-        return launch_for_rows<LT_NVFP4>(ctx, product);
+        return launcher_for<LT_NVFP4>(plan)(ctx, problem);
     case LT_MXFP4:
-        return launch_for_rows<LT_MXFP4>(ctx, product);
+        return launcher_for<LT_MXFP4>(plan)(ctx, problem);
     default:
-        return launch_for_rows<LT_BF16>(ctx, product);
+        return launcher_for<LT_BF16>(plan)(ctx, problem);
     }
 }
 

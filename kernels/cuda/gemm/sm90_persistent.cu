@@ -2,6 +2,7 @@
 //
 // Four warpgroups take stages from the ring and widen the weights in registers, where they are the 64-row operand of a
 // product whose width follows the group's size, so a nearly empty expert costs only its bytes.
+#include "kernels/cuda/gemm/gemm.cuh"
 #include "kernels/cuda/gemm/sm90_pipeline.cuh"
 #include "kernels/cuda/ptx/sm90_wgmma.cuh"
 
@@ -256,33 +257,17 @@ __global__ void finish_kernel(lt_linear_params p, const float4 *partials, int sp
                   p.gated ? swiglu(sum[0][i], sum[1][i], p.weight.limit) : sum[0][i]);
 }
 
-// A dense matrix with too few tiles for the multiprocessors is split along K.
-int count_splits(const Context &ctx, const GemmProblem &product, int tiles) {
-    const lt_linear_params &p = product.p;
-    if (product.routing.count || p.weight.count > 1 || p.weight.rows % 4)
-        return 1;
-    int room = kStreamingScratchBytes / (sizeof(float) * p.rows * p.weight.rows);
-    return std::max(1, std::min({ctx.multiprocessors / tiles, p.weight.cols / (2 * kBand), room}));
-}
-
 } // namespace
 
-void persistent_gemm(Context &ctx, const GemmProblem &product) {
-    const lt_linear_params &p = product.p;
+void persistent_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan) {
+    const lt_linear_params &p = problem.p;
     lt_dtype type = p.weight.dtype;
-    Job job = plan(ctx, product,
-                   p.rows <= 16                     ? 16
-                   : p.rows <= 32                   ? 32
-                   : p.rows <= 64 || type == LT_FP8 ? 64
-                                                    : kMostTokens,
-                   LT_BF16);
-    if (p.rows == 0 || (type == LT_FP8 && !map_fp8_blocks(ctx, p.weight, job.weight_map)))
+    Job job = make_job(ctx, problem, plan, LT_BF16);
+    if (type == LT_FP8 && !map_fp8_blocks(ctx, p.weight, job.weight_map))
         return;
-    int column_blocks = job.split_blocks;
-    job.split_blocks = LT_CEIL_DIV(column_blocks, count_splits(ctx, product, most_tiles(job)));
-    job.splits = LT_CEIL_DIV(column_blocks, job.split_blocks);
 
-    char *partials = static_cast<char *>(ctx.workspace.scratch) + ctx.workspace.scratch_bytes - kStreamingScratchBytes;
+    char *partials =
+        static_cast<char *>(ctx.workspace.scratch) + ctx.workspace.scratch_bytes - LT_PERSISTENT_PARTIAL_BYTES;
     if (job.splits > 1) {
         job.p.gated = false, job.p.bias = nullptr;
         job.p.out = partials, job.p.out_f32 = true, job.p.out_stride = p.weight.rows;
@@ -291,8 +276,7 @@ void persistent_gemm(Context &ctx, const GemmProblem &product) {
     auto kernel = type == LT_FP8     ? streaming_kernel<LT_FP8>
                   : type == LT_NVFP4 ? streaming_kernel<LT_NVFP4>
                                      : streaming_kernel<LT_MXFP4>;
-    launch(ctx, "streaming product", kernel,
-           {dim3(std::min(ctx.multiprocessors, most_tiles(job))), 5 * kWarpgroup, (size_t)shared_bytes(job)}, job);
+    launch(ctx, "streaming product", kernel, {grid_of(ctx, job), 5 * kWarpgroup, (size_t)shared_bytes(job)}, job);
     if (job.splits > 1)
         launch(ctx, "finish product", finish_kernel,
                {dim3(LT_CEIL_DIV(p.weight.rows / 4 >> p.gated, 128), p.rows), 128}, p,

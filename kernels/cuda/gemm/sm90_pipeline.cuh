@@ -53,25 +53,26 @@ __host__ __device__ constexpr int band_bytes(lt_dtype type) {
     return type == LT_NVFP4 ? kFp4ChunkBytes : type == LT_MXFP4 ? kMxChunkBytes : kBand * kBand;
 }
 
-// Divides shared memory into stages, and the work into tiles without splitting K.
-inline Job plan(const Context &ctx, const GemmProblem &product, int capacity, lt_dtype x_type) {
-    const lt_linear_params &p = product.p;
-    Job job{product};
+// Divides shared memory into stages, and the work into tiles.
+inline Job make_job(const Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan, lt_dtype x_type) {
+    const lt_linear_params &p = problem.p;
+    int capacity = plan.tile_m;
+    Job job{problem};
     job.capacity = capacity;
     job.stage_bytes = 2 * band_bytes(p.weight.dtype) + capacity * kBand * lt_dtype_bytes(x_type);
     job.side_bytes = capacity * sizeof(Destination) + (x_type == LT_FP8 ? capacity * sizeof(float) : 0);
     job.stages = std::min(kMostStages, (ctx.max_shared_bytes - kControlBytes) / (job.stage_bytes + job.side_bytes));
     job.row_blocks = LT_CEIL_DIV(p.weight.rows, 2 * kBand);
-    job.splits = 1, job.split_blocks = LT_CEIL_DIV(p.weight.cols, kBand);
-    job.matrices = product.routing.count ? 1 : p.weight.count, job.out_plane_stride = p.out_matrix_stride;
-    job.read_once = rows_each(product) <= capacity;
+    job.splits = plan.k_splits, job.split_blocks = LT_CEIL_DIV(LT_CEIL_DIV(p.weight.cols, kBand), plan.k_splits);
+    job.matrices = problem.routing.count ? 1 : p.weight.count, job.out_plane_stride = p.out_matrix_stride;
+    job.read_once = lt_gemm_tokens_per_matrix(shape_of(problem)) <= capacity;
     return job;
 }
 
-inline int most_tiles(const Job &job) {
-    int rows = job.p.rows;
-    int groups = job.routing.count ? most_groups(job.routing, rows, job.capacity) : LT_CEIL_DIV(rows, job.capacity);
-    return groups * job.row_blocks * job.splits * job.matrices;
+// One block for each multiprocessor, unless there are fewer tiles.
+inline dim3 grid_of(const Context &ctx, const Job &job) {
+    return std::min(ctx.multiprocessors,
+                    lt_gemm_max_m_tiles(shape_of(job), job.capacity) * job.row_blocks * job.splits);
 }
 
 __host__ __device__ inline int shared_bytes(const Job &job) {
@@ -348,7 +349,7 @@ __device__ __forceinline__ void open(const Job &job, const R &ring, int multipli
     if (!R::kFourBit && threadIdx.x == 32)
         tma_prefetch_descriptor(&job.weight_map);
     __syncthreads();
-    open_product(job);
+    gemm_prologue(job);
 }
 
 template <typename R>

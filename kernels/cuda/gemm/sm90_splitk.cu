@@ -6,7 +6,7 @@
 // each other's shared memory. Splitting K rather than taking fewer rows keeps each block's share of the input small.
 #include <algorithm>
 
-#include "kernels/cuda/gemm/problem.cuh"
+#include "kernels/cuda/gemm/gemm.cuh"
 #include "kernels/cuda/ptx/sm90_cluster.cuh"
 #include "kernels/cuda/ptx/sm90_wgmma.cuh"
 #include "kernels/cuda/ptx/tensor_map.cuh"
@@ -15,9 +15,9 @@ namespace lt {
 namespace {
 
 constexpr char kName[] = "split product";
-constexpr int kWarps = 8, kThreads = 32 * (kWarps + 1), kTileRows = 128, kHalfRows = kTileRows / 2,
+constexpr int kWarps = 8, kThreads = 32 * (kWarps + 1), kTileRows = LT_SPLITK_TILE_N, kHalfRows = kTileRows / 2,
               kLine = LT_TILE_ROW_BYTES;
-constexpr int kMostSplits = 8, kMostStages = 6, kLeastSteps = 2, kMostSteps = 120;
+constexpr int kMostSplits = LT_SPLITK_MAX_SPLITS, kMostSteps = LT_SPLITK_MAX_STEPS, kMostStages = 6;
 // Two blocks fit a multiprocessor. More would crowd onto those that the previous kernel leaves first.
 constexpr int kLeastBlockBytes = 76 << 10, kMostBlockBytes = 113 << 10;
 
@@ -308,45 +308,12 @@ __global__ __launch_bounds__(kThreads, 2) void split_kernel(const __grid_constan
 #endif
 }
 
-int count_tiles(const lt_linear_params &p) {
-    return LT_CEIL_DIV(p.weight.rows, kTileRows);
-}
-
-int count_lines(const lt_matrix &weight) {
-    return LT_CEIL_DIV(weight.cols * lt_dtype_bytes(weight.dtype), kLine);
-}
-
-// A cluster must lie within one of the card's uneven groups of multiprocessors, so larger ones leave more room unused.
-int count_resident_clusters(Context &ctx, int splits) {
-    static_assert(kMostSplits < LT_COUNT(Context::split_clusters));
-    int &count = ctx.split_clusters[splits];
-    if (count == 0) {
-        auto kernel = split_kernel<Tiling<true, 64>>;
-        cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
-        cluster.val.clusterDim = {unsigned(splits), 1, 1};
-        cudaLaunchConfig_t config{splits, kThreads, kMostBlockBytes, ctx.stream, &cluster, 1};
-        configure_kernel(ctx, kName, reinterpret_cast<const void *>(kernel));
-        check(ctx, cudaOccupancyMaxActiveClusters(&count, kernel, &config), kName);
-    }
-    return count;
-}
-
-int most_splits(int lines) {
-    return std::clamp(lines / kLeastSteps, 1, kMostSplits);
-}
-
-// As many as run all at once.
-int count_splits(Context &ctx, int tiles, int lines) {
-    int splits = most_splits(lines);
-    while (splits > 1 && tiles > count_resident_clusters(ctx, splits))
-        splits--;
-    return std::max(splits, LT_CEIL_DIV(lines, kMostSteps));
-}
-
 template <typename T>
-void launch_tiling(Context &ctx, const lt_linear_params &p) {
-    Job job{.p = p, .lines = count_lines(p.weight), .token_tiles = LT_CEIL_DIV(p.rows, T::kTokens)};
-    job.splits = count_splits(ctx, count_tiles(p) * p.weight.count * job.token_tiles, job.lines);
+void launch_tiling(Context &ctx, const lt_linear_params &p, int k_splits) {
+    Job job{.p = p,
+            .splits = k_splits,
+            .lines = lt_splitk_steps(p.weight.dtype, p.weight.cols),
+            .token_tiles = LT_CEIL_DIV(p.rows, T::kTokens)};
     size_t row_bytes = p.weight.cols * lt_dtype_bytes(p.weight.dtype), x_stride = p.x_stride * sizeof(bf16);
     size_t x_matrix_stride = p.weight.count > 1 ? p.x_matrix_stride * sizeof(bf16) : x_stride;
     if (!map_rows(ctx, {p.weight.data, row_bytes, (size_t)p.weight.count * p.weight.rows, row_bytes}, kHalfRows,
@@ -358,32 +325,36 @@ void launch_tiling(Context &ctx, const lt_linear_params &p) {
     job.stages = std::min(kMostStages, int(kMostBlockBytes - sizeof(Control)) / T::kStageBytes);
     unsigned splits = job.splits;
     size_t bytes = sizeof(Control) + std::min<int>(job.stages, LT_CEIL_DIV(job.lines, splits)) * T::kStageBytes;
-    Shape shape{dim3(splits, count_tiles(p), p.weight.count * job.token_tiles), kThreads,
+    Shape shape{dim3(splits, LT_CEIL_DIV(p.weight.rows, kTileRows), p.weight.count * job.token_tiles), kThreads,
                 LT_MAX(bytes, kLeastBlockBytes), splits};
     launch(ctx, kName, split_kernel<T>, shape, job);
 }
 
-// A matrix too small to occupy the card is read once for every 16 or 32 tokens.
 template <bool kFp8>
-void launch_for_rows(Context &ctx, const lt_linear_params &p) {
-    int rows = p.rows, blocks = count_tiles(p) * p.weight.count * most_splits(count_lines(p.weight));
-    for (; rows > 16 && 2 * blocks <= ctx.multiprocessors; blocks *= 2)
-        rows = LT_CEIL_DIV(rows, 2);
-    (rows <= 8 && kFp8 ? launch_tiling<Tiling<true, 8>>
-     : rows <= 16      ? launch_tiling<Tiling<kFp8, 16>>
-     : rows <= 32      ? launch_tiling<Tiling<kFp8, 32>>
-                       : launch_tiling<Tiling<kFp8, 64>>)(ctx, p);
+auto launcher_for(int tile_m) {
+    return tile_m == 8    ? launch_tiling<Tiling<true, 8>> // only in FP8
+           : tile_m == 16 ? launch_tiling<Tiling<kFp8, 16>>
+           : tile_m == 32 ? launch_tiling<Tiling<kFp8, 32>>
+                          : launch_tiling<Tiling<kFp8, 64>>;
 }
 
 } // namespace
 
-bool suits_splitk_gemm(const Context &ctx, const lt_linear_params &p) {
-    return ctx.hopper && p.rows <= 64 && (p.weight.dtype == LT_FP8 || p.weight.dtype == LT_BF16) &&
-           count_lines(p.weight) <= kMostSplits * kMostSteps;
+void query_splitk_occupancy(Context &ctx) {
+    auto kernel = split_kernel<Tiling<true, 64>>;
+    configure_kernel(ctx, kName, reinterpret_cast<const void *>(kernel));
+    for (unsigned splits = 2; splits <= kMostSplits; splits++) {
+        cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+        cluster.val.clusterDim = {splits, 1, 1};
+        cudaLaunchConfig_t config{splits, kThreads, kMostBlockBytes, ctx.stream, &cluster, 1};
+        check(ctx, cudaOccupancyMaxActiveClusters(&ctx.splitk_clusters[splits], kernel, &config), kName);
+    }
 }
 
-void splitk_gemm(Context &ctx, const lt_linear_params &p) {
-    (p.weight.dtype == LT_FP8 ? launch_for_rows<true> : launch_for_rows<false>)(ctx, p);
+void splitk_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan) {
+    auto launcher =
+        problem.p.weight.dtype == LT_FP8 ? launcher_for<true>(plan.tile_m) : launcher_for<false>(plan.tile_m);
+    launcher(ctx, problem.p, plan.k_splits);
 }
 
 } // namespace lt

@@ -4,8 +4,7 @@
 // registers, by byte tables that include each group's scale, and multiply them by up to 128 tokens. As a token has one
 // scale, its sums stay in the tensor cores from the first column to the last. E5M2 holds 27 neighbouring scales
 // exactly. A band whose scales spread further is multiplied once for each such window, and summed outside them.
-#include "kernels/cuda/gemm/sm90_w4a8.cuh"
-
+#include "kernels/cuda/gemm/gemm.cuh"
 #include "kernels/cuda/gemm/sm90_pipeline.cuh"
 #include "kernels/cuda/ptx/sm90_wgmma.cuh"
 
@@ -242,18 +241,11 @@ __global__ __launch_bounds__(3 * kWarpgroup, 1) void mxfp4_kernel(const __grid_c
 
 } // namespace
 
-// Asked for by name, FP8 activations have a scale for each 128 columns, and so take another product.
-bool suits_w4a8_gemm(const Context &ctx, const lt_matrix &weight) {
-    return ctx.hopper && ctx.options.activations != LT_ACTIVATIONS_BF16 && !must_round(ctx, weight) &&
-           weight.dtype == LT_MXFP4 && weight.rows % (2 * kBand) == 0 && weight.cols % kBand == 0 &&
-           weight.cols <= kMostMxCols;
-}
-
-void w4a8_gemm(Context &ctx, const GemmProblem &product, const MxRows &x) {
-    Job job = plan(ctx, product, kMostTokens, LT_FP8);
+void w4a8_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan, const Fp8TokenRows &x) {
+    Job job = make_job(ctx, problem, plan, LT_FP8);
     job.p.x = x.data, job.p.x_stride = x.stride / 2, job.x_scales = x.scales;
-    Shape shape{dim3(std::min(ctx.multiprocessors, most_tiles(job))), 3 * kWarpgroup, size_t(shared_bytes(job))};
-    launch(ctx, "MXFP4 product", product.p.gated ? mxfp4_kernel<true> : mxfp4_kernel<false>, shape, job);
+    Shape shape{grid_of(ctx, job), 3 * kWarpgroup, size_t(shared_bytes(job))};
+    launch(ctx, "MXFP4 product", problem.p.gated ? mxfp4_kernel<true> : mxfp4_kernel<false>, shape, job);
 }
 
 } // namespace lt

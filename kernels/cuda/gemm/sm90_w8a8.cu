@@ -3,8 +3,7 @@
 // warpgroups multiply, 64 picks each. In the first product the two blocks are gate and up rows, so a tile yields
 // exactly one scale block of the hidden activations, which leave as FP8. Busy experts are taken by pairs of
 // blocks that share each fetch of weights, since L2 could not feed them singly.
-#include "kernels/cuda/gemm/sm90_w8a8.cuh"
-
+#include "kernels/cuda/gemm/gemm.cuh"
 #include "kernels/cuda/ptx/sm90_wgmma.cuh"
 #include "kernels/cuda/ptx/tensor_map.cuh"
 
@@ -230,16 +229,12 @@ __global__ __launch_bounds__(3 * kWarpgroup, 1) void fp8_kernel(const __grid_con
 
 } // namespace
 
-bool suits_w8a8_gemm(const Context &ctx, const lt_matrix &weight) {
-    return ctx.hopper && ctx.options.activations != LT_ACTIVATIONS_BF16 && weight.dtype == LT_FP8 &&
-           weight.rows % (2 * kSide) == 0 && weight.cols % kSide == 0;
-}
-
-void w8a8_gemm(Context &ctx, const GemmProblem &product, const Fp8Rows &x, const Fp8Rows &hidden) {
-    Job job{product, {}, x, hidden, rows_each(product) > kSide ? 2 : 1};
+void w8a8_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan, const Fp8Rows &x,
+               const Fp8Rows &hidden) {
+    Job job{problem, {}, x, hidden, plan.multicast};
     Shape shape{dim3(ctx.multiprocessors / job.team * job.team), 3 * kWarpgroup, sizeof(Shared), (unsigned)job.team};
-    if (map_fp8_blocks(ctx, product.p.weight, job.weight_map))
-        launch(ctx, "FP8 product", product.p.gated ? fp8_kernel<true> : fp8_kernel<false>, shape, job);
+    if (map_fp8_blocks(ctx, problem.p.weight, job.weight_map))
+        launch(ctx, "FP8 product", problem.p.gated ? fp8_kernel<true> : fp8_kernel<false>, shape, job);
 }
 
 } // namespace lt

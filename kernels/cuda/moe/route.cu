@@ -1,70 +1,24 @@
 // Routing: the router's logits, then a warp for each row that picks its experts and lists the row with them.
 #include "kernels/cuda/gemm/cublaslt.cuh"
-#include "kernels/cuda/gemm/problem.cuh"
+#include "kernels/cuda/gemm/gemm.cuh"
 #include "kernels/cuda/moe/topk.cuh"
 #include "kernels/cuda/runtime/ops.cuh"
 
 namespace lt {
 namespace {
 
-constexpr int kMostWarps = 16, kBlasRows = 16;
-
-// A router is too small for a tiled product to spread over the card. For few rows, a block takes one expert instead.
-constexpr int kDotThreads = 256, kDotPasses = 4, kDotRows = 4, kMostDotRows = 32;
-constexpr int64_t kMostDotProducts = 16 << 20;
-
-__global__ __launch_bounds__(kDotThreads) void dot_kernel(lt_route_params p, float *logits) {
-    __shared__ float warp_sums[kDotRows][kDotThreads / 32];
-    pdl_trigger();
-    int cols = p.router.cols, first = blockIdx.y * kDotRows;
-    auto load = [&](const void *matrix, int row, int pass) {
-        int piece = pass * kDotThreads + threadIdx.x;
-        return piece < cols / 8 ? static_cast<const uint4 *>(matrix)[row * (cols / 8) + piece] : uint4{};
-    };
-    uint4 weight[kDotPasses];
-#pragma unroll
-    for (int i = 0; i < kDotPasses; i++)
-        weight[i] = load(p.router.data, blockIdx.x, i);
-    pdl_wait();
-    float sum[kDotRows] = {};
-#pragma unroll
-    for (int i = 0; i < kDotPasses && i * kDotThreads * 8 < cols; i++) {
-        uint4 x[kDotRows];
-#pragma unroll
-        for (int r = 0; r < kDotRows; r++)
-            x[r] = load(p.x, min(first + r, p.rows - 1), i);
-#pragma unroll
-        for (int r = 0; r < kDotRows; r++)
-            sum[r] += Eight::from_bf16(x[r]).dot(Eight::from_bf16(weight[i]));
-    }
-#pragma unroll
-    for (int r = 0; r < kDotRows; r++) {
-        float total = warp_sum(sum[r]);
-        if (threadIdx.x % 32 == 0)
-            warp_sums[r][threadIdx.x / 32] = total;
-    }
-    __syncthreads();
-    if (threadIdx.x >= 32)
-        return;
-    int r = threadIdx.x / 8;
-    float total = warp_sum<8>(warp_sums[r][threadIdx.x % 8]);
-    if (threadIdx.x % 8 == 0 && first + r < p.rows)
-        logits[(first + r) * p.router.rows + blockIdx.x] = total;
-}
+constexpr int kMostWarps = 16;
 
 void compute_logits(Context &ctx, const lt_route_params &p, float *logits) {
     int experts = p.router.rows, cols = p.router.cols;
-    lt_linear_params product{p.rows, p.router, nullptr, false, p.x, cols, 0, logits, experts, 0, true};
-    bool splits = suits_splitk_gemm(ctx, product);
-    bool few = (int64_t)p.rows * experts * cols <= (splits ? kMostDotProducts / 2 : kMostDotProducts) &&
-               (!splits || p.rows <= kMostDotRows);
-    if (few && cols <= kDotThreads * kDotPasses * 8)
-        return launch(ctx, "router", dot_kernel, {dim3(experts, LT_CEIL_DIV(p.rows, kDotRows)), kDotThreads}, p,
-                      logits);
-    if (splits)
-        return splitk_gemm(ctx, product);
-    if (p.rows < kBlasRows || !cublas_gemm(ctx, {p.rows, p.router, p.x, cols, nullptr, logits, experts, true}))
-        mma_gemm(ctx, {product, {}, 1});
+    GemmProblem problem = dense_problem({p.rows, p.router, nullptr, false, p.x, cols, 0, logits, experts, 0, true});
+    lt_gemm_shape shape = shape_of(problem);
+    shape.layout = LT_GEMM_ROUTER;
+    if (lt_select_gemm(gpu_of(ctx), shape).kernel == LT_GEMM_CUBLASLT &&
+        cublas_gemm(ctx, {p.rows, p.router, p.x, cols, nullptr, logits, experts, true}))
+        return;
+    shape.excluded = 1u << LT_GEMM_CUBLASLT;
+    launch_gemm(ctx, problem, lt_select_gemm(gpu_of(ctx), shape));
 }
 
 // A lone block counts in shared memory. Several count in `counters`, which the last to finish hands over and zeroes.

@@ -10,7 +10,6 @@
 #include <algorithm>
 
 #include "kernels/cuda/moe/sm90_fused_mma.cuh"
-#include "kernels/cuda/quant/activations.cuh"
 
 namespace lt {
 namespace {
@@ -254,29 +253,13 @@ __global__ __launch_bounds__(kTokens == kWide ? 896 : 1024, 1) void fused_kernel
 #endif
 }
 
-bool is_streamable(const Context &ctx, const lt_matrix &weight) {
-    bool rounded =
-        must_round(ctx, weight) || (weight.dtype == LT_NVFP4 && ctx.options.activations == LT_ACTIVATIONS_NVFP4);
-    return weight.dtype != LT_BF16 && !rounded && weight.cols % LT_SCALE_BLOCK == 0;
-}
-
-// Small tiles spread a few experts over the card, and tall ones read less of x.
-Part plan_part(const Context &ctx, const lt_experts_params &p, const lt_matrix &weight, bool gated, int first_expert) {
+Part make_part(const lt_matrix &weight, lt_fused_tile tile, bool gated, int first_expert) {
     Part part{{}, {}, weight, gated, first_expert};
     if (weight.count == 0)
         return part;
-    int groups = std::min(p.routing.experts, p.rows * p.routing.picks / std::max(1, p.routing.spread));
-    // Beside 4-bit experts, FP8 ones keep to stages of the same size.
-    int warps = weight.dtype == LT_FP8 && p.down.dtype != LT_FP8 ? kConsumers / 2 : kConsumers;
     part.column_blocks = weight.cols / LT_SCALE_BLOCK;
-    // Memory is fastest with FP8 rows read 256 bytes at a time, or whole if they are as short as that.
-    bool wide_reads = weight.dtype == LT_FP8 && warps == kConsumers && part.column_blocks > 3;
-    part.splits = weight.rows % 256 || wide_reads ? 2 : 1;
-    int most_splits = p.rows <= 4 && part.column_blocks > 16 ? kMostSplits : kMostSplits / 2;
-    while (part.splits < most_splits && 2 * part.splits <= part.column_blocks &&
-           groups * weight.rows / (16 * warps / part.splits) < 2 * ctx.multiprocessors)
-        part.splits *= 2;
-    part.row_tiles = warps / part.splits;
+    part.splits = tile.k_splits;
+    part.row_tiles = tile.tile_n / 16;
     part.row_blocks = weight.rows / (16 * part.row_tiles);
     part.value_bytes = 8 * part.row_tiles * (weight.dtype == LT_FP8 ? LT_SCALE_BLOCK : kRowValueBytes);
     part.scale_bytes = weight.dtype == LT_FP8 ? 0 : 8 * part.row_tiles * row_scale_bytes(weight.dtype);
@@ -312,27 +295,14 @@ bool map_part(Context &ctx, Part &part) {
            encode_tensor_map(ctx, scales, CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_SWIZZLE_NONE, part.scales);
 }
 
-// The registers have room for wide groups only in a kernel for one type.
-bool may_be_wide(const lt_experts_params &p) {
-    return p.rows > kNarrow && !p.shared_down.count && p.gate_up.dtype == p.down.dtype && p.down.dtype != LT_MXFP4;
-}
-
 } // namespace
 
-bool suits_fused_experts(const Context &ctx, const lt_experts_params &p) {
-    // Measured on an H200: with more rows for each expert, the separate products are faster.
-    int most_each = may_be_wide(p) ? 15 : 12;
-    bool shared_fit =
-        !p.shared_down.count || (is_streamable(ctx, p.shared_gate_up) && is_streamable(ctx, p.shared_down));
-    return ctx.hopper && is_streamable(ctx, p.gate_up) && is_streamable(ctx, p.down) && shared_fit &&
-           (p.rows <= kNarrow || rows_each(gate_up_product(p, nullptr)) <= most_each) &&
-           most_groups(p.routing, p.rows, kNarrow) <= kMostGroups;
-}
-
-void fused_experts(Context &ctx, const lt_experts_params &p) {
+void fused_experts(Context &ctx, const lt_experts_params &p, const lt_moe_plan &plan) {
     int routed = p.down.count;
-    Job job{{plan_part(ctx, p, p.shared_gate_up, true, routed), plan_part(ctx, p, p.gate_up, true, 0),
-             plan_part(ctx, p, p.shared_down, false, routed), plan_part(ctx, p, p.down, false, 0)},
+    Job job{{make_part(p.shared_gate_up, plan.fused.shared_gate_up, true, routed),
+             make_part(p.gate_up, plan.fused.gate_up, true, 0),
+             make_part(p.shared_down, plan.fused.shared_down, false, routed),
+             make_part(p.down, plan.fused.down, false, 0)},
             p.routing,
             p.rows,
             0,
@@ -341,9 +311,7 @@ void fused_experts(Context &ctx, const lt_experts_params &p) {
             static_cast<bf16 *>(p.out),
             std::max(p.down.cols, p.shared_down.count ? p.shared_down.cols : 0),
             reinterpret_cast<Progress *>(ctx.workspace.counters)};
-    // A tile that is split many ways along K has no room for a wide group's x.
-    bool wide = may_be_wide(p) && job.part[1].splits <= 2 && job.part[3].splits <= 2;
-    job.capacity = std::min(p.rows, wide ? kWide : kNarrow);
+    job.capacity = std::min(p.rows, plan.fused.tile_m);
     int x_bytes = 0, sum_bytes = 0;
     for (Part &part : job.part) {
         if (part.weight.count && !map_part(ctx, part))
@@ -358,9 +326,9 @@ void fused_experts(Context &ctx, const lt_experts_params &p) {
     job.stages = std::min({kMostStages, kBytesInFlight / job.x_offset,
                            (ctx.max_shared_bytes - kControlBytes - sum_bytes) / job.stage_bytes});
     size_t shared_bytes = kControlBytes + job.stages * job.stage_bytes + sum_bytes;
-    auto kernel = !wide                    ? fused_kernel<kNarrow>
-                  : p.down.dtype == LT_FP8 ? fused_kernel<kWide, LT_FP8>
-                                           : fused_kernel<kWide, LT_NVFP4>;
+    auto kernel = plan.fused.tile_m == kNarrow ? fused_kernel<kNarrow>
+                  : p.down.dtype == LT_FP8     ? fused_kernel<kWide, LT_FP8>
+                                               : fused_kernel<kWide, LT_NVFP4>;
     launch(ctx, "fused experts", kernel, {dim3(p.rows ? ctx.multiprocessors : 0), kThreads, shared_bytes}, job);
 }
 

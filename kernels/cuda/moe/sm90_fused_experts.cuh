@@ -1,14 +1,12 @@
-// Both products of the experts in one kernel, for decoding on Hopper.
+// The fused MoE kernel's launcher.
 #pragma once
 
 #include "kernels/cuda/runtime/context.cuh"
+#include "kernels/select/moe.h"
 
 namespace lt {
 
-// Whether it can take this call, and is the fastest way to.
-bool suits_fused_experts(const Context &ctx, const lt_experts_params &p);
-
-// It rounds no activations, and keeps a BF16 row for each pick in the scratch.
-void fused_experts(Context &ctx, const lt_experts_params &p);
+// For a plan with LT_MOE_SM90_FUSED. It keeps a BF16 hidden row for each routed slot in the scratch.
+void fused_experts(Context &ctx, const lt_experts_params &p, const lt_moe_plan &plan);
 
 } // namespace lt

@@ -3,15 +3,17 @@
 
 #include "kernels/cuda/gemm/sm90_dequant.cuh"
 #include "kernels/cuda/ptx/tensor_map.cuh"
+#include "kernels/select/moe.h"
 
 namespace lt::fused {
 
-constexpr int kConsumers = 16, kEpilogueWarps = 2, kThreads = 32 * (kConsumers + 2 + kEpilogueWarps);
+constexpr int kConsumers = LT_FUSED_CONSUMER_WARPS, kEpilogueWarps = 2,
+              kThreads = 32 * (kConsumers + 2 + kEpilogueWarps);
 
 // The tokens of a group. An expert with more has its weights read and widened again for each further group.
-constexpr int kNarrow = 16, kWide = 32;
+constexpr int kNarrow = LT_FUSED_NARROW_M, kWide = LT_FUSED_WIDE_M;
 
-constexpr int kMostGroups = 768, kMostSplits = 8, kMostStages = 10;
+constexpr int kMostGroups = LT_FUSED_MAX_M_TILES, kMostSplits = LT_FUSED_MAX_SPLITS, kMostStages = 10;
 
 // The first picks of the first groups are kept in shared memory, since a short list of tiles cannot hide their latency.
 constexpr int kNearGroups = 64;

@@ -170,6 +170,21 @@ struct Eight {
     }
 };
 
+// silu(gate) * up, clamped as lt_matrix.limit says. NaN stays NaN.
+__device__ __forceinline__ float swiglu(float gate, float up, float limit) {
+    float most = limit > 0 ? limit : INFINITY;
+    asm("min.NaN.f32 %0, %0, %2;\nmin.NaN.f32 %1, %1, %2;" : "+f"(gate), "+f"(up) : "f"(most));
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(up) : "f"(-most));
+    return silu(gate) * up;
+}
+
+__device__ __forceinline__ Eight swiglu(Eight gate, const Eight &up, float limit) {
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+        gate.v[i] = swiglu(gate.v[i], up.v[i], limit);
+    return gate;
+}
+
 __device__ __forceinline__ uint32_t shared_address(const void *pointer) {
     return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

@@ -79,32 +79,23 @@ struct ThroughFp8 : PlainRows {
     }
 };
 
-// Its rows are picks. The results lack the input scale, and so are exact in BF16.
-struct ThroughFp4 : PlainRows {
-    const int32_t *expert; // of each pick, if they are routed
-    const float *input_scales;
-    int divisor;
-    bool gated;
-    float limit;
-    bf16 *to;
-    int64_t to_stride;
-
-    __device__ int matrix(int pick) const { return expert ? expert[pick] : from.count ? pick / from.max_rows : 0; }
-    __device__ bool wants(int pick) const { return from.is_live(pick) && matrix(pick) >= 0; }
-    __device__ Eight load(int pick, int column) const {
-        auto at = [&](int first) { return Eight::from_bf16(PlainRows::load(pick / divisor, first + column)); };
+struct ThroughFp4 : PlainRows, Nvfp4Rounding {
+    __device__ int matrix(int row) const { return expert ? expert[row] : from.count ? row / from.max_rows : 0; }
+    __device__ bool wants(int row) const { return from.is_live(row) && matrix(row) >= 0; }
+    __device__ Eight load(int row, int column) const {
+        auto at = [&](int first) { return Eight::from_bf16(PlainRows::load(row / divisor, first + column)); };
         return gated ? swiglu(at(0), at(from.cols), limit) : at(0);
     }
-    __device__ void store(Eight value, int pick, int column, bool inside) const {
+    __device__ void store(Eight value, int row, int column, bool inside) const {
         float largest = warp_max<LT_NVFP4_GROUP / 8>(value.largest_magnitude());
         if (!inside)
             return;
-        float input_scale = input_scales[matrix(pick)];
+        float input_scale = input_scales[matrix(row)];
         float scale = unpack_fp8(pack_fp8(lt_fp4_scale(largest, input_scale), 0)).x, unit = scale * input_scale;
 #pragma unroll
         for (float &v : value.v)
             v = unit == 0 ? 0 : scale * lt_from_e2m1(lt_to_e2m1(v / unit));
-        value.store(to + pick * to_stride + column);
+        value.store(to + row * to_stride + column);
     }
 };
 
@@ -123,25 +114,12 @@ void quantise_rows(Context &ctx, const Bf16Rows &from, const Fp8Rows &to) {
     launch_rounding(ctx, ToFp8{{from}, to});
 }
 
-void round_rows(Context &ctx, const Bf16Rows &from, bf16 *to) {
+void round_rows_to_fp8(Context &ctx, const Bf16Rows &from, bf16 *to) {
     launch_rounding(ctx, ThroughFp8{{from}, to});
 }
 
-void round_fp4_input(Context &ctx, GemmProblem &product, const lt_matrix *gate_up, bf16 *to, int64_t to_stride) {
-    const lt_linear_params &p = product.p;
-    const lt_routing &routing = product.routing;
-    int picks = p.rows * (!routing.count ? 1 : routing.members ? routing.picks : routing.experts);
-    Bf16Rows from{picks, p.weight.cols, p.x, p.x_stride, routing.members ? nullptr : routing.count, p.rows};
-    launch_rounding(ctx, ThroughFp4{{from},
-                                    routing.members ? routing.expert : nullptr,
-                                    p.weight.input_scales,
-                                    product.x_divisor,
-                                    gate_up != nullptr,
-                                    gate_up ? gate_up->limit : 0,
-                                    to,
-                                    to_stride});
-    product.p.x = to, product.p.x_stride = to_stride;
-    product.x_divisor = 1, product.x_rounded = true, product.routing_ready = false;
+void round_rows_to_nvfp4(Context &ctx, const Bf16Rows &from, const Nvfp4Rounding &rounding) {
+    launch_rounding(ctx, ThroughFp4{{from}, rounding});
 }
 
 } // namespace lt

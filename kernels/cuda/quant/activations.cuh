@@ -1,9 +1,23 @@
-// Rounding activations to FP8, with a scale for each row and 128 channels, and to NVFP4.
+// Quantising activations before a GEMM: to FP8 per 128 channels or per token, and to NVFP4.
 #pragma once
 
-#include "kernels/cuda/gemm/problem.cuh"
+#include "kernels/cuda/ptx/common.cuh"
+#include "kernels/cuda/runtime/context.cuh"
 
 namespace lt {
+
+// BF16 rows. With counts they are in the masked layout, and only the first count[e] of every max_rows are touched.
+struct Bf16Rows {
+    int rows, cols;
+    const void *x;
+    int64_t stride;
+    const int32_t *count;
+    int max_rows;
+
+    __device__ bool is_live(unsigned row) const { return !count || row % max_rows < count[row / max_rows]; }
+};
+
+// ---- LT_ACT_FP8_PER_BLOCK ----
 
 // In the layout that cuBLASLt reads.
 struct Fp8Rows {
@@ -17,31 +31,46 @@ struct Fp8Rows {
     }
 };
 
-// BF16 rows. With counts they are in the masked layout, and only the first count[e] of every max_rows are touched.
-struct Bf16Rows {
-    int rows, cols;
-    const void *x;
-    int64_t stride;
-    const int32_t *count;
-    int max_rows;
-
-    __device__ bool is_live(unsigned row) const { return !count || row % max_rows < count[row / max_rows]; }
-};
-
 void quantise_rows(Context &ctx, const Bf16Rows &from, const Fp8Rows &to);
 
-// Whether the user asked for rounding even where it saves no time.
-inline bool must_round(const Context &ctx, const lt_matrix &weight) {
-    return ctx.options.activations == LT_ACTIVATIONS_FP8 && (weight.dtype == LT_FP8 || weight.dtype == LT_MXFP4);
-}
+// Quantises and dequantises into BF16 [rows][cols], for kernels that take no FP8. `to` may be a dense `from`.
+void round_rows_to_fp8(Context &ctx, const Bf16Rows &from, bf16 *to);
 
-// Writes the rounded values as BF16 [rows][cols], for products that take no FP8. `to` may be a dense `from`.
-void round_rows(Context &ctx, const Bf16Rows &from, bf16 *to);
+// ---- LT_ACT_FP8_PER_TOKEN ----
 
-// Rounds the inputs of `product` to NVFP4, each under the input scale of the matrix that it will meet, into BF16 rows
-// of `to`, one for each pick, and makes them its input. Rows that the product will not read are skipped. With
-// `gate_up`, an input is that matrix's ungated results, and the gate is applied first. `to` may be the input if no two
-// picks share a row.
-void round_fp4_input(Context &ctx, GemmProblem &product, const lt_matrix *gate_up, bf16 *to, int64_t to_stride);
+// FP8 rows for the W4A8 kernel: one scale each, a power of two, and every 128 columns permuted by mx_place.
+//
+// DeepSeek-V4 gives each 128 columns such a scale. E4M3 being a floating-point type, the largest of those gives the
+// same values, except for any that are 2^14 times smaller than the row's largest.
+struct Fp8TokenRows {
+    uint8_t *data;
+    int64_t stride; // in bytes
+    float *scales;
+
+    Fp8TokenRows(Carver &carver, int rows, int cols)
+        : data(carver.take<uint8_t>((size_t)rows * cols)), stride(cols), scales(carver.take<float>(rows)) {}
+    // In place, over the BF16 rows that they are quantised from.
+    Fp8TokenRows(Carver &carver, int rows, int cols, bf16 *place)
+        : data(reinterpret_cast<uint8_t *>(place)), stride(cols * sizeof(bf16)), scales(carver.take<float>(rows)) {}
+};
+
+// With `expert`, the rows are routed slots, and those with expert -1 are skipped.
+void quantise_rows_per_token(Context &ctx, const Bf16Rows &from, const int32_t *expert, const Fp8TokenRows &to);
+
+// ---- LT_ACT_NVFP4 ----
+
+// Each row is rounded under the input scale of the matrix that it will meet. The results leave that scale out, and so
+// are exact in BF16.
+struct Nvfp4Rounding {
+    const int32_t *expert;     // of each row if they are routed slots, or null; rows with -1 are skipped
+    const float *input_scales; // by matrix
+    int divisor;               // row r is read from row r / divisor
+    bool gated;                // the input is gate values and then up values, and SwiGLU is applied first
+    float limit;               // SwiGLU's, as in lt_matrix
+    bf16 *to;
+    int64_t to_stride;
+};
+
+void round_rows_to_nvfp4(Context &ctx, const Bf16Rows &from, const Nvfp4Rounding &rounding);
 
 } // namespace lt

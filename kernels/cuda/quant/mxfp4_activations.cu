@@ -1,6 +1,7 @@
 // Rounding activations for w4a8_gemm. A block takes a row, a warp 1,024 of its columns, and a lane 32 of those.
-#include "kernels/cuda/gemm/sm90_w4a8.cuh"
+#include "kernels/cuda/quant/activations.cuh"
 #include "kernels/cuda/quant/mxfp4_layout.cuh"
+#include "kernels/select/gemm.h"
 
 namespace lt {
 namespace {
@@ -23,9 +24,9 @@ __device__ __forceinline__ uint4 swap_words(uint32_t (&word)[4]) {
     return {word[0], word[1], word[2], word[3]};
 }
 
-__global__ __launch_bounds__(kMostMxCols / kLaneCols) void round_kernel(Bf16Rows from, const int32_t *expert,
-                                                                        MxRows to) {
-    __shared__ float warp_largest[kMostMxCols / kWarpCols];
+__global__ __launch_bounds__(LT_W4A8_MAX_K / kLaneCols) void round_kernel(Bf16Rows from, const int32_t *expert,
+                                                                          Fp8TokenRows to) {
+    __shared__ float warp_largest[LT_W4A8_MAX_K / kWarpCols];
     pdl_wait();
     pdl_trigger(); // in this order, the next kernel may count on the routing
     int row = blockIdx.x, column = threadIdx.x * kLaneCols, lane = threadIdx.x % 32;
@@ -61,7 +62,7 @@ __global__ __launch_bounds__(kMostMxCols / kLaneCols) void round_kernel(Bf16Rows
 
 } // namespace
 
-void round_mx_rows(Context &ctx, const Bf16Rows &from, const int32_t *expert, const MxRows &to) {
+void quantise_rows_per_token(Context &ctx, const Bf16Rows &from, const int32_t *expert, const Fp8TokenRows &to) {
     Shape shape{dim3(from.rows), dim3(32 * LT_CEIL_DIV(from.cols, kWarpCols))};
     launch(ctx, "round for MXFP4", round_kernel, shape, from, expert, to);
 }

@@ -1,5 +1,5 @@
 // Making MXFP4 weights on the device, in the order of mxfp4_layout.cuh: from a checkpoint's rows, or at random.
-#include "kernels/cuda/gemm/nvfp4.cuh"
+#include "kernels/cuda/quant/fp4_weights.cuh"
 #include "kernels/cuda/quant/mxfp4_layout.cuh"
 #include "kernels/cuda/quant/random.cuh"
 

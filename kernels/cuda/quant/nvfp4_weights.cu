@@ -1,6 +1,6 @@
 // Making NVFP4 weights on the device, in the order that this card's products read: from a checkpoint's rows, from BF16,
 // or at random.
-#include "kernels/cuda/gemm/nvfp4.cuh"
+#include "kernels/cuda/quant/fp4_weights.cuh"
 #include "kernels/cuda/quant/nvfp4_layout_cublas.cuh"
 #include "kernels/cuda/quant/nvfp4_layout_sm90.cuh"
 #include "kernels/cuda/quant/random.cuh"
@@ -90,11 +90,11 @@ void pack_fp4(lt_backend *backend, const lt_pack_fp4_params *p) {
     store(context(backend), "pack_fp4", {Fp4Target::of(*p)}, 1, FromCheckpoint{*p});
 }
 
-void fp4_quantise(Context &ctx, const lt_quantise_params &p) {
+void nvfp4_quantise(Context &ctx, const lt_quantise_params &p) {
     store(ctx, "quantise", {Fp4Target::of(p.to)}, p.to.count, FromBf16{p});
 }
 
-void fp4_randomise(Context &ctx, const lt_randomise_params &p) {
+void nvfp4_randomise(Context &ctx, const lt_randomise_params &p) {
     store(ctx, "randomise", {Fp4Target::of(p.matrix)}, p.matrix.count, AtRandom{p});
 }
 

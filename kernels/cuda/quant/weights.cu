@@ -1,5 +1,5 @@
 // Making weights on the device: seeded random matrices, and block FP8 from BF16.
-#include "kernels/cuda/gemm/nvfp4.cuh"
+#include "kernels/cuda/quant/fp4_weights.cuh"
 #include "kernels/cuda/quant/random.cuh"
 #include "kernels/cuda/runtime/ops.cuh"
 
@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kThreads) quantise_kernel(lt_quantise_params p
 
 void randomise(lt_backend *backend, const lt_randomise_params *p) {
     if (p->matrix.dtype == LT_NVFP4)
-        return fp4_randomise(context(backend), *p);
+        return nvfp4_randomise(context(backend), *p);
     if (p->matrix.dtype == LT_MXFP4)
         return mxfp4_randomise(context(backend), *p);
     dim3 grid(LT_CEIL_DIV(static_cast<int64_t>(p->matrix.count) * p->matrix.rows, kWarps));
@@ -87,7 +87,7 @@ void randomise(lt_backend *backend, const lt_randomise_params *p) {
 
 void quantise(lt_backend *backend, const lt_quantise_params *p) {
     if (p->to.dtype == LT_NVFP4)
-        return fp4_quantise(context(backend), *p);
+        return nvfp4_quantise(context(backend), *p);
     dim3 grid(LT_CEIL_DIV(p->from.cols, LT_SCALE_BLOCK), lt_scale_rows(p->from.rows), p->from.count);
     launch(context(backend), "quantise", quantise_kernel, {grid, kThreads}, *p);
 }

@@ -6,7 +6,7 @@
 
 #include "kernels/cuda/attention/v4/v4.cuh"
 #include "kernels/cuda/gemm/cublaslt.cuh"
-#include "kernels/cuda/gemm/nvfp4.cuh"
+#include "kernels/cuda/gemm/gemm.cuh"
 #include "kernels/cuda/norm/mhc.cuh"
 #include "kernels/cuda/ptx/sm90_tma.cuh"
 #include "kernels/cuda/runtime/memory.cuh"
@@ -20,14 +20,13 @@ namespace {
 
 size_t carve_workspace(const Context &ctx, const lt_op_limits &limits, void *memory, Workspace &workspace) {
     workspace.scratch_bytes = 0;
-    for (auto scratch_bytes :
-         {linear_scratch_bytes, route_scratch_bytes, experts_scratch_bytes, fp4_scratch_bytes, mla_scratch_bytes,
-          portable_attention_scratch_bytes, sample_scratch_bytes, mhc_scratch_bytes}) {
+    for (auto scratch_bytes : {linear_scratch_bytes, route_scratch_bytes, experts_scratch_bytes, mla_scratch_bytes,
+                               portable_attention_scratch_bytes, sample_scratch_bytes, mhc_scratch_bytes}) {
         size_t bytes = scratch_bytes(ctx, limits);
         workspace.scratch_bytes = LT_MAX(workspace.scratch_bytes, bytes);
     }
     if (ctx.hopper)
-        workspace.scratch_bytes = LT_ROUND_UP(workspace.scratch_bytes, 1024) + kStreamingScratchBytes;
+        workspace.scratch_bytes = LT_ROUND_UP(workspace.scratch_bytes, 1024) + LT_PERSISTENT_PARTIAL_BYTES;
     Carver carver(memory);
     workspace.counters = carver.take<int32_t>(kCounters);
     workspace.mla_plan = carver.take<char>(LT_MAX(mla_plan_bytes(ctx, limits), v4_plan_bytes(ctx, limits)));
@@ -319,8 +318,10 @@ int lt_cuda_open(const lt_backend_options *options, lt_backend **backend, lt_err
         lt::close_backend(&ctx);
         return code;
     }
+    if (ctx.hopper)
+        lt::query_splitk_occupancy(ctx);
     if (card.major >= 10 && options->activations == LT_ACTIVATIONS_NVFP4 && !options->portable_kernels)
-        lt::try_fp4_blas(ctx);
+        lt::self_test_nvfp4_cublas(ctx);
     *backend = &ctx;
     return 0;
 }

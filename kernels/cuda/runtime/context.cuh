@@ -1,6 +1,7 @@
 // The CUDA back end's state, and how its kernels are launched.
 #pragma once
 
+#include <algorithm>
 #include <cuda_runtime.h>
 #include <unordered_set>
 
@@ -28,8 +29,8 @@ struct Context : lt_backend {
     int max_shared_bytes;  // per block, opted in
     bool hopper;           // take the sm_90a kernels: the loaded code has them, and they are wanted
     bool dependent_launch; // programmatic dependent launch (PDL): a kernel may start before the last one ends
-    bool fp4_blas;         // cuBLASLt's NVFP4 GEMM has passed its self-test
-    int split_clusters[9]; // by cluster size: the split-K GEMM's most resident clusters; 0 until queried
+    bool cublaslt_nvfp4;   // this and the next as in lt_gpu
+    int32_t splitk_clusters[LT_MAX_CLUSTER_BLOCKS + 1];
     lt_op_limits limits;
     Workspace workspace;
     Blas *blas;
@@ -43,7 +44,9 @@ inline Context &context(lt_backend *backend) {
 }
 
 inline lt_gpu gpu_of(const Context &ctx) {
-    return {ctx.hopper, ctx.fp4_blas, ctx.multiprocessors, ctx.options.activations};
+    lt_gpu gpu{ctx.hopper, ctx.cublaslt_nvfp4, ctx.multiprocessors, ctx.options.activations};
+    std::copy(std::begin(ctx.splitk_clusters), std::end(ctx.splitk_clusters), gpu.splitk_clusters);
+    return gpu;
 }
 
 // Records the first failure for wait_fence to report. Returns whether `status` is success.

@@ -1,0 +1,179 @@
+// The operations `linear` and `grouped`: asks lt_select_gemm for a plan, quantises the activations as it says and
+// launches its kernel.
+#include <algorithm>
+
+#include "kernels/cuda/gemm/cublaslt.cuh"
+#include "kernels/cuda/gemm/gemm.cuh"
+#include "kernels/cuda/runtime/ops.cuh"
+
+namespace lt {
+namespace {
+
+// Dense rows are taken in batches of this many, which bounds the scratch.
+constexpr int kBatchRows = 8192, kGatedBatchRows = 2048;
+
+__global__ void swiglu_kernel(lt_linear_params p, const bf16 *both) {
+    pdl_trigger_and_wait();
+    int width = p.weight.rows / 2, column = (blockIdx.y * blockDim.x + threadIdx.x) * 8;
+    if (column >= width)
+        return;
+    const bf16 *from = both + (size_t)blockIdx.x * p.weight.rows + column;
+    swiglu(Eight::load(from), Eight::load(from + width), p.weight.limit)
+        .store(static_cast<bf16 *>(p.out) + blockIdx.x * p.out_stride + column);
+}
+
+// Returns false if the library refuses the shape.
+bool run_cublaslt(Context &ctx, const lt_linear_params &p, const lt_gemm_plan &plan) {
+    Carver scratch(ctx.workspace.scratch);
+    CublasGemm gemm{p.rows, p.weight, p.x, p.x_stride, nullptr, p.out, p.out_stride, p.out_f32};
+    if (plan.act_quant == LT_ACT_FP8_PER_BLOCK) {
+        Fp8Rows x(scratch, p.rows, p.weight.cols);
+        quantise_rows(ctx, {p.rows, p.weight.cols, p.x, p.x_stride}, x);
+        gemm.x = x.data, gemm.x_stride = p.weight.cols, gemm.x_scales = x.scales;
+    }
+    if (!p.gated)
+        return cublas_gemm(ctx, gemm);
+    bf16 *both = scratch.take<bf16>((size_t)p.rows * p.weight.rows);
+    gemm.out = both, gemm.out_stride = p.weight.rows;
+    if (!cublas_gemm(ctx, gemm))
+        return false;
+    launch(ctx, "SwiGLU", swiglu_kernel, {dim3(p.rows, LT_CEIL_DIV(p.weight.rows / 16, 256)), 256}, p, both);
+    return true;
+}
+
+// The activations of a problem with a row of x for each row of results: any but a routed one.
+Bf16Rows input_rows(const GemmProblem &problem) {
+    const lt_linear_params &p = problem.p;
+    const lt_routing &routing = problem.routing;
+    return {routing.count ? routing.experts * p.rows : p.rows, p.weight.cols, p.x, p.x_stride, routing.count, p.rows};
+}
+
+// Runs a dense or masked problem on one of our own kernels, with any quantised activations in the scratch.
+void quantise_and_launch(Context &ctx, GemmProblem problem) {
+    lt_gemm_plan plan = select_gemm(ctx, problem, 1u << LT_GEMM_CUBLASLT | 1u << LT_GEMM_SM100_CUBLASLT);
+    Bf16Rows rows = input_rows(problem);
+    Carver scratch(ctx.workspace.scratch);
+    auto rounded = static_cast<bf16 *>(ctx.workspace.scratch);
+    problem.routing_ready = problem.routing.count && plan.act_quant != LT_ACT_BF16;
+    if (plan.kernel == LT_GEMM_SM90_W8A8) {
+        Fp8Rows x(scratch, rows.rows, rows.cols);
+        quantise_rows(ctx, rows, x);
+        return w8a8_gemm(ctx, problem, plan, x, x);
+    }
+    if (plan.kernel == LT_GEMM_SM90_W4A8) {
+        Fp8TokenRows x(scratch, rows.rows, rows.cols);
+        quantise_rows_per_token(ctx, rows, nullptr, x);
+        return w4a8_gemm(ctx, problem, plan, x);
+    }
+    if (plan.act_quant == LT_ACT_FP8_PER_BLOCK) {
+        round_rows_to_fp8(ctx, rows, rounded);
+        problem.p.x = rounded, problem.p.x_stride = rows.cols;
+    } else if (plan.act_quant == LT_ACT_NVFP4) {
+        round_input_to_nvfp4(ctx, problem, nullptr, rounded, rows.cols);
+    }
+    launch_gemm(ctx, problem, plan);
+}
+
+void run_dense_batch(Context &ctx, const lt_linear_params &p) {
+    int done = 0;
+    if (lt_gemm_plan plan = select_gemm(ctx, dense_problem(p)); plan.kernel == LT_GEMM_CUBLASLT) {
+        int rows = p.weight.dtype == LT_FP8 ? p.rows / 8 * 8 : p.rows; // its FP8 GEMM wants a multiple of eight
+        done = run_cublaslt(ctx, slice_rows(p, 0, rows), plan) ? rows : 0;
+    }
+    if (done < p.rows)
+        quantise_and_launch(ctx, dense_problem(slice_rows(p, done, p.rows - done)));
+}
+
+// The matrices from `first` on.
+lt_matrix slice_matrices(lt_matrix weight, int first, int count) {
+    weight.data = static_cast<char *>(weight.data) + first * matrix_bytes(weight);
+    weight.scales += first * lt_scale_rows(weight.rows) * (lt_is_4bit(weight.dtype) ? 1 : lt_scale_stride(weight.cols));
+    weight.input_scales += weight.dtype == LT_NVFP4 ? first : 0;
+    weight.count = count;
+    return weight;
+}
+
+} // namespace
+
+lt_gemm_plan select_gemm(const Context &ctx, const GemmProblem &problem, uint32_t excluded) {
+    lt_gemm_shape shape = shape_of(problem);
+    shape.excluded = excluded;
+    return lt_select_gemm(gpu_of(ctx), shape);
+}
+
+void launch_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan) {
+    if (problem.p.rows == 0)
+        return;
+    switch (plan.kernel) {
+    case LT_GEMM_ROUTER_GEMV:
+        return router_gemv(ctx, problem);
+    case LT_GEMM_SM90_SPLITK:
+        return splitk_gemm(ctx, problem, plan);
+    case LT_GEMM_SM90_PERSISTENT:
+        return persistent_gemm(ctx, problem, plan);
+    case LT_GEMM_SM80_MMA:
+        return mma_gemm(ctx, problem, plan);
+    default:
+        return fail(ctx, "GEMM", "the plan's kernel does not take BF16 activations");
+    }
+}
+
+void round_input_to_nvfp4(Context &ctx, GemmProblem &problem, const lt_matrix *gate_up, bf16 *to, int64_t to_stride) {
+    const lt_linear_params &p = problem.p;
+    const lt_routing &routing = problem.routing;
+    Bf16Rows from = input_rows(problem);
+    if (routing.members)
+        from.rows = p.rows * routing.picks, from.count = nullptr;
+    round_rows_to_nvfp4(ctx, from,
+                        {routing.members ? routing.expert : nullptr, p.weight.input_scales, problem.x_divisor,
+                         gate_up != nullptr, gate_up ? gate_up->limit : 0, to, to_stride});
+    problem.p.x = to, problem.p.x_stride = to_stride;
+    problem.x_divisor = 1, problem.x_rounded = true, problem.routing_ready = false;
+}
+
+size_t linear_scratch_bytes(const Context &ctx, const lt_op_limits &limits) {
+    int most = LT_MAX(limits.rows, limits.logit_rows), rows = LT_MIN(most, kBatchRows);
+    Carver cublas(nullptr), rounded(nullptr);
+    Fp8Rows measured(cublas, rows, limits.matrix_cols);
+    cublas.take<bf16>((size_t)LT_MIN(most, kGatedBatchRows) * limits.gated_rows);
+    if (ctx.options.activations == LT_ACTIVATIONS_FP8)
+        rounded.take<bf16>((size_t)rows * limits.matrix_cols);
+    if (ctx.options.activations == LT_ACTIVATIONS_NVFP4)
+        rounded.take<bf16>((size_t)LT_MIN(most, kNvfp4BatchRows) * limits.matrix_cols);
+    size_t nvfp4_cublas = ctx.cublaslt_nvfp4 ? nvfp4_cublas_scratch_bytes(limits.matrix_cols) : 0;
+    return std::max({cublas.used, rounded.used, nvfp4_cublas});
+}
+
+void linear(lt_backend *backend, const lt_linear_params *p) {
+    Context &ctx = context(backend);
+    lt_gemm_plan plan = select_gemm(ctx, dense_problem(*p));
+    if (plan.kernel == LT_GEMM_SM100_CUBLASLT && nvfp4_cublas_gemm(ctx, *p, ctx.workspace.scratch))
+        return;
+    int batch_rows = p->gated ? kGatedBatchRows : kBatchRows;
+    if (p->weight.dtype == LT_NVFP4)
+        batch_rows = plan.act_quant == LT_ACT_NVFP4 ? kNvfp4BatchRows : p->rows;
+    for (int first = 0; first < p->rows; first += batch_rows)
+        run_dense_batch(ctx, slice_rows(*p, first, LT_MIN(batch_rows, p->rows - first)));
+}
+
+void grouped(lt_backend *backend, const lt_grouped_params *p) {
+    Context &ctx = context(backend);
+    if (p->max_rows == 0 || select_gemm(ctx, masked_problem(*p)).act_quant == LT_ACT_BF16)
+        return quantise_and_launch(ctx, masked_problem(*p));
+
+    // As many experts at a time as have room in the scratch for a rounded copy of their rows.
+    size_t x_size = (size_t)p->max_rows * p->weight.cols, out_size = (size_t)p->max_rows * (p->weight.rows >> p->gated);
+    size_t room = ctx.workspace.scratch_bytes - (ctx.hopper ? LT_PERSISTENT_PARTIAL_BYTES : 0);
+    int count = p->weight.count, batch = LT_MIN(room / (x_size * sizeof(bf16)), (size_t)count);
+    if (batch == 0)
+        return fail(ctx, "grouped", "one expert's rounded rows do not fit in the workspace");
+    for (int first = 0; first < count; first += batch) {
+        lt_grouped_params some = *p;
+        some.count += first, some.weight = slice_matrices(p->weight, first, LT_MIN(batch, count - first));
+        some.x = static_cast<const bf16 *>(p->x) + first * x_size;
+        some.out = static_cast<bf16 *>(p->out) + first * out_size;
+        quantise_and_launch(ctx, masked_problem(some));
+    }
+}
+
+} // namespace lt

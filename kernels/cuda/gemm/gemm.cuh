@@ -1,0 +1,52 @@
+// The GEMM kernels' launchers, and the dispatch among them. kernels/select/gemm.c chooses the kernel and its tiling.
+#pragma once
+
+#include "kernels/cuda/gemm/problem.cuh"
+#include "kernels/cuda/quant/activations.cuh"
+
+namespace lt {
+
+// ---- dispatch.cu ----
+
+lt_gemm_plan select_gemm(const Context &ctx, const GemmProblem &problem, uint32_t excluded = 0);
+
+// Launches the plan's kernel, which must be one that reads BF16 activations, on x as it is.
+void launch_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan);
+
+// Rounds the problem's activations to NVFP4 into BF16 rows of `to`, one for each row that is written, and makes those
+// its input. With `gate_up`, the activations are that matrix's ungated results, and SwiGLU is applied first. `to` may
+// be the input itself if x_divisor is 1.
+void round_input_to_nvfp4(Context &ctx, GemmProblem &problem, const lt_matrix *gate_up, bf16 *to, int64_t to_stride);
+
+// Dense rows are rounded to NVFP4 in batches of this many, which bounds the scratch.
+constexpr int kNvfp4BatchRows = 2048;
+
+// ---- Kernels that read BF16 activations ----
+
+void router_gemv(Context &ctx, const GemmProblem &problem);
+void splitk_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan);
+// It uses the last LT_PERSISTENT_PARTIAL_BYTES of the scratch, which are set aside for it.
+void persistent_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan);
+void mma_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan);
+
+// Fills ctx.splitk_clusters. Called once, on sm90.
+void query_splitk_occupancy(Context &ctx);
+
+// ---- Grouped kernels that read quantised activations, `x`, in place of the problem's own ----
+
+// A gated GEMM writes its results to `hidden`, as FP8.
+void w8a8_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan, const Fp8Rows &x,
+               const Fp8Rows &hidden);
+void w4a8_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan, const Fp8TokenRows &x);
+
+// ---- sm100_cublaslt.cu ----
+
+// Quantises x to NVFP4 and multiplies. Returns false if the library refuses the shape, or its sums would not fit in
+// the scratch.
+bool nvfp4_cublas_gemm(Context &ctx, const lt_linear_params &p, void *scratch);
+size_t nvfp4_cublas_scratch_bytes(int cols);
+
+// Sets ctx.cublaslt_nvfp4 if cuBLASLt gives sm80_mma's results, and leaves a notice for the user if not.
+void self_test_nvfp4_cublas(Context &ctx);
+
+} // namespace lt

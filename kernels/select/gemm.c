@@ -1,0 +1,228 @@
+/* A rule for each GEMM kernel: when it runs, and how it is tiled. The first in `rules` that applies wins. The
+ * thresholds were measured on an H200. */
+#include "kernels/select/gemm.h"
+
+enum { MIB = 1 << 20 };
+
+static bool is_grouped(const lt_gemm_shape *s) {
+    return s->layout == LT_GEMM_ROUTED || s->layout == LT_GEMM_MASKED;
+}
+
+/* One matrix per head, as in MLA's absorbed projections. */
+static bool is_batched(const lt_gemm_shape *s) {
+    return !is_grouped(s) && s->matrices > 1;
+}
+
+/* The most bytes of weights that the GEMM reads. */
+static size_t weight_bytes(const lt_gemm_shape *s) {
+    int32_t matrices = s->layout == LT_GEMM_ROUTED ? LT_MIN(s->m * s->top_k, s->matrices) : s->matrices;
+    return matrices * lt_matrix_bytes(s->dtype, s->n, s->k);
+}
+
+static bool may_use_sm90_fp8(const lt_gpu *gpu, const lt_gemm_shape *s) {
+    return gpu->sm90 && gpu->activations != LT_ACTIVATIONS_BF16 && s->k % LT_SCALE_BLOCK == 0;
+}
+
+lt_act_quant lt_forced_act_quant(lt_gpu gpu, lt_dtype weights) {
+    if (gpu.activations == LT_ACTIVATIONS_FP8 && (weights == LT_FP8 || weights == LT_MXFP4))
+        return LT_ACT_FP8_PER_BLOCK;
+    return gpu.activations == LT_ACTIVATIONS_NVFP4 && weights == LT_NVFP4 ? LT_ACT_NVFP4 : LT_ACT_BF16;
+}
+
+int32_t lt_gemm_tokens_per_matrix(lt_gemm_shape shape) {
+    return shape.layout == LT_GEMM_ROUTED ? shape.m * shape.top_k / shape.experts / LT_MAX(shape.ep_size, 1) : shape.m;
+}
+
+int32_t lt_gemm_max_m_tiles(lt_gemm_shape shape, int32_t tile_m) {
+    if (shape.layout != LT_GEMM_ROUTED)
+        return shape.matrices * LT_CEIL_DIV(shape.m, tile_m);
+    int32_t slots = shape.m * shape.top_k;
+    return LT_MIN(slots, shape.experts + (shape.m > tile_m ? slots / tile_m : 0));
+}
+
+/* ---- sm90_splitk: dense or batched BF16 and FP8 weights, up to 64 tokens ---- */
+
+static bool splitk_applies(const lt_gpu *gpu, const lt_gemm_shape *s) {
+    /* With the short K of a batched GEMM only the tokens are worth splitting, and only among few heads. */
+    bool too_shallow = is_batched(s) && s->k <= 512 && (s->m <= 32 || s->matrices > 16);
+    return gpu->sm90 && !is_grouped(s) && !too_shallow && s->m <= 64 && (s->dtype == LT_FP8 || s->dtype == LT_BF16) &&
+           lt_splitk_steps(s->dtype, s->k) <= LT_SPLITK_MAX_SPLITS * LT_SPLITK_MAX_STEPS;
+}
+
+static void splitk_configure(const lt_gpu *gpu, const lt_gemm_shape *s, lt_gemm_plan *plan) {
+    int32_t steps = lt_splitk_steps(s->dtype, s->k);
+    int32_t splits = LT_MIN(LT_MAX(steps / 2, 1), LT_SPLITK_MAX_SPLITS); /* at least two steps each */
+    int32_t n_tiles = LT_CEIL_DIV(s->n, LT_SPLITK_TILE_N);
+
+    /* A matrix too small to fill the card is read once for every 16 or 32 tokens. */
+    int32_t m = s->m;
+    for (int32_t blocks = n_tiles * s->matrices * splits; m > 16 && 2 * blocks <= gpu->multiprocessors; blocks *= 2)
+        m = LT_CEIL_DIV(m, 2);
+    plan->tile_m = m <= 8 && s->dtype == LT_FP8 ? 8 : m <= 16 ? 16 : m <= 32 ? 32 : 64;
+    plan->tile_n = LT_SPLITK_TILE_N;
+
+    /* The splits of a tile form a cluster. Take as many as let all the clusters run in one wave. */
+    int32_t tiles = n_tiles * lt_gemm_max_m_tiles(*s, plan->tile_m);
+    while (splits > 1 && tiles > gpu->splitk_clusters[splits])
+        splits--;
+    plan->k_splits = LT_MAX(splits, LT_CEIL_DIV(steps, LT_SPLITK_MAX_STEPS));
+}
+
+/* ---- router_gemv: a router is too small for a tiled GEMM to fill the card, so a block takes one expert ---- */
+
+static bool router_gemv_applies(const lt_gpu *gpu, const lt_gemm_shape *s) {
+    if (s->layout != LT_GEMM_ROUTER || s->k > LT_ROUTER_GEMV_MAX_K)
+        return false;
+    int64_t multiply_adds = (int64_t)s->m * s->n * s->k;
+    return splitk_applies(gpu, s) ? s->m <= 32 && multiply_adds <= 8 << 20 : multiply_adds <= 16 << 20;
+}
+
+static void router_gemv_configure(const lt_gpu *gpu, const lt_gemm_shape *s, lt_gemm_plan *plan) {
+    (void)gpu, (void)s;
+    plan->tile_m = LT_ROUTER_GEMV_TILE_M;
+    plan->tile_n = 1;
+}
+
+/* ---- cublaslt: one BF16 matrix, or on sm90 one FP8 matrix, and many tokens ---- */
+
+static bool cublaslt_applies(const lt_gpu *gpu, const lt_gemm_shape *s) {
+    if (s->layout == LT_GEMM_ROUTER)
+        return s->m >= 16 && !splitk_applies(gpu, s);
+    /* A bias must be added before the result is rounded, which cuBLASLt's block-scaled GEMM cannot do. */
+    if (s->layout != LT_GEMM_DENSE || is_batched(s) || s->bias || (s->gated && s->n % 16))
+        return false;
+    if (s->dtype == LT_FP8)
+        return s->m > 64 && may_use_sm90_fp8(gpu, s);
+    /* sm80_mma reads the weights again for every 16 tokens, which only a small matrix can afford. */
+    return s->dtype == LT_BF16 && s->m > (gpu->sm90 || weight_bytes(s) <= 8 * (size_t)MIB ? 64 : 16);
+}
+
+static void cublaslt_configure(const lt_gpu *gpu, const lt_gemm_shape *s, lt_gemm_plan *plan) {
+    (void)gpu;
+    plan->act_quant = s->dtype == LT_FP8 ? LT_ACT_FP8_PER_BLOCK : LT_ACT_BF16;
+}
+
+/* ---- sm100_cublaslt: one NVFP4 matrix under `--activations nvfp4` ---- */
+
+static bool sm100_cublaslt_applies(const lt_gpu *gpu, const lt_gemm_shape *s) {
+    /* The tokens are padded to 128, which a few cannot repay. */
+    return gpu->cublaslt_nvfp4 && s->layout == LT_GEMM_DENSE && !is_batched(s) && s->m > 16 &&
+           lt_forced_act_quant(*gpu, s->dtype) == LT_ACT_NVFP4 && !s->bias && !s->out_f32 && s->n % 8 == 0;
+}
+
+/* ---- sm90_w8a8 and sm90_w4a8: experts with enough tokens to repay quantising them for the FP8 tensor cores ---- */
+
+static bool repays_fp8(const lt_gpu *gpu, const lt_gemm_shape *s, int32_t few_tokens_per_expert) {
+    if (!is_grouped(s) || !may_use_sm90_fp8(gpu, s) || s->n % (2 * LT_SCALE_BLOCK))
+        return false;
+    return s->layout == LT_GEMM_MASKED ? s->m > 32 : s->m > 64 && lt_gemm_tokens_per_matrix(*s) > few_tokens_per_expert;
+}
+
+static bool w8a8_applies(const lt_gpu *gpu, const lt_gemm_shape *s) {
+    /* Its SwiGLU epilogue writes FP8, which only the down projection of `experts` can take. */
+    return s->dtype == LT_FP8 && repays_fp8(gpu, s, 24) && !(s->gated && s->layout == LT_GEMM_MASKED);
+}
+
+static void w8a8_configure(const lt_gpu *gpu, const lt_gemm_shape *s, lt_gemm_plan *plan) {
+    (void)gpu;
+    plan->act_quant = LT_ACT_FP8_PER_BLOCK;
+    plan->tile_m = 128;
+    plan->tile_n = 2 * LT_SCALE_BLOCK;
+    /* L2 could not feed each of a busy expert's tiles with its own copy of the weights. */
+    plan->multicast = lt_gemm_tokens_per_matrix(*s) > plan->tile_m ? 2 : 1;
+}
+
+static bool w4a8_applies(const lt_gpu *gpu, const lt_gemm_shape *s) {
+    /* `--activations fp8` asks for a scale per 128 channels, where this kernel has one per token. */
+    return s->dtype == LT_MXFP4 && repays_fp8(gpu, s, 12) && s->k <= LT_W4A8_MAX_K &&
+           lt_forced_act_quant(*gpu, s->dtype) == LT_ACT_BF16;
+}
+
+static void w4a8_configure(const lt_gpu *gpu, const lt_gemm_shape *s, lt_gemm_plan *plan) {
+    (void)gpu, (void)s;
+    plan->act_quant = LT_ACT_FP8_PER_TOKEN;
+    plan->tile_m = 128;
+    plan->tile_n = 2 * LT_SCALE_BLOCK;
+}
+
+/* ---- sm90_persistent: quantised weights and BF16 activations ---- */
+
+static bool persistent_applies(const lt_gpu *gpu, const lt_gemm_shape *s) {
+    if (!gpu->sm90 || s->dtype == LT_BF16)
+        return false;
+    if (s->dtype == LT_NVFP4) /* sm80_mma cannot read the layout that sm90 keeps them in */
+        return true;
+    /* A head's matrix may be half a tile high, and is little work for few tokens. */
+    if (is_batched(s) && (s->n % (2 * LT_SCALE_BLOCK) || s->m < 256))
+        return false;
+    /* sm80_mma starts sooner, which wins while there are few bytes to read. */
+    return weight_bytes(s) > (size_t)MIB * (s->m <= 8 ? 64 : s->m <= 16 ? 16 : 0);
+}
+
+static void persistent_configure(const lt_gpu *gpu, const lt_gemm_shape *s, lt_gemm_plan *plan) {
+    plan->tile_m = s->m <= 16 ? 16 : s->m <= 32 ? 32 : s->m <= 64 || s->dtype == LT_FP8 ? 64 : 128;
+    plan->tile_n = 2 * LT_SCALE_BLOCK;
+    if (is_grouped(s) || is_batched(s) || s->n % 4 || s->m == 0)
+        return;
+
+    /* A dense matrix with too few tiles to fill the card is split along K, as far as the partial sums have room. */
+    int32_t tiles = lt_gemm_max_m_tiles(*s, plan->tile_m) * LT_CEIL_DIV(s->n, plan->tile_n);
+    int32_t room = (int32_t)(LT_PERSISTENT_PARTIAL_BYTES / (sizeof(float) * s->m * s->n));
+    int32_t wanted = LT_MIN(gpu->multiprocessors / tiles, s->k / (2 * LT_SCALE_BLOCK));
+    int32_t splits = LT_MAX(LT_MIN(wanted, room), 1);
+    int32_t k_blocks = LT_CEIL_DIV(s->k, LT_SCALE_BLOCK);
+    plan->k_splits = LT_CEIL_DIV(k_blocks, LT_CEIL_DIV(k_blocks, splits)); /* so that none is empty */
+}
+
+/* ---- sm80_mma: everything else, on every card ---- */
+
+static void mma_configure(const lt_gpu *gpu, const lt_gemm_shape *s, lt_gemm_plan *plan) {
+    int32_t tokens = lt_gemm_tokens_per_matrix(*s);
+    int64_t large_tiles = (int64_t)s->matrices * LT_CEIL_DIV(s->n, 128) * LT_CEIL_DIV(tokens, 64);
+    if (s->m > 8 && tokens > 24 && large_tiles >= gpu->multiprocessors) {
+        plan->tile_m = 64;
+        plan->tile_n = 128;
+        return;
+    }
+
+    /* Each of a block's four warps takes 16 weight rows. They split K as far as it takes to fill the card. */
+    plan->tile_m = s->m <= 8 ? 8 : 16;
+    int64_t warps = (int64_t)lt_gemm_max_m_tiles(*s, plan->tile_m) * LT_CEIL_DIV(s->n, 16);
+    int32_t k_steps = LT_CEIL_DIV(s->k, s->dtype == LT_BF16 ? 64 : 128);
+    while (plan->k_splits < 4 && warps * plan->k_splits < 12 * (int64_t)gpu->multiprocessors &&
+           2 * plan->k_splits <= k_steps)
+        plan->k_splits *= 2;
+    plan->tile_n = 64 / plan->k_splits;
+}
+
+typedef struct rule {
+    lt_gemm_kernel kernel;
+    bool (*applies)(const lt_gpu *, const lt_gemm_shape *);                   /* NULL for always */
+    void (*configure)(const lt_gpu *, const lt_gemm_shape *, lt_gemm_plan *); /* NULL to keep the defaults */
+} rule;
+
+static const rule rules[] = {
+    {LT_GEMM_ROUTER_GEMV, router_gemv_applies, router_gemv_configure},
+    {LT_GEMM_CUBLASLT, cublaslt_applies, cublaslt_configure},
+    {LT_GEMM_SM100_CUBLASLT, sm100_cublaslt_applies, NULL},
+    {LT_GEMM_SM90_W8A8, w8a8_applies, w8a8_configure},
+    {LT_GEMM_SM90_W4A8, w4a8_applies, w4a8_configure},
+    {LT_GEMM_SM90_SPLITK, splitk_applies, splitk_configure},
+    {LT_GEMM_SM90_PERSISTENT, persistent_applies, persistent_configure},
+    {LT_GEMM_SM80_MMA, NULL, mma_configure},
+};
+
+lt_gemm_plan lt_select_gemm(lt_gpu gpu, lt_gemm_shape shape) {
+    const rule *r = rules;
+    while (r->applies && (shape.excluded >> r->kernel & 1 || !r->applies(&gpu, &shape)))
+        r++;
+    lt_gemm_plan plan = {
+        .kernel = r->kernel,
+        .act_quant = is_batched(&shape) ? LT_ACT_BF16 : lt_forced_act_quant(gpu, shape.dtype),
+        .k_splits = 1,
+        .multicast = 1,
+    };
+    if (r->configure)
+        r->configure(&gpu, &shape, &plan);
+    return plan;
+}

@@ -1,0 +1,94 @@
+/* The rules for the MoE paths. The thresholds were measured on an H200. */
+#include "kernels/select/moe.h"
+
+static lt_gemm_shape gemm_shape(const lt_moe_shape *s, lt_expert_set set, bool gate_up) {
+    return (lt_gemm_shape){
+        .layout = LT_GEMM_ROUTED,
+        .dtype = set.dtype,
+        .m = s->tokens,
+        .n = gate_up ? 2 * set.width : s->hidden,
+        .k = gate_up ? s->hidden : set.width,
+        .matrices = set.count,
+        .experts = s->experts,
+        .top_k = s->top_k,
+        .ep_size = s->ep_size,
+        .gated = gate_up,
+    };
+}
+
+/* ---- The fused kernel: quantised experts with few tokens each, which cost only their bytes ---- */
+
+static bool fused_supports(const lt_gpu *gpu, const lt_moe_shape *s, lt_expert_set set) {
+    return set.dtype != LT_BF16 && lt_forced_act_quant(*gpu, set.dtype) == LT_ACT_BF16 &&
+           s->hidden % LT_SCALE_BLOCK == 0 && set.width % LT_SCALE_BLOCK == 0;
+}
+
+/* The registers have room for wide tiles only in a kernel that is compiled for one type. */
+static bool may_be_wide(const lt_moe_shape *s) {
+    return s->tokens > LT_FUSED_NARROW_M && !s->shared.count && s->routed.dtype != LT_MXFP4;
+}
+
+static bool fused_applies(const lt_gpu *gpu, const lt_moe_shape *s) {
+    if (!gpu->sm90 || !fused_supports(gpu, s, s->routed) || (s->shared.count && !fused_supports(gpu, s, s->shared)))
+        return false;
+    lt_gemm_shape gemm = gemm_shape(s, s->routed, true);
+    bool few_tokens = s->tokens <= LT_FUSED_NARROW_M || lt_gemm_tokens_per_matrix(gemm) <= (may_be_wide(s) ? 15 : 12);
+    return few_tokens && lt_gemm_max_m_tiles(gemm, LT_FUSED_NARROW_M) <= LT_FUSED_MAX_M_TILES;
+}
+
+/* Short tiles, split along K, spread a few experts over the card. Tall ones read less of x. */
+static lt_fused_tile fused_tile(const lt_gpu *gpu, const lt_moe_shape *s, lt_expert_set set, bool gate_up) {
+    if (set.count == 0)
+        return (lt_fused_tile){0};
+    lt_gemm_shape gemm = gemm_shape(s, set, gate_up);
+    int32_t k_blocks = gemm.k / LT_SCALE_BLOCK;
+    int32_t active_experts = LT_MIN(s->experts, s->tokens * s->top_k / LT_MAX(s->ep_size, 1));
+    /* Beside 4-bit experts, FP8 ones use half the warps, so that their stages have the same size. */
+    bool beside_fp4 = set.dtype == LT_FP8 && s->routed.dtype != LT_FP8;
+    int32_t unsplit_n = 16 * (beside_fp4 ? LT_FUSED_CONSUMER_WARPS / 2 : LT_FUSED_CONSUMER_WARPS);
+    /* Memory is fastest with FP8 rows read 256 bytes at a time, or whole if they are about that short. */
+    bool long_fp8_rows = set.dtype == LT_FP8 && !beside_fp4 && k_blocks > 3;
+
+    int32_t splits = gemm.n % 256 || long_fp8_rows ? 2 : 1;
+    int32_t max_splits = s->tokens <= 4 && k_blocks > 16 ? LT_FUSED_MAX_SPLITS : LT_FUSED_MAX_SPLITS / 2;
+    while (splits < max_splits && 2 * splits <= k_blocks &&
+           active_experts * gemm.n / (unsplit_n / splits) < 2 * gpu->multiprocessors)
+        splits *= 2;
+    return (lt_fused_tile){.tile_n = unsplit_n / splits, .k_splits = splits};
+}
+
+static lt_moe_plan fused_plan(const lt_gpu *gpu, const lt_moe_shape *s) {
+    lt_moe_plan plan = {.path = LT_MOE_SM90_FUSED};
+    plan.fused.gate_up = fused_tile(gpu, s, s->routed, true);
+    plan.fused.down = fused_tile(gpu, s, s->routed, false);
+    plan.fused.shared_gate_up = fused_tile(gpu, s, s->shared, true);
+    plan.fused.shared_down = fused_tile(gpu, s, s->shared, false);
+    /* A stage that is split many ways along K has no room for a wide tile's activations. */
+    bool wide = may_be_wide(s) && plan.fused.gate_up.k_splits <= 2 && plan.fused.down.k_splits <= 2;
+    plan.fused.tile_m = wide ? LT_FUSED_WIDE_M : LT_FUSED_NARROW_M;
+    return plan;
+}
+
+/* ---- Two grouped GEMMs ---- */
+
+static lt_moe_plan grouped_plan(const lt_gpu *gpu, const lt_moe_shape *s, uint32_t excluded) {
+    lt_gemm_shape gate_up = gemm_shape(s, s->routed, true);
+    lt_gemm_shape down = gemm_shape(s, s->routed, false);
+    gate_up.excluded = down.excluded = excluded;
+    return (lt_moe_plan){
+        .path = LT_MOE_GROUPED_GEMM,
+        .gate_up = lt_select_gemm(*gpu, gate_up),
+        .down = lt_select_gemm(*gpu, down),
+    };
+}
+
+lt_moe_plan lt_select_moe(lt_gpu gpu, lt_moe_shape shape) {
+    if (fused_applies(&gpu, &shape))
+        return fused_plan(&gpu, &shape);
+    if (shape.shared.count)
+        return (lt_moe_plan){.path = LT_MOE_SPLIT_SHARED};
+    /* The kernels that take FP8 hand it from gate_up to down, so they run both GEMMs or neither. */
+    const uint32_t fp8_kernels = 1U << LT_GEMM_SM90_W8A8 | 1U << LT_GEMM_SM90_W4A8;
+    lt_moe_plan plan = grouped_plan(&gpu, &shape, 0);
+    return plan.gate_up.kernel == plan.down.kernel ? plan : grouped_plan(&gpu, &shape, fp8_kernels);
+}
