@@ -21,7 +21,7 @@ $(BUILD)/tests/stand_ins/libnccl.so.2: $(call objects,tests/stand_ins/libnccl.c)
 	$(call step,link)
 	$(Q)$(LINK_COMMAND) -shared -Wl,-soname,$(@F) -o $@ $<
 
-test-programs: all $(TEST_PROGRAMS) $(BUILD)/bench/serving
+test-programs: all $(TEST_PROGRAMS) $(BUILD)/bench/serving $(BUILD)/bench/loader
 
 test: xgrammar
 	@scripts/setup.sh build test
@@ -103,6 +103,11 @@ endif
 # Measures a running latentd; docs/performance.md has the commands.
 $(BUILD)/bench/serving: $(call objects,$(wildcard tests/bench/serving/*.c)) \
 		$(call archive,client daemon model ipc base) $(call setting,LINK_COMMAND)
+	$(link)
+
+# Run by tests/bench/load.py.
+$(BUILD)/bench/loader: $(call objects,tests/bench/loader/main.c) $(call archive,model kernels base) \
+		$(call setting,LINK_COMMAND)
 	$(link)
 
 bench: setup

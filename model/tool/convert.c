@@ -138,13 +138,14 @@ static int copy_parts(worker *w, const parts *p, uint64_t offset) {
 }
 
 static lt_piece chunk_of(const lt_tensor *t, int32_t row) {
-    return (lt_piece){.row = row, .rows = LT_MIN(lt_chunk_rows(t), t->rows - row), .cols = t->cols, .to.cols = t->cols};
+    return (lt_piece){
+        .row = row, .rows = LT_MIN(lt_chunk_rows(t->cols), t->rows - row), .cols = t->cols, .to.cols = t->cols};
 }
 
 static int write_fp8(worker *w, const lt_tensor *t, const parts *p, uint64_t offset) {
     size_t cols = (size_t)t->cols;
     int status = 0;
-    for (int32_t row = 0; row < t->rows && !status; row += lt_chunk_rows(t)) {
+    for (int32_t row = 0; row < t->rows && !status; row += lt_chunk_rows(t->cols)) {
         lt_piece chunk = chunk_of(t, row);
         status = lt_repack_values(t, &chunk, LT_BF16, w->scratch, w->widened, &w->error);
         float *scales = w->scratch;
@@ -169,7 +170,7 @@ static int write_fp4(worker *w, const lt_tensor *t, const parts *p, uint64_t off
     float scalars[] = {0, LT_DEFAULT_INPUT_SCALE};
     uint8_t *out = w->out;
     int status = lt_global_scale(t, NULL, w->scratch, &scalars[0], &w->error);
-    for (int32_t row = 0; row < t->rows && !status; row += lt_chunk_rows(t)) {
+    for (int32_t row = 0; row < t->rows && !status; row += lt_chunk_rows(t->cols)) {
         lt_piece chunk = chunk_of(t, row);
         status = lt_repack_fp4(t, &chunk, scalars[0], w->scratch, out, &w->error);
         if (!status)
@@ -305,7 +306,8 @@ int lt_convert(const lt_conversion *conversion, json_t *weight_map, lt_error *er
     for (const lt_tensor *t = first; t < end; t++) {
         if (!t->stored || !lt_is_rounded(t))
             continue;
-        size_t bytes = LT_MAX(lt_scratch_bytes(t, lt_chunk_rows(t)), sizeof(uint16_t) * lt_chunk_rows(t) * t->cols);
+        size_t bytes = LT_MAX(lt_scratch_bytes(t, lt_chunk_rows(t->cols), t->cols),
+                              sizeof(uint16_t) * lt_chunk_rows(t->cols) * t->cols);
         c.buffer_bytes = LT_MAX(c.buffer_bytes, LT_ROUND_UP(bytes, 256));
     }
     int shards = 0;

@@ -1,5 +1,5 @@
 /* Uploads a checkpoint. Several threads each take the next chunk of rows, read it into pinned memory of their own and
- * copy it to the device, so that reading, repacking and copying overlap. */
+ * copy it to the device, so that reading, repacking and copying overlap. Scales are collected and uploaded last. */
 #include "model/weights/load.h"
 
 #include <errno.h>
@@ -8,6 +8,7 @@
 
 #include "model/weights/dtypes.h"
 #include "model/weights/repack.h"
+#include "model/weights/small_uploads.h"
 
 /* More threads than cores still pay: they keep a disk's queue full. */
 enum { THREADS = 8 };
@@ -30,8 +31,9 @@ typedef struct loader {
     const lt_runner_options *options;
     uint64_t total_bytes;
     size_t staging_bytes, scratch_bytes; /* of each thread */
-    bool converts;                       /* whether anything passes through an operation on its way */
+    bool converts;                       /* whether anything is quantised or packed by a kernel */
 
+    lt_small_uploads scales;
     pthread_mutex_t queue_lock; /* the back end's queue takes one thread at a time */
     pthread_mutex_t lock;       /* guards what follows, and the progress callback */
     cursor next;
@@ -45,7 +47,7 @@ typedef struct worker {
     loader *loader;
     pthread_t thread;
     void *staging, *scratch;
-    void *device_staging; /* for the input of an operation */
+    void *device_staging; /* the input of such a kernel */
 } worker;
 
 static lt_piece some_rows(lt_piece piece, int32_t first, int32_t most) {
@@ -55,8 +57,13 @@ static lt_piece some_rows(lt_piece piece, int32_t first, int32_t most) {
     return piece;
 }
 
-/* A job is a chunk, which ends on a band so that it can be quantised alone. Two kinds of piece go whole: a transposed
- * one, which is one head's, and one that is rounded to NVFP4, whose global scale takes a pass over the tensor. */
+static bool needs_global_scale(const lt_tensor *tensor) {
+    return tensor->dtype == LT_NVFP4 && lt_is_rounded(tensor);
+}
+
+/* A job is a chunk, which ends on a scale block so that it can be quantised alone. Two kinds of piece go whole: a
+ * transposed one, which is one head's, and one that is rounded to NVFP4, whose global scale takes a pass over the
+ * tensor. */
 static bool next_job(const loader *l, cursor *at, job *out) {
     const lt_model_source *source = l->source;
     while (at->tensor < source->loaded_count &&
@@ -66,8 +73,8 @@ static bool next_job(const loader *l, cursor *at, job *out) {
         return false;
     const lt_tensor *tensor = &source->inventory.tensors[at->tensor];
     lt_piece piece = lt_piece_of(l->weights, &source->share, tensor, at->piece);
-    bool whole = piece.transposed || (tensor->dtype == LT_NVFP4 && lt_is_rounded(tensor));
-    *out = (job){tensor, whole ? piece : some_rows(piece, at->row, lt_chunk_rows(tensor))};
+    bool whole = piece.transposed || needs_global_scale(tensor);
+    *out = (job){tensor, whole ? piece : some_rows(piece, at->row, lt_chunk_rows(piece.to.cols))};
     at->row += out->piece.rows;
     if (at->row == piece.rows)
         *at = (cursor){.tensor = at->tensor, .piece = at->piece + 1};
@@ -92,11 +99,14 @@ static void measure(loader *l) {
     job j;
     for (cursor at = {0}; next_job(l, &at, &j);) {
         const lt_tensor *tensor = j.tensor;
-        int32_t rows = LT_MAX(j.piece.transposed ? j.piece.rows : 0, LT_MIN(lt_chunk_rows(tensor), tensor->rows));
-        lt_piece largest = some_rows(j.piece, 0, rows);
+        lt_piece largest = j.piece.transposed ? j.piece : some_rows(j.piece, 0, lt_chunk_rows(j.piece.to.cols));
+        size_t scratch = lt_scratch_bytes(tensor, largest.rows, largest.cols);
+        if (needs_global_scale(tensor)) /* whose pass has chunks of its own */
+            scratch = LT_MAX(lt_scratch_bytes(tensor, lt_chunk_rows(largest.cols), largest.cols),
+                             lt_scratch_bytes(tensor, lt_chunk_rows(tensor->cols), tensor->cols));
         l->total_bytes += stored_bytes(&j);
         l->staging_bytes = LT_MAX(l->staging_bytes, LT_ROUND_UP(staged_bytes(tensor, &largest), 256));
-        l->scratch_bytes = LT_MAX(l->scratch_bytes, LT_ROUND_UP(lt_scratch_bytes(tensor, rows), 256));
+        l->scratch_bytes = LT_MAX(l->scratch_bytes, LT_ROUND_UP(scratch, 256));
         l->converts |= lt_is_4bit(tensor->dtype) || lt_is_rounded(tensor);
     }
 }
@@ -122,9 +132,9 @@ static int upload_values(worker *w, const lt_tensor *tensor, const lt_piece *pie
         return status;
     if (lt_is_rounded(tensor))
         return quantise(w, to, error);
-    status = lt_repack_scales(tensor, piece, w->staging, error);
+    status = lt_repack_scales(tensor, piece, w->scratch, w->staging, error);
     size_t bytes = sizeof(float) * lt_scale_rows(to.rows) * lt_scale_stride(to.cols);
-    return status ? status : backend->device->upload(backend, to.scales, w->staging, bytes, error);
+    return status ? status : lt_small_uploads_add(&w->loader->scales, to.scales, w->staging, bytes, error);
 }
 
 static int pack(worker *w, const lt_piece *chunk, lt_error *error) {
@@ -156,11 +166,11 @@ static int upload_fp4_chunk(worker *w, const lt_tensor *tensor, const lt_piece *
     if (status || tensor->dtype == LT_MXFP4)
         return status;
     float *scales = w->staging;
-    int32_t bands = lt_scale_rows(chunk->rows);
-    for (int32_t i = 0; i < bands; i++)
+    int32_t blocks = lt_scale_rows(chunk->rows);
+    for (int32_t i = 0; i < blocks; i++)
         scales[i] = global_scale;
     size_t first = (size_t)chunk->index * lt_scale_rows(chunk->to.rows) + chunk->first_row / LT_SCALE_BLOCK;
-    return backend->device->upload(backend, chunk->to.scales + first, scales, sizeof *scales * bands, error);
+    return lt_small_uploads_add(&w->loader->scales, chunk->to.scales + first, scales, sizeof *scales * blocks, error);
 }
 
 static int upload_fp4(worker *w, const lt_tensor *tensor, const lt_piece *piece, lt_error *error) {
@@ -173,8 +183,8 @@ static int upload_fp4(worker *w, const lt_tensor *tensor, const lt_piece *piece,
         lt_global_scale(tensor, l->source->share.layout.ranks > 1 ? piece : NULL, w->scratch, &global_scale, error);
     if (!status)
         status = lt_input_scale(tensor, &input_scale, error);
-    for (int32_t row = 0; row < piece->rows && !status; row += lt_chunk_rows(tensor)) {
-        lt_piece chunk = some_rows(*piece, row, lt_chunk_rows(tensor));
+    for (int32_t row = 0; row < piece->rows && !status; row += lt_chunk_rows(piece->to.cols)) {
+        lt_piece chunk = some_rows(*piece, row, lt_chunk_rows(piece->to.cols));
         status = upload_fp4_chunk(w, tensor, &chunk, global_scale, error);
     }
     float *largest = &l->input_scales[tensor - tensor->lead - l->source->inventory.tensors];
@@ -235,7 +245,7 @@ static void report_input_scales(const loader *l, size_t matrices, size_t uncalib
                   uncalibrated, matrices, (double)LT_DEFAULT_INPUT_SCALE);
 }
 
-static int upload_input_scales(const loader *l, float *staging) {
+static int add_input_scales(loader *l) {
     const lt_model_source *source = l->source;
     size_t matrices = 0;
     size_t uncalibrated = 0;
@@ -245,11 +255,11 @@ static int upload_input_scales(const loader *l, float *staging) {
             continue;
         matrices++;
         uncalibrated += l->input_scales[i] == 0;
-        *staging = l->input_scales[i] == 0 ? LT_DEFAULT_INPUT_SCALE : l->input_scales[i];
+        float scale = l->input_scales[i] == 0 ? LT_DEFAULT_INPUT_SCALE : l->input_scales[i];
         for (int32_t index = 0; index < lt_piece_count(&source->share, tensor); index++) {
             lt_piece piece = lt_piece_of(l->weights, &source->share, tensor, index);
-            int status = l->backend->device->upload(l->backend, piece.to.input_scales + piece.index, staging,
-                                                    sizeof *staging, l->error);
+            int status =
+                lt_small_uploads_add(&l->scales, piece.to.input_scales + piece.index, &scale, sizeof scale, l->error);
             if (status)
                 return status;
         }
@@ -266,6 +276,7 @@ int lt_load_weights(lt_backend *backend, const lt_model_source *source, const lt
                 .options = options,
                 .staging_bytes = 256,
                 .scratch_bytes = 256,
+                .scales.lock = PTHREAD_MUTEX_INITIALIZER,
                 .queue_lock = PTHREAD_MUTEX_INITIALIZER,
                 .lock = PTHREAD_MUTEX_INITIALIZER,
                 .input_scales = calloc(source->loaded_count, sizeof(float)),
@@ -281,7 +292,10 @@ int lt_load_weights(lt_backend *backend, const lt_model_source *source, const lt
         l.status = lt_fail(error, -ENOMEM, "out of memory for the loader's buffers (%s each)",
                            lt_size(THREADS * l.staging_bytes).text);
     if (!l.status)
-        l.status = upload_input_scales(&l, staging);
+        l.status = add_input_scales(&l);
+    if (!l.status)
+        l.status = lt_small_uploads_send(&l.scales, backend, staging, THREADS * l.staging_bytes, error);
+    lt_small_uploads_free(&l.scales);
     if (device_staging)
         device->release(backend, device_staging);
     if (staging)

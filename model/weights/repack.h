@@ -4,11 +4,11 @@
 
 #include "model/weights/layout.h"
 
-/* The rows of a tensor that are handled at a time: whole bands, and a few megabytes. */
-int32_t lt_chunk_rows(const lt_tensor *tensor);
+/* How many rows of `cols` columns are handled at a time: whole scale blocks, and a few megabytes. */
+int32_t lt_chunk_rows(int32_t cols);
 
-/* Room for so many stored rows at their full width. */
-size_t lt_scratch_bytes(const lt_tensor *tensor, int32_t rows);
+/* The scratch memory that a piece of this size needs. */
+size_t lt_scratch_bytes(const lt_tensor *tensor, int32_t rows, int32_t cols);
 
 /* Fills `out`, which has the shape of the piece's target, with values of `dtype`, which is FP8 only if the tensor is.
  */
@@ -16,7 +16,7 @@ int lt_repack_values(const lt_tensor *tensor, const lt_piece *piece, lt_dtype dt
                      lt_error *error);
 
 /* Fills `out` with the scales of an FP8 piece, as its target has them. */
-int lt_repack_scales(const lt_tensor *tensor, const lt_piece *piece, float *out, lt_error *error);
+int lt_repack_scales(const lt_tensor *tensor, const lt_piece *piece, void *scratch, float *out, lt_error *error);
 
 /* What multiplies an NVFP4 tensor's values. For any other tensor, it is what would if the tensor were rounded, which
  * takes a pass over `part`, or with NULL over all of it, lt_chunk_rows at a time. */

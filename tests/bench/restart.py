@@ -3,101 +3,31 @@
 
 import argparse
 import json
-import math
 import os
-import random
 import signal
 import statistics
-import struct
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+import large_checkpoints
 from manager import Manager, manage
 
 BIN = Path(os.environ.get("LATENT_BUILD", "build")) / "bin"
-SHARDS, BLOCK_BYTES = 16, 1 << 24
-ELEMENT_BYTES = {"F8_E4M3": 1, "BF16": 2, "F32": 4}
-Tensor = tuple[str, str, list[int]]  # name, type, shape
-
-
-def v3_tensors(c: dict[str, Any]) -> Iterator[Tensor]:
-    def linear(name: str, rows: int, cols: int) -> Iterator[Tensor]:
-        yield f"{name}.weight", "F8_E4M3", [rows, cols]
-        yield f"{name}.weight_scale_inv", "F32", [math.ceil(rows / 128), math.ceil(cols / 128)]
-
-    def ffn(name: str, width: int) -> Iterator[Tensor]:
-        yield from linear(f"{name}.gate_proj", width, hidden)
-        yield from linear(f"{name}.up_proj", width, hidden)
-        yield from linear(f"{name}.down_proj", hidden, width)
-
-    hidden, heads, q_rank, kv_rank = c["hidden_size"], c["num_attention_heads"], c["q_lora_rank"], c["kv_lora_rank"]
-    nope, rope, value = c["qk_nope_head_dim"], c["qk_rope_head_dim"], c["v_head_dim"]
-    yield "model.embed_tokens.weight", "BF16", [c["vocab_size"], hidden]
-    yield "lm_head.weight", "BF16", [c["vocab_size"], hidden]
-    yield "model.norm.weight", "BF16", [hidden]
-    for index in range(c["num_hidden_layers"]):
-        layer = f"model.layers.{index}"
-        yield f"{layer}.input_layernorm.weight", "BF16", [hidden]
-        yield f"{layer}.post_attention_layernorm.weight", "BF16", [hidden]
-        yield f"{layer}.self_attn.q_a_layernorm.weight", "BF16", [q_rank]
-        yield f"{layer}.self_attn.kv_a_layernorm.weight", "BF16", [kv_rank]
-        yield from linear(f"{layer}.self_attn.q_a_proj", q_rank, hidden)
-        yield from linear(f"{layer}.self_attn.q_b_proj", heads * (nope + rope), q_rank)
-        yield from linear(f"{layer}.self_attn.kv_a_proj_with_mqa", kv_rank + rope, hidden)
-        yield from linear(f"{layer}.self_attn.kv_b_proj", heads * (nope + value), kv_rank)
-        yield from linear(f"{layer}.self_attn.o_proj", hidden, heads * value)
-        if index < c["first_k_dense_replace"]:
-            yield from ffn(f"{layer}.mlp", c["intermediate_size"])
-            continue
-        yield f"{layer}.mlp.gate.weight", "BF16", [c["n_routed_experts"], hidden]
-        yield f"{layer}.mlp.gate.e_score_correction_bias", "F32", [c["n_routed_experts"]]
-        yield from ffn(f"{layer}.mlp.shared_experts", c["moe_intermediate_size"] * c["n_shared_experts"])
-        for expert in range(c["n_routed_experts"]):
-            yield from ffn(f"{layer}.mlp.experts.{expert}", c["moe_intermediate_size"])
-
-
-def write_shard(path: Path, tensors: list[Tensor], blocks: dict[str, memoryview]) -> int:
-    header, end = {}, 0
-    sizes = [math.prod(shape) * ELEMENT_BYTES[dtype] for _, dtype, shape in tensors]
-    for (name, dtype, shape), size in zip(tensors, sizes, strict=True):
-        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end + size]}
-        end += size
-    text = json.dumps(header).encode()
-    with path.open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        for (_, dtype, _), size in zip(tensors, sizes, strict=True):
-            for done in range(0, size, BLOCK_BYTES):
-                file.write(blocks[dtype][: size - done])
-    return end
 
 
 def write_checkpoint(model: Path, layers: int, folder: Path) -> int:
     """The model's first layers, filled with a repeated block of finite values. Returns their bytes."""
     config = json.loads((model / "config.json").read_text())
     config |= {"num_hidden_layers": layers, "num_nextn_predict_layers": 0}
-    (folder / "config.json").write_text(json.dumps(config))
     for name in ("tokenizer.json", "tokenizer_config.json"):
         (folder / name).write_bytes((model / name).read_bytes())
-    noise = random.Random(0).randbytes(BLOCK_BYTES)
-    blocks = {
-        "F8_E4M3": memoryview(noise.translate(bytes(byte & 0xBF for byte in range(256)))),
-        "BF16": memoryview(noise.translate(bytes(byte & 0x83 | 0x3C for byte in range(256)))),
-        "F32": memoryview(struct.pack("<f", 0.01) * (BLOCK_BYTES // 4)),
-    }
-    tensors = sorted(v3_tensors(config), key=lambda tensor: -math.prod(tensor[2]))
-    with ThreadPoolExecutor(SHARDS) as pool:
-        jobs = [
-            pool.submit(write_shard, folder / f"{i}.safetensors", tensors[i::SHARDS], blocks) for i in range(SHARDS)
-        ]
-        return sum(job.result() for job in jobs)
+    return large_checkpoints.write(folder, config, shards=16)
 
 
 def output(*line: object, stdin: str = "") -> str:

@@ -4,12 +4,14 @@ import json
 import os
 import random
 import re
+import subprocess
 from pathlib import Path
 from statistics import fmean
 
 import checkpoints
+import large_checkpoints
 import pytest
-from harness import DEVICE, EXACT_FLAGS, ROOT, TOLERANCE, call, greedy, serve
+from harness import BUILD, DEVICE, EXACT_FLAGS, ROOT, TOLERANCE, call, greedy, serve
 from ranks import ONE_THREAD, devices
 
 PUBLISHED = ROOT.parent / "shared/published"
@@ -143,16 +145,37 @@ def test_rounding_costs_ranks_no_more_than_it_costs_one(answers, name, flags, ki
     assert 0 < mean_gap(answers(name, *flags, *layout(2, kind)), exact) < 1.5 * alone
 
 
-def bytes_read(pid):
-    return int(re.search(r"rchar: (\d+)", Path(f"/proc/{pid}/io").read_text())[1])
+def io_count(pid, name):
+    return int(re.search(rf"{name}: (\d+)", Path(f"/proc/{pid}/io").read_text())[1])
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="a GPU's libraries read files too")
-@pytest.mark.parametrize("kind", ["tp", "ep"])
-def test_a_rank_reads_only_its_part(tmp_path, kind):
+@pytest.mark.parametrize(("kind", "part"), [("tp", 0.55), ("ep", 0.4)])
+def test_a_rank_reads_only_its_rows(tmp_path, kind, part):
+    """Those are all the rows of a down projection that is divided by columns, and a quarter of everything else."""
     folder = checkpoints.write(tmp_path, "deepseek_v2", moe_intermediate_size=1024, intermediate_size=4096)
     with serve(folder, *layout(4, kind)) as daemon:
-        assert bytes_read(daemon.process.pid) < 0.32 * (folder / "model.safetensors").stat().st_size
+        assert io_count(daemon.process.pid, "rchar") < part * (folder / "model.safetensors").stat().st_size
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v3_fp8", "deepseek_v3_nvfp4", "deepseek_v4_fp4"])
+def test_a_rank_reads_slabs_and_uploads_scales_together(tmp_path, family):
+    """Each expert's down projection has 1,024 rows, of which a rank takes half the columns."""
+    config = (checkpoints.FAMILIES | checkpoints.V4_FAMILIES)[family] | {"num_nextn_predict_layers": 0}
+    config |= {"hidden_size": 1024, "moe_intermediate_size": 256, "num_hash_layers": 0}
+    layers = config["num_hidden_layers"] - config.get("first_k_dense_replace", 0)
+
+    def counts(experts):
+        (folder := tmp_path / str(experts)).mkdir()
+        large_checkpoints.write(folder, config | {"n_routed_experts": experts})
+        before = io_count("self", "syscr")  # it includes the children that have ended
+        done = subprocess.run([BUILD / "bench/loader", folder, DEVICE, "1", "2"], stdout=subprocess.PIPE, check=True)
+        return io_count("self", "syscr") - before, json.loads(done.stdout)["uploads"]
+
+    (few_reads, few_uploads), (reads, uploads) = counts(8), counts(24)
+    matrices = 3 * layers * (24 - 8)
+    assert matrices <= reads - few_reads <= 5 * matrices  # values, scales and NVFP4's two scalars
+    assert uploads - few_uploads == matrices
 
 
 def test_a_value_that_is_not_finite_is_found_among_ranks(tmp_path):
@@ -208,4 +231,6 @@ def test_inspect_lists_the_layouts_that_fit():
     assert apart["kv_tokens"] == 8 * apart["kv_tokens_per_gpu"] > 5 * divided["kv_tokens"]
 
     words = call("latent-model", "inspect", PUBLISHED / "deepseek-r1", "--tp", 8, "--ep", 8).stdout
-    assert re.search(r"H100 +does not fit\n +H200 +--tp 8 --ep 8 +80\.\d+ GiB +about \d+k tokens\n +B200", words)
+    assert re.search(
+        r"H100 +--tp 8 --ep 8 --quantize nvfp4 .*\n +H200 +--tp 8 --ep 8 +80\.\d+ GiB +about \d+k tokens\n +B200", words
+    )
