@@ -28,7 +28,8 @@ struct lt_client {
     uid_t uid;
     bool shares_cache;
     struct request_list requests; /* those that are owed a final event */
-    int request_count;
+    int request_count;            /* of their choices */
+    bool has_no_share;            /* it named a tenant that has its share of the connections already */
     lt_conversations conversations;
     bool is_paused;
     int64_t deadline_ms;
@@ -59,7 +60,7 @@ typedef struct service {
 static void close_request(service *self, lt_request *request) {
     LIST_REMOVE(request, client_link);
     lt_quota_close(request);
-    request->client->request_count--;
+    request->client->request_count -= request->choices;
     request->client = NULL;
     atomic_store_explicit(&request->is_closed, true, memory_order_relaxed);
     if (request->is_scheduled)
@@ -79,18 +80,52 @@ static void forget_request(lt_request *request) {
     lt_request_free(request);
 }
 
+static void enlist(service *self, lt_client *client, lt_request *request) {
+    lt_metrics_note_arrival(&self->metrics, request);
+    request->client = client;
+    self->unscheduled++;
+    LIST_INSERT_HEAD(&client->requests, request, client_link);
+    LIST_INSERT_HEAD(&self->requests, request, service_link);
+}
+
+static void schedule(service *self, lt_request *request) {
+    request->is_scheduled = true;
+    self->unscheduled--;
+    request->sequence->owner = request;
+    request->sequence->paused = request->client->is_paused;
+    lt_engine_add(self->engine, request->sequence);
+}
+
+/* Makes each further choice a request of its own. They wait until the first has put the prompt in the prefix cache. */
+static void split_choices(service *self, lt_request *first) {
+    STAILQ_CONCAT(&first->followers, &first->other_choices);
+    lt_request *choice;
+    STAILQ_FOREACH(choice, &first->followers, queue_link) {
+        lt_quota_split(first, choice);
+        enlist(self, first->client, choice);
+        choice->noted_seconds = first->noted_seconds;
+    }
+}
+
+static void start_followers(service *self, lt_request *first) {
+    for (lt_request *choice; (choice = STAILQ_FIRST(&first->followers));) {
+        STAILQ_REMOVE_HEAD(&first->followers, queue_link);
+        if (choice->client)
+            schedule(self, choice);
+        else
+            forget_request(choice);
+    }
+}
+
 static void take_prepared(service *self, lt_request *request) {
     lt_client *client = request->client;
-    if (client && request->sequence) {
+    if (client && request->sequence && !request->refusal) {
         lt_quota_recharge(self->config, request);
         self->metrics.refused_requests += request->refusal != 0;
     }
     if (client && request->sequence && !request->refusal) {
-        request->is_scheduled = true;
-        self->unscheduled--;
-        request->sequence->owner = request;
-        request->sequence->paused = client->is_paused;
-        lt_engine_add(self->engine, request->sequence);
+        split_choices(self, request);
+        schedule(self, request);
         return;
     }
     if (client) {
@@ -131,7 +166,7 @@ static bool open_request(service *self, lt_client *client, Lt__Request *message)
         lt_connection_send_error(client->connection, message->id, LT__ERROR_CODE__UNAVAILABLE, stopping_message);
         return false;
     }
-    if (client->request_count == MAX_CLIENT_REQUESTS) {
+    if (client->request_count >= MAX_CLIENT_REQUESTS) {
         self->metrics.refused_requests++;
         lt_error error;
         lt_error_set(&error, "a connection may have %d requests in flight", MAX_CLIENT_REQUESTS);
@@ -143,6 +178,8 @@ static bool open_request(service *self, lt_client *client, Lt__Request *message)
         lt_connection_send_error(client->connection, message->id, LT__ERROR_CODE__OVERLOADED, "out of memory");
         return false;
     }
+    if (request->tenant.size == 0)
+        request->tenant = lt_connection_tenant(client->connection);
     if ((request->refusal = lt_quota_open(&self->quotas, self->config, request, &request->error)) < 0) {
         self->metrics.refused_requests++;
         lt_send_refusal(client->connection, request);
@@ -156,24 +193,26 @@ static bool open_request(service *self, lt_client *client, Lt__Request *message)
         lt_request_free(request);
         return true;
     }
-    lt_metrics_note_arrival(&self->metrics, request);
     request->shares_cache = client->shares_cache;
     request->cache_group = self->config->cache_group;
-    request->client = client;
-    client->request_count++;
-    self->unscheduled++;
-    LIST_INSERT_HEAD(&client->requests, request, client_link);
-    LIST_INSERT_HEAD(&self->requests, request, service_link);
+    client->request_count += request->choices;
+    enlist(self, client, request);
     prepare(self, request);
     return true;
 }
 
 static void cancel_request(service *self, lt_client *client, uint64_t id) {
-    lt_request *request = find_request(client, id);
-    if (!request)
-        return;
-    lt_send_cancelled(client->connection, request);
-    close_request(self, request);
+    for (lt_request *request; (request = find_request(client, id));) {
+        lt_send_cancelled(client->connection, request);
+        close_request(self, request);
+    }
+}
+
+static void set_tenant(lt_client *client, lt_string tenant) {
+    if (tenant.size > LT_MAX_TENANT_BYTES || lt_connection_tenant(client->connection).size > 0)
+        lt_connection_close(client->connection, "it named a second tenant, or one whose name is too long");
+    else if (tenant.size > 0)
+        client->has_no_share = lt_connection_set_tenant(client->connection, tenant) < 0;
 }
 
 /* ---- Clients that do not read ---- */
@@ -234,6 +273,13 @@ static void *on_opened(void *context, lt_connection *connection, uid_t uid) {
 static void on_request(void *context, void *sender, Lt__Request *message) {
     service *self = context;
     lt_client *client = sender;
+    if (client->has_no_share) {
+        self->metrics.refused_requests++;
+        lt_connection_send_error(client->connection, message->id, LT__ERROR_CODE__OVERLOADED,
+                                 "this tenant has its share of what latentd's user-connections and user-memory allow");
+        lt_message_free(message);
+        return;
+    }
     switch (message->kind_case) {
     case LT__REQUEST__KIND_GENERATE:
     case LT__REQUEST__KIND_TOKENIZE:
@@ -253,6 +299,9 @@ static void on_request(void *context, void *sender, Lt__Request *message) {
         break;
     case LT__REQUEST__KIND_FORGET:
         lt_conversations_forget(&client->conversations, message->forget->conversation);
+        break;
+    case LT__REQUEST__KIND_SET_TENANT:
+        set_tenant(client, lt_wire_string(message->set_tenant->tenant));
         break;
     default:
         lt_connection_send_error(client->connection, message->id, LT__ERROR_CODE__UNSUPPORTED,
@@ -303,6 +352,8 @@ static void pass_on(service *self, const lt_updates *updates) {
         if (lt_connection_congested(client->connection))
             set_paused(self, client, true);
     }
+    if (updates->progress.generated > 0 || updates->progress.outcome != LT_OUTCOME_NONE)
+        start_followers(self, request);
     if (updates->progress.released)
         forget_request(request);
 }

@@ -8,7 +8,7 @@
 enum {
     LT_PROTOCOL_MAGIC = 0x544E544C, /* "LTNT" on a little-endian host */
     LT_PROTOCOL_MAJOR = 1,          /* must match */
-    LT_PROTOCOL_MINOR = 1,          /* counts compatible additions */
+    LT_PROTOCOL_MINOR = 2,          /* counts compatible additions */
 };
 
 /* Every version's packets start like these two, so that any pair of releases can report a mismatch. Bytes beyond them

@@ -122,6 +122,7 @@ typedef struct lt_step_sequence {
     bool is_masked;              /* each of those draws has a token mask: see lt_runner_submit */
     const int32_t *targets;      /* scores targets[i] after row i, for i < target_count <= rows */
     int32_t target_count;
+    int32_t target_top_logprobs; /* how many of the likeliest tokens to list beside each target */
 
     /* A drafter's cache needs the tokens on either side of `tokens`. */
     bool follows_shared;    /* the position before was computed by another sequence */
@@ -144,10 +145,11 @@ static inline int32_t lt_masks_of(const lt_step_sequence *sequence) {
 }
 
 typedef struct lt_step_result {
-    const lt_sampled *sampled; /* [1 + *accepted]; NULL without `sampling` */
-    const int32_t *accepted;   /* how many of the drafts were right; likewise */
-    const lt_scored *scored;   /* [target_count] */
-    const int32_t *drafts;     /* that the step made for a masked sequence; NULL if it made none */
+    const lt_sampled *sampled;   /* [1 + *accepted]; NULL without `sampling` */
+    const int32_t *accepted;     /* how many of the drafts were right; likewise */
+    const lt_scored *scored;     /* [target_count] */
+    const int32_t *drafts;       /* that the step made for a masked sequence; NULL if it made none */
+    const lt_sampled *likeliest; /* [target_count], of which only `top` counts; NULL without target_top_logprobs */
 } lt_step_result;
 
 enum { LT_STEPS_IN_FLIGHT = 2 };

@@ -17,6 +17,8 @@ lt_step lt_step_lay_out(lt_step_shape shape, void *input, void *output) {
     step.sample_source = lt_bump_take(&in, sizeof *step.sample_source * shape.samples);
     step.score_source = lt_bump_take(&in, sizeof *step.score_source * shape.scores);
     step.score_target = lt_bump_take(&in, sizeof *step.score_target * shape.scores);
+    if (shape.lists_likeliest)
+        step.score_sample = lt_bump_take(&in, sizeof *step.score_sample * shape.scores);
     step.draft_source = lt_bump_take(&in, sizeof *step.draft_source * shape.draft_rows);
     for (int32_t i = 0; shape.draft_rows && i < LT_MAX(shape.drafts, 1); i++) {
         lt_draft_pass *pass = &step.draft[i];
@@ -35,6 +37,8 @@ lt_step lt_step_lay_out(lt_step_shape shape, void *input, void *output) {
     step.accepted = lt_bump_take(&out, sizeof *step.accepted * shape.checks);
     step.sampled = lt_bump_take(&out, sizeof *step.sampled * shape.samples);
     step.scored = lt_bump_take(&out, sizeof *step.scored * shape.scores);
+    if (shape.lists_likeliest)
+        step.likeliest = lt_bump_take(&out, sizeof *step.likeliest * shape.scores);
     step.output_bytes = out.used;
     return step;
 }
@@ -69,6 +73,7 @@ lt_step_shape lt_step_largest(const lt_runner_info *info) {
                            .checks = info->slots,
                            .samples = info->slots * (1 + info->max_drafts),
                            .scores = info->step_rows,
+                           .lists_likeliest = true,
                            .draft_rows = extra * rows,
                            .drafts = info->max_drafts,
                            .restores = info->snapshots ? info->slots : 0,
@@ -121,7 +126,8 @@ static const char *find_fault(const lt_runner_info *info, const lt_step_sequence
         return "a page is outside the pool";
     if (s->target_count < 0 || s->target_count > s->rows || !all_below(s->targets, s->target_count, info->vocab))
         return "a target is out of range";
-    if (s->sampling && (s->sampling->top_logprobs < 0 || s->sampling->top_logprobs > LT_MAX_TOP_LOGPROBS))
+    if ((uint32_t)s->target_top_logprobs > LT_MAX_TOP_LOGPROBS ||
+        (s->sampling && (uint32_t)s->sampling->top_logprobs > LT_MAX_TOP_LOGPROBS))
         return "its top_logprobs is out of range";
     return find_snapshot_fault(info, s);
 }
@@ -135,6 +141,7 @@ static void count_sequence(lt_step_shape *sum, const lt_runner_info *info, const
     sum->samples += s->sampling ? 1 + lt_checked_drafts(s) : 0;
     sum->masks += lt_masks_of(s);
     sum->scores += s->target_count;
+    sum->lists_likeliest |= s->target_count > 0 && s->target_top_logprobs > 0;
     sum->draft_rows += info->max_drafts ? draft_rows : 0;
     sum->restores += s->restore.position > 0;
     sum->saves += s->save.position > 0;
@@ -179,6 +186,10 @@ static void pack_rows(const lt_step *step, const lt_runner_info *info, const lt_
     for (int32_t i = 0; i < s->target_count; i++) {
         step->score_target[at.scores + i] = s->targets[i];
         step->score_source[at.scores + i] = first + i;
+        if (step->shape.lists_likeliest)
+            step->score_sample[at.scores + i] = (lt_sample_row){
+                .slot = s->target_top_logprobs ? s->slot : -1,
+                .sampling = {.top_p = 1, .repetition_penalty = 1, .top_logprobs = s->target_top_logprobs}};
     }
 
     int32_t pages = pages_used(info, s);
@@ -273,6 +284,8 @@ void lt_step_pack(const lt_step *step, const lt_runner_info *info, const lt_step
         if (info->max_drafts)
             pack_draft_rows(step, s, at, end);
         results[i] = (lt_step_result){.scored = s->target_count ? step->scored + at.scores : NULL};
+        if (s->target_count && s->target_top_logprobs)
+            results[i].likeliest = step->likeliest + at.scores;
         if (!s->sampling)
             continue;
         pack_samples(step, s, at, end);

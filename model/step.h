@@ -8,8 +8,9 @@ typedef struct lt_step_shape {
     int32_t sequences, rows, max_sequence_rows;
     int32_t checks; /* sequences that sample */
     int32_t samples, masks, scores;
-    int32_t draft_rows; /* of the drafter's first pass; 0 without a drafter */
-    int32_t drafts;     /* to be made for each check */
+    bool lists_likeliest; /* some scored rows also need their top log-probabilities */
+    int32_t draft_rows;   /* of the drafter's first pass; 0 without a drafter */
+    int32_t drafts;       /* to be made for each check */
     int32_t restores, saves;
     int64_t pages; /* entries of all the page tables together */
 } lt_step_shape;
@@ -36,24 +37,26 @@ typedef struct lt_step {
     void (*before_sampling)(void *context);
     void *context;
 
-    lt_sequence *sequence;  /* [sequences] */
-    bool *repeats;          /* [sequences]: see lt_begin_step_params */
-    int32_t *token;         /* [rows] */
-    lt_check *check;        /* [checks] */
-    lt_sample_row *sample;  /* [samples] */
-    int32_t *sample_source; /* [samples]: the row whose logits are used */
-    int32_t *score_source;  /* [scores]: likewise */
-    int32_t *score_target;  /* [scores] */
-    int32_t *draft_source;  /* [draft_rows]: the row whose final state is used, or -1 */
+    lt_sequence *sequence;       /* [sequences] */
+    bool *repeats;               /* [sequences]: see lt_begin_step_params */
+    int32_t *token;              /* [rows] */
+    lt_check *check;             /* [checks] */
+    lt_sample_row *sample;       /* [samples] */
+    int32_t *sample_source;      /* [samples]: the row whose logits are used */
+    int32_t *score_source;       /* [scores]: likewise */
+    int32_t *score_target;       /* [scores] */
+    lt_sample_row *score_sample; /* [scores] with lists_likeliest: greedy draws, for their top log-probabilities */
+    int32_t *draft_source;       /* [draft_rows]: the row whose final state is used, or -1 */
     lt_draft_pass draft[LT_MAX_DRAFTS];
     /* These come last, so that their numbers move nothing that a graph uses. */
     int32_t *pages;
     lt_v4_copy *restore, *save; /* [restores] and [saves]: the runner's, before and after the forward pass */
     size_t input_bytes;
 
-    int32_t *accepted;   /* [checks] */
-    lt_sampled *sampled; /* [samples] */
-    lt_scored *scored;   /* [scores] */
+    int32_t *accepted;     /* [checks] */
+    lt_sampled *sampled;   /* [samples] */
+    lt_scored *scored;     /* [scores] */
+    lt_sampled *likeliest; /* [scores] with lists_likeliest */
     size_t output_bytes;
 } lt_step;
 

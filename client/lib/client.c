@@ -38,6 +38,17 @@ static int read_options(const latent_options *given, latent_options *options, la
     return 0;
 }
 
+static void send_tenant(latent_client *client) {
+    if (!client->options.tenant)
+        return;
+    Lt__SetTenant set = LT__SET_TENANT__INIT;
+    set.tenant = (ProtobufCBinaryData){strlen(client->options.tenant), (uint8_t *)client->options.tenant};
+    Lt__Request wire = LT__REQUEST__INIT;
+    wire.kind_case = LT__REQUEST__KIND_SET_TENANT;
+    wire.set_tenant = &set;
+    lt_client_tell(client, &wire);
+}
+
 int latent_connect(const latent_options *options, latent_client **client, latent_error *error) {
     latent_options known;
     int result = read_options(options, &known, error);
@@ -45,16 +56,21 @@ int latent_connect(const latent_options *options, latent_client **client, latent
         return result;
     latent_client *fresh = calloc(1, sizeof *fresh);
     char *path = strdup(lt_client_socket_path(&known));
+    char *tenant = known.tenant ? strdup(known.tenant) : NULL;
+    bool has_memory = fresh && path && (tenant || !known.tenant);
     known.socket_path = path;
-    result = fresh && path ? lt_client_connect(&known, &fresh->channel, error)
-                           : lt_client_fail(error, -ENOMEM, "out of memory");
+    known.tenant = tenant;
+    result = has_memory ? lt_client_connect(&known, &fresh->channel, error)
+                        : lt_client_fail(error, -ENOMEM, "out of memory");
     if (result < 0) {
+        free(tenant);
         free(path);
         free(fresh);
         return result;
     }
     fresh->socket = result;
     fresh->options = known;
+    send_tenant(fresh);
     *client = fresh;
     return 0;
 }
@@ -68,6 +84,7 @@ void latent_close(latent_client *client) {
     lt_message_free(client->status_reply);
     free(client->calls);
     free((char *)client->options.socket_path);
+    free((char *)client->options.tenant);
     free(client);
 }
 
@@ -147,6 +164,7 @@ int lt_client_generate(latent_client *client, const latent_request *request, lt_
     int result = lt_client_request_message(request, &wire.generate, error);
     if (result)
         return result;
+    call.choices = wire.generate->choices;
     call.conversation = lt_client_request_conversation(request);
     result = call.conversation ? lt_conversation_start_turn(client, &wire, call, error)
                                : lt_client_start(client, &wire, call, error);
@@ -226,11 +244,22 @@ static int deliver(latent_client *client, const uint8_t *bytes, size_t size) {
     lt_client_event view;
     int viewed = lt_client_event_from_wire(&view, wire);
     lt_client_call *call = viewed < 0 ? NULL : lt_client_find_call(client, wire->id);
-    if (call && is_final(wire)) {
+    if (call && wire->choice > 0 && (int64_t)wire->choice >= call->choices) {
+        lt_message_free(wire);
+        return -EPROTO;
+    }
+    bool has_more_choices = call && call->finished + 1 < call->choices;
+    bool ends_one_choice = has_more_choices && wire->kind_case == LT__EVENT__KIND_FINISH;
+    if (ends_one_choice) {
+        call->finished++;
+    } else if (call && is_final(wire)) {
+        if (has_more_choices)
+            latent_cancel(client, wire->id);
         end_call(client, call, viewed ? &view.event : NULL, wire);
         return 0;
     }
-    if (call && viewed && !call->cancelled && call->callback && call->callback(&view.event, call->user))
+    if (call && viewed && (!call->cancelled || ends_one_choice) && call->callback &&
+        call->callback(&view.event, call->user))
         latent_cancel(client, wire->id);
     lt_message_free(wire);
     return LT_MIN(viewed, 0);
@@ -303,6 +332,7 @@ int latent_reconnect(latent_client *client, latent_error *error) {
     client->lost = (latent_error){0};
     client->daemon_is_leaving = false;
     lt_conversations_unhold(client);
+    send_tenant(client);
     return 0;
 }
 

@@ -21,13 +21,14 @@ typedef struct lt_client_call {
     void *user;
     lt_client_outcome *outcome;        /* may be NULL */
     latent_conversation *conversation; /* of a turn */
+    int32_t choices, finished;         /* replies asked for, and those that have had their FINISH */
     bool cancelled;
 } lt_client_call;
 
 struct latent_client {
     int socket;
     lt_channel channel;
-    latent_options options; /* owns its socket_path */
+    latent_options options; /* owns its strings */
     lt_client_call *calls;  /* by rising id */
     size_t call_count, call_capacity;
     uint64_t last_id;

@@ -19,6 +19,15 @@ static const char *text_of(ProtobufCBinaryData bytes) {
     return bytes.len > 0 ? (const char *)bytes.data : "";
 }
 
+/* The likeliest tokens at each of `positions`. */
+static int view_top(latent_event *event, size_t positions, const int32_t *ids, size_t id_count, const float *logprobs,
+                    size_t logprob_count) {
+    event->top_tokens = ids;
+    event->top_logprobs = logprobs;
+    event->top_count = positions > 0 ? id_count / positions : 0;
+    return id_count == event->top_count * positions && logprob_count == id_count ? 1 : -EPROTO;
+}
+
 static int view_prompt(latent_event *event, const Lt__PromptInfo *prompt) {
     if (prompt->n_argmax != prompt->n_logprobs)
         return -EPROTO;
@@ -27,13 +36,12 @@ static int view_prompt(latent_event *event, const Lt__PromptInfo *prompt) {
     event->logprobs = prompt->logprobs;
     event->prompt_argmax = prompt->argmax;
     event->logprob_count = prompt->n_logprobs;
-    return 1;
+    return view_top(event, prompt->n_logprobs, prompt->top_ids, prompt->n_top_ids, prompt->top_logprobs,
+                    prompt->n_top_logprobs);
 }
 
 static int view_tokens(latent_event *event, const Lt__Tokens *tokens) {
-    size_t top_count = tokens->n_ids > 0 ? tokens->n_top_ids / tokens->n_ids : 0;
-    if ((tokens->n_logprobs > 0 && tokens->n_logprobs != tokens->n_ids) ||
-        tokens->n_top_ids != top_count * tokens->n_ids || tokens->n_top_logprobs != tokens->n_top_ids)
+    if (tokens->n_logprobs > 0 && tokens->n_logprobs != tokens->n_ids)
         return -EPROTO;
     event->text = text_of(tokens->text);
     event->text_size = tokens->text.len;
@@ -43,10 +51,8 @@ static int view_tokens(latent_event *event, const Lt__Tokens *tokens) {
     event->token_count = tokens->n_ids;
     event->logprobs = tokens->logprobs;
     event->logprob_count = tokens->n_logprobs;
-    event->top_tokens = tokens->top_ids;
-    event->top_logprobs = tokens->top_logprobs;
-    event->top_count = top_count;
-    return 1;
+    return view_top(event, tokens->n_ids, tokens->top_ids, tokens->n_top_ids, tokens->top_logprobs,
+                    tokens->n_top_logprobs);
 }
 
 static const char *finish_reason_name(Lt__FinishReason reason) {
@@ -73,7 +79,7 @@ static int view_finish(lt_client_event *view, const Lt__Finish *finish) {
     return 1;
 }
 
-int lt_client_event_from_wire(lt_client_event *view, const Lt__Event *wire) {
+static int view_kind(lt_client_event *view, const Lt__Event *wire) {
     switch (wire->kind_case) {
     case LT__EVENT__KIND_PROMPT:
         view->event = blank_event(LATENT_EVENT_PROMPT, wire->id);
@@ -93,10 +99,18 @@ int lt_client_event_from_wire(lt_client_event *view, const Lt__Event *wire) {
     case LT__EVENT__KIND_ERROR:
         lt_client_error_from_wire(&view->error, wire->error);
         view->event = lt_client_error_event(wire->id, &view->error);
+        view->event.prompt_tokens = wire->error->prompt_tokens;
+        view->event.prompt_is_longer = wire->error->prompt_is_longer;
         return 1;
     default:
         return 0;
     }
+}
+
+int lt_client_event_from_wire(lt_client_event *view, const Lt__Event *wire) {
+    int viewed = view_kind(view, wire);
+    view->event.choice = wire->choice;
+    return viewed;
 }
 
 static latent_histogram view_histogram(const Lt__Histogram *wire) {

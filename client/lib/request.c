@@ -338,6 +338,13 @@ void latent_request_set_tenant(latent_request *request, const char *tenant, size
     set_bytes(request, "tenant", &request->generate->tenant, tenant, size);
 }
 
+void latent_request_set_cache_salt(latent_request *request, const char *salt, size_t size) {
+    if (!usable(request))
+        return;
+    request->generate->has_cache_salt = true;
+    set_bytes(request, "cache_salt", &request->generate->cache_salt, salt, size);
+}
+
 void latent_request_set_priority(latent_request *request, latent_priority priority) {
     if (!usable(request))
         return;
@@ -367,4 +374,6 @@ DEFINE_SETTER(bool, ignore_eos)
 DEFINE_SETTER(bool, logprobs)
 DEFINE_SETTER(int32_t, top_logprobs)
 DEFINE_SETTER(bool, prompt_logprobs)
+DEFINE_SETTER(int32_t, prompt_top_logprobs)
 DEFINE_SETTER(bool, echo_prompt)
+DEFINE_SETTER(int32_t, choices)

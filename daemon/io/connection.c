@@ -28,8 +28,8 @@ struct lt_connection {
     lt_connections *all;
     lt_source source;
     struct ucred peer;
-    lt_user *user;
-    size_t counted_bytes; /* its part of user->bytes */
+    lt_account *account;  /* of its uid and tenant */
+    size_t counted_bytes; /* charged to that: its rings and message buffers */
     int64_t hello_deadline_us;
     lt_channel channel;
     void *client; /* from `opened`; NULL while in the greeting list */
@@ -75,7 +75,7 @@ void lt_connection_close(lt_connection *connection, const char *reason) {
                            (int)connection->peer.pid, (unsigned)connection->peer.uid, reason);
 }
 
-/* What to log for a failure of ipc/. A client that simply left is not updates. */
+/* What to log for a failure of ipc/. A client that simply left is not logged. */
 static const char *describe(int failure) {
     switch (failure) {
     case -ECONNRESET:
@@ -93,12 +93,45 @@ static const char *describe(int failure) {
     }
 }
 
-/* Brings the user's total up to date, and returns whether it is over the limit. */
+/* Brings the account up to date, and returns whether it is over its share of the uid's memory. */
 static bool recount(lt_connection *connection) {
-    size_t bytes = lt_channel_memory_bytes(&connection->channel);
-    connection->user->bytes += bytes - connection->counted_bytes;
-    connection->counted_bytes = bytes;
-    return connection->user->bytes > connection->all->options.user_bytes;
+    lt_account_refund(connection->account, LT_RESOURCE_BYTES, connection->counted_bytes);
+    connection->counted_bytes = lt_channel_memory_bytes(&connection->channel);
+    lt_account_charge(connection->account, LT_RESOURCE_BYTES, connection->counted_bytes);
+    return !lt_account_fits(connection->account, LT_RESOURCE_BYTES, 0, connection->all->options.user_bytes);
+}
+
+static void join_account(lt_connection *connection, lt_account *account) {
+    connection->account = account;
+    lt_account_charge(account, LT_RESOURCE_CONNECTIONS, 1);
+    lt_account_charge(account, LT_RESOURCE_BYTES, connection->counted_bytes);
+}
+
+static void leave_account(lt_connection *connection) {
+    lt_account_refund(connection->account, LT_RESOURCE_CONNECTIONS, 1);
+    lt_account_refund(connection->account, LT_RESOURCE_BYTES, connection->counted_bytes);
+    lt_users_close_account(connection->account);
+}
+
+int lt_connection_set_tenant(lt_connection *connection, lt_string tenant) {
+    lt_connections *all = connection->all;
+    lt_account *account = lt_users_open_account(&all->users, connection->peer.uid, tenant);
+    if (!account)
+        return -ENOMEM;
+    /* Until it has moved, this connection counts among the others', so each limit is raised by what it holds. */
+    if (!lt_account_fits(account, LT_RESOURCE_CONNECTIONS, 1, (size_t)all->options.user_connections + 1) ||
+        !lt_account_fits(account, LT_RESOURCE_BYTES, connection->counted_bytes,
+                         all->options.user_bytes + connection->counted_bytes)) {
+        lt_users_close_account(account);
+        return -EBUSY;
+    }
+    leave_account(connection);
+    join_account(connection, account);
+    return 0;
+}
+
+lt_string lt_connection_tenant(const lt_connection *connection) {
+    return connection->account->name;
 }
 
 void lt_connection_send(lt_connection *connection, const Lt__Event *event) {
@@ -145,10 +178,13 @@ static void refuse(lt_connection *connection, lt_verdict verdict, const char *re
     lt_connection_close(connection, reason);
 }
 
-static void log_limit(const lt_connections *all, lt_user *user, const char *limit) {
+static void log_limit(const lt_connection *connection, const char *limit) {
+    lt_user *user = lt_user_of(connection->account);
+    const size_t *total = user->ledger.total;
     if (lt_user_may_log(user))
-        lt_connections_log(all, LOG_WARNING, "uid %u has reached the limit %s, with %d connections and %zu MiB",
-                           (unsigned)user->uid, limit, user->connections - 1, user->bytes >> 20);
+        lt_connections_log(connection->all, LOG_WARNING,
+                           "uid %u has reached the limit %s, with %zu connections and %zu MiB", (unsigned)user->uid,
+                           limit, total[LT_RESOURCE_CONNECTIONS] - 1, total[LT_RESOURCE_BYTES] >> 20);
 }
 
 static void admit(lt_connection *connection) {
@@ -159,7 +195,7 @@ static void admit(lt_connection *connection) {
         return;
     }
     if (recount(connection)) {
-        log_limit(all, connection->user, "user-memory");
+        log_limit(connection, "user-memory");
         refuse(connection, LT_USER_MEMORY, NULL);
         lt_channel_destroy(&connection->channel);
         recount(connection);
@@ -288,8 +324,7 @@ static void destroy(lt_connection *connection) {
     all->poller->remove(all->poller, &connection->source);
     close(connection->source.fd);
     lt_channel_destroy(&connection->channel);
-    recount(connection);
-    lt_user_leave(connection->user);
+    leave_account(connection);
     free(connection);
 }
 
@@ -313,12 +348,13 @@ static int enrol(lt_connection *connection) {
     socklen_t size = sizeof connection->peer;
     if (getsockopt(connection->source.fd, SOL_SOCKET, SO_PEERCRED, &connection->peer, &size) < 0)
         return -errno;
-    connection->user = lt_user_join(&all->users, connection->peer.uid);
-    if (!connection->user)
+    lt_account *account = lt_users_open_account(&all->users, connection->peer.uid, lt_string_of(""));
+    if (!account)
         return -ENOMEM;
-    if (connection->user->connections <= all->options.user_connections)
+    join_account(connection, account);
+    if (lt_account_fits(account, LT_RESOURCE_CONNECTIONS, 0, (size_t)all->options.user_connections))
         return all->poller->add(all->poller, &connection->source);
-    log_limit(all, connection->user, "user-connections");
+    log_limit(connection, "user-connections");
     lt_refuse_unheard(connection->source.fd, LT_USER_CONNECTIONS);
     return -EUSERS;
 }
@@ -334,8 +370,8 @@ int lt_connections_add(lt_connections *all, int socket) {
                                   .hello_deadline_us = lt_deadline_in(all->options.handshake_timeout_ms)};
     int result = enrol(connection);
     if (result) {
-        if (connection->user)
-            lt_user_leave(connection->user);
+        if (connection->account)
+            leave_account(connection);
         close(socket);
         free(connection);
         return result == -EUSERS ? 0 : result;

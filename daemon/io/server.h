@@ -6,6 +6,7 @@
 #include <sys/types.h>
 
 #include "base/error.h"
+#include "base/slice.h"
 #include "ipc/message.h"
 #include "proto/latent.pb-c.h"
 
@@ -81,6 +82,13 @@ bool lt_connection_congested(const lt_connection *connection);
 
 /* Whether the client's process had this group, as its own or a supplementary one, when it connected. */
 bool lt_connection_in_group(const lt_connection *connection, gid_t group);
+
+/* From now on the connection and its memory count against this tenant's share of the uid's limits. Fails with -EBUSY,
+ * and changes nothing, if the tenant has its share of the connections already. */
+int lt_connection_set_tenant(lt_connection *connection, lt_string tenant);
+
+/* Empty unless one was set. */
+lt_string lt_connection_tenant(const lt_connection *connection);
 
 /* Closes it in the next turn. A `reason` is logged; NULL closes quietly. */
 void lt_connection_close(lt_connection *connection, const char *reason);

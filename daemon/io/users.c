@@ -8,7 +8,14 @@
 
 enum { MOST_DEFAULT_CONNECTIONS = 4096, QUIET_MS = 10000 };
 
-lt_user *lt_user_join(lt_users *users, uid_t uid) {
+static void forget_if_idle(lt_user *user) {
+    if (user->ledger.accounts)
+        return;
+    LIST_REMOVE(user, link);
+    free(user);
+}
+
+lt_account *lt_users_open_account(lt_users *users, uid_t uid, lt_string tenant) {
     lt_user *user = LIST_FIRST(users);
     while (user && user->uid != uid)
         user = LIST_NEXT(user, link);
@@ -19,15 +26,15 @@ lt_user *lt_user_join(lt_users *users, uid_t uid) {
         *user = (lt_user){.uid = uid};
         LIST_INSERT_HEAD(users, user, link);
     }
-    user->connections++;
-    return user;
+    lt_account *account = lt_account_open(&user->ledger, tenant);
+    forget_if_idle(user);
+    return account;
 }
 
-void lt_user_leave(lt_user *user) {
-    if (--user->connections > 0)
-        return;
-    LIST_REMOVE(user, link);
-    free(user);
+void lt_users_close_account(lt_account *account) {
+    lt_user *user = lt_user_of(account);
+    lt_account_close(account);
+    forget_if_idle(user);
 }
 
 bool lt_user_may_log(lt_user *user) {

@@ -93,6 +93,8 @@ void lt_put_results(lt_rank_message *message, const lt_plan *plan, const lt_step
         if (plan->inputs[i].is_masked && plan->drafts)
             lt_rank_message_put(message, results[i].drafts, plan->drafts, sizeof(int32_t));
         lt_rank_message_put(message, results[i].scored, plan->inputs[i].target_count, sizeof(lt_scored));
+        if (plan->inputs[i].target_top_logprobs)
+            lt_rank_message_put(message, results[i].likeliest, plan->inputs[i].target_count, sizeof(lt_sampled));
     }
 }
 
@@ -109,6 +111,8 @@ bool lt_take_results(lt_rank_message *message, const lt_plan *plan, lt_step_resu
         if (input->is_masked && plan->drafts)
             results[i].drafts = lt_rank_message_take(message, plan->drafts, sizeof(int32_t));
         results[i].scored = lt_rank_message_take(message, input->target_count, sizeof(lt_scored));
+        if (input->target_top_logprobs)
+            results[i].likeliest = lt_rank_message_take(message, input->target_count, sizeof(lt_sampled));
     }
     return is_all_taken(message);
 }

@@ -14,7 +14,7 @@ typedef struct lt_conversation {
     lt_transcript transcript;
     lt_memo memo;
     /* Between turns. */
-    lt_quota *quota;
+    lt_account *quota;
     size_t charged_bytes;
     LIST_ENTRY(lt_conversation) link;
 } lt_conversation;
@@ -73,7 +73,7 @@ static int resume(lt_conversations *conversations, const Lt__Turn *given, lt_req
     lt_conversation *conversation = take_out(conversations, given->conversation);
     size_t held = conversation ? conversation->transcript.chat.message_count : 0;
     if (given->kept > 0 && given->kept <= held) {
-        lt_quota_take_over(request, conversation->charged_bytes);
+        lt_quota_take_over(request, conversation->quota, conversation->charged_bytes);
         conversation->transcript.chat.message_count = given->kept;
         request->turn->conversation = conversation;
         return 0;

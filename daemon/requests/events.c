@@ -15,6 +15,8 @@ static Lt__Event event_for(const lt_request *request, Lt__Event__KindCase kind) 
     Lt__Event event = LT__EVENT__INIT;
     event.id = request->id;
     event.kind_case = kind;
+    event.choice = request->choice;
+    event.has_choice = request->choice > 0;
     return event;
 }
 
@@ -36,7 +38,15 @@ static Lt__ErrorCode error_code(int status) {
 }
 
 void lt_send_refusal(lt_connection *connection, const lt_request *request) {
-    lt_connection_send_error(connection, request->id, error_code(request->refusal), request->error.message);
+    Lt__Error error = LT__ERROR__INIT;
+    error.code = error_code(request->refusal);
+    error.message = (char *)request->error.message;
+    error.has_prompt_tokens = error.has_prompt_is_longer = request->refusal == -E2BIG;
+    error.prompt_tokens = request->overflow_tokens;
+    error.prompt_is_longer = request->overflow_is_longer;
+    Lt__Event event = event_for(request, LT__EVENT__KIND_ERROR);
+    event.error = &error;
+    lt_connection_send(connection, &event);
 }
 
 void lt_send_tokenized(lt_connection *connection, const lt_request *request) {
@@ -75,6 +85,13 @@ void lt_send_vocabulary(lt_connection *connection, uint64_t id, const lt_served 
     free(text.data);
 }
 
+static void unzip_top(const lt_token_logprob *top, size_t count, int32_t *ids, float *logprobs) {
+    for (size_t i = 0; i < count; i++) {
+        ids[i] = top[i].token;
+        logprobs[i] = top[i].logprob;
+    }
+}
+
 /* False when memory runs out. */
 static bool send_prompt(lt_connection *connection, const lt_request *request) {
     const lt_sequence_state *sequence = request->sequence;
@@ -86,8 +103,12 @@ static bool send_prompt(lt_connection *connection, const lt_request *request) {
     prompt.n_logprobs = prompt.n_argmax = lt_sequence_targets(sequence);
     prompt.logprobs = calloc(prompt.n_logprobs + 1, sizeof *prompt.logprobs);
     prompt.argmax = calloc(prompt.n_argmax + 1, sizeof *prompt.argmax);
-    bool has_memory = prompt.logprobs && prompt.argmax;
+    prompt.n_top_ids = prompt.n_top_logprobs = prompt.n_logprobs * sequence->task.prompt_top_logprobs;
+    prompt.top_ids = calloc(prompt.n_top_ids + 1, sizeof *prompt.top_ids);
+    prompt.top_logprobs = calloc(prompt.n_top_ids + 1, sizeof *prompt.top_logprobs);
+    bool has_memory = prompt.logprobs && prompt.argmax && prompt.top_ids && prompt.top_logprobs;
     if (has_memory) {
+        unzip_top(sequence->prompt_top, prompt.n_top_ids, prompt.top_ids, prompt.top_logprobs);
         for (size_t i = 0; i < prompt.n_logprobs; i++) {
             prompt.logprobs[i] = sequence->scores[i].logprob;
             prompt.argmax[i] = sequence->scores[i].argmax;
@@ -98,6 +119,8 @@ static bool send_prompt(lt_connection *connection, const lt_request *request) {
     }
     free(prompt.logprobs);
     free(prompt.argmax);
+    free(prompt.top_ids);
+    free(prompt.top_logprobs);
     return has_memory;
 }
 
@@ -141,10 +164,7 @@ static lt_outcome send_next_token(lt_connection *connection, lt_request *request
     request->accepted_tokens += sequence->origins[index].was_drafted;
     int32_t top_ids[LT_MAX_TOP_LOGPROBS];
     float top_logprobs[LT_MAX_TOP_LOGPROBS];
-    for (size_t i = 0; i < top_count; i++) {
-        top_ids[i] = sequence->top[index * top_count + i].token;
-        top_logprobs[i] = sequence->top[index * top_count + i].logprob;
-    }
+    unzip_top(sequence->top + index * top_count, top_count, top_ids, top_logprobs);
     Lt__Tokens tokens = LT__TOKENS__INIT;
     tokens.ids = &sequence->tokens[sequence->task.prompt_tokens + index];
     tokens.n_ids = 1;
@@ -189,7 +209,12 @@ static void send_finish(lt_connection *connection, lt_request *request, Lt__Fini
         lt_turn_end(request, &finish);
     Lt__Event event = event_for(request, LT__EVENT__KIND_FINISH);
     event.finish = &finish;
-    lt_connection_send(connection, &event);
+    /* A request that is cancelled before its choices are split off owes a finish for each. */
+    for (int32_t i = 0; i < request->choices; i++) {
+        event.choice = request->choice + i;
+        event.has_choice = event.choice > 0;
+        lt_connection_send(connection, &event);
+    }
 }
 
 void lt_send_cancelled(lt_connection *connection, lt_request *request) {

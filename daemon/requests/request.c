@@ -11,20 +11,33 @@ enum {
     SMALL_TEXT_BYTES = 512,
     SMALL_LIST_ENTRIES = 16384,
     SMALL_BIAS_ENTRIES = 256,
-    MAX_TOKENIZED = 1 << 22, /* keeps the answer to a tokenize request within one message */
+    MAX_TOKENIZED = 1 << 22,          /* keeps the answer to a tokenize request within one message */
+    MAX_PROMPT_TOP_ENTRIES = 2 << 20, /* likewise a prompt's top log-probabilities */
+    MAX_CHOICE_TOKENS = 64 << 20,     /* of all choices' copies of the prompt */
+    /* A prompt that does not fit is still counted, up to twice the context and so many more tokens. */
+    OVERFLOW_SLACK_TOKENS = 1 << 16,
 };
 
 lt_request *lt_request_new(Lt__Request *message, uid_t uid) {
     lt_request *request = calloc(1, sizeof *request);
     if (!request)
         return NULL;
+    STAILQ_INIT(&request->other_choices);
+    STAILQ_INIT(&request->followers);
+    request->choices = 1;
     request->id = message->id;
     request->uid = uid;
     request->message = message;
+    /* Values out of range are refused when the request is prepared. */
+    const Lt__Generate *given = message->kind_case == LT__REQUEST__KIND_GENERATE ? message->generate : NULL;
+    if (given && given->tenant.len <= LT_MAX_TENANT_BYTES)
+        request->tenant = lt_wire_string(given->tenant);
+    if (given && given->choices > 1 && given->choices <= LT_MAX_CHOICES)
+        request->choices = given->choices;
     return request;
 }
 
-void lt_request_free(lt_request *request) {
+static void free_choice(lt_request *request) {
     lt_message_free(request->message);
     lt_sequence_free(request->sequence);
     if (request->reply)
@@ -34,6 +47,14 @@ void lt_request_free(lt_request *request) {
     free(request->tokenized.ids);
     free(request->biases);
     free(request);
+}
+
+void lt_request_free(lt_request *request) {
+    for (lt_request *choice; (choice = STAILQ_FIRST(&request->other_choices));) {
+        STAILQ_REMOVE_HEAD(&request->other_choices, queue_link);
+        free_choice(choice);
+    }
+    free_choice(request);
 }
 
 static bool is_small_input(const Lt__Input *input) {
@@ -65,7 +86,8 @@ bool lt_request_is_small(const lt_request *request) {
         return is_small_input(message->tokenize->input);
     if (message->generate->has_json_schema || (message->generate->turn && message->generate->turn->kept > 0))
         return false;
-    return is_small_input(message->generate->input) && message->generate->n_logit_bias <= SMALL_BIAS_ENTRIES;
+    return request->choices == 1 && is_small_input(message->generate->input) &&
+           message->generate->n_logit_bias <= SMALL_BIAS_ENTRIES;
 }
 
 bool lt_request_compiles(const lt_request *request) {
@@ -165,23 +187,74 @@ static int constrain(lt_request *request, lt_task *task, lt_reply_start start, c
     return status;
 }
 
+/* Encodes the prompt, and refuses it with its length if it does not fit. */
+static int encode_prompt(lt_request *request, const lt_task *task, const lt_served *served, lt_transcript *transcript,
+                         lt_prompt *prompt) {
+    const Lt__Input *input = request->message->generate->input;
+    int32_t context = served->info.max_context;
+    size_t limit = 2 * (size_t)context + OVERFLOW_SLACK_TOKENS;
+    int status = encode(input, served->text, limit, transcript, prompt, &request->error);
+    bool is_listed = input->kind_case == LT__INPUT__KIND_TOKENS;
+    size_t count = is_listed ? input->tokens->n_ids : status == -E2BIG ? limit : prompt->tokens.count;
+    request->overflow_tokens = (uint32_t)count;
+    request->overflow_is_longer = status == -E2BIG && !is_listed;
+    if (status == -E2BIG || (status == 0 && count > (size_t)context))
+        return lt_fail(&request->error, -E2BIG,
+                       "the prompt has %s%zu tokens, and is longer than the context of %d tokens",
+                       request->overflow_is_longer ? "over " : "", count, context);
+    if (status == 0 && count * request->choices > MAX_CHOICE_TOKENS)
+        return lt_fail(&request->error, -EMSGSIZE, "the choices times the prompt's %zu tokens may be %d at most", count,
+                       MAX_CHOICE_TOKENS);
+    if (status == 0 && count * task->prompt_top_logprobs > MAX_PROMPT_TOP_ENTRIES)
+        return lt_fail(&request->error, -EMSGSIZE,
+                       "the top log-probabilities asked for times the prompt's %zu tokens may be %d at most", count,
+                       MAX_PROMPT_TOP_ENTRIES);
+    return status;
+}
+
+static int prepare_choice(lt_request *request, lt_task *task, const lt_prompt *prompt, const lt_chat *chat,
+                          const lt_served *served) {
+    request->wants_logprobs = request->message->generate->logprobs;
+    int status = constrain(request, task, prompt->reply_start, chat, served);
+    return status < 0 ? status : make_sequence(request, task, prompt, chat, served);
+}
+
+/* The first choice alone scores and echoes the prompt. */
+static int add_choice(lt_request *first, int32_t index, const lt_prompt *prompt, const lt_chat *chat,
+                      const lt_served *served) {
+    lt_request *choice = lt_request_new(first->message, first->uid);
+    if (!choice)
+        return lt_fail(&first->error, -ENOMEM, "out of memory");
+    STAILQ_INSERT_TAIL(&first->other_choices, choice, queue_link);
+    choice->tenant = first->tenant;
+    choice->choice = index;
+    choice->choices = 1;
+    lt_task task = {0};
+    int status = lt_validate_generate(choice, served, &task);
+    task.scope = first->sequence->task.scope;
+    task.sampling.seed = first->sequence->task.sampling.seed + index;
+    task.score_prompt = false;
+    if (status == 0)
+        status = prepare_choice(choice, &task, prompt, chat, served);
+    choice->message = NULL; /* it was borrowed */
+    if (status < 0)
+        first->error = choice->error;
+    return status;
+}
+
 static int prepare_generate(lt_request *request, const lt_served *served) {
-    const Lt__Generate *given = request->message->generate;
-    request->wants_logprobs = given->logprobs;
-    request->wants_prompt_ids = given->echo_prompt;
+    request->wants_prompt_ids = request->message->generate->echo_prompt;
     lt_task task;
     int status = lt_validate_generate(request, served, &task);
     if (status < 0)
         return status;
     lt_prompt prompt = {0};
     lt_transcript own = {0}, *transcript = request->turn ? lt_turn_transcript(request->turn) : &own;
-    status = encode(given->input, served->text, served->info.max_context, transcript, &prompt, &request->error);
-    if (status == -E2BIG)
-        lt_error_set(&request->error, "the prompt is longer than the context of %d tokens", served->info.max_context);
+    status = encode_prompt(request, &task, served, transcript, &prompt);
     if (status == 0)
-        status = constrain(request, &task, prompt.reply_start, &transcript->chat, served);
-    if (status == 0)
-        status = make_sequence(request, &task, &prompt, &transcript->chat, served);
+        status = prepare_choice(request, &task, &prompt, &transcript->chat, served);
+    for (int32_t i = 1; i < request->choices && status == 0; i++)
+        status = add_choice(request, i, &prompt, &transcript->chat, served);
     free(prompt.tokens.ids);
     lt_transcript_release(&own);
     return status;

@@ -1,4 +1,5 @@
-/* One generate or tokenize request, from its message to its final event. */
+/* One generate or tokenize request, from its message to its final event. A request for several choices is prepared as
+ * one, and then becomes one lt_request for each, all with its id. */
 #pragma once
 
 #include <stdatomic.h>
@@ -7,14 +8,18 @@
 #include "daemon/io/server.h"
 #include "daemon/sched/sequence.h"
 
-enum { LT_MAX_STOP_TOKENS = 256 };
+enum { LT_MAX_STOP_TOKENS = 256, LT_MAX_CHOICES = 256 };
 
 typedef struct lt_client lt_client;
+
+STAILQ_HEAD(lt_request_queue, lt_request);
 
 typedef struct lt_request {
     uint64_t id;
     uid_t uid;
-    bool shares_cache; /* with the members of cache_group */
+    lt_string tenant;
+    int32_t choice, choices; /* its index, and how many it stands for: all, until the others are split off */
+    bool shares_cache;       /* with the members of cache_group */
     gid_t cache_group;
     Lt__Request *message; /* until it is prepared */
     struct lt_turn *turn; /* NULL outside a conversation */
@@ -22,6 +27,9 @@ typedef struct lt_request {
     /* What lt_request_prepare leaves: a refusal, or a sequence, or the ids of a tokenize request. */
     int refusal;
     lt_error error;
+    uint32_t overflow_tokens;              /* with a refusal of -E2BIG: the prompt's length */
+    bool overflow_is_longer;               /* tokenizing stopped there */
+    struct lt_request_queue other_choices; /* prepared, and owned by this one until they are split off */
     lt_sequence_state *sequence;
     lt_token_list tokenized;
     lt_reply *reply;           /* NULL without a tokenizer */
@@ -34,22 +42,22 @@ typedef struct lt_request {
     bool sent_prompt, sent_call;
     int32_t sent_tokens, cached_tokens, drafted_tokens, accepted_tokens;
 
-    /* What it counts for in its uid's quota, and how far the metrics have followed it. */
-    struct lt_quota *quota;
+    /* What it counts for in its tenant's account, and how far the metrics have followed it. */
+    struct lt_account *account;
     size_t charged_bytes, message_bytes;
     bool noted_prompt;
     int32_t noted_tokens;
     double noted_seconds;
 
     /* The service's. */
-    lt_client *client;     /* NULL once the final event is sent or the client has gone */
-    bool is_scheduled;     /* the engine has `sequence` */
-    atomic_bool is_closed; /* tells a worker that `client` is NULL; it orders nothing */
+    lt_client *client;                 /* NULL once the final event is sent or the client has gone */
+    bool is_scheduled;                 /* the engine has `sequence` */
+    atomic_bool is_closed;             /* tells a worker that `client` is NULL; it orders nothing */
+    struct lt_request_queue followers; /* the other choices, which wait until this one has prefilled the prompt */
+    uint64_t work_round;               /* workers.c's: its place in the round robin of tenants */
     LIST_ENTRY(lt_request) service_link, client_link;
     STAILQ_ENTRY(lt_request) queue_link;
 } lt_request;
-
-STAILQ_HEAD(lt_request_queue, lt_request);
 
 /* Takes the message, unless it returns NULL for want of memory. */
 lt_request *lt_request_new(Lt__Request *message, uid_t uid);

@@ -2,11 +2,14 @@
 #include "daemon/requests/validate.h"
 
 #include <errno.h>
+#include <openssl/sha.h>
 #include <stdlib.h>
 
 /* Dividing logits by less could overflow, and the draw is greedy by then anyway. */
 static const float COLDEST_TEMPERATURE = 1e-5F;
 static const float MAX_BIAS = 100;
+
+enum { MAX_SALT_BYTES = 4096 };
 
 int lt_validate_known(const ProtobufCMessage *message, lt_error *error) {
     if (message->n_unknown_fields == 0)
@@ -49,6 +52,13 @@ static int read_reals(const Lt__Generate *given, lt_sampling *sampling, lt_error
     return 0;
 }
 
+static int check_top_count(const char *field, int32_t count, const lt_served *served, lt_error *error) {
+    int32_t most = LT_MIN(LT_MAX_TOP_LOGPROBS, served->info.vocab);
+    return count >= 0 && count <= most
+               ? 0
+               : lt_fail(error, -EINVAL, "%s is %d, but must be from 0 to %d", field, count, most);
+}
+
 static int read_sampling(const Lt__Generate *given, const lt_served *served, lt_sampling *sampling, lt_error *error) {
     const lt_generation *defaults = &served->generation;
     *sampling = (lt_sampling){
@@ -66,10 +76,9 @@ static int read_sampling(const Lt__Generate *given, const lt_served *served, lt_
         return status;
     if (sampling->top_k < -1)
         return lt_fail(error, -EINVAL, "top_k is %d, but must be positive, or 0 or -1 for off", sampling->top_k);
-    int32_t most_logprobs = LT_MIN(LT_MAX_TOP_LOGPROBS, served->info.vocab);
-    if (sampling->top_logprobs < 0 || sampling->top_logprobs > most_logprobs)
-        return lt_fail(error, -EINVAL, "top_logprobs is %d, but must be from 0 to %d", sampling->top_logprobs,
-                       most_logprobs);
+    if ((status = check_top_count("top_logprobs", given->top_logprobs, served, error)) < 0 ||
+        (status = check_top_count("prompt_top_logprobs", given->prompt_top_logprobs, served, error)) < 0)
+        return status;
 
     if (sampling->top_k < 0 || sampling->top_k >= served->info.vocab)
         sampling->top_k = 0;
@@ -125,6 +134,27 @@ static int read_stop_tokens(lt_request *request, const lt_served *served, lt_tas
                            &request->error);
 }
 
+/* Whose cached prefixes the request may use. */
+static int read_scope(lt_request *request, lt_scope *scope) {
+    const Lt__Generate *given = request->message->generate;
+    if (given->tenant.len > LT_MAX_TENANT_BYTES)
+        return lt_fail(&request->error, -EINVAL, "tenant has %zu bytes; the limit is %d", given->tenant.len,
+                       LT_MAX_TENANT_BYTES);
+    if (given->cache_salt.len > MAX_SALT_BYTES)
+        return lt_fail(&request->error, -EINVAL, "cache_salt has %zu bytes; the limit is %d", given->cache_salt.len,
+                       MAX_SALT_BYTES);
+    *scope = (lt_scope){.uid = request->shares_cache ? request->cache_group : request->uid,
+                        .tenant_bytes = (uint16_t)request->tenant.size,
+                        .is_group = request->shares_cache};
+    if (request->tenant.size)
+        memcpy(scope->tenant, request->tenant.data, request->tenant.size);
+    if (given->cache_salt.len) {
+        uint8_t digest[SHA256_DIGEST_LENGTH];
+        memcpy(scope->salt, SHA256(given->cache_salt.data, given->cache_salt.len, digest), sizeof scope->salt);
+    }
+    return 0;
+}
+
 int lt_validate_generate(lt_request *request, const lt_served *served, lt_task *task) {
     const Lt__Generate *given = request->message->generate;
     lt_error *error = &request->error;
@@ -132,22 +162,23 @@ int lt_validate_generate(lt_request *request, const lt_served *served, lt_task *
         return lt_fail(error, -EINVAL, "max_tokens is %d, but must not be negative", given->max_tokens);
     if (given->priority != LT__PRIORITY__INTERACTIVE && given->priority != LT__PRIORITY__BACKGROUND)
         return lt_fail(error, -EINVAL, "priority must be interactive or background");
-    if (given->tenant.len > LT_MAX_TENANT_BYTES)
-        return lt_fail(error, -EINVAL, "tenant has %zu bytes; the limit is %d", given->tenant.len, LT_MAX_TENANT_BYTES);
+    if (given->choices < 1 || given->choices > LT_MAX_CHOICES)
+        return lt_fail(error, -EINVAL, "choices is %d, but must be from 1 to %d", given->choices, LT_MAX_CHOICES);
+    if (given->choices > 1 && given->turn)
+        return lt_fail(error, -EINVAL, "choices must be 1 for a conversation's turn");
+    if (given->prompt_top_logprobs && !given->prompt_logprobs)
+        return lt_fail(error, -EINVAL, "prompt_top_logprobs needs prompt_logprobs");
 
     *task = (lt_task){
         .max_tokens = given->has_max_tokens ? given->max_tokens : INT32_MAX,
         .score_prompt = given->prompt_logprobs,
+        .prompt_top_logprobs = given->prompt_top_logprobs,
         .background = given->priority == LT__PRIORITY__BACKGROUND,
-        .scope = {.uid = request->shares_cache ? request->cache_group : request->uid,
-                  .tenant_bytes = (uint16_t)given->tenant.len,
-                  .is_group = request->shares_cache},
         .uid = request->uid,
     };
-    if (given->tenant.len)
-        memcpy(task->scope.tenant, given->tenant.data, given->tenant.len);
-
     int status = lt_validate_known(&given->base, error);
+    if (status == 0)
+        status = read_scope(request, &task->scope);
     if (status == 0)
         status = read_sampling(given, served, &task->sampling, error);
     if (status == 0)

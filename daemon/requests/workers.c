@@ -1,12 +1,20 @@
-/* A fixed pool of threads between two queues. No uid gets all of them, and the uid with the fewest goes first.
- * Schemas get fewer still, since a gateway's tenants are one uid and a slow schema must not hold up their prompts. */
+/* A fixed pool of threads between two queues. No uid gets all of them, and no tenant all of its uid's. Compiling a
+ * schema may take any time, so it gets fewer still. A free thread goes to the uid with the fewest, then to its tenant
+ * with the fewest, and between equals round robin. */
 #include "daemon/requests/workers.h"
 
 #include <errno.h>
 #include <pthread.h>
 #include <stdlib.h>
 
-enum { WORKER_COUNT = 4, COMPILERS_OF_UID = WORKER_COUNT - 2, COMPILERS = WORKER_COUNT - 1 };
+enum { WORKER_COUNT = 8 };
+
+/* Threads in use, or the most that may be: by everyone, by one uid and by one of its tenants. */
+typedef struct usage {
+    int all, uid, tenant;
+} usage;
+
+static const usage MOST_THREADS = {WORKER_COUNT, 6, 3}, MOST_COMPILERS = {6, 4, 2};
 
 typedef struct job {
     const lt_request *request;
@@ -24,38 +32,43 @@ struct lt_workers {
     struct lt_request_queue given, done;
     job busy[WORKER_COUNT];
     int busy_count;
+    uint64_t round; /* the latest work_round that has started */
     bool stopping;
 };
 
-static int threads_of(const lt_workers *workers, uid_t uid) {
-    int count = 0;
-    for (int i = 0; i < workers->busy_count; i++)
-        count += workers->busy[i].request->uid == uid;
-    return count;
+/* As seen from the uid and tenant of `request`. */
+static usage usage_of(const lt_workers *workers, const lt_request *request, bool only_compilers) {
+    usage used = {0};
+    for (const job *entry = workers->busy; entry < workers->busy + workers->busy_count; entry++) {
+        if (only_compilers && !entry->compiles)
+            continue;
+        used.all++;
+        used.uid += entry->request->uid == request->uid;
+        used.tenant += entry->request->account == request->account;
+    }
+    return used;
 }
 
-static bool may_compile(const lt_workers *workers, uid_t uid) {
-    int all = 0, own = 0;
-    for (int i = 0; i < workers->busy_count; i++) {
-        all += workers->busy[i].compiles;
-        own += workers->busy[i].compiles && workers->busy[i].request->uid == uid;
-    }
-    return all < COMPILERS && own < COMPILERS_OF_UID;
+static bool is_below(usage used, usage most) {
+    return used.all < most.all && used.uid < most.uid && used.tenant < most.tenant;
 }
 
 /* NULL if there is nothing to do for now. */
 static lt_request *start_next(lt_workers *workers) {
-    lt_request *next = NULL;
-    int fewest = WORKER_COUNT - 1;
-    for (lt_request *request = STAILQ_FIRST(&workers->given); request && fewest > 0;
-         request = STAILQ_NEXT(request, queue_link)) {
-        int threads = threads_of(workers, request->uid);
-        if (threads < fewest && (!lt_request_compiles(request) || may_compile(workers, request->uid))) {
-            fewest = threads;
+    lt_request *next = NULL, *request;
+    int least_load = 0;
+    STAILQ_FOREACH(request, &workers->given, queue_link) {
+        usage used = usage_of(workers, request, false);
+        int load = used.uid * WORKER_COUNT + used.tenant;
+        bool goes_first = !next || load < least_load || (load == least_load && request->work_round < next->work_round);
+        if (goes_first && is_below(used, MOST_THREADS) &&
+            (!lt_request_compiles(request) || is_below(usage_of(workers, request, true), MOST_COMPILERS))) {
+            least_load = load;
             next = request;
         }
     }
     if (next) {
+        workers->round = LT_MAX(workers->round, next->work_round);
         STAILQ_REMOVE(&workers->given, next, lt_request, queue_link);
         workers->busy[workers->busy_count++] = (job){next, lt_request_compiles(next)};
     }
@@ -129,6 +142,12 @@ void lt_workers_free(lt_workers *workers) {
 
 void lt_workers_give(lt_workers *workers, lt_request *request) {
     pthread_mutex_lock(&workers->lock);
+    request->work_round = workers->round;
+    const lt_request *earlier;
+    STAILQ_FOREACH(earlier, &workers->given, queue_link) {
+        if (earlier->account == request->account)
+            request->work_round = LT_MAX(request->work_round, earlier->work_round + 1);
+    }
     STAILQ_INSERT_TAIL(&workers->given, request, queue_link);
     pthread_mutex_unlock(&workers->lock);
     pthread_cond_signal(&workers->changed);

@@ -14,6 +14,7 @@ typedef struct lt_scope {
     uint32_t uid; /* or with is_group, a gid */
     uint16_t tenant_bytes, is_group;
     char tenant[LT_MAX_TENANT_BYTES]; /* padded with zeros */
+    uint8_t salt[16];                 /* a digest of the request's cache_salt, or zeros */
 } lt_scope;
 
 typedef struct lt_pages lt_pages;

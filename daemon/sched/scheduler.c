@@ -152,6 +152,7 @@ static void plan_rows(lt_scheduler *scheduler, lt_plan *plan, lt_sequence_state 
         .is_masked = samples && sequence->task.constraint,
         .targets = scores ? sequence->tokens + position + 1 : NULL,
         .target_count = scores ? LT_MIN(rows, targets - position) : 0,
+        .target_top_logprobs = scores ? sequence->task.prompt_top_logprobs : 0,
         .follows_shared = follows_shared,
         .previous_token = follows_shared ? sequence->tokens[position - 1] : 0,
         .next_token = samples ? 0 : sequence->tokens[position + rows],

@@ -34,7 +34,10 @@ int lt_sequence_new(const lt_task *task, int32_t max_context, lt_sequence_state 
     fresh->origins = malloc((reply + 1) * sizeof *fresh->origins);
     fresh->top = malloc((reply * task->sampling.top_logprobs + 1) * sizeof *fresh->top);
     fresh->scores = malloc((lt_sequence_targets(fresh) + 1) * sizeof *fresh->scores);
-    if (!fresh->tokens || !fresh->pages || !fresh->logprobs || !fresh->origins || !fresh->top || !fresh->scores) {
+    fresh->prompt_top =
+        malloc(((size_t)lt_sequence_targets(fresh) * task->prompt_top_logprobs + 1) * sizeof *fresh->prompt_top);
+    if (!fresh->prompt_top || !fresh->tokens || !fresh->pages || !fresh->logprobs || !fresh->origins || !fresh->top ||
+        !fresh->scores) {
         lt_sequence_free(fresh);
         return lt_fail(error, -ENOMEM, "out of memory");
     }
@@ -52,6 +55,7 @@ void lt_sequence_free(lt_sequence_state *sequence) {
     free(sequence->origins);
     free(sequence->top);
     free(sequence->scores);
+    free(sequence->prompt_top);
     free(sequence);
 }
 
@@ -71,6 +75,10 @@ lt_outcome lt_sequence_record(lt_sequence_state *sequence, const lt_step_sequenc
     for (int32_t i = progress->scored - input->position; i >= 0 && i < input->target_count; i++) {
         if (isnan(result->scored[i].logprob))
             return LT_OUTCOME_NOT_FINITE;
+        size_t listed = input->target_top_logprobs;
+        if (listed)
+            memcpy(sequence->prompt_top + progress->scored * listed, result->likeliest[i].top,
+                   listed * sizeof *sequence->prompt_top);
         sequence->scores[progress->scored++] = result->scored[i];
     }
 

@@ -18,6 +18,7 @@ typedef struct lt_task {
     int32_t stop_token_count;
     struct lt_constraint *constraint; /* or NULL; it masks the draws, and only the engine thread looks into it */
     bool score_prompt;
+    int32_t prompt_top_logprobs; /* with score_prompt */
     bool background;
     lt_scope scope;
     uint32_t uid; /* whose share it takes, with the scope's tenant */
@@ -64,8 +65,9 @@ typedef struct lt_sequence_state {
     int32_t *tokens; /* the prompt, then the reply */
     float *logprobs;
     lt_token_origin *origins;
-    lt_token_logprob *top; /* [generated][top_logprobs] */
-    lt_scored *scores;     /* [prompt_tokens - 1] with score_prompt */
+    lt_token_logprob *top;        /* [generated][top_logprobs] */
+    lt_scored *scores;            /* [prompt_tokens - 1] with score_prompt */
+    lt_token_logprob *prompt_top; /* [prompt_tokens - 1][prompt_top_logprobs] likewise */
 
     /* The rest is the scheduler's own. */
     lt_progress progress;

@@ -44,6 +44,13 @@ static void score(const lt_pass *p, const lt_step *step, lt_final_states *final_
                                                          .logits = p->buffers->logits,
                                                          .target = step->score_target + first,
                                                          .out = step->scored + first});
+        if (lt_has_logits(p) && step->shape.lists_likeliest)
+            p->ops->sample(p->backend, &(lt_sample_params){.rows = rows,
+                                                           .vocab = p->config->vocab_size,
+                                                           .logits = p->buffers->logits,
+                                                           .row = step->score_sample + first,
+                                                           .slots = p->buffers->slots,
+                                                           .out = step->likeliest + first});
         first += rows;
     }
 }

@@ -264,7 +264,7 @@ void fake_model_submit(fake_model *model, const lt_step_sequence *inputs, int32_
         REQUIRE(rows + inputs[i].rows <= model->info.step_rows);
         output->accepted[i] = run_sequence(model, &inputs[i], drafts, output->sampled + rows, output->scored + rows);
         output->results[i] = (lt_step_result){inputs[i].sampling ? output->sampled + rows : NULL, &output->accepted[i],
-                                              output->scored + rows, NULL};
+                                              output->scored + rows, NULL, NULL};
         save(model, &inputs[i]);
     }
 }

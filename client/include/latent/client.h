@@ -48,6 +48,7 @@ typedef struct latent_options {
     const char *socket_path; /* default: $LATENT_SOCKET, then LATENT_DEFAULT_SOCKET */
     int32_t timeout_ms;      /* for connecting; default 30 s; negative waits for ever */
     uint32_t spin_us;        /* how long a waiting call spins before it sleeps */
+    const char *tenant;      /* whose share of the uid's limits the connection takes; the default for its requests */
 } latent_options;
 
 /* `options` may be NULL. */
@@ -140,12 +141,21 @@ void latent_request_set_ignore_eos(latent_request *request, bool ignore_eos);
 void latent_request_set_logprobs(latent_request *request, bool logprobs);
 void latent_request_set_top_logprobs(latent_request *request, int32_t top_logprobs);
 void latent_request_set_prompt_logprobs(latent_request *request, bool prompt_logprobs);
+/* With prompt_logprobs: asks for so many of the likeliest tokens at each position of the prompt. */
+void latent_request_set_prompt_top_logprobs(latent_request *request, int32_t prompt_top_logprobs);
 /* Asks for the prompt's ids in a LATENT_EVENT_PROMPT. */
 void latent_request_set_echo_prompt(latent_request *request, bool echo_prompt);
 
 void latent_request_set_priority(latent_request *request, latent_priority priority);
 /* A name that divides the caller's uid further: tenants share no cached prefix. */
 void latent_request_set_tenant(latent_request *request, const char *tenant, size_t size);
+/* Divides the tenant's cache further, but not its share: requests reuse only prefixes with the same salt. */
+void latent_request_set_cache_salt(latent_request *request, const char *salt, size_t size);
+
+/* Asks for 1 to 256 replies to the one prompt, which is tokenized and prefilled once. Reply i has the seed plus i, its
+ * events have `choice` i, and it gets a FINISH of its own. The request ends with the last of those, or with an ERROR.
+ * A PROMPT comes once, before all of them. Not for a conversation's turn. */
+void latent_request_set_choices(latent_request *request, int32_t choices);
 
 /* Conversations. The daemon remembers the earlier turns, so a turn sends and tokenizes only its own messages, and
  * earlier replies stay the very tokens that were sampled. The library keeps a copy, which it sends by itself when the
@@ -222,7 +232,8 @@ typedef struct latent_event {
     const int32_t *prompt_argmax;
     size_t logprob_count;
 
-    /* TOKENS, with top_logprobs: [token_count][top_count], likeliest first. */
+    /* TOKENS, with top_logprobs: [token_count][top_count], likeliest first. PROMPT, with prompt_top_logprobs:
+     * [logprob_count][top_count]. */
     const int32_t *top_tokens;
     const float *top_logprobs;
     size_t top_count;
@@ -232,6 +243,13 @@ typedef struct latent_event {
     const latent_error *error; /* ERROR */
 
     const latent_tool_call *tool_call; /* TOOL_CALL */
+
+    uint32_t choice; /* see latent_request_set_choices */
+
+    /* An ERROR with context_exceeded: the prompt's length in tokens. A prompt that is far too long is not tokenized to
+     * its end, and is then longer than this. */
+    uint32_t prompt_tokens;
+    bool prompt_is_longer;
 } latent_event;
 
 /* Returns 0 to go on, or anything else to cancel the request. It may call latent_submit and latent_cancel. */
