@@ -14,6 +14,7 @@
 #include "daemon/ranks/handshake.h"
 #include "daemon/ranks/network.h"
 #include "daemon/ranks/process.h"
+#include "daemon/startup.h"
 
 enum { RETRY_MS = 200, FAILURE_PATIENCE_MS = 3000 };
 
@@ -77,7 +78,9 @@ static int start_rank(host *self, lt_store *store, const lt_compatibility *terms
 
 static int start_ranks(host *self, lt_store *store, lt_error *error) {
     lt_compatibility terms;
+    lt_startup_stage("hashing the model, to compare it with the coordinator's");
     int status = lt_compatibility_read(self->config, &terms, error);
+    lt_startup_end(status);
     if (status == 0) /* a boot should not wait for another host */
         sd_notifyf(0, "READY=1\nSTATUS=Waiting for the coordinator at %s", self->config->coordinator);
     for (int32_t place = 0; place < self->ranks && status == 0; place++)

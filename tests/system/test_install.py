@@ -154,6 +154,19 @@ def test_the_template_is_valid_and_both_services_are_confined(tmp_path):
         output("systemd-analyze", "security", "--offline=true", "--threshold=25", service)
 
 
+@pytest.mark.parametrize("name", ["latentd.service", "latentd@.service"])
+def test_the_unit_can_start_on_a_gpu_host_that_has_just_booted(stage, name):
+    unit = (stage / "usr/lib/systemd/system" / name).read_text()
+
+    def values(key):
+        return re.findall(rf"(?m)^{key}=(.*)", unit)
+
+    assert values("DeviceAllow") == ["char-nvidia* rwm"] and values("CapabilityBoundingSet") == [""]
+    assert [line.split()[0] for line in values("ExecStartPre")] == ["-+nvidia-smi", "-+nvidia-modprobe"]
+    after = set(" ".join(values("After")).split())
+    assert {"modprobe@nvidia_uvm.service", "nvidia-fabricmanager.service", "remote-fs.target"} <= after
+
+
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd-analyze is not installed")
 def test_the_gateways_units_are_valid_and_confined(tmp_path):
     make("install", tmp_path)

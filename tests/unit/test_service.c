@@ -42,6 +42,7 @@ static struct fixture {
     fake_model *model;
     atomic_bool may_finish_loading, may_collect, fails, poisons, hangs;
     atomic_int step_us;
+    atomic_int fabric_refusals; /* how many more times the GPU is not ready */
     atomic_int in_flight;
 } fixture;
 
@@ -55,7 +56,9 @@ static void close_backend(lt_backend *backend) {
 }
 
 int lt_cuda_open(const lt_backend_options *options, lt_backend **backend, lt_error *error) {
-    (void)options, (void)error;
+    (void)options;
+    if (fixture.fabric_refusals > 0 && fixture.fabric_refusals--)
+        return lt_fail(error, -EAGAIN, "Fabric Manager is not ready");
     static const lt_device_calls calls = {.close = close_backend, .free_bytes = no_bytes};
     static lt_backend gpu = {.device = &calls, .is_gpu = true, .name = "cuda:0 (Fake (rev. 2))"};
     *backend = &gpu;
@@ -253,6 +256,31 @@ static void requests_wait_for_the_model_and_status_does_not(void **state) {
     assert_string_equal(status->device_name, "Fake (rev. 2)");
 }
 
+/* The fixture's daemon has opened its GPU already, so this replaces it. */
+static void restart_with_fabric_refusals(int count) {
+    eventfd_write(fixture.stop_fd, 1);
+    assert_int_equal(daemon_result(), 0);
+    eventfd_read(fixture.stop_fd, &(eventfd_t){0});
+    fixture.joined = false;
+    fixture.may_finish_loading = true;
+    fixture.fabric_refusals = count;
+    assert_int_equal(pthread_create(&fixture.thread, NULL, serve, NULL), 0);
+    while (fixture.fabric_refusals > count - 2)
+        usleep(NAP_US);
+}
+
+static void the_start_waits_for_fabric_manager_and_can_be_stopped(void **state) {
+    (void)state;
+    restart_with_fabric_refusals(1000);
+    restart_with_fabric_refusals(2);
+    latent_close(fixture.client);
+    latent_options options = {.size = sizeof options, .socket_path = fixture.config.socket};
+    assert_int_equal(latent_connect(&options, &fixture.client, NULL), 0);
+    while (!status_now()->ready)
+        usleep(NAP_US);
+    assert_string_equal(status_now()->device, "cuda:0");
+}
+
 static void a_stop_during_loading_is_orderly(void **state) {
     (void)state;
     reply waiting;
@@ -396,6 +424,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         daemon_test(requests_wait_for_the_model_and_status_does_not),
         daemon_test(a_stop_during_loading_is_orderly),
+        daemon_test(the_start_waits_for_fabric_manager_and_can_be_stopped),
         daemon_test(two_steps_are_in_flight_and_replies_are_plain),
         daemon_test(a_cancel_does_not_wait_for_the_device),
         daemon_test(a_nan_fails_its_own_request_alone),
