@@ -155,7 +155,7 @@ static const setting settings[] = {
     {"graphs", "on|off", "on", parse_word, AT(graphs), "run decode steps as CUDA graphs", .words = off_on},
     {"kernels", "tuned|portable", "tuned", parse_word, AT(portable_kernels), "portable leaves out the Hopper kernels",
      .words = WORDS("tuned", "portable")},
-    {"activations", "auto|bf16|fp8|nvfp4", "auto", parse_word, AT(activations), "rounding before quantised products",
+    {"activations", "auto|bf16|fp8|nvfp4", "auto", parse_word, AT(activations), "rounding before quantised GEMMs",
      .words = activations},
     {"quantize", "off|fp8|nvfp4", "off", parse_word, AT(quantize), "quantise while loading; nvfp4 is for experts",
      .words = quantizations},

@@ -6,7 +6,7 @@
 int lt_cuda_open(const lt_backend_options *options, lt_backend **backend, lt_error *error) {
     (void)options;
     (void)backend;
-    return lt_fail(error, -ENODEV, "this build has no CUDA support: install CUDA 13 and run make again");
+    return lt_fail(error, -ENODEV, "this build has no CUDA support: install CUDA 12.9 or later and run make again");
 }
 
 int lt_cuda_equip(lt_links *links, lt_error *error) {
