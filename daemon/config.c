@@ -378,7 +378,7 @@ static int check_together(lt_config *config, lt_error *error) {
         return lt_fail(error, -EINVAL, "--kv-dtype f32 works only with --device cpu");
     if (config->synthetic_layers && !config->synthetic_weights)
         return lt_fail(error, -EINVAL, "--synthetic-layers needs --synthetic-weights");
-    return lt_settle_ranks(config, error);
+    return lt_resolve_rank_settings(config, error);
 }
 
 int lt_config_read(int argc, char **argv, lt_config *config, lt_error *error) {

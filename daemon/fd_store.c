@@ -1,5 +1,5 @@
-/* Each allocation is stored as two descriptors: its own, and a memfd that describes it. Their names end in
- * the rank, unless that is 0. */
+/* Keeps device memory in systemd's file descriptor store. Each allocation is stored as two descriptors: its own, and a
+ * memfd that describes it. Their names end in the rank, unless that is 0. */
 #include "daemon/fd_store.h"
 
 #include <errno.h>
@@ -17,7 +17,7 @@
 
 enum { BARRIER_US = 5000000, PADDING = 8 };
 
-/* The format's version is the end of it, and covers the saved pages too. */
+/* Starts a description, and ends in the version of its format and of the saved pages. */
 static const char magic[16] = "latentd kept 1";
 
 /* The start of a description. A pool's goes on, for rank 0, with what lt_pages_save wrote. With several schedulers
@@ -27,8 +27,8 @@ typedef struct description {
     uint64_t fingerprint, bytes;
     int32_t pages;
     union {
-        int32_t crashes; /* since the weights were loaded, counting the running process until it stops in order */
-        int32_t stamp;   /* of a pool */
+        int32_t crashes;     /* since the weights were loaded, counting the running process until it stops in order */
+        int32_t shutdown_id; /* of a pool */
     };
 } description;
 
@@ -47,7 +47,7 @@ typedef struct entry {
     description description;
 } entry;
 
-struct lt_store {
+struct lt_fd_store {
     lt_persistent_memory memory; /* first, so that its callbacks find the store */
     entry weights, pool;
     lt_kept_fds others[LT_MAX_RANKS]; /* by rank, until they are passed on */
@@ -71,13 +71,14 @@ static void remove_name(const char *name) {
     sd_notifyf(0, "FDSTOREREMOVE=1\nFDNAME=%s", name);
 }
 
-static void withdraw(const entry *e) {
+static void remove_entry(const entry *e) {
     remove_name(e->description_name.text);
     remove_name(e->name.text);
 }
 
-/* A GPU's descriptor polls as an error, for which systemd would drop it. */
-static bool deposit(const char *name, int fd) {
+/* Sends a descriptor to the store. FDPOLL=0 is there because a GPU's polls as an error, for which systemd would drop
+ * it. */
+static bool store_fd(const char *name, int fd) {
     char state[96];
     snprintf(state, sizeof state, "FDSTORE=1\nFDPOLL=0\nFDNAME=%s", name);
     return sd_pid_notify_with_fds(0, 0, state, &fd, 1) > 0;
@@ -88,12 +89,12 @@ static bool write_description(const entry *e) {
 }
 
 static void drop(const lt_persistent_memory *memory, lt_persistent *persistent, const char *reason) {
-    lt_store *store = (lt_store *)memory;
+    lt_fd_store *store = (lt_fd_store *)memory;
     entry *e = persistent == store->weights.persistent ? &store->weights : &store->pool;
     lt_log(LOG_NOTICE, "dropping the kept %s: %s", e->title, reason);
     close_fd(&persistent->fd);
     close_fd(&e->description_fd);
-    withdraw(e);
+    remove_entry(e);
     sd_notify_barrier(0, BARRIER_US);
 }
 
@@ -101,7 +102,7 @@ static void keep_weights(lt_persistent_memory *memory);
 
 /* ---- Opening ---- */
 
-static bool claim(lt_store *store, const lt_config *config, const char *name, int fd) {
+static bool match_rank_fd(lt_fd_store *store, const lt_config *config, const char *name, int fd) {
     int32_t first = config->host_index * lt_ranks_per_host(config);
     for (int32_t rank = first; rank < first + lt_ranks_per_host(config); rank++) {
         for (int which = 0; which < LT_KEPT_FDS; which++) {
@@ -115,8 +116,9 @@ static bool claim(lt_store *store, const lt_config *config, const char *name, in
     return false;
 }
 
-/* Stored descriptors come mixed with the socket. Those with other names are another release's or another layout's. */
-static int take_inherited(lt_store *store, const lt_config *config, int *listen_fd, lt_error *error) {
+/* Sorts the inherited descriptors into the listening socket and each rank's memory. Those with other names are another
+ * release's or another layout's. */
+static int take_inherited(lt_fd_store *store, const lt_config *config, int *listen_fd, lt_error *error) {
     char **names = NULL;
     int count = sd_listen_fds_with_names(1, &names);
     bool valid = count >= 0, has_removed = false;
@@ -126,7 +128,7 @@ static int take_inherited(lt_store *store, const lt_config *config, int *listen_
             *listen_fd = fd;
         } else if (sd_is_socket(fd, AF_UNSPEC, 0, -1) > 0) {
             valid = false;
-        } else if (!store || !claim(store, config, names[i], fd)) {
+        } else if (!store || !match_rank_fd(store, config, names[i], fd)) {
             close(fd);
             remove_name(names[i]);
             has_removed = true;
@@ -146,7 +148,7 @@ static void read_description(entry *e) {
     description *d = &e->description;
     if (e->persistent->fd < 0 && e->description_fd >= 0) {
         close_fd(&e->description_fd);
-        withdraw(e);
+        remove_entry(e);
     }
     if (pread(e->description_fd, d, sizeof *d, 0) != sizeof *d || memcmp(d->magic, magic, sizeof magic) != 0) {
         close_fd(&e->description_fd);
@@ -159,7 +161,7 @@ static void read_description(entry *e) {
 }
 
 /* Leaves `*store` NULL if systemd has none. */
-static int new_store(int32_t ranks, lt_store **store, lt_error *error) {
+static int new_store(int32_t ranks, lt_fd_store **store, lt_error *error) {
     const char *variable = getenv("FDSTORE");
     long capacity = variable ? strtol(variable, NULL, 10) : 0;
     *store = NULL;
@@ -168,10 +170,10 @@ static int new_store(int32_t ranks, lt_store **store, lt_error *error) {
     if (ranks > 1 && capacity < (long)LT_KEPT_FDS * ranks)
         lt_log(LOG_WARNING, "systemd's store is too small for %d ranks, which need FileDescriptorStoreMax=%d", ranks,
                LT_KEPT_FDS * ranks);
-    lt_store *fresh = *store = malloc(sizeof *fresh);
+    lt_fd_store *fresh = *store = malloc(sizeof *fresh);
     if (!fresh)
         return lt_fail(error, -ENOMEM, "out of memory");
-    *fresh = (lt_store){
+    *fresh = (lt_fd_store){
         .memory = {.weights.fd = -1, .pool.fd = -1, .drop = drop, .keep_weights = keep_weights},
         .weights = {.title = "weights", .persistent = &fresh->memory.weights, .description_fd = -1},
         .pool = {.title = "prefix cache", .persistent = &fresh->memory.pool, .description_fd = -1},
@@ -189,36 +191,37 @@ static void open_entry(entry *e, int32_t rank, const lt_kept_fds *kept, int whic
     read_description(e);
 }
 
-static void take_own(lt_store *store, int32_t rank, lt_kept_fds kept, int crash_reuses) {
+static void take_own(lt_fd_store *store, int32_t rank, lt_kept_fds kept, int crash_reuses) {
     entry *weights = &store->weights;
     open_entry(weights, rank, &kept, 0);
     open_entry(&store->pool, rank, &kept, 2);
     if (store->memory.pool.fd >= 0)
-        withdraw(&store->pool);
+        remove_entry(&store->pool);
     if (weights->description_fd >= 0 && (weights->description.crashes++ > crash_reuses || !write_description(weights)))
         weights->persistent->objection = "they have been through more crashes than --crash-reuses allows";
 }
 
-int lt_store_open(const lt_config *config, int *listen_fd, lt_store **store, lt_error *error) {
+int lt_fd_store_open(const lt_config *config, int *listen_fd, lt_fd_store **store, lt_error *error) {
     *listen_fd = -1;
     int status = new_store(lt_ranks_per_host(config), store, error);
     if (status < 0 || (status = take_inherited(*store, config, listen_fd, error)) < 0) {
-        lt_store_close(*store, false);
+        lt_fd_store_close(*store, false);
         return status;
     }
     if (*store && config->host_index == 0)
-        take_own(*store, 0, lt_store_pass_on(*store, 0), config->crash_reuses);
+        take_own(*store, 0, lt_fd_store_take_rank_fds(*store, 0), config->crash_reuses);
     return 0;
 }
 
-int lt_store_open_rank(const lt_config *config, int32_t rank, lt_kept_fds kept, lt_store **store, lt_error *error) {
+int lt_fd_store_open_rank(const lt_config *config, int32_t rank, lt_kept_fds kept, lt_fd_store **store,
+                          lt_error *error) {
     int status = new_store(1, store, error);
     if (*store)
         take_own(*store, rank, kept, config->crash_reuses);
     return status;
 }
 
-lt_kept_fds lt_store_pass_on(lt_store *store, int32_t rank) {
+lt_kept_fds lt_fd_store_take_rank_fds(lt_fd_store *store, int32_t rank) {
     if (!store)
         return nothing_kept;
     lt_kept_fds kept = store->others[rank];
@@ -226,7 +229,7 @@ lt_kept_fds lt_store_pass_on(lt_store *store, int32_t rank) {
     return kept;
 }
 
-void lt_store_close(lt_store *store, bool orderly) {
+void lt_fd_store_close(lt_fd_store *store, bool orderly) {
     if (!store)
         return;
     if (orderly && store->weights.description_fd >= 0) {
@@ -243,18 +246,18 @@ void lt_store_close(lt_store *store, bool orderly) {
     free(store);
 }
 
-lt_persistent_memory *lt_store_memory(lt_store *store) {
+lt_persistent_memory *lt_fd_store_memory(lt_fd_store *store) {
     return store ? &store->memory : NULL;
 }
 
-int32_t lt_store_stamp(const lt_store *store) {
-    return store && store->memory.pool.was_adopted ? store->pool.description.stamp : 0;
+int32_t lt_fd_store_shutdown_id(const lt_fd_store *store) {
+    return store && store->memory.pool.was_adopted ? store->pool.description.shutdown_id : 0;
 }
 
 /* ---- Handing over ---- */
 
-/* The description goes last, so that nothing half stored is ever used. */
-static void keep(entry *e, int32_t crashes_or_stamp, const void *rest, size_t rest_bytes) {
+/* Stores an allocation and then its description, so that nothing half stored is ever used. */
+static void keep(entry *e, int32_t crashes_or_shutdown_id, const void *rest, size_t rest_bytes) {
     const lt_persistent *persistent = e->persistent;
     if (persistent->fd < 0) {
         lt_log(LOG_WARNING, "the %s will not outlive this process: the device cannot export memory", e->title);
@@ -263,18 +266,18 @@ static void keep(entry *e, int32_t crashes_or_stamp, const void *rest, size_t re
     e->description = (description){.fingerprint = persistent->fingerprint,
                                    .bytes = persistent->bytes,
                                    .pages = persistent->pages,
-                                   .crashes = crashes_or_stamp};
+                                   .crashes = crashes_or_shutdown_id};
     memcpy(e->description.magic, magic, sizeof magic);
     e->description_fd = memfd_create(e->description_name.text, MFD_CLOEXEC);
     bool written = e->description_fd >= 0 && write_description(e) &&
                    (!rest || pwrite(e->description_fd, rest, rest_bytes, sizeof(description)) == (ssize_t)rest_bytes);
-    if (!written || !deposit(e->name.text, persistent->fd) || !deposit(e->description_name.text, e->description_fd))
+    if (!written || !store_fd(e->name.text, persistent->fd) || !store_fd(e->description_name.text, e->description_fd))
         lt_log(LOG_WARNING, "the %s will not outlive this process: systemd's store cannot be reached", e->title);
 }
 
 /* The barrier is for ranks other than 0: systemd ignores a message from such a process once it has ended. */
 static void keep_weights(lt_persistent_memory *memory) {
-    keep(&((lt_store *)memory)->weights, 1, NULL, 0);
+    keep(&((lt_fd_store *)memory)->weights, 1, NULL, 0);
     sd_notify_barrier(0, BARRIER_US);
 }
 
@@ -302,7 +305,7 @@ static void restore_caches(const entry *pool, lt_pages *const *caches, int32_t c
     lt_log(LOG_INFO, "reusing the kept prefix cache: %" PRId64 " tokens", pages * lt_pages_tokens(caches[0]));
 }
 
-void lt_store_settle(lt_store *store, lt_pages *const *caches, int32_t count) {
+void lt_fd_store_restore_caches(lt_fd_store *store, lt_pages *const *caches, int32_t count) {
     if (!store)
         return;
     if (store->memory.weights.was_adopted)
@@ -336,22 +339,22 @@ static void *save_several(lt_pages *const *caches, int32_t count, size_t *bytes)
     return saved;
 }
 
-int32_t lt_store_keep_caches(lt_store *store, lt_pages *const *caches, int32_t count) {
+int32_t lt_fd_store_keep_caches(lt_fd_store *store, lt_pages *const *caches, int32_t count) {
     if (!store)
         return 0;
     size_t bytes = 0;
     void *saved = count == 1 ? lt_pages_save(caches[0], &bytes) : save_several(caches, count, &bytes);
-    int32_t stamp = saved ? 1 + (int32_t)arc4random_uniform(INT32_MAX) : 0;
+    int32_t shutdown_id = saved ? 1 + (int32_t)arc4random_uniform(INT32_MAX) : 0;
     if (saved)
-        keep(&store->pool, stamp, saved, bytes);
+        keep(&store->pool, shutdown_id, saved, bytes);
     free(saved);
-    return stamp;
+    return shutdown_id;
 }
 
-void lt_store_keep_pool(lt_store *store, int32_t stamp) {
-    if (!store || !stamp)
+void lt_fd_store_keep_pool(lt_fd_store *store, int32_t shutdown_id) {
+    if (!store || !shutdown_id)
         return;
-    keep(&store->pool, stamp, NULL, 0);
+    keep(&store->pool, shutdown_id, NULL, 0);
     /* systemd ignores a message from a process other than the main one, once that process has ended. */
     sd_notify_barrier(0, BARRIER_US);
 }

@@ -6,7 +6,7 @@
 #include "daemon/config.h"
 #include "daemon/sched/pages.h"
 
-typedef struct lt_store lt_store;
+typedef struct lt_fd_store lt_fd_store;
 
 enum { LT_KEPT_FDS = 4 };
 
@@ -17,29 +17,31 @@ typedef struct lt_kept_fds {
 
 /* Takes what the process inherited. `*listen_fd` is the socket, or -1. `*store` is NULL unless $FDSTORE says that there
  * is one. Weights that have been through more crashes than the configuration allows will not be used. */
-int lt_store_open(const lt_config *config, int *listen_fd, lt_store **store, lt_error *error);
+int lt_fd_store_open(const lt_config *config, int *listen_fd, lt_fd_store **store, lt_error *error);
 
 /* The same for a rank other than 0, whose parent has passed on its descriptors. */
-int lt_store_open_rank(const lt_config *config, int32_t rank, lt_kept_fds kept, lt_store **store, lt_error *error);
+int lt_fd_store_open_rank(const lt_config *config, int32_t rank, lt_kept_fds kept, lt_fd_store **store,
+                          lt_error *error);
 
 /* Without `orderly`, the next process counts a crash. All of the calls below accept a NULL store. */
-void lt_store_close(lt_store *store, bool orderly);
+void lt_fd_store_close(lt_fd_store *store, bool orderly);
 
 /* The descriptors of another rank of this host, which become the caller's. */
-lt_kept_fds lt_store_pass_on(lt_store *store, int32_t rank);
+lt_kept_fds lt_fd_store_take_rank_fds(lt_fd_store *store, int32_t rank);
 
 /* For lt_runner_options. The runner stores fresh weights through it, as soon as they are loaded. */
-lt_persistent_memory *lt_store_memory(lt_store *store);
+lt_persistent_memory *lt_fd_store_memory(lt_fd_store *store);
 
-/* The pools of several ranks belong together only if one stop kept them all, and it marks them with a random stamp.
- * This is the adopted pool's, or 0 without one. */
-int32_t lt_store_stamp(const lt_store *store);
+/* The pools of several ranks belong together only if one stop kept them all, and it marks them with a random shutdown
+ * id. This is the adopted pool's, or 0 without one. */
+int32_t lt_fd_store_shutdown_id(const lt_fd_store *store);
 
 /* Once the runner is open: logs what was reused, and enters the kept pages in `caches`, one for each scheduler. */
-void lt_store_settle(lt_store *store, lt_pages *const *caches, int32_t count);
+void lt_fd_store_restore_caches(lt_fd_store *store, lt_pages *const *caches, int32_t count);
 
-/* Hands over the pool, which no step may change afterwards. Returns its stamp, or 0 if there was nothing to keep. */
-int32_t lt_store_keep_caches(lt_store *store, lt_pages *const *caches, int32_t count);
+/* Hands over the pool, which no step may change afterwards. Returns the shutdown id, or 0 if there was nothing to keep.
+ */
+int32_t lt_fd_store_keep_caches(lt_fd_store *store, lt_pages *const *caches, int32_t count);
 
-/* The same for another rank's pool, whose pages rank 0 knows. It does nothing for a stamp of 0. */
-void lt_store_keep_pool(lt_store *store, int32_t stamp);
+/* The same for another rank's pool, whose pages rank 0 knows. It does nothing for a shutdown id of 0. */
+void lt_fd_store_keep_pool(lt_fd_store *store, int32_t shutdown_id);

@@ -36,16 +36,16 @@ static void raise_descriptor_limit(void) {
     }
 }
 
-static int run(const lt_config *config, lt_store *store, int listen_fd, int stop_fd) {
+static int run(const lt_config *config, lt_fd_store *store, int listen_fd, int stop_fd) {
     if (config->host_index > 0)
         return lt_join_coordinator(config, store, stop_fd);
     lt_error error;
-    int status = lt_has_other_ranks(config) ? lt_confine_nccl(config, &error) : 0;
+    int status = lt_has_other_ranks(config) ? lt_set_nccl_defaults(config, &error) : 0;
     if (status < 0) {
         lt_log(LOG_ERR, "%s", error.message);
         return status;
     }
-    lt_name_nccl_host(config, 0);
+    lt_set_nccl_host_id(config, 0);
     return lt_serve(config, store, listen_fd, stop_fd);
 }
 
@@ -58,23 +58,23 @@ static int serve(const lt_config *config) {
     signal(SIGPIPE, SIG_IGN);
     raise_descriptor_limit();
     int listen_fd;
-    lt_store *store;
+    lt_fd_store *store;
     lt_error error;
-    if (lt_store_open(config, &listen_fd, &store, &error) < 0) {
+    if (lt_fd_store_open(config, &listen_fd, &store, &error) < 0) {
         lt_log(LOG_ERR, "%s", error.message);
         return EXIT_FAILURE;
     }
     int status = run(config, store, listen_fd, stop_fd);
     if (status == -ETIMEDOUT)
         _exit(EXIT_FAILURE);
-    lt_store_close(store, status == 0);
+    lt_fd_store_close(store, status == 0);
     return status < 0 ? EXIT_FAILURE : EXIT_SUCCESS;
 }
 
 int main(int argc, char **argv) {
     lt_log_init();
     if (lt_is_rank_process(argc, argv))
-        return lt_follow() < 0 ? EXIT_FAILURE : EXIT_SUCCESS;
+        return lt_run_worker_rank() < 0 ? EXIT_FAILURE : EXIT_SUCCESS;
     lt_config config;
     lt_error error;
     if (lt_config_read(argc, argv, &config, &error) < 0) {

@@ -56,7 +56,7 @@ typedef struct service {
 
 /* ---- Requests ---- */
 
-/* Parts a request from its client, and stops the work on it. */
+/* Detaches a request from its client, and stops the work on it. */
 static void close_request(service *self, lt_request *request) {
     LIST_REMOVE(request, client_link);
     lt_quota_close(request);
@@ -314,9 +314,9 @@ static void on_drained(void *context, void *client) {
     set_paused(context, client, false);
 }
 
-static void on_closed(void *context, void *leaver) {
+static void on_closed(void *context, void *closed) {
     service *self = context;
-    lt_client *client = leaver;
+    lt_client *client = closed;
     while (!LIST_EMPTY(&client->requests))
         close_request(self, LIST_FIRST(&client->requests));
     set_paused(self, client, false);
@@ -342,7 +342,7 @@ static void wake_server(void *server) {
 
 /* ---- The loop ---- */
 
-static void pass_on(service *self, const lt_updates *updates) {
+static void send_update(service *self, const lt_updates *updates) {
     lt_request *request = updates->sequence->owner;
     lt_client *client = request->client;
     if (client) {
@@ -358,12 +358,13 @@ static void pass_on(service *self, const lt_updates *updates) {
         forget_request(request);
 }
 
-/* Returns whether there was any. Passing updates on can make more, by cancelling a sequence. */
-static bool pass_on_updates(service *self) {
+/* Sends new tokens to their clients, and returns whether there were any. Sending can make more updates, by cancelling a
+ * sequence. */
+static bool send_updates(service *self) {
     lt_updates updates[UPDATES_BATCH];
     int32_t count = lt_engine_take_updates(self->engine, updates, UPDATES_BATCH);
     for (int32_t i = 0; i < count; i++)
-        pass_on(self, &updates[i]);
+        send_update(self, &updates[i]);
     return count > 0;
 }
 
@@ -380,8 +381,9 @@ static int become_ready(service *self, const lt_served *served, lt_error *error)
     return 0;
 }
 
-/* After a stop signal, requests may finish until the deadline, and a client that is behind may read their ends. */
-static bool goes_on(service *self) {
+/* Whether the loop continues. After a stop signal it drains: requests may finish until the deadline, and a slow client
+ * may read their last events. */
+static bool keeps_serving(service *self) {
     if (!self->stop_signals)
         return true;
     uint32_t open = 0;
@@ -400,7 +402,7 @@ static bool goes_on(service *self) {
 }
 
 static int run(service *self, lt_error *error) {
-    for (bool was_busy = false; goes_on(self);) {
+    for (bool was_busy = false; keeps_serving(self);) {
         const lt_served *served = NULL;
         int status = lt_server_turn(self->server, was_busy ? 0 : ms_to_next_deadline(self), error);
         if (status >= 0)
@@ -416,12 +418,12 @@ static int run(service *self, lt_error *error) {
         for (lt_request *request; (request = lt_workers_take(self->workers));)
             take_prepared(self, request);
         fail_stalled_clients(self);
-        was_busy = pass_on_updates(self);
+        was_busy = send_updates(self);
     }
     return 0;
 }
 
-static int start(service *self, lt_store *store, int listen_fd, lt_error *error) {
+static int start(service *self, lt_fd_store *store, int listen_fd, lt_error *error) {
     lt_server_options options = {
         .socket_path = listen_fd < 0 ? self->config->socket : NULL,
         .listen_fd = listen_fd,
@@ -456,23 +458,23 @@ static int stop(service *self, int status, lt_error *error) {
         lt_server_turn(self->server, 0, NULL);
     }
     /* Both wake the server, so they end before it. */
-    int ending = self->engine ? lt_engine_stop(self->engine, status == 0, error) : 0;
-    if (ending < 0 && status == 0)
+    int stop_status = self->engine ? lt_engine_stop(self->engine, status == 0, error) : 0;
+    if (stop_status < 0 && status == 0)
         lt_log_stopping(error->message);
     lt_workers_free(self->workers);
     lt_server_free(self->server);
-    if (ending == -ETIMEDOUT)
-        return ending;
+    if (stop_status == -ETIMEDOUT)
+        return stop_status;
     for (lt_request *next = LIST_FIRST(&self->requests); (request = next);) {
         next = LIST_NEXT(request, service_link);
         lt_quota_release(request);
         lt_request_free(request);
     }
     lt_engine_free(self->engine);
-    return status < 0 ? status : ending;
+    return status < 0 ? status : stop_status;
 }
 
-int lt_serve(const lt_config *config, lt_store *store, int listen_fd, int stop_fd) {
+int lt_serve(const lt_config *config, lt_fd_store *store, int listen_fd, int stop_fd) {
     service self = {.config = config, .watchdog = lt_watchdog_start(), .stop_fd = stop_fd};
     STAILQ_INIT(&self.early);
     TAILQ_INIT(&self.paused);

@@ -8,4 +8,4 @@
  * eventfd) has been read and the requests have drained. It listens on `listen_fd`, or on the configured socket if that
  * is -1. `store` may be NULL. After -ETIMEDOUT a thread is still waiting for the device, and exit handlers would too.
  */
-int lt_serve(const lt_config *config, lt_store *store, int listen_fd, int stop_fd);
+int lt_serve(const lt_config *config, lt_fd_store *store, int listen_fd, int stop_fd);

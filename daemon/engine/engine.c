@@ -16,11 +16,11 @@
 enum { GPU_STEP_TIMEOUT_S = 120, CPU_STEP_TIMEOUT_S = 1800, STOP_POLL_US = 1000 };
 
 /* How long the thread has to come out of a collective that was aborted. */
-enum { ABORT_PATIENCE_MS = 3000 };
+enum { ABORT_TIMEOUT_MS = 3000 };
 
 struct lt_engine {
     const lt_config *config;
-    lt_store *store;
+    lt_fd_store *store;
     void (*wake)(void *context);
     void *context;
     pthread_t thread;
@@ -69,8 +69,8 @@ static bool note_own_progress(void *context, uint64_t done_bytes, uint64_t total
     return note_progress(engine, all.done_bytes, all.total_bytes);
 }
 
-static int meet(void *context, lt_served *served, const lt_runner_options *options, lt_error *error) {
-    return lt_ranks_meet(((lt_engine *)context)->ranks, served, options, error);
+static int rendezvous(void *context, lt_served *served, const lt_runner_options *options, lt_error *error) {
+    return lt_ranks_rendezvous(((lt_engine *)context)->ranks, served, options, error);
 }
 
 static lt_dp_router *new_pools(const lt_engine *engine) {
@@ -94,22 +94,22 @@ static lt_dp_router *new_pools(const lt_engine *engine) {
 
 static int load(lt_engine *engine, lt_error *error) {
     lt_served *served = &engine->served;
-    lt_loading loading = {0, lt_store_memory(engine->store), meet, note_own_progress, is_cancelled, engine};
+    lt_loading loading = {0, lt_fd_store_memory(engine->store), rendezvous, note_own_progress, is_cancelled, engine};
     int status = lt_served_load(served, engine->config, &loading, error);
     if (status < 0)
         return status;
-    int32_t stamp = served->memory.stamp = lt_store_stamp(engine->store);
+    int32_t shutdown_id = served->memory.shutdown_id = lt_fd_store_shutdown_id(engine->store);
     if ((status = lt_ranks_await_ready(engine->ranks, &served->memory, served->info.slots, error)) < 0)
         return status;
     lt_startup_stage("setting up the scheduler");
     lt_dp_router *pools = new_pools(engine);
     if (!pools)
         return lt_fail(error, -ENOMEM, "out of memory for the scheduler");
-    bool pools_match = served->memory.stamp == stamp;
+    bool pools_match = served->memory.shutdown_id == shutdown_id;
     if (!pools_match)
         lt_log(LOG_NOTICE, "dropping the kept prefix cache: the ranks' pools were not kept together");
     lt_pages *caches[LT_MAX_RANKS];
-    lt_store_settle(engine->store, caches, pools_match ? lt_dp_router_caches(pools, caches) : 0);
+    lt_fd_store_restore_caches(engine->store, caches, pools_match ? lt_dp_router_caches(pools, caches) : 0);
     lt_startup_end(0);
     pthread_mutex_lock(&engine->lock);
     engine->pools = pools;
@@ -250,14 +250,14 @@ static void *run(void *context) {
     else
         lt_startup_end(status);
     if (status < 0)
-        note_failure(engine, lt_ranks_blame(engine->ranks, status, &error), &error);
+        note_failure(engine, lt_ranks_root_cause(engine->ranks, status, &error), &error);
     pthread_mutex_lock(&engine->lock);
     engine->finished = true;
     pthread_mutex_unlock(&engine->lock);
     return NULL;
 }
 
-int lt_engine_start(const lt_config *config, lt_store *store, void (*wake)(void *context), void *context,
+int lt_engine_start(const lt_config *config, lt_fd_store *store, void (*wake)(void *context), void *context,
                     lt_engine **engine, lt_error *error) {
     lt_engine *fresh = malloc(sizeof *fresh);
     if (!fresh)
@@ -279,7 +279,7 @@ int lt_engine_start(const lt_config *config, lt_store *store, void (*wake)(void 
     int number = pthread_create(&fresh->thread, NULL, run, fresh);
     if (number) {
         lt_ranks_abort(fresh->ranks);
-        if (lt_ranks_end(fresh->ranks))
+        if (lt_ranks_join(fresh->ranks))
             lt_engine_free(fresh);
         return lt_fail(error, -number, "cannot start the engine thread: %s", strerror(number));
     }
@@ -322,7 +322,7 @@ static bool await_thread(lt_engine *engine, bool is_orderly, bool *has_aborted, 
         if (aborts) {
             lt_ranks_abort(engine->ranks);
             *has_aborted = true;
-            give_up_ms = lt_now_ms() + ABORT_PATIENCE_MS;
+            give_up_ms = lt_now_ms() + ABORT_TIMEOUT_MS;
         }
         usleep(STOP_POLL_US);
         pthread_mutex_lock(&engine->lock);
@@ -339,7 +339,7 @@ int lt_engine_stop(lt_engine *engine, bool keep_cache, lt_error *error) {
     bool has_aborted = false;
     if (!await_thread(engine, keep_cache, &has_aborted, error)) {
         pthread_detach(engine->thread);
-        lt_ranks_end(engine->ranks);
+        lt_ranks_join(engine->ranks);
         return -ETIMEDOUT;
     }
     pthread_join(engine->thread, NULL);
@@ -348,11 +348,11 @@ int lt_engine_stop(lt_engine *engine, bool keep_cache, lt_error *error) {
     if (served && !has_aborted) {
         lt_pages *caches[LT_MAX_RANKS];
         int32_t count = keep_cache ? lt_dp_router_caches(engine->pools, caches) : 0;
-        lt_ranks_dismiss(engine->ranks, lt_store_keep_caches(engine->store, caches, count));
+        lt_ranks_stop(engine->ranks, lt_fd_store_keep_caches(engine->store, caches, count));
     } else {
         lt_ranks_abort(engine->ranks);
     }
-    if (!lt_ranks_end(engine->ranks))
+    if (!lt_ranks_join(engine->ranks))
         return lt_fail(error, -ETIMEDOUT, "the thread that hears the other ranks is stuck");
     /* Closing the runner would wait for steps that other ranks will never finish. */
     return status < 0 && engine->ranks ? -ETIMEDOUT : status;

@@ -8,9 +8,9 @@
 
 typedef struct lt_engine lt_engine;
 
-/* The engine thread calls `wake` when there is updates or a new state. `config` and `store`, which may be NULL, must
+/* The engine thread calls `wake` when there are updates or a new state. `config` and `store`, which may be NULL, must
  * outlive the engine. It also starts the other ranks, which last no longer than the calling thread. */
-int lt_engine_start(const lt_config *config, lt_store *store, void (*wake)(void *context), void *context,
+int lt_engine_start(const lt_config *config, lt_fd_store *store, void (*wake)(void *context), void *context,
                     lt_engine **engine, lt_error *error);
 
 /* Ends the thread and the other ranks. After it, sequences still in the engine may be freed, if lt_engine_free is the

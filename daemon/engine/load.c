@@ -136,7 +136,7 @@ static int form_group(lt_served *served, const lt_config *config, const lt_loadi
     if (status < 0)
         return status;
     status = config->one_rank ? lt_group_open(served->backend, 0, config->ranks, NULL, &served->group, error)
-                              : loading->meet(loading->context, served, options, error);
+                              : loading->rendezvous(loading->context, served, options, error);
     served->pools = served->layout.dp_attention && !config->one_rank ? config->ranks : 1;
     return status;
 }

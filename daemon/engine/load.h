@@ -31,7 +31,7 @@ typedef struct lt_loading {
     int32_t rank;
     lt_persistent_memory *persistent; /* may be NULL */
     /* Called once the device is open. With other ranks it opens served->group, and may change served->layout. */
-    int (*meet)(void *context, lt_served *served, const lt_runner_options *options, lt_error *error);
+    int (*rendezvous)(void *context, lt_served *served, const lt_runner_options *options, lt_error *error);
     lt_load_progress *progress;
     bool (*is_cancelled)(void *context); /* may be NULL */
     void *context;
@@ -42,7 +42,7 @@ typedef struct lt_loading {
 int lt_served_load(lt_served *served, const lt_config *config, const lt_loading *loading, lt_error *error);
 void lt_served_close(lt_served *served);
 
-/* The rank's device and its memory, which `meet` needs to choose a layout. */
+/* The rank's device and its memory, which `rendezvous` needs to choose a layout. */
 lt_rank_device lt_served_device(const lt_served *served, const lt_runner_options *options);
 
 /* Sets up the plan's slots and submits it. A rank with nothing to run gives NULL, and takes part all the same. */

@@ -1,4 +1,5 @@
-/* A model is known by its content, since each host has its own copy under a path of its own. */
+/* Builds and compares the text that hosts must agree on. A model is identified by a hash of its content, since each
+ * host has its own copy under a path of its own. */
 #include "daemon/ranks/compatibility.h"
 
 #include <ctype.h>
@@ -69,13 +70,13 @@ static int hash_weights(const char *folder, uint64_t *hash, lt_error *error) {
     return status;
 }
 
-int lt_compatibility_read(const lt_config *config, lt_compatibility *terms, lt_error *error) {
-    *terms = (lt_compatibility){0};
+int lt_compatibility_read(const lt_config *config, lt_compatibility *compatibility, lt_error *error) {
+    *compatibility = (lt_compatibility){0};
     uint64_t weights = 0;
-    int status = read_key(config, terms->key, error);
+    int status = read_key(config, compatibility->key, error);
     if (status < 0 || (!config->synthetic_weights && (status = hash_weights(config->model, &weights, error)) < 0))
         return status;
-    FILE *text = fmemopen(terms->text, sizeof terms->text - 1, "w");
+    FILE *text = fmemopen(compatibility->text, sizeof compatibility->text - 1, "w");
     if (!text)
         return lt_fail(error, -ENOMEM, "out of memory");
     fprintf(text, "latentd's version=" LT_VERSION "\nthe format of steps=%zu.%zu.%zu\n", sizeof(lt_step_sequence),

@@ -10,7 +10,7 @@ typedef struct lt_compatibility {
     char text[LT_COMPATIBILITY_BYTES]; /* all the rest, as lines of NAME=VALUE */
 } lt_compatibility;
 
-int lt_compatibility_read(const lt_config *config, lt_compatibility *terms, lt_error *error);
+int lt_compatibility_read(const lt_config *config, lt_compatibility *compatibility, lt_error *error);
 
 /* Fails, naming the first difference, unless a joining host's text is the coordinator's. */
 int lt_compatibility_compare(const char *coordinator, const char *joiner, lt_error *error);

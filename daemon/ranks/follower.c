@@ -1,5 +1,6 @@
-/* The main thread sleeps on the control socket and repeats rank 0's calls in their order, so it has as many steps in
- * flight. A second thread only waits for rank 0 to go, which the first cannot notice from inside a collective. */
+/* A worker rank's process. The main thread sleeps on the control socket and repeats rank 0's calls in their order, so
+ * it has as many steps in flight. A second thread only waits for rank 0 to disconnect, which the first cannot notice
+ * from inside a collective. */
 #include "daemon/ranks/follower.h"
 
 #include <errno.h>
@@ -16,26 +17,26 @@
 #include "daemon/ranks/steps.h"
 #include "daemon/startup.h"
 
-enum { PROGRESS_INTERVAL_MS = 100, ABORT_PATIENCE_S = 2 };
+enum { PROGRESS_INTERVAL_MS = 100, ABORT_TIMEOUT_S = 2 };
 
 typedef struct follower {
     lt_assignment assignment;
     int control;
-    lt_store *store;
+    lt_fd_store *store;
     lt_served served;
     int64_t next_progress_ms;
 
-    lt_rank_message order, answer;
-    lt_plan plans[LT_STEPS_IN_FLIGHT]; /* once submitted, good only for what they do not point to */
+    lt_rank_message command, reply;
+    lt_plan plans[LT_STEPS_IN_FLIGHT]; /* once submitted, their pointers into the message are stale */
     uint64_t submitted, collected;
 
     pthread_mutex_t lock; /* over `group`, and held for good by the thread that ends the process */
     lt_group *group;
 } follower;
 
-/* The alarm ends the process should the abort hang. */
-static _Noreturn void abandon(follower *self) {
-    alarm(ABORT_PATIENCE_S);
+/* Aborts the collectives and exits. SIGALRM ends the process should the abort hang. */
+static _Noreturn void abort_and_exit(follower *self) {
+    alarm(ABORT_TIMEOUT_S);
     pthread_mutex_lock(&self->lock);
     if (self->group)
         lt_group_abort(self->group);
@@ -46,7 +47,7 @@ static void *watch_rank_0(void *context) {
     follower *self = context;
     while (poll(&(struct pollfd){.fd = self->control, .events = POLLRDHUP}, 1, -1) < 1)
         continue;
-    abandon(self);
+    abort_and_exit(self);
 }
 
 static void set_group(follower *self, lt_group *group) {
@@ -55,11 +56,11 @@ static void set_group(follower *self, lt_group *group) {
     pthread_mutex_unlock(&self->lock);
 }
 
-static int lost(int status, lt_error *error) {
+static int check_contact(int status, lt_error *error) {
     return status < 0 ? lt_fail(error, status, "lost contact with rank 0: %s", strerror(-status)) : 0;
 }
 
-static int misunderstood(lt_error *error) {
+static int unexpected_message(lt_error *error) {
     return lt_fail(error, -EPROTO, "rank 0 sent a message that makes no sense here");
 }
 
@@ -79,16 +80,16 @@ static bool note_progress(void *context, uint64_t done_bytes, uint64_t total_byt
     return true;
 }
 
-static int meet(void *context, lt_served *served, const lt_runner_options *options, lt_error *error) {
+static int rendezvous(void *context, lt_served *served, const lt_runner_options *options, lt_error *error) {
     follower *self = context;
     lt_startup_stage("waiting for the layout");
     lt_rank_device device = lt_served_device(served, options);
     int status = lt_rank_send(self->control, LT_RANK_DEVICE, &device, sizeof device);
     if (status < 0 ||
-        (status = lt_rank_message_receive(self->control, &self->order, LT_MAX_RANK_MESSAGE_BYTES, true)) < 0)
-        return lost(status, error);
-    if (!lt_rank_message_read(&self->order, LT_RANK_LAYOUT, &served->layout, sizeof served->layout))
-        return misunderstood(error);
+        (status = lt_rank_message_receive(self->control, &self->command, LT_MAX_RANK_MESSAGE_BYTES, true)) < 0)
+        return check_contact(status, error);
+    if (!lt_rank_message_read(&self->command, LT_RANK_LAYOUT, &served->layout, sizeof served->layout))
+        return unexpected_message(error);
     status = lt_group_open(served->backend, self->assignment.rank, served->layout.ranks,
                            &self->assignment.sockets[LT_GROUP_SOCKET], &served->group, error);
     set_group(self, served->group);
@@ -97,10 +98,10 @@ static int meet(void *context, lt_served *served, const lt_runner_options *optio
 
 static int load(follower *self, lt_error *error) {
     const lt_assignment *assignment = &self->assignment;
-    int status = lt_store_open_rank(&assignment->config, assignment->rank, assignment->kept, &self->store, error);
+    int status = lt_fd_store_open_rank(&assignment->config, assignment->rank, assignment->kept, &self->store, error);
     if (status < 0)
         return status;
-    lt_loading loading = {assignment->rank, lt_store_memory(self->store), meet, note_progress, NULL, self};
+    lt_loading loading = {assignment->rank, lt_fd_store_memory(self->store), rendezvous, note_progress, NULL, self};
     lt_startup_forward(forward_stage, self);
     status = lt_served_load(&self->served, &assignment->config, &loading, error);
     lt_startup_end(status);
@@ -113,9 +114,9 @@ static int load(follower *self, lt_error *error) {
             return lt_fail(error, -ENOMEM, "out of memory");
     }
     lt_rank_memory memory = self->served.memory;
-    memory.stamp = lt_store_stamp(self->store);
-    lt_store_settle(self->store, NULL, 0);
-    return lost(lt_rank_send(self->control, LT_RANK_READY, &memory, sizeof memory), error);
+    memory.shutdown_id = lt_fd_store_shutdown_id(self->store);
+    lt_fd_store_restore_caches(self->store, NULL, 0);
+    return check_contact(lt_rank_send(self->control, LT_RANK_READY, &memory, sizeof memory), error);
 }
 
 /* ---- Steps ---- */
@@ -125,8 +126,8 @@ static int collect(follower *self, lt_error *error) {
     int status = lt_runner_collect(self->served.runner, &results, error);
     if (status < 0 || !self->served.layout.dp_attention)
         return status;
-    lt_put_results(&self->answer, &self->plans[self->collected++ % LT_STEPS_IN_FLIGHT], results);
-    return lost(lt_rank_message_send(self->control, &self->answer), error);
+    lt_put_results(&self->reply, &self->plans[self->collected++ % LT_STEPS_IN_FLIGHT], results);
+    return check_contact(lt_rank_message_send(self->control, &self->reply), error);
 }
 
 /* Rank 0 needs the results of the step before to make the masks. Without --dp-attention it alone samples. */
@@ -134,12 +135,12 @@ static int receive_masks(void *context, uint32_t *masks, int32_t count, lt_error
     follower *self = context;
     size_t bytes = sizeof *masks * count * lt_mask_words(self->served.info.vocab);
     while (count > 0 && self->served.layout.dp_attention) {
-        int status = lt_rank_message_receive(self->control, &self->order, LT_MAX_RANK_MESSAGE_BYTES, true);
+        int status = lt_rank_message_receive(self->control, &self->command, LT_MAX_RANK_MESSAGE_BYTES, true);
         if (status < 0)
-            return lost(status, error);
-        if (lt_rank_message_read(&self->order, LT_RANK_MASKS, masks, bytes))
+            return check_contact(status, error);
+        if (lt_rank_message_read(&self->command, LT_RANK_MASKS, masks, bytes))
             break;
-        status = self->order.head.kind == LT_RANK_COLLECT ? collect(self, error) : misunderstood(error);
+        status = self->command.head.kind == LT_RANK_COLLECT ? collect(self, error) : unexpected_message(error);
         if (status < 0)
             return status;
     }
@@ -148,25 +149,25 @@ static int receive_masks(void *context, uint32_t *masks, int32_t count, lt_error
 
 static int submit(follower *self, const lt_masker *masker, lt_error *error) {
     lt_plan *plan = &self->plans[self->submitted++ % LT_STEPS_IN_FLIGHT];
-    if (!lt_take_step(&self->order, plan, self->served.info.slots))
-        return misunderstood(error);
+    if (!lt_take_step(&self->command, plan, self->served.info.slots))
+        return unexpected_message(error);
     return lt_served_submit(&self->served, plan, masker, error);
 }
 
-static int obey(follower *self, lt_error *error) {
-    for (int32_t stamp;;) {
-        int status = lt_rank_message_receive(self->control, &self->order, LT_MAX_RANK_MESSAGE_BYTES, true);
+static int run_commands(follower *self, lt_error *error) {
+    for (int32_t shutdown_id;;) {
+        int status = lt_rank_message_receive(self->control, &self->command, LT_MAX_RANK_MESSAGE_BYTES, true);
         if (status < 0)
-            return lost(status, error);
-        if (lt_rank_message_read(&self->order, LT_RANK_STOP, &stamp, sizeof stamp)) {
-            lt_store_keep_pool(self->store, stamp);
+            return check_contact(status, error);
+        if (lt_rank_message_read(&self->command, LT_RANK_STOP, &shutdown_id, sizeof shutdown_id)) {
+            lt_fd_store_keep_pool(self->store, shutdown_id);
             return 0;
         }
-        status = self->order.head.kind == LT_RANK_SUBMIT ? submit(self, NULL, error)
-                 : self->order.head.kind == LT_RANK_SUBMIT_MASKED
+        status = self->command.head.kind == LT_RANK_SUBMIT ? submit(self, NULL, error)
+                 : self->command.head.kind == LT_RANK_SUBMIT_MASKED
                      ? submit(self, &(lt_masker){receive_masks, self}, error)
-                 : self->order.head.kind == LT_RANK_COLLECT ? collect(self, error)
-                                                            : misunderstood(error);
+                 : self->command.head.kind == LT_RANK_COLLECT ? collect(self, error)
+                                                              : unexpected_message(error);
         if (status < 0)
             return status;
     }
@@ -181,10 +182,10 @@ static int run(follower *self, lt_error *error) {
         return lt_fail(error, -number, "cannot start a thread: %s", strerror(number));
     pthread_detach(watcher);
     int status = load(self, error);
-    return status < 0 ? status : obey(self, error);
+    return status < 0 ? status : run_commands(self, error);
 }
 
-int lt_follow(void) {
+int lt_run_worker_rank(void) {
     static follower self = {.lock = PTHREAD_MUTEX_INITIALIZER}; /* the second thread outlives this call */
     lt_rank_failure failure = {0};
     if ((failure.status = lt_take_assignment(&self.assignment, &failure.error)) < 0) {
@@ -193,23 +194,23 @@ int lt_follow(void) {
     }
     self.control = self.assignment.sockets[LT_CONTROL_SOCKET];
     lt_log_as_rank(self.assignment.rank);
-    lt_name_nccl_host(&self.assignment.config, self.assignment.rank);
+    lt_set_nccl_host_id(&self.assignment.config, self.assignment.rank);
 
     if ((failure.status = run(&self, &failure.error)) < 0) {
         /* Rank 0 logs it, but that log may be on another host. */
         if (self.assignment.config.host_index > 0 && !lt_is_lost_contact(failure.status))
             lt_log(LOG_ERR, "%s", failure.error.message);
         lt_rank_send(self.control, LT_RANK_FAILURE, &failure, sizeof failure);
-        abandon(&self);
+        abort_and_exit(&self);
     }
-    lt_store_close(self.store, true);
+    lt_fd_store_close(self.store, true);
     set_group(&self, NULL);
     lt_served_close(&self.served);
     for (lt_plan *plan = self.plans; plan < self.plans + LT_STEPS_IN_FLIGHT; plan++) {
         free(plan->inputs);
         free(plan->setups);
     }
-    lt_rank_message_free(&self.order);
-    lt_rank_message_free(&self.answer);
+    lt_rank_message_free(&self.command);
+    lt_rank_message_free(&self.reply);
     return 0;
 }

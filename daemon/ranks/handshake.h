@@ -4,17 +4,17 @@
 
 #include "daemon/ranks/compatibility.h"
 
-typedef struct lt_seat {
+typedef struct lt_rank_socket_id {
     int32_t rank;
     int32_t socket; /* below LT_RANK_SOCKETS */
-} lt_seat;
+} lt_rank_socket_id;
 
-/* Says why the seat cannot be had, or returns 0. */
-typedef int lt_seat_check(void *context, lt_seat seat, lt_error *error);
+/* Returns 0 if that rank and socket are still to be connected, and otherwise says why not. */
+typedef int lt_rank_socket_check(void *context, lt_rank_socket_id socket_id, lt_error *error);
 
 /* The coordinator's side. It takes a few seconds at most, and tells the other end of a refusal. */
-int lt_handshake_admit(int fd, const lt_compatibility *terms, lt_seat_check *check, void *context, lt_seat *seat,
-                       lt_error *error);
+int lt_handshake_accept(int fd, const lt_compatibility *compatibility, lt_rank_socket_check *check, void *context,
+                        lt_rank_socket_id *socket_id, lt_error *error);
 
 /* The joining host's side. -EAGAIN means that there was no answer, and any other failure that retrying is of no use. */
-int lt_handshake_apply(int fd, const lt_compatibility *terms, lt_seat seat, lt_error *error);
+int lt_handshake_join(int fd, const lt_compatibility *compatibility, lt_rank_socket_id socket_id, lt_error *error);

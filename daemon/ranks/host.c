@@ -1,4 +1,5 @@
-/* The ranks talk to rank 0 themselves, over sockets that are opened here. */
+/* The parent process on a host other than 0: it joins the coordinator, starts the ranks and waits for them. The ranks
+ * talk to rank 0 themselves, over sockets that are opened here. */
 #include "daemon/ranks/host.h"
 
 #include <errno.h>
@@ -16,7 +17,7 @@
 #include "daemon/ranks/process.h"
 #include "daemon/startup.h"
 
-enum { RETRY_MS = 200, FAILURE_PATIENCE_MS = 3000 };
+enum { RETRY_MS = 200, FAILURE_TIMEOUT_MS = 3000 };
 
 typedef struct host {
     const lt_config *config;
@@ -27,7 +28,7 @@ typedef struct host {
 } host;
 
 /* Sleeps until a rank ends, or for `timeout_ms` unless that is -1, or less. -ECANCELED tells of a stop signal. */
-static int doze(const host *self, int timeout_ms) {
+static int wait_for_signal(const host *self, int timeout_ms) {
     if (self->watchdog_ms) {
         sd_notify(0, "WATCHDOG=1");
         timeout_ms = (int)LT_MIN(self->watchdog_ms, timeout_ms < 0 ? INT_MAX : timeout_ms);
@@ -39,36 +40,42 @@ static int doze(const host *self, int timeout_ms) {
     return signals[0].revents ? -ECANCELED : 0;
 }
 
-static int try_seat(const host *self, const lt_compatibility *terms, lt_seat seat, lt_error *error) {
+static int try_join(const host *self, const lt_compatibility *compatibility, lt_rank_socket_id socket_id,
+                    lt_error *error) {
     int fd = lt_connect_to_coordinator(self->config, error);
-    int status = fd < 0 ? fd : lt_handshake_apply(fd, terms, seat, error);
+    int status = fd < 0 ? fd : lt_handshake_join(fd, compatibility, socket_id, error);
     if (status < 0 && fd >= 0)
         close(fd);
-    if (status == 0 && seat.socket == LT_CONTROL_SOCKET)
-        lt_expect_reader(fd);
+    if (status == 0 && socket_id.socket == LT_CONTROL_SOCKET)
+        lt_set_send_timeout(fd);
     return status < 0 ? status : fd;
 }
 
-/* Only the first is waited for. If a later one fails, the coordinator that gave the first has gone. */
-static int take_seat(const host *self, const lt_compatibility *terms, lt_seat seat, lt_error *error) {
-    bool is_first = seat.rank == self->first_rank && seat.socket == 0;
+/* Connects one of a rank's sockets. Only the host's first is retried: if a later one fails, the coordinator has gone.
+ */
+static int join_socket(const host *self, const lt_compatibility *compatibility, lt_rank_socket_id socket_id,
+                       lt_error *error) {
+    bool is_first = socket_id.rank == self->first_rank && socket_id.socket == 0;
     int fd;
-    for (bool has_said = false; (fd = try_seat(self, terms, seat, error)) == -EAGAIN && is_first; has_said = true) {
-        if (!has_said)
+    for (bool has_logged = false; (fd = try_join(self, compatibility, socket_id, error)) == -EAGAIN && is_first;
+         has_logged = true) {
+        if (!has_logged)
             lt_log(LOG_NOTICE, "waiting for the coordinator: %s", error->message);
-        if (doze(self, RETRY_MS) < 0)
+        if (wait_for_signal(self, RETRY_MS) < 0)
             return -ECANCELED;
     }
     return fd < 0 ? lt_fail(error, fd, "cannot join %s: %s", self->config->coordinator, error->message) : fd;
 }
 
-static int start_rank(host *self, lt_store *store, const lt_compatibility *terms, int32_t place, lt_error *error) {
+static int start_rank(host *self, lt_fd_store *store, const lt_compatibility *compatibility, int32_t place,
+                      lt_error *error) {
     int32_t rank = self->first_rank + place;
     int sockets[LT_RANK_SOCKETS], count = 0, status = 0;
-    while (count < LT_RANK_SOCKETS && (status = take_seat(self, terms, (lt_seat){rank, count}, error)) >= 0)
+    while (count < LT_RANK_SOCKETS &&
+           (status = join_socket(self, compatibility, (lt_rank_socket_id){rank, count}, error)) >= 0)
         sockets[count++] = status;
     if (status >= 0 && place == 0) /* only now is there sure to be a route to the coordinator */
-        status = lt_confine_nccl(self->config, error);
+        status = lt_set_nccl_defaults(self->config, error);
     if (status >= 0)
         return lt_start_rank(self->config, store, rank, sockets, &self->pids[place], error);
     while (count > 0)
@@ -76,37 +83,37 @@ static int start_rank(host *self, lt_store *store, const lt_compatibility *terms
     return status;
 }
 
-static int start_ranks(host *self, lt_store *store, lt_error *error) {
-    lt_compatibility terms;
+static int start_ranks(host *self, lt_fd_store *store, lt_error *error) {
+    lt_compatibility compatibility;
     lt_startup_stage("hashing the model, to compare it with the coordinator's");
-    int status = lt_compatibility_read(self->config, &terms, error);
+    int status = lt_compatibility_read(self->config, &compatibility, error);
     lt_startup_end(status);
     if (status == 0) /* a boot should not wait for another host */
         sd_notifyf(0, "READY=1\nSTATUS=Waiting for the coordinator at %s", self->config->coordinator);
     for (int32_t place = 0; place < self->ranks && status == 0; place++)
-        status = start_rank(self, store, &terms, place, error);
+        status = start_rank(self, store, &compatibility, place, error);
     return status;
 }
 
 static int await_ranks(host *self, lt_error *error) {
     for (int32_t left = self->ranks; left > 0;) {
-        if (doze(self, -1) < 0)
+        if (wait_for_signal(self, -1) < 0)
             return -ECANCELED;
         for (int32_t i = 0; i < self->ranks; i++) {
-            lt_ending ending = self->pids[i] ? lt_await_rank(self->pids[i], 0) : (lt_ending){0};
-            if (!ending.has_ended)
+            lt_exit_status outcome = self->pids[i] ? lt_await_rank(self->pids[i], 0) : (lt_exit_status){0};
+            if (!outcome.has_ended)
                 continue;
             self->pids[i] = 0;
             left--;
-            if (!ending.was_orderly)
+            if (!outcome.was_orderly)
                 return lt_fail(error, -EIO, "rank %d %s; the coordinator's log has the cause", self->first_rank + i,
-                               ending.text);
+                               outcome.text);
         }
     }
     return 0;
 }
 
-int lt_join_coordinator(const lt_config *config, lt_store *store, int stop_fd) {
+int lt_join_coordinator(const lt_config *config, lt_fd_store *store, int stop_fd) {
     sigset_t signals;
     sigemptyset(&signals);
     sigaddset(&signals, SIGCHLD);
@@ -127,7 +134,7 @@ int lt_join_coordinator(const lt_config *config, lt_store *store, int stop_fd) {
     }
     status = status == -ECANCELED ? 0 : status;
     lt_log_stopping(status < 0 ? error.message : NULL);
-    lt_end_ranks(self.pids, self.ranks, status < 0 ? lt_now_ms() + FAILURE_PATIENCE_MS : 0);
+    lt_reap_ranks(self.pids, self.ranks, status < 0 ? lt_now_ms() + FAILURE_TIMEOUT_MS : 0);
     if (self.child_fd >= 0)
         close(self.child_fd);
     return status;

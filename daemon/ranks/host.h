@@ -6,4 +6,4 @@
 
 /* Waits for the coordinator for as long as it takes. Returns 0 if `stop_fd` became readable or the coordinator stopped
  * in order; a failure has been logged. `store` may be NULL. */
-int lt_join_coordinator(const lt_config *config, lt_store *store, int stop_fd);
+int lt_join_coordinator(const lt_config *config, lt_fd_store *store, int stop_fd);

@@ -1,4 +1,5 @@
-/* Hears the ranks, lets other hosts in, and aborts the group when anything fails. */
+/* Rank 0's listener thread: reads the worker ranks' messages, accepts other hosts, and aborts the group when anything
+ * fails. */
 #include <errno.h>
 #include <poll.h>
 #include <sys/eventfd.h>
@@ -11,41 +12,43 @@
 #include "daemon/ranks/state.h"
 #include "daemon/startup.h"
 
-enum { VERDICT_MS = 500, EXIT_STATUS_MS = 100, REMINDER_MS = 10000 };
+enum { ROOT_CAUSE_WAIT_MS = 500, EXIT_STATUS_MS = 100, REMINDER_MS = 10000 };
 
 void lt_ranks_wake_listener(lt_ranks *ranks) {
-    eventfd_write(ranks->alarm_fd, 1);
+    eventfd_write(ranks->wake_fd, 1);
 }
 
-/* When one rank fails, the others soon lose contact with it, and their reports may come first. */
+/* Records the first failure. A lost connection is only a consequence of some rank's failure, whose own report may come
+ * later, so that gets a moment to replace it. */
 void lt_ranks_note_failure(lt_ranks *ranks, int status, const char *message) {
-    bool is_vague = lt_is_lost_contact(status);
-    if (ranks->is_aborted || (ranks->failure && (is_vague || !lt_is_lost_contact(ranks->failure))))
+    bool is_secondary = lt_is_lost_contact(status);
+    if (ranks->is_aborted || (ranks->failure && (is_secondary || !lt_is_lost_contact(ranks->failure))))
         return;
     ranks->failure = lt_fail(&ranks->error, status, "%s", message);
-    ranks->verdict_ms = lt_now_ms() + (is_vague ? VERDICT_MS : 0);
+    ranks->root_cause_deadline_ms = lt_now_ms() + (is_secondary ? ROOT_CAUSE_WAIT_MS : 0);
     lt_ranks_wake_listener(ranks);
 }
 
-/* A rank that is well takes this as the order to abort, and closes its own end by exiting. */
-void lt_ranks_hang_up(lt_ranks *ranks) {
+/* Shuts the control sockets for writing. A healthy rank then aborts, and closes its own end by exiting. */
+void lt_ranks_shut_sockets(lt_ranks *ranks) {
     ranks->is_aborted = true;
     for (int32_t rank = 1; rank < ranks->count; rank++)
-        if (ranks->members[rank].sockets[LT_CONTROL_SOCKET] >= 0)
-            shutdown(ranks->members[rank].sockets[LT_CONTROL_SOCKET], SHUT_WR);
+        if (ranks->peers[rank].sockets[LT_CONTROL_SOCKET] >= 0)
+            shutdown(ranks->peers[rank].sockets[LT_CONTROL_SOCKET], SHUT_WR);
     pthread_cond_broadcast(&ranks->changed);
     lt_ranks_wake_listener(ranks);
 }
 
-/* A rank that has not begun is taken to have as much to load as any, unless it has memory from an earlier process. */
+/* Sums the ranks' loading progress. A rank that has not begun is taken to have as much to load as any, unless it has
+ * memory from an earlier process. */
 lt_rank_progress lt_ranks_sum_progress(const lt_ranks *ranks) {
     lt_rank_progress sum = {0};
     uint64_t largest = 0, silent = 0;
-    for (const lt_member *member = ranks->members; member < ranks->members + ranks->count; member++) {
-        sum.done_bytes += member->progress.done_bytes;
-        sum.total_bytes += member->progress.total_bytes;
-        largest = LT_MAX(largest, member->progress.total_bytes);
-        silent += !member->has_progress && !member->device.kept_bytes;
+    for (const lt_rank_state *peer = ranks->peers; peer < ranks->peers + ranks->count; peer++) {
+        sum.done_bytes += peer->progress.done_bytes;
+        sum.total_bytes += peer->progress.total_bytes;
+        largest = LT_MAX(largest, peer->progress.total_bytes);
+        silent += !peer->has_progress && !peer->device.kept_bytes;
     }
     sum.total_bytes += silent * largest;
     return sum;
@@ -53,18 +56,18 @@ lt_rank_progress lt_ranks_sum_progress(const lt_ranks *ranks) {
 
 /* ---- Messages, under the lock ---- */
 
-static void note_leaving(lt_ranks *ranks, int32_t rank, int status) {
-    ranks->members[rank].has_left = true;
-    if (ranks->is_aborted || ranks->is_expected)
+static void note_disconnect(lt_ranks *ranks, int32_t rank, int status) {
+    ranks->peers[rank].is_disconnected = true;
+    if (ranks->is_aborted || ranks->is_stopping)
         return;
-    lt_ending ending = {0};
+    lt_exit_status outcome = {0};
     if (ranks->pids[rank])
-        ending = lt_await_rank(ranks->pids[rank], lt_now_ms() + EXIT_STATUS_MS);
-    if (ending.has_ended)
+        outcome = lt_await_rank(ranks->pids[rank], lt_now_ms() + EXIT_STATUS_MS);
+    if (outcome.has_ended)
         ranks->pids[rank] = 0;
     lt_error error;
-    if (ending.has_ended)
-        lt_error_set(&error, "rank %d %s", rank, ending.text);
+    if (outcome.has_ended)
+        lt_error_set(&error, "rank %d %s", rank, outcome.text);
     else
         lt_error_set(&error, "rank %d, on host %d, has gone: %s", rank, rank / lt_ranks_per_host(ranks->config),
                      strerror(-status));
@@ -73,31 +76,31 @@ static void note_leaving(lt_ranks *ranks, int32_t rank, int status) {
 
 static void take_failure(lt_ranks *ranks, int32_t rank) {
     lt_rank_failure failure;
-    if (!lt_rank_message_read(&ranks->members[rank].incoming, LT_RANK_FAILURE, &failure, sizeof failure))
+    if (!lt_rank_message_read(&ranks->peers[rank].incoming, LT_RANK_FAILURE, &failure, sizeof failure))
         failure.status = lt_fail(&failure.error, -EPROTO, "it sent a message that makes no sense here");
     lt_error error;
     lt_error_set(&error, "rank %d: %.*s", rank, (int)sizeof failure.error - 1, failure.error.message);
-    ranks->members[rank].has_left = true;
+    ranks->peers[rank].is_disconnected = true;
     lt_ranks_note_failure(ranks, LT_MIN(failure.status, -1), error.message);
 }
 
-/* Returns whether it told of progress. */
+/* Handles the rank's incoming message. Returns whether that reported loading progress. */
 static bool take_message(lt_ranks *ranks, int32_t rank) {
-    lt_member *member = &ranks->members[rank];
-    lt_rank_message *message = &member->incoming;
-    if (lt_rank_message_read(message, LT_RANK_PROGRESS, &member->progress, sizeof member->progress)) {
-        member->has_progress = true;
+    lt_rank_state *peer = &ranks->peers[rank];
+    lt_rank_message *message = &peer->incoming;
+    if (lt_rank_message_read(message, LT_RANK_PROGRESS, &peer->progress, sizeof peer->progress)) {
+        peer->has_progress = true;
         return true;
     }
-    if (lt_rank_message_read(message, LT_RANK_DEVICE, &member->device, sizeof member->device)) {
-        member->has_device = true;
-    } else if (lt_rank_message_read(message, LT_RANK_READY, &member->memory, sizeof member->memory)) {
-        member->is_ready = true;
-    } else if (message->head.kind == LT_RANK_RESULTS && !member->has_results) {
-        lt_rank_message spare = member->answer;
-        member->answer = *message;
+    if (lt_rank_message_read(message, LT_RANK_DEVICE, &peer->device, sizeof peer->device)) {
+        peer->has_device = true;
+    } else if (lt_rank_message_read(message, LT_RANK_READY, &peer->memory, sizeof peer->memory)) {
+        peer->is_ready = true;
+    } else if (message->head.kind == LT_RANK_RESULTS && !peer->has_results) {
+        lt_rank_message spare = peer->reply;
+        peer->reply = *message;
         *message = spare;
-        member->has_results = true;
+        peer->has_results = true;
     } else {
         take_failure(ranks, rank);
     }
@@ -105,21 +108,21 @@ static bool take_message(lt_ranks *ranks, int32_t rank) {
     return false;
 }
 
-static void hear(lt_ranks *ranks, int32_t rank) {
-    lt_member *member = &ranks->members[rank];
-    int status = lt_rank_message_receive(member->sockets[LT_CONTROL_SOCKET], &member->incoming,
-                                         LT_MAX_RANK_MESSAGE_BYTES, false);
+static void receive_from(lt_ranks *ranks, int32_t rank) {
+    lt_rank_state *peer = &ranks->peers[rank];
+    int status =
+        lt_rank_message_receive(peer->sockets[LT_CONTROL_SOCKET], &peer->incoming, LT_MAX_RANK_MESSAGE_BYTES, false);
     if (status == -EAGAIN)
         return;
     lt_stage_name stage;
-    if (status == 0 && lt_rank_message_read(&member->incoming, LT_RANK_STAGE, &stage, sizeof stage)) {
+    if (status == 0 && lt_rank_message_read(&peer->incoming, LT_RANK_STAGE, &stage, sizeof stage)) {
         lt_startup_rank_stage(rank, &stage);
         return;
     }
     pthread_mutex_lock(&ranks->lock);
     bool has_progress = status == 0 && take_message(ranks, rank) && !ranks->is_aborted;
     if (status < 0)
-        note_leaving(ranks, rank, status);
+        note_disconnect(ranks, rank, status);
     lt_rank_progress sum = has_progress ? lt_ranks_sum_progress(ranks) : (lt_rank_progress){0};
     pthread_mutex_unlock(&ranks->lock);
     if (has_progress)
@@ -128,49 +131,49 @@ static void hear(lt_ranks *ranks, int32_t rank) {
 
 /* ---- Other hosts ---- */
 
-static bool has_joined(const lt_member *member) {
-    return member->sockets[LT_CONTROL_SOCKET] >= 0 && member->sockets[LT_GROUP_SOCKET] >= 0;
+static bool has_joined(const lt_rank_state *peer) {
+    return peer->sockets[LT_CONTROL_SOCKET] >= 0 && peer->sockets[LT_GROUP_SOCKET] >= 0;
 }
 
 /* Until all have joined, this thread alone changes the sockets. */
 static int32_t missing_hosts(const lt_ranks *ranks) {
     int32_t missing = 0;
     for (int32_t rank = lt_ranks_per_host(ranks->config); rank < ranks->count; rank++)
-        missing += !has_joined(&ranks->members[rank]);
+        missing += !has_joined(&ranks->peers[rank]);
     return LT_CEIL_DIV(missing, lt_ranks_per_host(ranks->config));
 }
 
-static int check_seat(void *context, lt_seat seat, lt_error *error) {
+static int check_socket_id(void *context, lt_rank_socket_id socket_id, lt_error *error) {
     const lt_ranks *ranks = context;
     int32_t per_host = lt_ranks_per_host(ranks->config);
-    if (seat.rank < per_host || seat.rank >= ranks->count || (uint32_t)seat.socket >= LT_RANK_SOCKETS)
-        return lt_fail(error, -EINVAL, "there is no place for rank %d", seat.rank);
-    if (ranks->members[seat.rank].sockets[seat.socket] >= 0)
-        return lt_fail(error, -EEXIST, "another host has joined with --host-index %d", seat.rank / per_host);
+    if (socket_id.rank < per_host || socket_id.rank >= ranks->count || (uint32_t)socket_id.socket >= LT_RANK_SOCKETS)
+        return lt_fail(error, -EINVAL, "there is no place for rank %d", socket_id.rank);
+    if (ranks->peers[socket_id.rank].sockets[socket_id.socket] >= 0)
+        return lt_fail(error, -EEXIST, "another host has joined with --host-index %d", socket_id.rank / per_host);
     return 0;
 }
 
-/* A refusal harms only the applicant. */
-static void admit(lt_ranks *ranks) {
+/* Accepts one connection and runs the handshake. A refusal affects only the joining host. */
+static void accept_host(lt_ranks *ranks) {
     int fd = accept4(ranks->listen_fd, NULL, NULL, SOCK_CLOEXEC);
     if (fd < 0)
         return;
     char peer[NI_MAXHOST];
     lt_name_peer(fd, peer);
     lt_tune_connection(fd);
-    lt_seat seat;
+    lt_rank_socket_id socket_id;
     lt_error error;
-    if (lt_handshake_admit(fd, &ranks->terms, check_seat, ranks, &seat, &error) < 0) {
+    if (lt_handshake_accept(fd, &ranks->compatibility, check_socket_id, ranks, &socket_id, &error) < 0) {
         lt_log(LOG_WARNING, "refused a host at %s: %s", peer, error.message);
         close(fd);
         return;
     }
     int32_t missing = missing_hosts(ranks), per_host = lt_ranks_per_host(ranks->config);
     pthread_mutex_lock(&ranks->lock);
-    ranks->members[seat.rank].sockets[seat.socket] = fd;
+    ranks->peers[socket_id.rank].sockets[socket_id.socket] = fd;
     bool is_complete = missing_hosts(ranks) == 0;
     if (missing_hosts(ranks) < missing)
-        lt_log(LOG_INFO, "host %d has joined from %s", seat.rank / per_host, peer);
+        lt_log(LOG_INFO, "host %d has joined from %s", socket_id.rank / per_host, peer);
     pthread_mutex_unlock(&ranks->lock);
     if (is_complete) {
         close(ranks->listen_fd);
@@ -178,9 +181,9 @@ static void admit(lt_ranks *ranks) {
     }
 }
 
-static void read_terms(lt_ranks *ranks) {
+static void read_compatibility(lt_ranks *ranks) {
     lt_error error;
-    int status = lt_compatibility_read(ranks->config, &ranks->terms, &error);
+    int status = lt_compatibility_read(ranks->config, &ranks->compatibility, &error);
     if (status == 0) {
         lt_log(LOG_INFO, "waiting at %s for %d more of %d hosts", ranks->config->coordinator, ranks->config->hosts - 1,
                ranks->config->hosts);
@@ -195,22 +198,23 @@ static void read_terms(lt_ranks *ranks) {
 
 /* Under the lock. */
 static void list_sockets(const lt_ranks *ranks, struct pollfd *fds) {
-    fds[0] = (struct pollfd){.fd = ranks->alarm_fd, .events = POLLIN};
+    fds[0] = (struct pollfd){.fd = ranks->wake_fd, .events = POLLIN};
     for (int32_t rank = 1; rank < ranks->count; rank++) {
-        const lt_member *member = &ranks->members[rank];
-        fds[rank] = (struct pollfd){.fd = member->has_left ? -1 : member->sockets[LT_CONTROL_SOCKET], .events = POLLIN};
+        const lt_rank_state *peer = &ranks->peers[rank];
+        fds[rank] =
+            (struct pollfd){.fd = peer->is_disconnected ? -1 : peer->sockets[LT_CONTROL_SOCKET], .events = POLLIN};
     }
     fds[ranks->count] = (struct pollfd){.fd = ranks->failure ? -1 : ranks->listen_fd, .events = POLLIN};
 }
 
-/* Returns false once there is nothing more to hear. */
-static bool turn(lt_ranks *ranks) {
+/* Waits for and handles one round of events. Returns false once the thread must end. */
+static bool poll_once(lt_ranks *ranks) {
     struct pollfd fds[LT_MAX_RANKS + 1];
     int timeout_ms = ranks->listen_fd >= 0 ? REMINDER_MS : -1;
     pthread_mutex_lock(&ranks->lock);
-    if (ranks->failure && (timeout_ms = (int)(ranks->verdict_ms - lt_now_ms())) <= 0)
-        lt_ranks_hang_up(ranks);
-    bool ends = ranks->is_aborted || ranks->is_over;
+    if (ranks->failure && (timeout_ms = (int)(ranks->root_cause_deadline_ms - lt_now_ms())) <= 0)
+        lt_ranks_shut_sockets(ranks);
+    bool ends = ranks->is_aborted || ranks->stops_listener;
     list_sockets(ranks, fds);
     pthread_mutex_unlock(&ranks->lock);
     if (ends)
@@ -220,12 +224,12 @@ static bool turn(lt_ranks *ranks) {
 
     poll(fds, ranks->count + 1, timeout_ms);
     if (fds[0].revents)
-        eventfd_read(ranks->alarm_fd, &(eventfd_t){0});
+        eventfd_read(ranks->wake_fd, &(eventfd_t){0});
     for (int32_t rank = 1; rank < ranks->count; rank++)
         if (fds[rank].revents)
-            hear(ranks, rank);
+            receive_from(ranks, rank);
     if (fds[ranks->count].revents)
-        admit(ranks);
+        accept_host(ranks);
     return true;
 }
 
@@ -233,14 +237,14 @@ void *lt_listen_to_ranks(void *context) {
     lt_ranks *ranks = context;
     pthread_setname_np(pthread_self(), "latentd-ranks");
     if (ranks->listen_fd >= 0)
-        read_terms(ranks);
-    while (turn(ranks))
+        read_compatibility(ranks);
+    while (poll_once(ranks))
         continue;
     pthread_mutex_lock(&ranks->lock);
-    bool tells = ranks->is_aborted && !ranks->is_expected;
+    bool reports = ranks->is_aborted && !ranks->is_stopping;
     lt_group *group = ranks->is_aborted ? ranks->group : NULL;
     pthread_mutex_unlock(&ranks->lock);
-    if (tells)
+    if (reports)
         ranks->hooks.failed(ranks->hooks.context, ranks->failure, &ranks->error);
     if (group)
         lt_group_abort(group);

@@ -1,5 +1,5 @@
 /* Messages between rank 0 and another rank, over a stream socket. They hold structs as they lie in memory, so both ends
- * must be the same release: ranks of one host are the same file, and hosts compare their terms when they join. */
+ * must be the same release: ranks of one host are the same file, and hosts compare their builds when they join. */
 #pragma once
 
 #include <stdbool.h>
@@ -14,8 +14,8 @@ enum { LT_RANK_PROTOCOL_VERSION = 3 };
 typedef enum lt_rank_message_kind {
     /* Between hosts, before a socket is handed to a rank. These three keep their numbers in every version. */
     LT_RANK_CHALLENGE,
-    LT_RANK_APPLICATION,
-    LT_RANK_VERDICT,
+    LT_RANK_JOIN_REQUEST,
+    LT_RANK_JOIN_REPLY,
 
     /* From rank 0. */
     LT_RANK_LAYOUT,        /* an lt_layout, with which to load */
@@ -23,7 +23,7 @@ typedef enum lt_rank_message_kind {
     LT_RANK_SUBMIT_MASKED, /* the same, for a step with token masks */
     LT_RANK_COLLECT,       /* empty */
     LT_RANK_MASKS,         /* the token masks of the latest step, to a rank that samples masked sequences */
-    LT_RANK_STOP,          /* an int32_t: the stamp under which to keep the pool, or 0 */
+    LT_RANK_STOP,          /* an int32_t: the shutdown id under which to keep the pool, or 0 */
 
     /* To rank 0. */
     LT_RANK_DEVICE,   /* an lt_rank_device */
@@ -47,7 +47,7 @@ typedef struct lt_rank_progress {
 
 typedef struct lt_rank_memory {
     uint64_t weight_bytes, kv_bytes, work_bytes, used_bytes;
-    int32_t stamp; /* see lt_store_stamp */
+    int32_t shutdown_id; /* see lt_fd_store_shutdown_id */
 } lt_rank_memory;
 
 typedef struct lt_rank_failure {

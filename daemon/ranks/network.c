@@ -42,7 +42,7 @@ void lt_tune_connection(int fd) {
     set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, KEEPALIVE_PROBES);
 }
 
-void lt_expect_reader(int fd) {
+void lt_set_send_timeout(int fd) {
     set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, 1000 * KEEPALIVE_INTERVAL_S * (1 + KEEPALIVE_PROBES));
 }
 
@@ -135,7 +135,7 @@ static bool stays_on_loopback(void) {
     return interface && (strcmp(interface, loopback) == 0 || strcmp(interface, loopback + 1) == 0);
 }
 
-int lt_confine_nccl(const lt_config *config, lt_error *error) {
+int lt_set_nccl_defaults(const lt_config *config, lt_error *error) {
     char interface[1 + IF_NAMESIZE];
     memcpy(interface, loopback, sizeof loopback);
     int status = config->hosts > 1 ? find_interface(config, interface, error) : 0;
@@ -160,7 +160,7 @@ bool lt_may_share_gpu(const lt_config *config) {
 }
 
 /* NCCL refuses two ranks on one GPU unless it takes them for two hosts. */
-void lt_name_nccl_host(const lt_config *config, int32_t rank) {
+void lt_set_nccl_host_id(const lt_config *config, int32_t rank) {
     char name[32];
     snprintf(name, sizeof name, "latentd-rank-%d", rank);
     if (lt_may_share_gpu(config))

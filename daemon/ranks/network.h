@@ -17,15 +17,15 @@ void lt_tune_connection(int fd);
 
 /* Makes it fail as soon also when the host vanishes with data on its way. Only for a socket whose other end always
  * reads. */
-void lt_expect_reader(int fd);
+void lt_set_send_timeout(int fd);
 
 /* The other end's address, in a buffer of NI_MAXHOST bytes. */
 void lt_name_peer(int fd, char *name);
 
 /* NCCL takes its settings from the environment, so these two come before any thread is started. The first holds for all
  * ranks of the host, and leaves the user's own settings alone. */
-int lt_confine_nccl(const lt_config *config, lt_error *error);
-void lt_name_nccl_host(const lt_config *config, int32_t rank);
+int lt_set_nccl_defaults(const lt_config *config, lt_error *error);
+void lt_set_nccl_host_id(const lt_config *config, int32_t rank);
 
 /* Whether two ranks might be on one GPU. */
 bool lt_may_share_gpu(const lt_config *config);

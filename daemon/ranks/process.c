@@ -1,5 +1,5 @@
-/* A rank gets its parent's settings as bytes and runs its parent's file, so neither an edit of the configuration nor an
- * upgrade can come between the two. */
+/* Starts and reaps the processes of worker ranks. A rank gets its parent's settings as bytes and runs its parent's
+ * file, so neither an edit of the configuration nor an upgrade can come between the two. */
 #include "daemon/ranks/process.h"
 
 #include <errno.h>
@@ -20,7 +20,7 @@
 enum { ASSIGNMENT_FD = 3, PASSED_FDS = 1 + LT_RANK_SOCKETS + LT_KEPT_FDS };
 
 /* A killed process ends only once the driver has freed its memory. */
-enum { POLL_US = 1000, KILL_PATIENCE_MS = 10000 };
+enum { POLL_US = 1000, KILL_TIMEOUT_MS = 10000 };
 
 /* Leaves in `*fd` the number that the child will find it under. The copy lies beyond all such numbers, so that moving
  * one descriptor into place cannot close another. */
@@ -34,9 +34,9 @@ static int pass(posix_spawn_file_actions_t *actions, int *fd, int place, int *co
     return number;
 }
 
-int lt_start_rank(const lt_config *config, lt_store *store, int32_t rank, const int sockets[LT_RANK_SOCKETS],
+int lt_start_rank(const lt_config *config, lt_fd_store *store, int32_t rank, const int sockets[LT_RANK_SOCKETS],
                   pid_t *pid, lt_error *error) {
-    lt_assignment assignment = {*config, rank, {sockets[0], sockets[1]}, lt_store_pass_on(store, rank)};
+    lt_assignment assignment = {*config, rank, {sockets[0], sockets[1]}, lt_fd_store_take_rank_fds(store, rank)};
     int file = memfd_create("latentd-assignment", MFD_CLOEXEC), number = file < 0 ? errno : 0, copies[PASSED_FDS];
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
@@ -75,25 +75,25 @@ int lt_take_assignment(lt_assignment *assignment, lt_error *error) {
     return 0;
 }
 
-lt_ending lt_await_rank(pid_t pid, int64_t deadline_ms) {
+lt_exit_status lt_await_rank(pid_t pid, int64_t deadline_ms) {
     int status = 0;
     pid_t found;
     while ((found = waitpid(pid, &status, WNOHANG)) == 0 && lt_now_ms() < deadline_ms)
         usleep(POLL_US);
-    lt_ending ending = {.has_ended = found != 0, .was_orderly = found != 0 && status == 0};
+    lt_exit_status outcome = {.has_ended = found != 0, .was_orderly = found != 0 && status == 0};
     if (WIFSIGNALED(status))
-        snprintf(ending.text, sizeof ending.text, "died of signal %d (%s)", WTERMSIG(status),
+        snprintf(outcome.text, sizeof outcome.text, "died of signal %d (%s)", WTERMSIG(status),
                  strsignal(WTERMSIG(status)));
     else
-        snprintf(ending.text, sizeof ending.text, "exited with %d", WEXITSTATUS(status));
-    return ending;
+        snprintf(outcome.text, sizeof outcome.text, "exited with %d", WEXITSTATUS(status));
+    return outcome;
 }
 
-void lt_end_ranks(const pid_t *pids, int32_t count, int64_t deadline_ms) {
+void lt_reap_ranks(const pid_t *pids, int32_t count, int64_t deadline_ms) {
     bool was_killed[LT_MAX_RANKS] = {0};
     for (int32_t i = 0; i < count; i++)
         was_killed[i] = pids[i] && !lt_await_rank(pids[i], deadline_ms).has_ended && kill(pids[i], SIGKILL) == 0;
-    deadline_ms = lt_now_ms() + KILL_PATIENCE_MS;
+    deadline_ms = lt_now_ms() + KILL_TIMEOUT_MS;
     for (int32_t i = 0; i < count; i++)
         if (was_killed[i])
             lt_await_rank(pids[i], deadline_ms);

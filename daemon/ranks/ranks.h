@@ -1,5 +1,5 @@
-/* The other ranks, as rank 0 sees them. A failure of any rank is final for all. With a single process there is no
- * lt_ranks, and every call accepts NULL and does nothing. */
+/* The worker ranks (all but rank 0), as rank 0 sees them. A failure of any rank is final for all. With a single process
+ * there is no lt_ranks, and every call accepts NULL and does nothing. */
 #pragma once
 
 #include "daemon/engine/load.h"
@@ -8,7 +8,7 @@
 
 typedef struct lt_ranks lt_ranks;
 
-/* Called from a thread of its own, until lt_ranks_end. */
+/* Called from the listener thread, until lt_ranks_join. */
 typedef struct lt_ranks_hooks {
     lt_load_progress *progress; /* of all ranks together */
     void (*failed)(void *context, int status, const lt_error *error);
@@ -18,29 +18,32 @@ typedef struct lt_ranks_hooks {
 /* ---- For the main thread ---- */
 
 /* Starts the processes of this host's ranks, and listens for other hosts until all have joined. */
-int lt_ranks_start(const lt_config *config, lt_store *store, lt_ranks_hooks hooks, lt_ranks **ranks, lt_error *error);
+int lt_ranks_start(const lt_config *config, lt_fd_store *store, lt_ranks_hooks hooks, lt_ranks **ranks,
+                   lt_error *error);
 
-/* Tells the ranks to stop in order, and to keep their pools under `stamp` unless that is 0. No step may be in flight.
+/* Tells the ranks to shut down cleanly, and to keep their pools under `shutdown_id` unless that is 0. No step may be in
+ * flight.
  */
-void lt_ranks_dismiss(lt_ranks *ranks, int32_t stamp);
+void lt_ranks_stop(lt_ranks *ranks, int32_t shutdown_id);
 
 /* Makes whatever waits for another rank fail, on every rank. It does not wait itself. */
 void lt_ranks_abort(lt_ranks *ranks);
 
-/* After one of those two: waits a few seconds for the processes, and kills the rest. False if its own thread is
+/* After a stop or an abort: waits a few seconds for the processes, and kills the rest. False if the listener thread is
  * stuck, and `ranks` must not be freed. */
-bool lt_ranks_end(lt_ranks *ranks);
+bool lt_ranks_join(lt_ranks *ranks);
 void lt_ranks_free(lt_ranks *ranks);
 
 /* ---- For the engine thread. None of its waits has a time limit. ---- */
 
-/* As `meet` in lt_loading: waits for every rank's device, settles the layout and opens the group. */
-int lt_ranks_meet(lt_ranks *ranks, lt_served *served, const lt_runner_options *options, lt_error *error);
+/* As `rendezvous` in lt_loading: waits for every rank's device, sends them the layout and opens the group. */
+int lt_ranks_rendezvous(lt_ranks *ranks, lt_served *served, const lt_runner_options *options, lt_error *error);
 
 /* Takes rank 0's own progress, and gives that of all. */
 lt_rank_progress lt_ranks_progress(lt_ranks *ranks, lt_rank_progress own);
 
-/* Waits until all have loaded, and adds their memory to `memory`, whose stamp is cleared unless all have the same. */
+/* Waits until all have loaded, and adds their memory to `memory`, whose shutdown_id is cleared unless all have the
+ * same. */
 int lt_ranks_await_ready(lt_ranks *ranks, lt_rank_memory *memory, int32_t slots, lt_error *error);
 
 /* Each comes before rank 0's own call to its runner. */
@@ -51,5 +54,5 @@ int lt_ranks_collect(lt_ranks *ranks, lt_error *error);
 /* Fills in the results of the other ranks' pools, which last until the next lt_ranks_collect. */
 int lt_ranks_await_results(lt_ranks *ranks, lt_joint_step *step, lt_error *error);
 
-/* Takes a failure of rank 0 and ends the other ranks. If one of them caused it, it returns that one's failure. */
-int lt_ranks_blame(lt_ranks *ranks, int status, lt_error *error);
+/* Aborts all ranks after a failure of rank 0. Returns the failure of the rank that caused it, or else `status`. */
+int lt_ranks_root_cause(lt_ranks *ranks, int status, lt_error *error);

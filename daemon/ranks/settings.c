@@ -1,4 +1,5 @@
-/* Whether a layout suits the model is not known here; see model/parallel/strategy.h. */
+/* Checks the flags for several ranks against each other. Whether a layout suits the model is checked in
+ * model/parallel/strategy.h. */
 #include "daemon/ranks/settings.h"
 
 #include <errno.h>
@@ -25,7 +26,7 @@ static int check_layout(const lt_config *config, lt_error *error) {
     return 0;
 }
 
-static int settle_hosts(lt_config *config, lt_error *error) {
+static int check_hosts(lt_config *config, lt_error *error) {
     char host[NI_MAXHOST], port[NI_MAXSERV];
     if (config->host_index >= config->hosts)
         return lt_fail(error, -EINVAL, "--host-index %d must be less than --hosts, which is %d", config->host_index,
@@ -48,12 +49,12 @@ static int settle_hosts(lt_config *config, lt_error *error) {
     return 0;
 }
 
-int lt_settle_ranks(lt_config *config, lt_error *error) {
+int lt_resolve_rank_settings(lt_config *config, lt_error *error) {
     int64_t ranks = config->tp ? config->tp : (int64_t)config->hosts * LT_MAX(config->gpu_count, 1);
     if (ranks > LT_MAX_RANKS)
         return lt_fail(error, -EINVAL, "--tp can be at most %d", LT_MAX_RANKS);
     config->ranks = (int)ranks;
     config->chooses_layout = ranks > 1 && !config->tp && !config->ep && !config->dp_attention;
     int status = check_layout(config, error);
-    return status < 0 ? status : settle_hosts(config, error);
+    return status < 0 ? status : check_hosts(config, error);
 }

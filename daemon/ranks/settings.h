@@ -4,4 +4,4 @@
 #include "daemon/config.h"
 
 /* Sets `ranks`, `chooses_layout` and the default `secret_file`, or says which settings contradict each other. */
-int lt_settle_ranks(lt_config *config, lt_error *error);
+int lt_resolve_rank_settings(lt_config *config, lt_error *error);
