@@ -40,32 +40,60 @@ LT_INLINE float lt_fp8_scale(float largest_magnitude) {
 
 /* ---- Weights ---- */
 
-enum { LT_SCALE_BLOCK = 128 };
+/* The sides of FP8's scale blocks. In every quantised type, a "block row" is LT_SCALE_BLOCK rows of a matrix. */
+enum { LT_SCALE_BLOCK = 128, LT_FINE_SCALE_BLOCK = 32 };
 
 /* `count` row-major matrices, one after the other (heads or experts; otherwise 1). Both pointers are 16-byte aligned.
- * An FP8 weight is data[i][row][col] * scales[i][row / 128][col / 128].
- * An NVFP4 weight is an E2M1 value, times the E4M3 scale of its 16 columns, times the global scale of its band of 128
- * rows, scales[i][row / 128]. `data` holds the first two, lt_matrix_bytes for each matrix, in an order of the back
- * end's choosing: only pack_fp4, quantise and randomise write it. Each half of a gated matrix has whole bands.
+ * An FP8 weight is data[i][row][col] * scales[i][row / b][col / b], where b is lt_fp8_block.
+ * An NVFP4 weight is an E2M1 value, times the E4M3 scale of its 16 columns, times the global scale of its block row,
+ * scales[i][row / 128]. `data` holds the first two, lt_matrix_bytes for each matrix, in an order of the back end's
+ * choosing: only pack_fp4, quantise and randomise write it.
  * An MXFP4 weight is an E2M1 value times the E8M0 scale of its 32 columns. It is stored like NVFP4, except that
- * scales[i][row / 128] is the back end's own note on a band, which pack_fp4 and randomise write. */
+ * scales[i][row / 128] is the back end's own summary of a block row's scales, which pack_fp4 and randomise write.
+ * Each half of a gated matrix in a quantised type has whole block rows. */
 typedef struct lt_matrix {
     void *data;     /* [count][rows][cols] */
-    float *scales;  /* [count][lt_scale_rows][lt_scale_stride]; NULL for BF16 */
+    float *scales;  /* in FP8 [count][lt_fp8_scale_rows][lt_fp8_scale_stride]; NULL for BF16 */
     lt_dtype dtype; /* any but LT_F32 */
     int32_t count, rows;
-    int32_t cols;        /* a multiple of 16, and in MXFP4 of 32 */
+    int32_t cols;        /* a multiple of 16, and of 32 in MXFP4 and with fine scales */
     float *input_scales; /* [count], in NVFP4 only: the global scale for rounding this matrix's input to NVFP4 */
-    float limit;         /* if not 0, a gated product gives silu(min(gate, limit)) * clamp(up, -limit, limit) */
+    float limit;         /* if not 0, SwiGLU gives silu(min(gate, limit)) * clamp(up, -limit, limit) */
+    /* In FP8: LT_FINE_SCALE_BLOCK, or else 0 or LT_SCALE_BLOCK. Fine scales are 0 or powers of two from 2^-126 to
+     * LT_MAX_FINE_SCALE, so that every weight is exact in BF16. */
+    int32_t scale_block;
+    /* If not 0: each half of a gated matrix is padding from this row on, a multiple of 32, as are the columns of the
+     * down projection that follows. The padding holds zeros, and kernels may skip it. */
+    int32_t gated_width;
 } lt_matrix;
 
+#define LT_MAX_FINE_SCALE 128.0F
+
+/* The block rows of a matrix. */
 LT_INLINE int32_t lt_scale_rows(int32_t rows) {
     return LT_CEIL_DIV(rows, LT_SCALE_BLOCK);
 }
 
-/* cuBLASLt wants each row of block scales padded to a multiple of four. */
+/* Of 128 x 128 blocks. cuBLASLt wants each row of scales padded to a multiple of four. */
 LT_INLINE int32_t lt_scale_stride(int32_t cols) {
     return LT_ROUND_UP(LT_CEIL_DIV(cols, LT_SCALE_BLOCK), 4);
+}
+
+LT_INLINE int32_t lt_has_fine_scales(const lt_matrix *m) {
+    return m->dtype == LT_FP8 && m->scale_block == LT_FINE_SCALE_BLOCK;
+}
+
+/* These three hold for FP8 with either size of block. */
+LT_INLINE int32_t lt_fp8_block(const lt_matrix *m) {
+    return lt_has_fine_scales(m) ? LT_FINE_SCALE_BLOCK : LT_SCALE_BLOCK;
+}
+
+LT_INLINE int32_t lt_fp8_scale_rows(const lt_matrix *m) {
+    return LT_CEIL_DIV(m->rows, lt_fp8_block(m));
+}
+
+LT_INLINE int32_t lt_fp8_scale_stride(const lt_matrix *m) {
+    return LT_ROUND_UP(LT_CEIL_DIV(m->cols, lt_fp8_block(m)), 4);
 }
 
 enum { LT_NVFP4_GROUP = 16, LT_MXFP4_GROUP = 32 };
