@@ -9,8 +9,8 @@
 extern "C" {
 #endif
 
-/* Whether activations are rounded to FP8, per token and 128 channels, before a product with FP8 or MXFP4 weights.
- * The batched products of attention never round. AUTO rounds only where that is faster: on Hopper, in products of many
+/* Whether activations are rounded to FP8, per token and 128 channels, before a GEMM with FP8 or MXFP4 weights.
+ * The batched GEMMs of attention never round. AUTO rounds only where that is faster: on Hopper, in GEMMs of many
  * rows and for the queries of latent attention; before MXFP4 weights it takes one power of two for a whole token.
  * NVFP4 is AUTO, and also rounds the input of every NVFP4 matrix to NVFP4 under its input scale; the other modes leave
  * those inputs alone. */
@@ -34,7 +34,7 @@ typedef struct lt_op_limits {
     int32_t gated_rows;  /* of any gated matrix in `linear` */
     int32_t heads;       /* query heads */
     int32_t value_dim;   /* latent_dim or head_dim */
-    int32_t experts, picks, hidden_dim, expert_dim;
+    int32_t experts, top_k, hidden_dim, expert_dim;
     int32_t logit_rows, vocab;
 } lt_op_limits;
 

@@ -49,7 +49,6 @@ typedef struct lt_ops {
     void (*gqa_attention)(lt_backend *, const lt_gqa_attention_params *);
     void (*route)(lt_backend *, const lt_route_params *);
     void (*experts)(lt_backend *, const lt_experts_params *);
-    void (*grouped)(lt_backend *, const lt_grouped_params *);
     void (*sample)(lt_backend *, const lt_sample_params *);
     void (*accept)(lt_backend *, const lt_accept_params *);
     void (*draft_input)(lt_backend *, const lt_draft_input_params *);

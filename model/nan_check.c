@@ -208,7 +208,7 @@ static void v4_attention(lt_backend *backend, const lt_v4_attention_params *p) {
 
 static void route(lt_backend *backend, const lt_route_params *p) {
     check_of(backend)->inner->route(backend, p);
-    inspect(backend, "mlp.gate", dense(p->routing.weight, LT_F32, p->rows, p->routing.picks));
+    inspect(backend, "mlp.gate", dense(p->routing.weight, LT_F32, p->rows, p->routing.top_k));
 }
 
 static void experts(lt_backend *backend, const lt_experts_params *p) {
@@ -217,7 +217,7 @@ static void experts(lt_backend *backend, const lt_experts_params *p) {
     /* The picks are then not this batch's, or not all made here. The norm that follows shows their sum. */
     if (lt_routed_slots_travel(check->model->share.layout))
         return;
-    inspect(backend, "mlp.experts", dense(p->out, backend->act, p->rows, p->routing.picks * p->down.rows));
+    inspect(backend, "mlp.experts", dense(p->out, backend->act, p->rows, p->routing.top_k * p->down.rows));
 }
 
 lt_finite_check *lt_finite_check_start(const lt_model *model, lt_reporter reporter) {

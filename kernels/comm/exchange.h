@@ -3,12 +3,12 @@
 
 #include "kernels/ops.h"
 
-/* A row on its way to the ranks that hold its experts: its values, their scales, and its picks' experts and weights.
+/* A row on its way to the ranks that hold its experts: its values, their scales, and its top-k experts and weights.
  * FP8 has a float for each 128 values. NVFP4 has a float for the row and then a byte for each 16 values. */
 typedef struct lt_packet {
     lt_dtype dtype; /* the working type, LT_FP8 or LT_NVFP4 */
     int32_t dim;    /* a multiple of 16 */
-    int32_t picks;
+    int32_t top_k;
     bool binary_scales; /* FP8's are raised to powers of two */
 } lt_packet;
 
@@ -24,11 +24,11 @@ LT_INLINE int32_t lt_packet_expert_offset(lt_packet packet) {
 }
 
 LT_INLINE int32_t lt_packet_weight_offset(lt_packet packet) {
-    return lt_packet_expert_offset(packet) + 4 * packet.picks;
+    return lt_packet_expert_offset(packet) + 4 * packet.top_k;
 }
 
 LT_INLINE int32_t lt_packet_bytes(lt_packet packet) {
-    return LT_ROUND_UP(lt_packet_weight_offset(packet) + 4 * packet.picks, 16);
+    return LT_ROUND_UP(lt_packet_weight_offset(packet) + 4 * packet.top_k, 16);
 }
 
 /* Makes a packet of each row. */
@@ -42,9 +42,9 @@ typedef struct lt_dispatch_params {
     int32_t copies;
 } lt_dispatch_params;
 
-/* Makes the routing of the experts that a rank holds, which are held.experts from `first_expert` on. Every other pick
- * gets expert -1. The picks come from packets, whose values are then widened into `x` for the rows that have an expert
- * here, or else from `all`. */
+/* Makes the routing of the experts that a rank holds, which are held.experts from `first_expert` on. Every other slot
+ * gets expert -1. The slots come from packets, whose values are then dequantised into `x` for the rows that have an
+ * expert here, or else from `all`. */
 typedef struct lt_receive_params {
     int32_t rows;
     lt_packet packet;
@@ -55,13 +55,13 @@ typedef struct lt_receive_params {
     void *x; /* [rows][packet.dim] */
 } lt_receive_params;
 
-/* out[row] = the sum of the row's results from `experts`, but for picks with expert -1. Without routing.spread only
+/* out[row] = the sum of the row's results from `experts`, but for slots with expert -1. Without routing.ep_size only
  * padding rows have those, and their sums are unspecified. Each of the `extra_rows` from `first_extra` on also adds a
  * row of `extra`. Those rows may lie outside `rows`, and `extra` may be where they go. */
 typedef struct lt_combine_params {
     int32_t rows, dim;
     lt_routing routing;
-    const void *results; /* [rows][picks][dim] */
+    const void *results; /* [rows][top_k][dim] */
     const void *extra;   /* [extra_rows][dim] */
     int32_t first_extra, extra_rows;
     void *out; /* [rows][dim] */

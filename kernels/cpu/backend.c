@@ -190,7 +190,6 @@ static const lt_ops ops = {
     .v4_snapshots = lt_cpu_v4_snapshots,
     .route = lt_cpu_route,
     .experts = lt_cpu_experts,
-    .grouped = lt_cpu_grouped,
     .sample = lt_cpu_sample,
     .accept = lt_cpu_accept,
     .draft_input = lt_cpu_draft_input,

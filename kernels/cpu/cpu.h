@@ -59,7 +59,6 @@ void lt_cpu_v4_attention(lt_backend *backend, const struct lt_v4_attention_param
 void lt_cpu_v4_snapshots(lt_backend *backend, const struct lt_v4_snapshots_params *p);
 void lt_cpu_route(lt_backend *backend, const lt_route_params *p);
 void lt_cpu_experts(lt_backend *backend, const lt_experts_params *p);
-void lt_cpu_grouped(lt_backend *backend, const lt_grouped_params *p);
 void lt_cpu_sample(lt_backend *backend, const lt_sample_params *p);
 void lt_cpu_accept(lt_backend *backend, const lt_accept_params *p);
 void lt_cpu_draft_input(lt_backend *backend, const lt_draft_input_params *p);

@@ -23,7 +23,7 @@ static void pack_values(lt_packet packet, const float *x, uint8_t *to) {
     }
 }
 
-static void widen_values(lt_packet packet, const uint8_t *from, float *x) {
+static void dequant_values(lt_packet packet, const uint8_t *from, float *x) {
     const float *scales = (const float *)(from + lt_packet_scale_offset(packet));
     for (int32_t i = 0; i < packet.dim; i++) {
         if (packet.dtype == LT_FP8)
@@ -38,15 +38,15 @@ static void widen_values(lt_packet packet, const uint8_t *from, float *x) {
 
 static void dispatch(lt_backend *backend, const lt_dispatch_params *p) {
     (void)backend;
-    int32_t picks = p->packet.picks, experts = p->routing.experts;
+    int32_t top_k = p->packet.top_k, experts = p->routing.experts;
     for (int64_t at = 0; at < (int64_t)p->copies * p->rows; at++) {
         int64_t row = at % p->rows;
         int32_t moved = (int32_t)(at / p->rows) * experts / p->copies;
         uint8_t *packet = (uint8_t *)p->packets + at * lt_packet_bytes(p->packet);
         pack_values(p->packet, (const float *)p->x + row * p->packet.dim, packet);
-        memcpy(packet + lt_packet_weight_offset(p->packet), p->routing.weight + row * picks, sizeof(float) * picks);
-        for (int32_t j = 0; j < picks; j++) {
-            int32_t expert = p->routing.expert[row * picks + j];
+        memcpy(packet + lt_packet_weight_offset(p->packet), p->routing.weight + row * top_k, sizeof(float) * top_k);
+        for (int32_t j = 0; j < top_k; j++) {
+            int32_t expert = p->routing.expert[row * top_k + j];
             ((int32_t *)(packet + lt_packet_expert_offset(p->packet)))[j] =
                 expert < 0 ? -1 : (expert + moved) % experts;
         }
@@ -57,14 +57,14 @@ static void dispatch(lt_backend *backend, const lt_dispatch_params *p) {
 static bool list_row(const lt_receive_params *p, int32_t row, const int32_t *expert, const float *weight) {
     const lt_routing *held = &p->held;
     bool is_needed = false;
-    for (int32_t j = 0, pick = row * held->picks; j < held->picks; j++, pick++) {
+    for (int32_t j = 0, slot = row * held->top_k; j < held->top_k; j++, slot++) {
         uint32_t own = (uint32_t)expert[j] - (uint32_t)p->first_expert;
         /* What a failed exchange leaves may name an expert twice. */
         bool is_held = own < (uint32_t)held->experts && held->count[own] < p->rows;
-        held->expert[pick] = is_held ? (int32_t)own : -1;
-        held->weight[pick] = weight[j];
+        held->expert[slot] = is_held ? (int32_t)own : -1;
+        held->weight[slot] = weight[j];
         if (is_held)
-            held->members[(size_t)own * p->rows + held->count[own]++] = pick;
+            held->slots[(size_t)own * p->rows + held->count[own]++] = slot;
         is_needed |= is_held;
     }
     return is_needed;
@@ -75,20 +75,20 @@ static void receive(lt_backend *backend, const lt_receive_params *p) {
     memset(p->held.count, 0, sizeof *p->held.count * p->held.experts);
     for (int32_t row = 0; row < p->rows; row++) {
         if (!p->packets) {
-            list_row(p, row, p->all.expert + row * p->held.picks, p->all.weight + row * p->held.picks);
+            list_row(p, row, p->all.expert + row * p->held.top_k, p->all.weight + row * p->held.top_k);
             continue;
         }
         const uint8_t *packet = (const uint8_t *)p->packets + (size_t)row * lt_packet_bytes(p->packet);
         if (list_row(p, row, (const int32_t *)(packet + lt_packet_expert_offset(p->packet)),
                      (const float *)(packet + lt_packet_weight_offset(p->packet))))
-            widen_values(p->packet, packet, (float *)p->x + (size_t)row * p->packet.dim);
+            dequant_values(p->packet, packet, (float *)p->x + (size_t)row * p->packet.dim);
     }
 }
 
 static void combine(lt_backend *backend, const lt_combine_params *p) {
     (void)backend;
-    int64_t dim = p->dim, picks = p->routing.picks;
-#pragma omp parallel for if (lt_cpu_worth_threads(p->rows * picks * dim))
+    int64_t dim = p->dim, top_k = p->routing.top_k;
+#pragma omp parallel for if (lt_cpu_worth_threads(p->rows * top_k * dim))
     for (int64_t row = 0; row < p->rows; row++) {
         float *out = (float *)p->out + row * dim;
         int64_t extra = row - p->first_extra;
@@ -96,9 +96,9 @@ static void combine(lt_backend *backend, const lt_combine_params *p) {
             memmove(out, (const float *)p->extra + extra * dim, sizeof *out * dim);
         else
             memset(out, 0, sizeof *out * dim);
-        for (int64_t pick = row * picks; pick < (row + 1) * picks; pick++)
-            for (int64_t i = 0; p->routing.expert[pick] >= 0 && i < dim; i++)
-                out[i] += ((const float *)p->results)[pick * dim + i];
+        for (int64_t slot = row * top_k; slot < (row + 1) * top_k; slot++)
+            for (int64_t i = 0; p->routing.expert[slot] >= 0 && i < dim; i++)
+                out[i] += ((const float *)p->results)[slot * dim + i];
     }
 }
 

@@ -109,7 +109,7 @@ void lt_cpu_index_store(lt_backend *backend, const lt_index_store_params *p) {
 /* ---- Scores ---- */
 
 /* Without their scales, which may be negative for queries and so must follow the maximum. */
-static void widen_vectors(lt_index_cache cache, const char *page, int32_t first, int32_t count, float *out) {
+static void dequant_vectors(lt_index_cache cache, const char *page, int32_t first, int32_t count, float *out) {
     for (int32_t i = 0; i < count; i++) {
         _Alignas(float) char in_order[MAX_DIM * sizeof(float)];
         for (int32_t byte = 0; byte < cache.dim * lt_dtype_bytes(cache.dtype); byte += 16)
@@ -123,14 +123,14 @@ enum { HEAD_GROUP = 32 };
 
 static void add_heads(const lt_index_scores_params *p, int32_t row, int32_t first_head, float *scores) {
     lt_index_cache cache = p->indexer.cache;
-    _Alignas(64) float widened[HEAD_GROUP * MAX_DIM];
+    _Alignas(64) float dequantised[HEAD_GROUP * MAX_DIM];
     _Alignas(64) float keys[LT_PAGE_TOKENS * MAX_DIM];
     lt_tile_inputs queries = {.count = LT_MIN(p->indexer.heads - first_head, HEAD_GROUP)};
     char *heads = query_page(&p->indexer, row, first_head);
     const float *weights = scale_of(cache, heads, first_head % LT_PAGE_TOKENS);
-    widen_vectors(cache, heads, first_head % LT_PAGE_TOKENS, queries.count, widened);
+    dequant_vectors(cache, heads, first_head % LT_PAGE_TOKENS, queries.count, dequantised);
     for (int32_t head = 0; head < queries.count; head++)
-        queries.row[head] = widened + head * cache.dim;
+        queries.row[head] = dequantised + head * cache.dim;
 
     const int32_t *pages = page_table_of(&p->batch, row);
     int32_t seen = lt_keys_seen(p->batch.position[row], p->window.ratio);
@@ -140,12 +140,12 @@ static void add_heads(const lt_index_scores_params *p, int32_t row, int32_t firs
         int32_t cache_row = pages[first / page_keys] * page_keys;
         char *page = page_of(cache, cache_row / LT_PAGE_TOKENS);
         const float *scales = scale_of(cache, page, cache_row % LT_PAGE_TOKENS);
-        lt_tile products = {0};
-        widen_vectors(cache, page, cache_row % LT_PAGE_TOKENS, tokens, keys);
-        lt_cpu_add_dots(keys, tokens, cache.dim, &queries, 0, products);
+        lt_tile dots = {0};
+        dequant_vectors(cache, page, cache_row % LT_PAGE_TOKENS, tokens, keys);
+        lt_cpu_add_dots(keys, tokens, cache.dim, &queries, 0, dots);
         for (int32_t head = 0; head < queries.count; head++)
             for (int32_t t = 0; t < tokens; t++)
-                scores[first + t] += weights[head] * scales[t] * LT_MAX(products[head][t], 0);
+                scores[first + t] += weights[head] * scales[t] * LT_MAX(dots[head][t], 0);
     }
 }
 

@@ -113,7 +113,7 @@ INLINED void add_group(group g, lt_dtype dtype, int32_t length, const lt_tile_in
         add_block(g, dtype, length, x->row + i, 1, column, tile + i, output);
 }
 
-INLINED void widen(const void *restrict stored, lt_dtype dtype, float scale, int32_t length, float *restrict out) {
+INLINED void dequant(const void *restrict stored, lt_dtype dtype, float scale, int32_t length, float *restrict out) {
     if (dtype == LT_F32) {
         for (int32_t k = 0; k < length; k += LANES)
             store(out + k, scale * load((const float *)stored + k));
@@ -127,10 +127,10 @@ INLINED void widen(const void *restrict stored, lt_dtype dtype, float scale, int
 }
 
 CLONED void lt_cpu_dequantize(const void *stored, lt_dtype dtype, float scale, int32_t length, float *out) {
-    widen(stored, dtype, scale, length, out);
+    dequant(stored, dtype, scale, length, out);
 }
 
-INLINED void widen_fp4(const lt_matrix *m, int32_t index, int32_t row, int32_t column, int32_t length, float *out) {
+INLINED void dequant_fp4(const lt_matrix *m, int32_t index, int32_t row, int32_t column, int32_t length, float *out) {
     lt_fp4_row stored = lt_cpu_fp4_row(m, index, row);
     float global_scale = m->scales[(size_t)index * lt_scale_rows(m->rows) + row / LT_SCALE_BLOCK];
     for (int32_t k = 0; k < length; k += LT_NVFP4_GROUP) {
@@ -140,7 +140,7 @@ INLINED void widen_fp4(const lt_matrix *m, int32_t index, int32_t row, int32_t c
     }
 }
 
-INLINED void widen_mxfp4(const lt_matrix *m, int32_t index, int32_t row, int32_t column, int32_t length, float *out) {
+INLINED void dequant_mxfp4(const lt_matrix *m, int32_t index, int32_t row, int32_t column, int32_t length, float *out) {
     lt_fp4_row stored = lt_cpu_fp4_row(m, index, row);
     for (int32_t first = 0; first < length; first += LT_MXFP4_GROUP) {
         uint32_t code = stored.scales[(column + first) / LT_MXFP4_GROUP];
@@ -150,14 +150,15 @@ INLINED void widen_mxfp4(const lt_matrix *m, int32_t index, int32_t row, int32_t
     }
 }
 
-/* Widens part of one row of a matrix, and prefetches the next group's. `column` starts a scale block. */
-INLINED void widen_weights(const lt_matrix *m, int32_t index, int32_t row, int32_t column, int32_t length, float *out) {
+/* Dequantises part of one row of a matrix, and prefetches the next group's. `column` starts a scale block. */
+INLINED void dequant_weights(const lt_matrix *m, int32_t index, int32_t row, int32_t column, int32_t length,
+                             float *out) {
     if (m->dtype == LT_NVFP4) {
-        widen_fp4(m, index, row, column, length, out);
+        dequant_fp4(m, index, row, column, length, out);
         return;
     }
     if (m->dtype == LT_MXFP4) {
-        widen_mxfp4(m, index, row, column, length, out);
+        dequant_mxfp4(m, index, row, column, length, out);
         return;
     }
     size_t at = ((size_t)index * m->rows + row) * m->cols + column;
@@ -165,14 +166,14 @@ INLINED void widen_weights(const lt_matrix *m, int32_t index, int32_t row, int32
     for (int32_t byte = 0; byte < length * size; byte += CACHE_LINE)
         __builtin_prefetch((const char *)m->data + (at + GROUP * m->cols) * size + byte);
     if (m->dtype == LT_BF16) {
-        widen((const uint16_t *)m->data + at, LT_BF16, 1, length, out);
+        dequant((const uint16_t *)m->data + at, LT_BF16, 1, length, out);
         return;
     }
+    int32_t block = lt_fp8_block(m);
     const float *scales =
-        m->scales + ((size_t)index * lt_scale_rows(m->rows) + row / LT_SCALE_BLOCK) * lt_scale_stride(m->cols);
-    for (int32_t k = 0; k < length; k += LT_SCALE_BLOCK)
-        widen((const uint8_t *)m->data + at + k, LT_FP8, scales[(column + k) / LT_SCALE_BLOCK],
-              LT_MIN(length - k, LT_SCALE_BLOCK), out + k);
+        m->scales + ((size_t)index * lt_fp8_scale_rows(m) + row / block) * lt_fp8_scale_stride(m) + column / block;
+    for (int32_t k = 0; k < length; k += block)
+        dequant((const uint8_t *)m->data + at + k, LT_FP8, *scales++, LT_MIN(length - k, block), out + k);
 }
 
 CLONED void lt_cpu_multiply_tile(const lt_matrix *matrix, int32_t index, int32_t first, int32_t count,
@@ -191,7 +192,7 @@ CLONED void lt_cpu_multiply_tile(const lt_matrix *matrix, int32_t index, int32_t
                 add_group(g, LT_BF16, length, x, column, tile, j);
             } else {
                 for (int32_t r = 0; r < LT_MIN(GROUP, count - j); r++)
-                    widen_weights(matrix, index, first + j + r, column, length, wide[r]);
+                    dequant_weights(matrix, index, first + j + r, column, length, wide[r]);
                 add_group(group_at(wide, sizeof wide[0], count - j), LT_F32, length, x, column, tile, j);
             }
         }

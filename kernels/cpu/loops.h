@@ -4,7 +4,7 @@
 
 #include "kernels/formats.h"
 
-/* A tile holds the products of some input rows with some stored rows (of a matrix, or the tokens of a page). */
+/* A tile holds the dot products of some input rows with some stored rows (of a matrix, or the tokens of a page). */
 enum { LT_TILE_INPUTS = 48, LT_TILE_OUTPUTS = LT_PAGE_TOKENS };
 
 typedef float lt_tile[LT_TILE_INPUTS][LT_TILE_OUTPUTS];

@@ -1,4 +1,4 @@
-/* Chooses each row's experts and lists each expert's picks. */
+/* MoE routing: chooses each row's top-k experts, and lists each expert's routed slots. */
 #include <math.h>
 #include <string.h>
 
@@ -70,7 +70,7 @@ static void choose_by_key(const lt_route_params *p, const float *scores, int32_t
         expert[j] = take_best(keys, taken, routed);
 }
 
-/* An expert's list has room for one pick from each row. */
+/* An expert's list has room for one slot from each row. */
 static void merge_repeats(int32_t chosen, int32_t *expert, float *weight) {
     bool used[LT_MAX_EXPERTS] = {0};
     for (int32_t j = 0; j < chosen; j++)
@@ -90,11 +90,11 @@ static void merge_repeats(int32_t chosen, int32_t *expert, float *weight) {
     }
 }
 
-/* `scores` arrives holding the router's products. */
+/* `scores` arrives holding the router's logits. */
 static void route_row(const lt_route_params *p, int32_t row, float *scores, int32_t *expert, float *weight) {
     int32_t routed = p->router.rows;
     int32_t shared = p->routing.experts - routed;
-    int32_t chosen = p->routing.picks - shared;
+    int32_t chosen = p->routing.top_k - shared;
     make_scores(p, scores);
     if (p->table)
         memcpy(expert, p->table + (size_t)p->token[row] * chosen, sizeof *expert * chosen);
@@ -126,13 +126,13 @@ static void route_block(const lt_route_params *p, int32_t first_row) {
             memcpy(&scores[i][first], tile[i], count * sizeof(float));
     }
     for (int32_t i = 0; i < x.count; i++) {
-        int32_t *expert = p->routing.expert + (first_row + i) * p->routing.picks;
-        float *weight = p->routing.weight + (first_row + i) * p->routing.picks;
+        int32_t *expert = p->routing.expert + (first_row + i) * p->routing.top_k;
+        float *weight = p->routing.weight + (first_row + i) * p->routing.top_k;
         if (p->cache_row[first_row + i] >= 0) {
             route_row(p, first_row + i, scores[i], expert, weight);
             continue;
         }
-        for (int32_t j = 0; j < p->routing.picks; j++) {
+        for (int32_t j = 0; j < p->routing.top_k; j++) {
             expert[j] = -1;
             weight[j] = 0;
         }
@@ -148,9 +148,9 @@ void lt_cpu_route(lt_backend *backend, const lt_route_params *p) {
 
     const lt_routing *routing = &p->routing;
     memset(routing->count, 0, routing->experts * sizeof *routing->count);
-    for (int32_t pick = 0; pick < p->rows * routing->picks; pick++) {
-        int32_t expert = routing->expert[pick];
+    for (int32_t slot = 0; slot < p->rows * routing->top_k; slot++) {
+        int32_t expert = routing->expert[slot];
         if (expert >= 0)
-            routing->members[(size_t)expert * p->rows + routing->count[expert]++] = pick;
+            routing->slots[(size_t)expert * p->rows + routing->count[expert]++] = slot;
     }
 }

@@ -1,4 +1,4 @@
-/* The small steps between the products: laying out the batch, embeddings, rotation angles and norms. */
+/* The small steps between the GEMMs: laying out the batch, embeddings, rotation angles and norms. */
 #include <math.h>
 
 #include "kernels/cpu/cpu.h"

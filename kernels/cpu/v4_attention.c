@@ -24,7 +24,7 @@ static const char *key_at(const lt_v4_attention_params *p, int32_t row, const lt
     return p->cache.entries + entry * lt_v4_key_bytes(p->cache);
 }
 
-static void widen_key(lt_v4_cache cache, const char *key, float *out) {
+static void dequant_key(lt_v4_cache cache, const char *key, float *out) {
     int32_t plain = lt_v4_plain_dim(cache);
     float scale = cache.dtype == LT_FP8 ? *(const float *)(key + lt_v4_scale_offset(cache)) : 1;
     lt_cpu_dequantize(key, cache.dtype, scale, plain, out);
@@ -82,7 +82,7 @@ static void attend(const lt_v4_attention_params *p, int32_t row, int32_t first_h
     for (int32_t first = 0; first < view.window_keys + view.entries; first += RUN_KEYS) {
         int32_t count = LT_MIN(view.window_keys + view.entries - first, RUN_KEYS);
         for (int32_t i = 0; i < count; i++)
-            widen_key(p->cache, key_at(p, row, sequence, view, first + i), keys + i * dim);
+            dequant_key(p->cache, key_at(p, row, sequence, view, first + i), keys + i * dim);
         lt_tile scores;
         memset(scores, 0, queries.count * sizeof scores[0]);
         lt_cpu_add_dots(keys, count, dim, &queries, 0, scores);

@@ -59,9 +59,10 @@ void lt_cpu_randomise(lt_backend *backend, const lt_randomise_params *p) {
         return;
     }
     if (m->dtype == LT_FP8) {
-        for (int64_t i = 0; i < (int64_t)m->count * lt_scale_rows(m->rows) * lt_scale_stride(m->cols); i++)
-            m->scales[i] = bound / 448;
-        bound = 448;
+        float scale = lt_has_fine_scales(m) ? exp2f(ceilf(log2f(bound / 448))) : bound / 448;
+        for (int64_t i = 0; i < (int64_t)m->count * lt_fp8_scale_rows(m) * lt_fp8_scale_stride(m); i++)
+            m->scales[i] = scale;
+        bound = lt_has_fine_scales(m) ? bound / scale : 448;
     }
     int64_t values = (int64_t)m->count * m->rows * m->cols;
 #pragma omp parallel for if (lt_cpu_worth_threads(values * LT_SCALAR_WORK))
@@ -109,7 +110,7 @@ void lt_cpu_quantise(lt_backend *backend, const lt_quantise_params *p) {
 void lt_cpu_pack_fp4(lt_backend *backend, const lt_pack_fp4_params *p) {
     (void)backend;
     int32_t rows = LT_ROUND_UP(p->rows, LT_SCALE_BLOCK);
-    int32_t first_row = p->first_band * LT_SCALE_BLOCK;
+    int32_t first_row = p->first_block_row * LT_SCALE_BLOCK;
     memset(lt_cpu_fp4_row(&p->to, p->index, first_row).values, 0, lt_matrix_bytes(p->to.dtype, rows, p->to.cols));
     for (int32_t row = 0; row < p->rows; row++) {
         lt_fp4_row to = lt_cpu_fp4_row(&p->to, p->index, first_row + row);

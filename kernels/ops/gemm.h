@@ -1,4 +1,4 @@
-/* GEMMs: dense, batched over heads, and masked grouped. */
+/* GEMMs: dense, and batched over heads. The grouped GEMMs of experts are in moe.h. */
 #pragma once
 
 #include <stdbool.h>
@@ -19,16 +19,3 @@ typedef struct lt_linear_params {
     int64_t out_stride, out_matrix_stride;
     bool out_f32; /* F32 instead of act, with any stride; only for one ungated matrix */
 } lt_linear_params;
-
-/* Masked grouped GEMM, on rows that are already sorted by expert:  out[e][i] = W_e x[e][i]  for i < count[e],
- * gated as in lt_linear_params. Later rows are neither read nor written, and an empty expert's weights are not read.
- * To quantise x, lt_op_limits must cover one expert's rows as for `linear`, and in FP8 all of x as rows by hidden_dim.
- */
-typedef struct lt_grouped_params {
-    int32_t max_rows;
-    const int32_t *count; /* [weight.count] */
-    lt_matrix weight;
-    bool gated;
-    const void *x; /* [weight.count][max_rows][weight.cols] */
-    void *out;     /* [weight.count][max_rows][weight.rows, or half of it] */
-} lt_grouped_params;

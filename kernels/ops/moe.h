@@ -8,15 +8,15 @@
 
 enum { LT_MAX_EXPERTS = 512, LT_MAX_TOP_K_EXPERTS = 32, LT_MAX_EXPERT_GROUPS = 32 };
 
-/* The router's result. Row r's j-th expert is its routed slot number r * picks + j. */
+/* The router's result. Row r's j-th expert is its routed slot number r * top_k + j. */
 typedef struct lt_routing {
-    int32_t experts, picks; /* in all, and per token; both count the shared experts */
-    int32_t *expert;        /* [rows][picks]: routed ones by falling key, then the shared; -1 in padding rows */
-    float *weight;          /* [rows][picks]; 0 in padding rows */
+    int32_t experts, top_k; /* in all, and per token; both count the shared experts */
+    int32_t *expert;        /* [rows][top_k]: routed ones by falling key, then the shared; -1 in padding rows */
+    float *weight;          /* [rows][top_k]; 0 in padding rows */
     int32_t *count;         /* [experts]: slots routed to each */
-    int32_t *members;       /* [experts][rows]: the first count[e] entries are e's slots, in no fixed order */
+    int32_t *slots;         /* [experts][rows]: the first count[e] entries are e's slots, in no fixed order */
     int32_t shared;         /* how many shared experts are at the end; only a hint for prefetching */
-    int32_t spread;         /* expert-parallel ranks, or 0; slots routed elsewhere have expert -1 */
+    int32_t ep_size;        /* expert-parallel ranks, or 0; slots routed elsewhere have expert -1 */
 } lt_routing;
 
 /* Router GEMM and top-k. Scores are the softmax or the sigmoid of router x, in float32. The top-k is taken over keys,
@@ -49,7 +49,7 @@ typedef struct lt_experts_params {
     const void *x; /* [rows][gate_up.cols] */
     lt_routing routing;
     lt_matrix gate_up, down; /* of one dtype; gate_up is gated as in lt_linear_params */
-    void *out;               /* [rows][picks][down.rows], to be summed by add_norm */
+    void *out;               /* [rows][top_k][down.rows], to be summed by add_norm */
     /* The routing's last experts, if they have another type or width than the rest. Otherwise their count is 0. */
     lt_matrix shared_gate_up, shared_down;
 } lt_experts_params;
@@ -58,7 +58,7 @@ typedef struct lt_experts_params {
 LT_INLINE lt_experts_params lt_some_experts(lt_experts_params p, bool shared) {
     if (shared) {
         p.routing.count += p.down.count;
-        p.routing.members += (size_t)p.down.count * p.rows;
+        p.routing.slots += (size_t)p.down.count * p.rows;
         p.gate_up = p.shared_gate_up;
         p.down = p.shared_down;
     } else if (p.shared_down.count) {

@@ -24,5 +24,5 @@ typedef struct lt_pack_fp4_params {
     const uint8_t *scales;              /* [rows][cols / lt_fp4_group] */
     int64_t value_stride, scale_stride; /* in bytes, multiples of 8 and of 1 */
     lt_matrix to;
-    int32_t index, first_band;
+    int32_t index, first_block_row;
 } lt_pack_fp4_params;

@@ -5,7 +5,7 @@
 enum { MIB = 1 << 20 };
 
 static bool is_grouped(const lt_gemm_shape *s) {
-    return s->layout == LT_GEMM_ROUTED || s->layout == LT_GEMM_MASKED;
+    return s->layout == LT_GEMM_ROUTED;
 }
 
 /* One matrix per head, as in MLA's absorbed projections. */
@@ -115,12 +115,11 @@ static bool sm100_cublaslt_applies(const lt_gpu *gpu, const lt_gemm_shape *s) {
 static bool repays_fp8(const lt_gpu *gpu, const lt_gemm_shape *s, int32_t few_tokens_per_expert) {
     if (!is_grouped(s) || !may_use_sm90_fp8(gpu, s) || s->n % (2 * LT_SCALE_BLOCK))
         return false;
-    return s->layout == LT_GEMM_MASKED ? s->m > 32 : s->m > 64 && lt_gemm_tokens_per_matrix(*s) > few_tokens_per_expert;
+    return s->m > 64 && lt_gemm_tokens_per_matrix(*s) > few_tokens_per_expert;
 }
 
 static bool w8a8_applies(const lt_gpu *gpu, const lt_gemm_shape *s) {
-    /* Its SwiGLU epilogue writes FP8, which only the down projection of `experts` can take. */
-    return s->dtype == LT_FP8 && repays_fp8(gpu, s, 24) && !(s->gated && s->layout == LT_GEMM_MASKED);
+    return s->dtype == LT_FP8 && repays_fp8(gpu, s, 24);
 }
 
 static void w8a8_configure(const lt_gpu *gpu, const lt_gemm_shape *s, lt_gemm_plan *plan) {

@@ -12,7 +12,6 @@ typedef enum lt_gemm_layout {
     LT_GEMM_DENSE,  /* `linear`: one matrix, or one per head, each with all m rows */
     LT_GEMM_ROUTER, /* the logits in `route`: one BF16 matrix, F32 results */
     LT_GEMM_ROUTED, /* `experts`: grouped, each expert gathering the tokens that were routed to it */
-    LT_GEMM_MASKED  /* `grouped`: each expert has up to m contiguous rows */
 } lt_gemm_layout;
 
 /* Each is a file in kernels/cuda/gemm/, and has a rule in gemm.c. */
@@ -34,7 +33,7 @@ typedef struct lt_gemm_shape {
     int32_t m;      /* tokens; in the routed layout, those of the whole batch */
     int32_t n, k;   /* n counts both halves of a gated matrix */
     int32_t matrices;
-    int32_t experts, top_k, ep_size; /* as in lt_routing; the masked layout has only `experts` */
+    int32_t experts, top_k, ep_size; /* as in lt_routing */
     bool gated, bias, out_f32;
     uint32_t excluded; /* 1 << kernel for each that the caller cannot use, such as cuBLASLt after it has refused */
 } lt_gemm_shape;

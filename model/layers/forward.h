@@ -74,7 +74,7 @@ void lt_forward(const lt_model *model, const lt_step *step);
 /* The most rows that the experts take at a time. Under data-parallel attention it may exceed limits.rows. */
 int32_t lt_expert_rows(const lt_model *model);
 
-lt_routing lt_take_routing(lt_bump *bump, size_t rows, int32_t experts, int32_t picks);
+lt_routing lt_take_routing(lt_bump *bump, size_t rows, int32_t experts, int32_t top_k);
 /* Take buffers.inner, and buffers.logits, with what ranks need beside each. */
 void lt_ffn_lay_out(lt_model *model, lt_bump *bump);
 void lt_vocabulary_lay_out(lt_model *model, lt_bump *bump);

@@ -5,7 +5,7 @@
 enum { GPU_WINDOW_ROWS = 8192 };
 
 static lt_packet packet_of(const lt_model *model, lt_dtype dtype) {
-    return (lt_packet){.dtype = dtype, .dim = model->config.hidden_size, .picks = model->config.num_experts_per_tok};
+    return (lt_packet){.dtype = dtype, .dim = model->config.hidden_size, .top_k = model->config.num_experts_per_tok};
 }
 
 int32_t lt_expert_rows(const lt_model *model) {
@@ -15,12 +15,12 @@ int32_t lt_expert_rows(const lt_model *model) {
     return widens ? LT_MAX(rows, LT_MIN(layout.ranks * rows, GPU_WINDOW_ROWS)) : rows;
 }
 
-lt_routing lt_take_routing(lt_bump *bump, size_t rows, int32_t experts, int32_t picks) {
-    lt_routing routing = {.experts = experts, .picks = picks};
-    routing.expert = lt_bump_take(bump, rows * picks * sizeof(int32_t));
-    routing.weight = lt_bump_take(bump, rows * picks * sizeof(float));
+lt_routing lt_take_routing(lt_bump *bump, size_t rows, int32_t experts, int32_t top_k) {
+    lt_routing routing = {.experts = experts, .top_k = top_k};
+    routing.expert = lt_bump_take(bump, rows * top_k * sizeof(int32_t));
+    routing.weight = lt_bump_take(bump, rows * top_k * sizeof(float));
     routing.count = lt_bump_take(bump, experts * sizeof(int32_t));
-    routing.members = lt_bump_take(bump, rows * experts * sizeof(int32_t));
+    routing.slots = lt_bump_take(bump, rows * experts * sizeof(int32_t));
     return routing;
 }
 
@@ -30,11 +30,11 @@ void lt_ffn_lay_out(lt_model *model, lt_bump *bump) {
     lt_buffers *b = &model->buffers;
     size_t act = (size_t)lt_dtype_bytes(model->backend->act), row_bytes = act * limits->hidden_dim;
     size_t rows = (size_t)limits->rows, window = (size_t)lt_expert_rows(model);
-    b->inner = lt_bump_take(bump, LT_MAX(rows * act * (limits->gated_rows / 2), window * limits->picks * row_bytes));
+    b->inner = lt_bump_take(bump, LT_MAX(rows * act * (limits->gated_rows / 2), window * limits->top_k * row_bytes));
     if (!lt_routed_slots_travel(layout))
         return;
-    b->exchange.held = lt_take_routing(bump, window, model->share.experts.count, limits->picks);
-    b->exchange.held.spread = layout.expert_parallel ? layout.ranks : 0;
+    b->exchange.held = lt_take_routing(bump, window, model->share.experts.count, limits->top_k);
+    b->exchange.held.ep_size = layout.expert_parallel ? layout.ranks : 0;
     if (!layout.dp_attention)
         return;
     b->exchange.packets =
@@ -83,7 +83,7 @@ static void run_all(lt_pass *p, const lt_layer_weights *w) {
                                                      .shared_down = w->shared_down});
     if (p->model->share.layout.ranks == 1) {
         p->addends = b->inner;
-        p->addend_count = b->routing.picks;
+        p->addend_count = b->routing.top_k;
         return;
     }
     p->model->group->ops->combine(p->backend, &(lt_combine_params){.rows = p->batch.rows,

@@ -47,7 +47,7 @@ static lt_op_limits find_limits(const lt_model *model, const lt_runner_info *inf
         if (has_experts) {
             int32_t shared = shared_apart ? 0 : c->n_shared_experts;
             limits.experts = c->n_routed_experts + shared;
-            limits.picks = c->num_experts_per_tok + shared;
+            limits.top_k = c->num_experts_per_tok + shared;
             limits.expert_dim = w->down.cols;
         }
         int32_t dense_width = !has_experts ? w->down.cols : shared_apart ? w->shared_down.cols : 0;
@@ -104,7 +104,7 @@ lt_work_extras lt_work_lay_out(lt_model *model, const lt_runner_info *info, void
     b->delta = lt_bump_take(&bump, rows * limits->hidden_dim * lt_dtype_bytes(backend->act));
     (lt_is_v4(&model->config) ? lt_v4_lay_out : lay_out_sublayers)(model, &bump);
 
-    b->routing = lt_take_routing(&bump, rows, limits->experts, limits->picks);
+    b->routing = lt_take_routing(&bump, rows, limits->experts, limits->top_k);
     lt_vocabulary_lay_out(model, &bump);
     b->masks = lt_bump_take(&bump, sizeof(uint32_t) * largest.shape.samples * lt_mask_words(limits->vocab));
     b->last_row = lt_bump_take(&bump, slots * sizeof(int32_t));

@@ -149,7 +149,7 @@ static int pack(worker *w, const lt_piece *chunk, lt_error *error) {
                                                           .scale_stride = chunk->cols / lt_fp4_group(chunk->to.dtype),
                                                           .to = chunk->to,
                                                           .index = chunk->index,
-                                                          .first_band = chunk->first_row / LT_SCALE_BLOCK});
+                                                          .first_block_row = chunk->first_row / LT_SCALE_BLOCK});
     int status = lt_drain(backend, error);
     pthread_mutex_unlock(&w->loader->queue_lock);
     return status;

@@ -35,7 +35,7 @@ Bench::Bench(lt_backend *opened, std::vector<std::string> name_filters)
     lt_op_limits limits{};
     limits.rows = 8192, limits.sequences = limits.logit_rows = 256, limits.context_tokens = 32768;
     limits.matrix_cols = 16384, limits.heads = 128, limits.value_dim = 512, limits.vocab = 129280;
-    limits.experts = 257, limits.picks = 9, limits.hidden_dim = 7168, limits.expert_dim = 2048;
+    limits.experts = 257, limits.top_k = 9, limits.hidden_dim = 7168, limits.expert_dim = 2048;
     const lt_device_calls &device = *backend->device;
     void *workspace = device.allocate(backend, device.workspace_bytes(backend, &limits));
     arena = static_cast<char *>(device.allocate(backend, kArenaBytes));
@@ -144,10 +144,10 @@ void Bench::measure_ceilings() {
     auto rate = [&](lt_dtype dtype) {
         lt_matrix weight = random_matrix(dtype, 1, kSide, kSide, 1), x = random_matrix(dtype, 1, kSide, kSide, 1);
         float *x_scales = dtype == LT_FP8 ? upload(std::vector<float>(kSide / LT_SCALE_BLOCK * kSide, 0.01f)) : nullptr;
-        lt::CublasGemm product{kSide, weight, x.data, kSide, x_scales, out, kSide, false};
-        if (!lt::cublas_gemm(ctx, product))
-            throw std::runtime_error("cuBLASLt refused the product that measures the ceiling");
-        return 2.0 * kSide * kSide * kSide / time(1, [&](int) { lt::cublas_gemm(ctx, product); });
+        lt::CublasGemm gemm{kSide, weight, x.data, kSide, x_scales, out, kSide, false};
+        if (!lt::cublas_gemm(ctx, gemm))
+            throw std::runtime_error("cuBLASLt refused the GEMM that measures the ceiling");
+        return 2.0 * kSide * kSide * kSide / time(1, [&](int) { lt::cublas_gemm(ctx, gemm); });
     };
     bf16_rate = rate(LT_BF16);
     fp8_rate = ctx.hopper ? rate(LT_FP8) : 0;

@@ -11,7 +11,7 @@
 struct Case {
     std::string name;
     double bytes, operations;
-    bool fp8_ceiling;   // its products run on FP8 tensor cores
+    bool fp8_ceiling;   // its GEMMs run on FP8 tensor cores
     const char *peer;   // null if none was measured
     double peer_micros; // on an H200, by the same method
 };
@@ -92,7 +92,7 @@ void bench_grouped(Bench &bench);
 void bench_attention(Bench &bench);
 void bench_sparse(Bench &bench);
 void bench_v4_attention(Bench &bench);
-void bench_products(Bench &bench);
+void bench_gemm(Bench &bench);
 void bench_experts(Bench &bench);
 void bench_exchange(Bench &bench);
 void bench_steps(Bench &bench);

@@ -1,24 +1,24 @@
-// Routing, and both of the experts' products together.
+// MoE routing, and whole expert layers: both grouped GEMMs, or the fused kernel.
 #include <algorithm>
 
 #include "tests/bench/bench.cuh"
 
 namespace {
 
-lt_routing empty_routing(Bench &bench, int rows, int experts, int picks) {
+lt_routing empty_routing(Bench &bench, int rows, int experts, int top_k) {
     return {experts,
-            picks,
-            bench.zeros<int32_t>(rows * picks),
-            bench.zeros<float>(rows * picks),
+            top_k,
+            bench.zeros<int32_t>(rows * top_k),
+            bench.zeros<float>(rows * top_k),
             bench.zeros<int32_t>(experts),
             bench.zeros<int32_t>(experts * rows)};
 }
 
-lt_route_params random_router(Bench &bench, int rows, int dim, int routed, int shared, int picks) {
+lt_route_params random_router(Bench &bench, int rows, int dim, int routed, int shared, int top_k) {
     lt_route_params p{rows, bench.zeros<int32_t>(rows), bench.random_rows(rows, dim)};
     p.router = bench.random_matrix(LT_BF16, 1, routed, dim, 0.02f);
     p.groups = p.top_groups = 1, p.scale = 1;
-    p.routing = empty_routing(bench, rows, routed + shared, picks + shared);
+    p.routing = empty_routing(bench, rows, routed + shared, top_k + shared);
     return p;
 }
 
@@ -48,12 +48,12 @@ void measure_experts(Bench &bench, const Layer &layer, int rows) {
     bench.finish();
     int used = count.size() - std::count(count.begin(), count.end(), 0);
 
-    double weights = 3.0 * layer.dim * layer.width, picks = rows * route.routing.picks;
+    double weights = 3.0 * layer.dim * layer.width, slots = rows * route.routing.top_k;
     double bytes =
         weights * (used * bytes_per_weight(layer.dtype) + layer.shared * bytes_per_weight(layer.shared_dtype));
     int apart = layer.shared_dtype != layer.dtype ? layer.shared : 0, together = route.routing.experts - apart;
     std::vector<lt_experts_params> sets(Bench::cold_sets(bytes), {rows, route.x, route.routing});
-    void *out = bench.zeros<uint16_t>(picks * layer.dim);
+    void *out = bench.zeros<uint16_t>(slots * layer.dim);
     auto make = [&](lt_dtype dtype, int experts, lt_matrix &gate_up, lt_matrix &down) {
         gate_up = bench.random_matrix(dtype, experts, 2 * layer.width, layer.dim, 0.02f);
         down = bench.random_matrix(dtype, experts, layer.dim, layer.width, 0.02f);
@@ -64,7 +64,7 @@ void measure_experts(Bench &bench, const Layer &layer, int rows) {
         if (apart)
             make(layer.shared_dtype, apart, set.shared_gate_up, set.shared_down);
     }
-    Case what{name, bytes + 2 * (rows + picks) * layer.dim, 2 * picks * weights, layer.dtype != LT_NVFP4};
+    Case what{name, bytes + 2 * (rows + slots) * layer.dim, 2 * slots * weights, layer.dtype != LT_NVFP4};
     bench.measure(what, sets.size(), [&](int set) { bench.ops->experts(bench.backend, &sets[set]); });
 }
 

@@ -1,4 +1,4 @@
-// Dense and batched products. Our times include rounding the activations, where that is done; the peer's do not.
+// Dense and batched GEMMs. Our times include rounding the activations, where that is done; the peer's do not.
 #include "tests/bench/bench.cuh"
 
 namespace {
@@ -31,7 +31,7 @@ const Shape kShapes[] = {
     {"absorbed values", LT_FP8, 128, 128, 512},
 };
 
-void measure_product(Bench &bench, const Shape &shape, int rows, double peer_micros) {
+void measure_gemm(Bench &bench, const Shape &shape, int rows, double peer_micros) {
     std::string heads = shape.count > 1 ? format("%d x ", shape.count) : "";
     std::string name = format("%s, %s%d x %d, %d rows", shape.kind, heads.c_str(), shape.outputs, shape.inputs, rows);
     if ((shape.dtype == LT_BF16 && rows > 64) || !bench.begin(name))
@@ -60,8 +60,8 @@ void measure_product(Bench &bench, const Shape &shape, int rows, double peer_mic
 
 } // namespace
 
-void bench_products(Bench &bench) {
+void bench_gemm(Bench &bench) {
     for (const Shape &shape : kShapes)
         for (size_t i = 0; i < LT_COUNT(kRows); i++)
-            measure_product(bench, shape, kRows[i], shape.peer_micros[i]);
+            measure_gemm(bench, shape, kRows[i], shape.peer_micros[i]);
 }

@@ -1,4 +1,4 @@
-// The masked grouped product over 32 experts of V3's widths. Its rows are as many as the busiest expert's.
+// The grouped GEMM alone, over 32 experts of V3's widths, at the loads for which the peers were measured.
 #include <algorithm>
 #include <numeric>
 
@@ -29,38 +29,44 @@ void measure_load(Bench &bench, const Shape &shape, const std::string &load, con
     if (!bench.begin(name))
         return;
     lt::Context &ctx = lt::context(bench.backend);
-    int max_rows = *std::max_element(count.begin(), count.end()), live = std::accumulate(count.begin(), count.end(), 0);
+    int live = std::accumulate(count.begin(), count.end(), 0);
     double weights = (double)shape.outputs * shape.inputs, used = kExperts - std::count(count.begin(), count.end(), 0);
     double bytes = used * weights * bytes_per_weight(shape.dtype);
-    lt_grouped_params p{max_rows,
-                        bench.upload(count),
-                        {},
-                        false,
-                        bench.random_rows(kExperts * max_rows, shape.inputs),
-                        bench.zeros<uint16_t>(kExperts * max_rows * shape.outputs)};
-    std::vector<lt_grouped_params> sets(Bench::cold_sets(bytes), p);
-    for (lt_grouped_params &set : sets)
-        set.weight = bench.random_matrix(shape.dtype, kExperts, shape.outputs, shape.inputs, 0.02f);
+    std::vector<int32_t> slots(kExperts * live);
+    for (int e = 0, first = 0; e < kExperts; first += count[e++])
+        std::iota(&slots[e * live], &slots[e * live] + count[e], first);
+    lt::GemmProblem problem = lt::dense_problem({live,
+                                                 {},
+                                                 nullptr,
+                                                 false,
+                                                 bench.random_rows(live, shape.inputs),
+                                                 shape.inputs,
+                                                 0,
+                                                 bench.zeros<uint16_t>(live * shape.outputs),
+                                                 shape.outputs});
+    problem.routing = {kExperts, 1, nullptr, nullptr, bench.upload(count), bench.upload(slots)};
+    std::vector<lt::GemmProblem> sets(Bench::cold_sets(bytes), problem);
+    for (lt::GemmProblem &set : sets)
+        set.p.weight = bench.random_matrix(shape.dtype, kExperts, shape.outputs, shape.inputs, 0.02f);
     Case what{name,
               bytes + live * ((fp8_in ? 1.0 : 2.0) * shape.inputs + 2.0 * shape.outputs),
               2 * live * weights,
               shape.dtype != LT_NVFP4,
               peer,
               peer_micros};
+    lt_gemm_plan plan = lt::select_gemm(ctx, sets[0], fp8_in ? 0 : 1u << LT_GEMM_SM90_W8A8 | 1u << LT_GEMM_SM90_W4A8);
     if (!fp8_in)
-        return bench.measure(what, sets.size(), [&](int set) { bench.ops->grouped(bench.backend, &sets[set]); });
+        return bench.measure(what, sets.size(), [&](int set) { lt::launch_gemm(ctx, sets[set], plan); });
     lt::Carver scratch(ctx.workspace.scratch);
-    lt::Bf16Rows rows{kExperts * max_rows, shape.inputs, p.x, shape.inputs};
-    lt_gemm_plan plan = lt::select_gemm(ctx, lt::masked_problem(sets[0]));
+    lt::Bf16Rows rows{live, shape.inputs, problem.p.x, shape.inputs};
     if (plan.kernel == LT_GEMM_SM90_W8A8) {
         lt::Fp8Rows x(scratch, rows.rows, rows.cols);
         lt::quantise_rows(ctx, rows, x);
-        bench.measure(what, sets.size(),
-                      [&](int set) { lt::w8a8_gemm(ctx, lt::masked_problem(sets[set]), plan, x, x); });
+        bench.measure(what, sets.size(), [&](int set) { lt::w8a8_gemm(ctx, sets[set], plan, x, x); });
     } else if (plan.kernel == LT_GEMM_SM90_W4A8) {
         lt::Fp8TokenRows x(scratch, rows.rows, rows.cols);
         lt::quantise_rows_per_token(ctx, rows, nullptr, x);
-        bench.measure(what, sets.size(), [&](int set) { lt::w4a8_gemm(ctx, lt::masked_problem(sets[set]), plan, x); });
+        bench.measure(what, sets.size(), [&](int set) { lt::w4a8_gemm(ctx, sets[set], plan, x); });
     }
 }
 
@@ -77,11 +83,10 @@ void bench_grouped(Bench &bench) {
                                : shape.dtype == LT_NVFP4 && rows <= 16 ? "Marlin"
                                                                        : "Humming";
             std::vector<int32_t> count(kExperts, rows);
-            measure_load(bench, shape, format("%d rows each", rows), count, peer, shape.peer_micros[i]);
-            if (shape.dtype != LT_NVFP4 && rows >= 64)
-                measure_load(bench, shape, format("%d rows each", rows), count, peer, shape.peer_micros[i], true);
+            measure_load(bench, shape, format("%d rows each", rows), count, peer, shape.peer_micros[i],
+                         shape.dtype != LT_NVFP4 && rows >= 64);
         }
-        measure_load(bench, shape, "256 / rank rows", skewed);
+        measure_load(bench, shape, "256 / rank rows", skewed, nullptr, 0, shape.dtype != LT_NVFP4);
         measure_load(bench, shape, "4 rows, half empty", sparse);
     }
 }

@@ -2,9 +2,9 @@
 
 typedef struct experts_case {
     kt_experts_shape s;
-    int32_t rows, real_rows, picks, junk_row, junk_rows;
+    int32_t rows, real_rows, top_k, junk_row, junk_rows;
     kt_matrix gate_up[2], down[2]; /* the second ones are the shared experts' own */
-    kt_buffer *x, *expert, *weight, *count, *members, *out;
+    kt_buffer *x, *expert, *weight, *count, *slots, *out;
 } experts_case;
 
 static void queue(const void *context, lt_backend *backend) {
@@ -17,8 +17,8 @@ static void queue(const void *context, lt_backend *backend) {
                           &(lt_experts_params){
                               .rows = c->rows,
                               .x = kt_at(c->x, 0),
-                              .routing = {c->s.routed + c->s.shared, c->picks, kt_at(c->expert, 0), kt_at(c->weight, 0),
-                                          kt_at(c->count, 0), kt_at(c->members, 0), c->s.shared},
+                              .routing = {c->s.routed + c->s.shared, c->top_k, kt_at(c->expert, 0), kt_at(c->weight, 0),
+                                          kt_at(c->count, 0), kt_at(c->slots, 0), c->s.shared},
                               .gate_up = kt_device_matrix(&c->gate_up[0]),
                               .down = kt_device_matrix(&c->down[0]),
                               .out = kt_at(c->out, 0),
@@ -29,8 +29,8 @@ static void queue(const void *context, lt_backend *backend) {
 
 static void formula(const void *context, const lt_backend *backend, int32_t row, int32_t choice, double *want) {
     const experts_case *c = context;
-    int32_t pick = row * c->picks + choice;
-    int32_t expert = ((int32_t *)c->expert->initial)[pick];
+    int32_t slot = row * c->top_k + choice;
+    int32_t expert = ((int32_t *)c->expert->initial)[slot];
     bool apart = expert >= c->down[0].shape.count;
     int32_t index = apart ? expert - c->s.routed : expert;
     bool round = kt_rounds(backend, c->down[apart].shape.dtype);
@@ -40,7 +40,7 @@ static void formula(const void *context, const lt_backend *backend, int32_t row,
     kt_multiply(&c->gate_up[apart], index, true, round, x, hidden);
     kt_multiply(&c->down[apart], index, false, round, hidden, want);
     for (int32_t i = 0; i < c->s.hidden; i++)
-        want[i] *= ((float *)c->weight->initial)[pick];
+        want[i] *= ((float *)c->weight->initial)[slot];
 }
 
 /* Where both sides round the hidden row, a value near a tie may still fall either way. In NVFP4 that can
@@ -65,9 +65,9 @@ static void check(const void *context, const lt_backend *backend) {
                       .what = "out",
                       .buffer = c->out,
                       .rows = c->real_rows,
-                      .parts = c->picks,
+                      .parts = c->top_k,
                       .width = c->s.hidden,
-                      .stride = c->picks * c->s.hidden,
+                      .stride = c->top_k * c->s.hidden,
                       .part_stride = c->s.hidden,
                       .formula = formula,
                       .formula_cost = 3 * c->s.hidden * c->s.width,
@@ -79,33 +79,36 @@ static void check(const void *context, const lt_backend *backend) {
 
 static void make_routing(experts_case *c) {
     int32_t experts = c->s.routed + c->s.shared;
-    c->expert = kt_input(c->rows * c->picks, sizeof(int32_t));
-    c->weight = kt_vector(c->rows * c->picks, 0.1F, 1);
+    c->expert = kt_input(c->rows * c->top_k, sizeof(int32_t));
+    c->weight = kt_vector(c->rows * c->top_k, 0.1F, 1);
     c->count = kt_input(experts, sizeof(int32_t));
-    c->members = kt_input(experts * c->rows, sizeof(int32_t));
+    c->slots = kt_input(experts * c->rows, sizeof(int32_t));
     int32_t *expert = c->expert->initial;
     float *weight = c->weight->initial;
     int32_t *count = c->count->initial;
-    int32_t *members = c->members->initial;
+    int32_t *slots = c->slots->initial;
 
     int32_t order[LT_MAX_EXPERTS] = {0};
     for (int32_t e = 0; e < experts; e++) {
         order[e] = c->s.skewed ? (1 + 2 * e) % c->s.routed : e;
         count[e] = 0;
     }
-    for (int32_t pick = 0; pick < c->real_rows * c->picks; pick++) {
-        int32_t choice = pick % c->picks;
-        if (choice == 0)
+    for (int32_t slot = 0; slot < c->real_rows * c->top_k; slot++) {
+        int32_t choice = slot % c->top_k;
+        if (choice == 0 && c->s.counts)
+            while (count[order[0]] == c->s.counts[order[0]])
+                order[0]++;
+        else if (choice == 0)
             kt_shuffle(order + c->s.skewed, c->s.skewed ? c->s.chosen : c->s.routed);
         int32_t e = choice < c->s.chosen ? order[choice] : c->s.routed + choice - c->s.chosen;
-        expert[pick] = e;
-        weight[pick] = e < c->s.routed ? weight[pick] : 1;
-        members[e * c->rows + count[e]++] = pick;
+        expert[slot] = e;
+        weight[slot] = e < c->s.routed ? weight[slot] : 1;
+        slots[e * c->rows + count[e]++] = slot;
     }
-    for (int32_t pick = c->real_rows * c->picks; pick < c->rows * c->picks; pick++)
-        weight[pick] = 0;
+    for (int32_t slot = c->real_rows * c->top_k; slot < c->rows * c->top_k; slot++)
+        weight[slot] = 0;
     for (int32_t e = 0; e < experts; e++)
-        kt_shuffle(members + e * c->rows, count[e]);
+        kt_shuffle(slots + e * c->rows, count[e]);
 }
 
 static void make_matrices(experts_case *c, int32_t pair, lt_dtype dtype, int32_t count, int32_t width) {
@@ -115,18 +118,22 @@ static void make_matrices(experts_case *c, int32_t pair, lt_dtype dtype, int32_t
 }
 
 void kt_experts_case(kt_experts_shape s, int32_t real_rows, int32_t rows, int32_t bad_row) {
-    experts_case c = {.s = s, .rows = rows, .real_rows = real_rows, .picks = s.chosen + s.shared};
-    bool large = s.hidden > 1000 || (int64_t)rows * c.picks * s.hidden * s.width > 100000000;
+    experts_case c = {.s = s, .rows = rows, .real_rows = real_rows, .top_k = s.chosen + s.shared};
+    bool large = s.hidden > 1000 || (int64_t)rows * c.top_k * s.hidden * s.width > 100000000;
     if (!kt_begin((large ? KT_LARGE : 0) | kt_rounding_flag(s.dtype), "experts %s%s%s %dx%d %d+%d of %d rows=%d/%d%s%s",
                   kt_dtype_name(s.dtype), s.shared_width ? "+" : "",
                   s.shared_width ? kt_dtype_name(s.shared_dtype) : "", s.hidden, s.width, s.chosen, s.shared, s.routed,
-                  real_rows, rows, s.skewed ? " skewed" : "", bad_row >= 0 ? " junk" : ""))
+                  real_rows, rows,
+                  s.skewed   ? " skewed"
+                  : s.counts ? " counted"
+                             : "",
+                  bad_row >= 0 ? " junk" : ""))
         return;
     make_matrices(&c, 0, s.dtype, s.routed + (s.shared_width ? 0 : s.shared), s.width);
     if (s.shared_width)
         make_matrices(&c, 1, s.shared_dtype, s.shared, s.shared_width);
     c.x = kt_input(rows * s.hidden, KT_ACT);
-    c.out = kt_output((size_t)rows * c.picks * s.hidden, KT_ACT);
+    c.out = kt_output((size_t)rows * c.top_k * s.hidden, KT_ACT);
     for (int32_t row = 0; row < rows; row++) {
         if (row < real_rows && row != bad_row)
             kt_fill_rows(c.x, row * s.hidden, 1, 0, s.hidden);

@@ -9,10 +9,11 @@ typedef struct kt_experts_shape {
     lt_dtype dtype;
     int32_t hidden, width;
     int32_t routed, chosen, shared;
-    bool skewed; /* every row picks expert 1, and most experts get nothing */
+    bool skewed; /* every row is routed to expert 1, and most experts get nothing */
     /* If there is a width, the shared experts have matrices of their own. */
     lt_dtype shared_dtype;
     int32_t shared_width;
+    const int32_t *counts; /* or NULL: the rows of each routed expert, if `chosen` is 1 */
 } kt_experts_shape;
 
 /* With `bad_row` at 0 or more, that row and the padding are junk. */

@@ -7,7 +7,7 @@
 #include "kernels/nvfp4.h"
 #include "tests/kernels/values.h"
 
-enum { RANKS = 8, MAX_ROWS = 700, MAX_DIM = 7168, MAX_WIDTH = 256, MAX_EXPERTS = 256, MAX_PICKS = 8 };
+enum { RANKS = 8, MAX_ROWS = 700, MAX_DIM = 7168, MAX_WIDTH = 256, MAX_EXPERTS = 256, MAX_TOP_K = 8 };
 
 static const lt_exchange_ops *exchange_of(lt_backend *backend) {
     lt_group *group = NULL;
@@ -20,11 +20,11 @@ static const lt_exchange_ops *exchange_of(lt_backend *backend) {
 /* ---- Dispatch, experts and combine ---- */
 
 typedef struct shape {
-    int32_t dim, width, experts, picks;
+    int32_t dim, width, experts, top_k;
     lt_dtype weights;
     lt_dtype payload; /* LT_F32 stands for the working type */
     bool same_rows;   /* the ranks hold all rows already, and send none */
-    bool skewed;      /* every pick goes to the first ranks */
+    bool skewed;      /* every slot goes to the first ranks */
     bool binary_scales;
 } shape;
 
@@ -40,8 +40,8 @@ typedef struct exchange_case {
     int32_t total, held; /* rows of all ranks, and experts of each */
     kt_matrix gate_up, down;
     kt_buffer *x, *expert, *weight, *extra, *packets;
-    kt_buffer *held_expert, *held_weight, *count, *members, *results; /* the first four for each rank */
-    kt_buffer *received, *combined;                                   /* [RANKS][total][dim] */
+    kt_buffer *held_expert, *held_weight, *count, *slots, *results; /* the first four for each rank */
+    kt_buffer *received, *combined;                                 /* [RANKS][total][dim] */
 } exchange_case;
 
 static lt_matrix held_part(const kt_matrix *all, int32_t rank) {
@@ -56,24 +56,24 @@ static lt_matrix held_part(const kt_matrix *all, int32_t rank) {
     return part;
 }
 
-static lt_routing picks_from(const exchange_case *c, int32_t row) {
-    size_t first = (size_t)row * c->s.picks;
-    return (lt_routing){c->s.experts, c->s.picks, kt_at(c->expert, first), .weight = kt_at(c->weight, first)};
+static lt_routing routing_from(const exchange_case *c, int32_t row) {
+    size_t first = (size_t)row * c->s.top_k;
+    return (lt_routing){c->s.experts, c->s.top_k, kt_at(c->expert, first), .weight = kt_at(c->weight, first)};
 }
 
 static void run_rank(const exchange_case *c, lt_backend *backend, lt_packet packet, int32_t rank) {
     const lt_exchange_ops *ops = exchange_of(backend);
     size_t rows = (size_t)rank * c->total, own = (size_t)lt_rows_before(&c->l->rows, rank);
     const lt_routing held = {c->held,
-                             c->s.picks,
-                             kt_at(c->held_expert, rows * c->s.picks),
-                             kt_at(c->held_weight, rows * c->s.picks),
+                             c->s.top_k,
+                             kt_at(c->held_expert, rows * c->s.top_k),
+                             kt_at(c->held_weight, rows * c->s.top_k),
                              kt_at(c->count, (size_t)rank * c->held),
-                             kt_at(c->members, rows * c->held),
-                             .spread = RANKS};
+                             kt_at(c->slots, rows * c->held),
+                             .ep_size = RANKS};
     void *x = c->s.same_rows ? kt_at(c->x, 0) : kt_at(c->received, rows * c->s.dim);
     ops->receive(backend, &(lt_receive_params){c->total, packet, c->s.same_rows ? NULL : kt_at(c->packets, 0),
-                                               picks_from(c, 0), rank * c->held, held, x});
+                                               routing_from(c, 0), rank * c->held, held, x});
     backend->ops->experts(backend, &(lt_experts_params){c->total, x, held, held_part(&c->gate_up, rank),
                                                         held_part(&c->down, rank), .out = kt_at(c->results, 0)});
     ops->combine(backend,
@@ -83,7 +83,7 @@ static void run_rank(const exchange_case *c, lt_backend *backend, lt_packet pack
 
 static void queue_exchange(const void *context, lt_backend *backend) {
     const exchange_case *c = context;
-    const lt_packet packet = {c->s.payload == LT_F32 ? backend->act : c->s.payload, c->s.dim, c->s.picks,
+    const lt_packet packet = {c->s.payload == LT_F32 ? backend->act : c->s.payload, c->s.dim, c->s.top_k,
                               c->s.binary_scales};
     kt_pack(backend, &c->gate_up);
     kt_pack(backend, &c->down);
@@ -91,15 +91,15 @@ static void queue_exchange(const void *context, lt_backend *backend) {
         int32_t first = lt_rows_before(&c->l->rows, rank);
         exchange_of(backend)->dispatch(
             backend,
-            &(lt_dispatch_params){c->l->rows.of[rank], kt_at(c->x, (size_t)first * c->s.dim), picks_from(c, first),
+            &(lt_dispatch_params){c->l->rows.of[rank], kt_at(c->x, (size_t)first * c->s.dim), routing_from(c, first),
                                   packet, kt_at(c->packets, (size_t)first * lt_packet_bytes(packet)), 1});
     }
     for (int32_t rank = 0; rank < RANKS; rank++)
         run_rank(c, backend, packet, rank);
 }
 
-static int32_t expert_of(const exchange_case *c, int32_t pick) {
-    return ((const int32_t *)c->expert->initial)[pick];
+static int32_t expert_of(const exchange_case *c, int32_t slot) {
+    return ((const int32_t *)c->expert->initial)[slot];
 }
 
 static void sent_row(const void *context, const lt_backend *backend, int32_t row, int32_t part, double *x) {
@@ -124,12 +124,12 @@ static void layer_result(const void *context, const lt_backend *backend, int32_t
     const exchange_case *c = context;
     static double x[MAX_DIM], hidden[MAX_WIDTH], out[MAX_DIM];
     kt_dequantize((float *)c->extra->initial + (size_t)row * c->s.dim, c->s.dim, want);
-    for (int32_t pick = row * c->s.picks; pick < (row + 1) * c->s.picks && expert_of(c, pick) >= 0; pick++) {
+    for (int32_t slot = row * c->s.top_k; slot < (row + 1) * c->s.top_k && expert_of(c, slot) >= 0; slot++) {
         sent_row(c, backend, row, part, x);
-        kt_multiply(&c->gate_up, expert_of(c, pick), true, false, x, hidden);
-        kt_multiply(&c->down, expert_of(c, pick), false, false, hidden, out);
+        kt_multiply(&c->gate_up, expert_of(c, slot), true, false, x, hidden);
+        kt_multiply(&c->down, expert_of(c, slot), false, false, hidden, out);
         for (int32_t i = 0; i < c->s.dim; i++)
-            want[i] += ((float *)c->weight->initial)[pick] * out[i];
+            want[i] += ((float *)c->weight->initial)[slot] * out[i];
     }
 }
 
@@ -142,23 +142,23 @@ static void add_ranks(const void *context, const void *data, int32_t row, int32_
             values[i] += ((const float *)data)[(rank * c->total + row) * c->s.dim + i];
 }
 
-/* Every real pick is listed once, by the rank that holds its expert and by no other. */
+/* Every real slot is listed once, by the rank that holds its expert and by no other. */
 static void check_lists(const exchange_case *c) {
-    int32_t picks = c->total * c->s.picks;
+    int32_t slots = c->total * c->s.top_k;
     for (int32_t e = 0; e < c->s.experts; e++) {
-        const int32_t *members = (int32_t *)c->members->got + (size_t)e * c->total;
-        const int32_t *held = (int32_t *)c->held_expert->got + (size_t)e / c->held * picks;
+        const int32_t *listed = (int32_t *)c->slots->got + (size_t)e * c->total;
+        const int32_t *held = (int32_t *)c->held_expert->got + (size_t)e / c->held * slots;
         int32_t count = LT_MIN(((int32_t *)c->count->got)[e], c->total), wanted = 0;
-        for (int32_t pick = 0; pick < picks; pick++) {
-            bool is_its = expert_of(c, pick) == e;
+        for (int32_t slot = 0; slot < slots; slot++) {
+            bool is_its = expert_of(c, slot) == e;
             int32_t times = 0;
             for (int32_t i = 0; is_its && i < count; i++)
-                times += members[i] == pick;
+                times += listed[i] == slot;
             wanted += is_its;
-            kt_expect(times == is_its && (held[pick] == e % c->held) == is_its, "pick %d is wrong for expert %d", pick,
+            kt_expect(times == is_its && (held[slot] == e % c->held) == is_its, "slot %d is wrong for expert %d", slot,
                       e);
         }
-        kt_expect(count == wanted, "expert %d has %d members for %d", e, count, wanted);
+        kt_expect(count == wanted, "expert %d has %d slots for %d", e, count, wanted);
     }
 }
 
@@ -177,7 +177,7 @@ static void check_exchange(const void *context, const lt_backend *backend) {
                              .width = c->s.dim,
                              .read = add_ranks,
                              .formula = layer_result,
-                             .formula_cost = (int64_t)3 * c->s.picks * c->s.dim * c->s.width,
+                             .formula_cost = (int64_t)3 * c->s.top_k * c->s.dim * c->s.width,
                              .bound = bound});
 }
 
@@ -196,10 +196,10 @@ static void make_rows(const exchange_case *c) {
                 kt_fill_rows(c->x, start, 1, 0, c->s.dim);
             else
                 kt_junk(c->x, start, c->s.dim);
-            kt_shuffle(order, c->s.skewed ? c->s.picks : c->s.experts);
-            for (int32_t j = 0; j < c->s.picks; j++) {
-                ((int32_t *)c->expert->initial)[row * c->s.picks + j] = is_real ? order[j] : -1;
-                ((int32_t *)c->expert->decoy)[row * c->s.picks + j] = c->s.experts - 1 - j;
+            kt_shuffle(order, c->s.skewed ? c->s.top_k : c->s.experts);
+            for (int32_t j = 0; j < c->s.top_k; j++) {
+                ((int32_t *)c->expert->initial)[row * c->s.top_k + j] = is_real ? order[j] : -1;
+                ((int32_t *)c->expert->decoy)[row * c->s.top_k + j] = c->s.experts - 1 - j;
                 if (is_real)
                     kt_writable(c->received, (size_t)(order[j] / c->held) * c->total * c->s.dim + start, c->s.dim);
             }
@@ -210,26 +210,26 @@ static void make_rows(const exchange_case *c) {
 static void run_exchange(shape s, const load *l) {
     exchange_case c = {.s = s, .l = l, .total = lt_rows_before(&l->rows, RANKS), .held = s.experts / RANKS};
     if (!kt_begin(s.dim > 1000 || c.total > 200 ? KT_LARGE : 0, "exchange %s %dx%d %d of %d, %s rows, %s%s",
-                  kt_dtype_name(s.weights), s.dim, s.width, s.picks, s.experts,
+                  kt_dtype_name(s.weights), s.dim, s.width, s.top_k, s.experts,
                   s.same_rows           ? "no"
                   : s.payload == LT_F32 ? "act"
                                         : kt_dtype_name(s.payload),
                   l->name, s.skewed ? ", skewed" : ""))
         return;
-    size_t values = (size_t)c.total * s.dim, picks = (size_t)c.total * s.picks;
+    size_t values = (size_t)c.total * s.dim, slots = (size_t)c.total * s.top_k;
     c.gate_up = kt_random_matrix(s.weights, s.experts, 2 * s.width, s.dim);
     c.down = kt_random_matrix(s.weights, s.experts, s.dim, s.width);
     c.x = kt_input(values, KT_ACT);
     c.extra = kt_input(values, KT_ACT);
-    c.expert = kt_input(picks, sizeof(int32_t));
-    c.expert->decoy = kt_allocate(picks, sizeof(int32_t));
-    c.weight = kt_vector(picks, 0.1F, 1);
-    c.packets = kt_output((size_t)c.total * lt_packet_bytes((lt_packet){LT_F32, s.dim, .picks = s.picks}), 1);
-    c.held_expert = kt_output(RANKS * picks, sizeof(int32_t));
-    c.held_weight = kt_output(RANKS * picks, sizeof(float));
+    c.expert = kt_input(slots, sizeof(int32_t));
+    c.expert->decoy = kt_allocate(slots, sizeof(int32_t));
+    c.weight = kt_vector(slots, 0.1F, 1);
+    c.packets = kt_output((size_t)c.total * lt_packet_bytes((lt_packet){LT_F32, s.dim, .top_k = s.top_k}), 1);
+    c.held_expert = kt_output(RANKS * slots, sizeof(int32_t));
+    c.held_weight = kt_output(RANKS * slots, sizeof(float));
     c.count = kt_output(s.experts, sizeof(int32_t));
-    c.members = kt_output((size_t)s.experts * c.total, sizeof(int32_t));
-    c.results = kt_output(values * s.picks, KT_ACT);
+    c.slots = kt_output((size_t)s.experts * c.total, sizeof(int32_t));
+    c.results = kt_output(values * s.top_k, KT_ACT);
     c.received = kt_output(RANKS * values, KT_ACT);
     c.combined = kt_output(RANKS * values, KT_ACT);
     make_rows(&c);
@@ -262,18 +262,18 @@ static void quantised_experts(void) {
 }
 
 static void published_rows(void) {
-    run_exchange((shape){MAX_DIM, 128, 16, MAX_PICKS, LT_FP8, .payload = LT_FP8}, &decoding);
-    run_exchange((shape){MAX_DIM, 128, 16, MAX_PICKS, LT_NVFP4, .payload = LT_NVFP4}, &decoding);
+    run_exchange((shape){MAX_DIM, 128, 16, MAX_TOP_K, LT_FP8, .payload = LT_FP8}, &decoding);
+    run_exchange((shape){MAX_DIM, 128, 16, MAX_TOP_K, LT_NVFP4, .payload = LT_NVFP4}, &decoding);
     run_exchange((shape){MAX_DIM, 128, 16, 6, .weights = LT_MXFP4, .skewed = true}, &decoding);
-    run_exchange((shape){128, 32, MAX_EXPERTS, MAX_PICKS, LT_BF16, .payload = LT_FP8}, &prefill);
+    run_exchange((shape){128, 32, MAX_EXPERTS, MAX_TOP_K, LT_BF16, .payload = LT_FP8}, &prefill);
 }
 
-/* ---- Experts divided by width, where every pick is live ---- */
+/* ---- Experts divided by width, where every slot is live ---- */
 
 enum { SUM_ROWS = 7, SUM_DIM = 1168, FIRST_EXTRA = -2, EXTRA_ROWS = 5 };
 
 typedef struct sum_case {
-    int32_t picks;
+    int32_t top_k;
     kt_buffer *expert, *results, *extra, *out;
 } sum_case;
 
@@ -281,7 +281,7 @@ static void queue_sum(const void *context, lt_backend *backend) {
     const sum_case *c = context;
     exchange_of(backend)->combine(backend, &(lt_combine_params){SUM_ROWS,
                                                                 SUM_DIM,
-                                                                {.picks = c->picks, .expert = kt_at(c->expert, 0)},
+                                                                {.top_k = c->top_k, .expert = kt_at(c->expert, 0)},
                                                                 kt_at(c->results, 0),
                                                                 kt_at(c->extra, 0),
                                                                 FIRST_EXTRA,
@@ -295,8 +295,8 @@ static void sum_of_row(const void *context, const lt_backend *backend, int32_t r
     (void)part;
     for (int32_t i = 0; i < SUM_DIM; i++) {
         want[i] = row - FIRST_EXTRA < EXTRA_ROWS ? ((float *)c->extra->initial)[(row - FIRST_EXTRA) * SUM_DIM + i] : 0;
-        for (int32_t j = 0; j < c->picks; j++)
-            want[i] += ((float *)c->results->initial)[(row * c->picks + j) * SUM_DIM + i];
+        for (int32_t j = 0; j < c->top_k; j++)
+            want[i] += ((float *)c->results->initial)[(row * c->top_k + j) * SUM_DIM + i];
     }
 }
 
@@ -313,11 +313,11 @@ static void check_sum(const void *context, const lt_backend *backend) {
 }
 
 static void all_picks(void) {
-    for (sum_case c = {.picks = 3}; c.picks < LT_MAX_TOP_K_EXPERTS; c.picks += 6) {
-        if (!kt_begin(0, "combine %d picks", c.picks))
+    for (sum_case c = {.top_k = 3}; c.top_k < LT_MAX_TOP_K_EXPERTS; c.top_k += 6) {
+        if (!kt_begin(0, "combine %d slots", c.top_k))
             continue;
-        c.expert = kt_input((size_t)SUM_ROWS * c.picks, sizeof(int32_t));
-        c.results = kt_input((size_t)SUM_ROWS * c.picks * SUM_DIM, KT_ACT);
+        c.expert = kt_input((size_t)SUM_ROWS * c.top_k, sizeof(int32_t));
+        c.results = kt_input((size_t)SUM_ROWS * c.top_k * SUM_DIM, KT_ACT);
         c.extra = kt_input((size_t)EXTRA_ROWS * SUM_DIM, KT_ACT);
         c.out = kt_output((size_t)SUM_ROWS * SUM_DIM, KT_ACT);
         memset(c.expert->initial, 0, c.expert->count * sizeof(int32_t));
@@ -385,7 +385,7 @@ int main(int argc, char **argv) {
     kt_start(argc, argv,
              (lt_op_limits){.rows = MAX_ROWS,
                             .experts = MAX_EXPERTS,
-                            .picks = MAX_PICKS,
+                            .top_k = MAX_TOP_K,
                             .hidden_dim = MAX_DIM,
                             .expert_dim = MAX_WIDTH});
     const struct CMUnitTest tests[] = {KT_TESTS(payloads), KT_TESTS(quantised_experts), KT_TESTS(published_rows),

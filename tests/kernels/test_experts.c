@@ -1,7 +1,7 @@
-/* The grouped expert product, given a routing. */
+/* The experts' grouped GEMMs and the fused MoE kernel, given a routing. */
 #include "tests/kernels/experts_case.h"
 
-enum { MAX_ROWS = 1500, MAX_EXPERTS = 385, MAX_PICKS = 9 };
+enum { MAX_ROWS = 1500, MAX_EXPERTS = 385, MAX_TOP_K = 9 };
 
 typedef kt_experts_shape shape;
 
@@ -42,6 +42,19 @@ static void uneven_load(void) {
         run(s, 33);
         run(s, 64);
         run(s, 700);
+    }
+}
+
+/* Experts of every size at which a tile or an instruction changes, side by side. */
+static void every_count(void) {
+    static const int32_t counts[] = {0, 1, 15, 16, 17, 33, 49, 64, 65, 81, 96, 128, 129, 256, 0, 257};
+    int32_t rows = 0;
+    for (size_t i = 0; i < LT_COUNT(counts); i++)
+        rows += counts[i];
+    for (lt_dtype dtype = LT_BF16; dtype <= LT_MXFP4; dtype++) {
+        run((shape){dtype, 256, 128, .routed = LT_COUNT(counts), .chosen = 1, .counts = counts}, rows);
+        run((shape){dtype, 160, 128, .routed = LT_COUNT(counts), .chosen = 1, .counts = counts}, rows);
+        run((shape){dtype, 1280, 384, .routed = LT_COUNT(counts), .chosen = 1, .counts = counts}, rows);
     }
 }
 
@@ -108,13 +121,13 @@ int main(int argc, char **argv) {
     kt_start(argc, argv,
              (lt_op_limits){.rows = MAX_ROWS,
                             .experts = MAX_EXPERTS,
-                            .picks = MAX_PICKS,
+                            .top_k = MAX_TOP_K,
                             .hidden_dim = KT_MAX_HIDDEN,
                             .expert_dim = KT_MAX_WIDTH});
     const struct CMUnitTest tests[] = {
         KT_TESTS(row_counts),           KT_TESTS(other_shapes),    KT_TESTS(uneven_load),
         KT_TESTS(published_widths),     KT_TESTS(rows_stay_apart), KT_TESTS(few_rows_each_but_busy_shared_experts),
-        KT_TESTS(shared_experts_apart), KT_TESTS(v4_widths),
+        KT_TESTS(shared_experts_apart), KT_TESTS(v4_widths),       KT_TESTS(every_count),
     };
     return cmocka_run_group_tests(tests, NULL, kt_finish);
 }

@@ -1,4 +1,4 @@
-/* NVFP4: its rounding and layout, making weights, and the dense and routed products with and without rounded inputs. */
+/* NVFP4: its rounding and layout, making weights, and the dense and grouped GEMMs with and without rounded inputs. */
 #include <math.h>
 #include <string.h>
 
@@ -6,7 +6,7 @@
 #include "tests/kernels/experts_case.h"
 #include "tests/kernels/linear_case.h"
 
-enum { MAX_ROWS = 2200, MAX_EXPERTS = 257, MAX_PICKS = 9 };
+enum { MAX_ROWS = 2200, MAX_EXPERTS = 257, MAX_TOP_K = 9 };
 
 /* ---- The format ---- */
 
@@ -32,20 +32,21 @@ static void ties_go_to_the_even_code(void **state) {
  * ("inner") each of its bytes belongs to. The back end goes the other way. */
 static void scales_lie_as_cublas_reads_them(void **state) {
     (void)state;
-    enum { BANDS = 3, GROUPS = 20 };
-    for (int32_t band = 0; band < BANDS; band++) {
+    enum { BLOCK_ROWS = 3, GROUPS = 20 };
+    for (int32_t block_row = 0; block_row < BLOCK_ROWS; block_row++) {
         for (int32_t first_group = 0; first_group < GROUPS; first_group += 4) {
-            int32_t tile = (first_group + band * GROUPS) * 128;
+            int32_t tile = (first_group + block_row * GROUPS) * 128;
             for (int32_t byte = 0; byte < 512; byte++) {
                 int32_t outer = byte % 16 / 4 * 32 + byte / 16;
                 int32_t inner = byte % 4;
-                assert_int_equal(lt_tiled_scale_offset(band * 128 + outer, first_group + inner, GROUPS), tile + byte);
+                assert_int_equal(lt_tiled_scale_offset(block_row * 128 + outer, first_group + inner, GROUPS),
+                                 tile + byte);
             }
         }
     }
 }
 
-/* ---- Making weights. Their order is private, so they are read back through a product with the identity. ---- */
+/* ---- Making weights. Their order is private, so they are read back through a GEMM with the identity. ---- */
 
 typedef struct weights_case {
     kt_matrix matrix;
@@ -218,7 +219,7 @@ static void randomise(void) {
     }
 }
 
-/* ---- Dense products ---- */
+/* ---- Dense GEMMs ---- */
 
 typedef kt_linear_shape dense;
 
@@ -300,7 +301,7 @@ int main(int argc, char **argv) {
              (lt_op_limits){.rows = MAX_ROWS,
                             .matrix_cols = KT_MAX_COLS,
                             .experts = MAX_EXPERTS,
-                            .picks = MAX_PICKS,
+                            .top_k = MAX_TOP_K,
                             .hidden_dim = KT_MAX_HIDDEN,
                             .expert_dim = KT_MAX_WIDTH});
     const struct CMUnitTest tests[] = {

@@ -200,7 +200,7 @@ static void check(const void *context, const lt_backend *backend) {
     if (c->operation == DRAFT)
         return;
 
-    /* Streams that nothing changes are not rounded, which leaves the precision of the product to be seen. */
+    /* Streams that nothing changes are not rounded, which leaves the precision of the GEMM to be seen. */
     rows.what = "next update";
     rows.buffer = c->next;
     rows.formula = next_formula;

@@ -21,9 +21,9 @@ static const char *const input_names[] = {"random", "tied", "negative-keys", "un
 typedef struct route_case {
     router r;
     inputs kind;
-    int32_t rows, real_rows, picks;
+    int32_t rows, real_rows, top_k;
     kt_matrix matrix;
-    kt_buffer *x, *bias, *cache_row, *expert, *weight, *count, *members, *table, *token;
+    kt_buffer *x, *bias, *cache_row, *expert, *weight, *count, *slots, *table, *token;
     double *scores; /* [rows][routed] */
     int32_t *want;  /* [rows][chosen] */
     bool *unsure;   /* [rows] */
@@ -129,8 +129,8 @@ static void queue(const void *context, lt_backend *backend) {
         .sqrt_softplus = c->r.sqrt_softplus,
         .table = kt_at(c->table, 0),
         .token = kt_at(c->token, 0),
-        .routing = {c->r.routed + c->r.shared, c->picks, kt_at(c->expert, 0), kt_at(c->weight, 0), kt_at(c->count, 0),
-                    kt_at(c->members, 0)},
+        .routing = {c->r.routed + c->r.shared, c->top_k, kt_at(c->expert, 0), kt_at(c->weight, 0), kt_at(c->count, 0),
+                    kt_at(c->slots, 0)},
     };
     backend->ops->route(backend, &p);
 }
@@ -151,10 +151,10 @@ static bool check_choices(const route_case *c, int32_t row, const int32_t *exper
 }
 
 static void check_row(const route_case *c, int32_t row) {
-    const int32_t *expert = (int32_t *)c->expert->got + row * c->picks;
-    const float *weight = (float *)c->weight->got + row * c->picks;
+    const int32_t *expert = (int32_t *)c->expert->got + row * c->top_k;
+    const float *weight = (float *)c->weight->got + row * c->top_k;
     bool padding = row >= c->real_rows;
-    for (int32_t j = padding ? 0 : c->r.chosen; j < c->picks; j++)
+    for (int32_t j = padding ? 0 : c->r.chosen; j < c->top_k; j++)
         kt_expect(expert[j] == (padding ? -1 : c->r.routed + j - c->r.chosen) && weight[j] == !padding,
                   "row %d %s choice %d: expert %d with weight %g", row, padding ? "padding" : "shared", j, expert[j],
                   weight[j]);
@@ -175,23 +175,23 @@ static void check_row(const route_case *c, int32_t row) {
     }
 }
 
-static void check_members(const route_case *c) {
+static void check_slots(const route_case *c) {
     const int32_t *expert = c->expert->got;
     bool listed[MAX_ROWS * LT_MAX_TOP_K_EXPERTS] = {0};
     int32_t total = 0;
     for (int32_t e = 0; e < c->r.routed + c->r.shared; e++) {
         int32_t count = ((int32_t *)c->count->got)[e];
-        if (!kt_expect(count >= 0 && count <= c->real_rows, "expert %d has %d members", e, count))
+        if (!kt_expect(count >= 0 && count <= c->real_rows, "expert %d has %d slots", e, count))
             return;
         for (int32_t i = 0; i < count; i++, total++) {
-            int32_t pick = ((int32_t *)c->members->got)[e * c->rows + i];
-            if (!kt_expect(pick >= 0 && pick < c->rows * c->picks && expert[pick] == e && !listed[pick],
-                           "member %d of expert %d is pick %d", i, e, pick))
+            int32_t slot = ((int32_t *)c->slots->got)[e * c->rows + i];
+            if (!kt_expect(slot >= 0 && slot < c->rows * c->top_k && expert[slot] == e && !listed[slot],
+                           "entry %d of expert %d is slot %d", i, e, slot))
                 return;
-            listed[pick] = true;
+            listed[slot] = true;
         }
     }
-    kt_expect(total == c->real_rows * c->picks, "%d picks are listed of %d", total, c->real_rows * c->picks);
+    kt_expect(total == c->real_rows * c->top_k, "%d slots are listed of %d", total, c->real_rows * c->top_k);
 }
 
 static void check(const void *context, const lt_backend *backend) {
@@ -199,7 +199,7 @@ static void check(const void *context, const lt_backend *backend) {
     (void)backend;
     for (int32_t row = 0; row < c->rows; row++)
         check_row(c, row);
-    check_members(c);
+    check_slots(c);
 }
 
 static void shape_router(const route_case *c) {
@@ -253,18 +253,18 @@ static void run(router r, inputs kind, int32_t cols, int32_t real_rows, int32_t 
     if (!kt_begin((int64_t)rows * cols * r.routed > 15000000 ? KT_LARGE : 0, "route %s %s cols=%d rows=%d/%d", r.name,
                   input_names[kind], cols, real_rows, rows))
         return;
-    route_case c = {.r = r, .kind = kind, .rows = rows, .real_rows = real_rows, .picks = r.chosen + r.shared};
+    route_case c = {.r = r, .kind = kind, .rows = rows, .real_rows = real_rows, .top_k = r.chosen + r.shared};
     float middle = kind == NEGATIVE_KEYS ? -3 : 0;
     c.matrix = kt_random_matrix(LT_BF16, 1, r.routed, cols);
     c.bias = r.bias ? kt_vector(r.routed, middle - 0.2F, middle + 0.2F) : NULL;
     c.x = kt_input(rows * cols, KT_ACT);
     c.cache_row = kt_input(rows, sizeof(int32_t));
-    c.expert = kt_output(rows * c.picks, sizeof(int32_t));
-    c.weight = kt_output(rows * c.picks, sizeof(float));
+    c.expert = kt_output(rows * c.top_k, sizeof(int32_t));
+    c.weight = kt_output(rows * c.top_k, sizeof(float));
     c.count = kt_output(r.routed + r.shared, sizeof(int32_t));
-    c.members = kt_output((r.routed + r.shared) * rows, sizeof(int32_t));
-    for (int32_t pick = 0; pick < rows * c.picks; pick++) /* the usual poison, -1, is a right answer here */
-        ((int32_t *)c.expert->initial)[pick] = INT32_MAX;
+    c.slots = kt_output((r.routed + r.shared) * rows, sizeof(int32_t));
+    for (int32_t slot = 0; slot < rows * c.top_k; slot++) /* the usual poison, -1, is a right answer here */
+        ((int32_t *)c.expert->initial)[slot] = INT32_MAX;
     c.scores = kt_allocate(rows * r.routed, sizeof *c.scores);
     c.want = kt_allocate(rows * r.chosen, sizeof *c.want);
     c.unsure = kt_allocate(rows, sizeof *c.unsure);
@@ -322,7 +322,7 @@ int main(int argc, char **argv) {
     kt_start(argc, argv,
              (lt_op_limits){.rows = MAX_ROWS,
                             .experts = LT_MAX_EXPERTS,
-                            .picks = LT_MAX_TOP_K_EXPERTS,
+                            .top_k = LT_MAX_TOP_K_EXPERTS,
                             .hidden_dim = MAX_COLS,
                             .expert_dim = 128});
     const struct CMUnitTest tests[] = {KT_TESTS(row_counts), KT_TESTS(published_widths), KT_TESTS(hard_inputs)};

@@ -182,7 +182,7 @@ static void fill_fp4(kt_matrix *m) {
     m->input_scales = kt_vector(s.count, 0.002F, 0.02F);
 }
 
-/* Most scales are one of four neighbours, which differ from band to band. One in sixteen lies up to 2^20 lower, and as
+/* Most scales are one of four neighbours, which differ between block rows. One in sixteen lies up to 2^20 lower, and as
  * many groups are zeros under a scale that is far off. */
 static void fill_mxfp4(kt_matrix *m) {
     lt_matrix s = m->shape;
@@ -228,6 +228,19 @@ kt_matrix kt_random_matrix(lt_dtype dtype, int32_t count, int32_t rows, int32_t 
     return m;
 }
 
+/* Most scales are one of four neighbours, and one in sixteen lies up to 2^20 lower. */
+kt_matrix kt_random_fine_matrix(int32_t count, int32_t rows, int32_t cols) {
+    kt_matrix m = {.shape = {.dtype = LT_FP8, .count = count, .rows = rows, .cols = cols, .scale_block = 32}};
+    m.data = kt_input((size_t)count * rows * cols, 1);
+    kt_fill_stored(m.data->initial, LT_FP8, m.data->count);
+    int32_t stride = lt_fp8_scale_stride(&m.shape), top = 1 - (int32_t)lrint(log2(KT_FP8_DEVIATION * sqrt(cols)));
+    m.scales = kt_input((size_t)count * lt_fp8_scale_rows(&m.shape) * stride, sizeof(float));
+    for (size_t i = 0; i < m.scales->count; i++)
+        if ((int32_t)(i % stride) * 32 < cols)
+            ((float *)m.scales->initial)[i] = ldexpf(1, top - (int32_t)kt_below(kt_below(16) ? 4 : 21));
+    return m;
+}
+
 lt_matrix kt_device_matrix(const kt_matrix *matrix) {
     lt_matrix m = matrix->shape;
     m.data = kt_at(matrix->data, 0);
@@ -264,7 +277,7 @@ void kt_pack(lt_backend *backend, const kt_matrix *matrix) {
                                             .scale_stride = groups,
                                             .to = m,
                                             .index = piece / 2,
-                                            .first_band = first / 128,
+                                            .first_block_row = first / 128,
                                         });
     }
 }
@@ -293,14 +306,15 @@ static double dot(const kt_matrix *matrix, size_t index, int32_t row, const doub
     const lt_matrix *m = &matrix->shape;
     if (lt_is_4bit(m->dtype))
         return dot_fp4(matrix, index, row, x);
-    size_t scale_row = (index * lt_scale_rows(m->rows) + row / 128) * lt_scale_stride(m->cols);
+    int32_t side = m->scale_block ? m->scale_block : 128;
+    size_t scale_row = (index * LT_CEIL_DIV(m->rows, side) + row / side) * lt_fp8_scale_stride(m);
     size_t start = (index * m->rows + row) * m->cols;
     double sum = 0;
-    for (int32_t first = 0; first < m->cols; first += 128) {
+    for (int32_t first = 0; first < m->cols; first += side) {
         double block = 0;
-        for (int32_t col = first; col < LT_MIN(first + 128, m->cols); col++)
+        for (int32_t col = first; col < LT_MIN(first + side, m->cols); col++)
             block += kt_load(matrix->data->initial, m->dtype, start + col) * x[col];
-        sum += block * (matrix->scales ? ((const float *)matrix->scales->initial)[scale_row + first / 128] : 1);
+        sum += block * (matrix->scales ? ((const float *)matrix->scales->initial)[scale_row + first / side] : 1);
     }
     return sum;
 }

@@ -41,8 +41,10 @@ typedef struct kt_matrix {
     kt_buffer *codes, *group_scales, *input_scales;
 } kt_matrix;
 
-/* Random weights that keep the size of their input; every block, band and matrix has a different scale. */
+/* Random weights that keep the size of their input; every block, block row and matrix has a different scale. */
 kt_matrix kt_random_matrix(lt_dtype dtype, int32_t count, int32_t rows, int32_t cols);
+/* The same in FP8 with 32 x 32 scales. */
+kt_matrix kt_random_fine_matrix(int32_t count, int32_t rows, int32_t cols);
 lt_matrix kt_device_matrix(const kt_matrix *matrix);
 
 /* The limit of a gated matrix in a case of so many rows: none in a third of them, and otherwise one that bites. */
@@ -50,7 +52,7 @@ float kt_limit(int32_t rows);
 
 double kt_fp4_weight(const kt_matrix *matrix, size_t index, int32_t row, int32_t col);
 
-/* Queues what it takes to get a matrix ready for a product. */
+/* Queues what it takes to get a matrix ready for a GEMM. */
 void kt_pack(lt_backend *backend, const kt_matrix *matrix);
 
 /* Whether the input of such weights may be rounded to FP8. */

@@ -158,7 +158,7 @@ static void checked_experts(lt_backend *backend, const lt_experts_params *p) {
     }
     assert_int_equal(p->gate_up.count + p->shared_gate_up.count, p->routing.experts);
     assert_in_range(p->routing.experts, 1, limits->experts);
-    assert_int_equal(p->routing.picks, limits->picks);
+    assert_int_equal(p->routing.top_k, limits->top_k);
     assert_int_equal(p->gate_up.rows, 2 * limits->expert_dim);
     assert_int_equal(p->down.rows, limits->hidden_dim);
     defer_experts(backend, p);

@@ -34,10 +34,6 @@ static lt_gemm_shape r1_router(int32_t m) {
     return shape;
 }
 
-static lt_gemm_shape masked(lt_dtype dtype, int32_t m, bool gated) {
-    return (lt_gemm_shape){LT_GEMM_MASKED, dtype, m, 4096, 7168, .matrices = 32, .experts = 32, .gated = gated};
-}
-
 /* One rank of R1 under --tp 8. */
 static lt_moe_shape r1_eighth(lt_dtype dtype, int32_t tokens) {
     return (lt_moe_shape){tokens, 7168, .experts = 257, .top_k = 9, .routed = {dtype, 257, 256}};
@@ -131,15 +127,6 @@ static void routers(void **state) {
     assert_kernel(a100, r1_router(16), LT_GEMM_CUBLASLT);
 }
 
-static void masked_layout(void **state) {
-    (void)state;
-    assert_kernel(h200, masked(LT_FP8, 32, false), LT_GEMM_SM90_PERSISTENT);
-    assert_kernel(h200, masked(LT_FP8, 33, false), LT_GEMM_SM90_W8A8);
-    assert_kernel(h200, masked(LT_FP8, 33, true), LT_GEMM_SM90_PERSISTENT);
-    assert_kernel(h200, masked(LT_MXFP4, 33, true), LT_GEMM_SM90_W4A8);
-    assert_kernel(h200, masked(LT_NVFP4, 256, true), LT_GEMM_SM90_PERSISTENT);
-}
-
 static void decode_takes_the_fused_kernel(void **state) {
     (void)state;
     lt_moe_plan plan = lt_select_moe(h200, r1_eighth(LT_FP8, 1));
@@ -227,7 +214,6 @@ int main(void) {
         cmocka_unit_test(cublaslt_is_passed_over_for_a_bias_or_after_refusing),
         cmocka_unit_test(absorbed_projections_never_quantise),
         cmocka_unit_test(routers),
-        cmocka_unit_test(masked_layout),
         cmocka_unit_test(decode_takes_the_fused_kernel),
         cmocka_unit_test(prefill_takes_grouped_gemms),
         cmocka_unit_test(every_plan_is_within_its_kernels_limits),

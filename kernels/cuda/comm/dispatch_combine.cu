@@ -1,5 +1,5 @@
-// Packing rows for other ranks' experts and adding up what comes back, and the two ends of a divided vocabulary.
-// These kernels move little, so each is one launch that reads as much as it can at once.
+// MoE dispatch and combine for expert parallelism, and the embedding look-up and logits of a sharded vocabulary.
+// These kernels run on either side of a collective. They move little, so each is one launch with all loads in flight.
 #include "kernels/cuda/comm/dispatch_combine.cuh"
 
 #include "kernels/cuda/quant/nvfp4_layout_cublas.cuh"
@@ -67,7 +67,7 @@ __device__ void pack_as_fp4(const bf16 *x, int dim, uint8_t *values, float *scal
     }
 }
 
-__device__ void widen_values(lt_packet packet, const uint8_t *values, bf16 *x) {
+__device__ void dequant_values(lt_packet packet, const uint8_t *values, bf16 *x) {
     if (packet.dtype == LT_BF16)
         return copy_row(values, x, packet.dim);
     auto scales = reinterpret_cast<const float *>(values + lt_packet_scale_offset(packet));
@@ -79,7 +79,7 @@ __device__ void widen_values(lt_packet packet, const uint8_t *values, bf16 *x) {
         } else {
             Fp4Group group{reinterpret_cast<const uint64_t *>(values)[column / 16],
                            reinterpret_cast<const uint8_t *>(scales + 1)[column / 16]};
-            value = {group.widen(0), group.widen(1)};
+            value = {group.dequant(0), group.dequant(1)};
         }
         float scale = scales[packet.dtype == LT_FP8 ? column / LT_SCALE_BLOCK : 0];
         (value.low * scale).store(x + column);
@@ -95,9 +95,9 @@ __global__ __launch_bounds__(kRowThreads) void dispatch_kernel(lt_dispatch_param
     size_t row = blockIdx.x;
     uint8_t *packet = static_cast<uint8_t *>(p.packets) + (blockIdx.y * p.rows + row) * lt_packet_bytes(p.packet);
     // The last warp has the fewest values.
-    if (int j = kRowThreads - 1 - threadIdx.x; j < p.packet.picks) {
-        int expert = p.routing.expert[row * p.packet.picks + j], moved = blockIdx.y * p.routing.experts / p.copies;
-        float weight = p.routing.weight[row * p.packet.picks + j];
+    if (int j = kRowThreads - 1 - threadIdx.x; j < p.packet.top_k) {
+        int expert = p.routing.expert[row * p.packet.top_k + j], moved = blockIdx.y * p.routing.experts / p.copies;
+        float weight = p.routing.weight[row * p.packet.top_k + j];
         reinterpret_cast<int *>(packet + lt_packet_expert_offset(p.packet))[j] =
             expert < 0 ? -1 : (expert + moved) % p.routing.experts;
         reinterpret_cast<float *>(packet + lt_packet_weight_offset(p.packet))[j] = weight;
@@ -112,14 +112,14 @@ __global__ __launch_bounds__(kRowThreads) void dispatch_kernel(lt_dispatch_param
         copy_row(x, packet, p.packet.dim);
 }
 
-// The picks of all rows, in packets or not.
-struct Picks {
+// The routed slots of all rows, in packets or not.
+struct RoutedSlots {
     const int *expert;
     const float *weight;
     size_t stride;
 
-    __device__ explicit Picks(const lt_receive_params &p)
-        : expert(p.all.expert), weight(p.all.weight), stride(p.held.picks) {
+    __device__ explicit RoutedSlots(const lt_receive_params &p)
+        : expert(p.all.expert), weight(p.all.weight), stride(p.held.top_k) {
         if (auto packets = static_cast<const char *>(p.packets)) {
             expert = reinterpret_cast<const int *>(packets + lt_packet_expert_offset(p.packet));
             weight = reinterpret_cast<const float *>(packets + lt_packet_weight_offset(p.packet));
@@ -128,20 +128,20 @@ struct Picks {
     }
 };
 
-// Reading every pick for each expert costs less than a launch to clear counters would.
-__device__ void list_members(const lt_receive_params &p, int own) {
+// Reading every slot for each expert costs less than a launch to clear counters would.
+__device__ void list_slots(const lt_receive_params &p, int own) {
     __shared__ int count;
-    Picks picks(p);
+    RoutedSlots routed(p);
     if (threadIdx.x == 0)
         count = 0;
     __syncthreads();
 #pragma unroll 4
-    for (int pick = threadIdx.x; pick < p.rows * p.held.picks; pick += blockDim.x) {
-        if (picks.expert[pick / p.held.picks * picks.stride + pick % p.held.picks] != p.first_expert + own)
+    for (int slot = threadIdx.x; slot < p.rows * p.held.top_k; slot += blockDim.x) {
+        if (routed.expert[slot / p.held.top_k * routed.stride + slot % p.held.top_k] != p.first_expert + own)
             continue;
         // What a failed exchange leaves may name an expert twice.
         if (int place = atomicAdd(&count, 1); place < p.rows)
-            p.held.members[own * p.rows + place] = pick;
+            p.held.slots[own * p.rows + place] = slot;
     }
     __syncthreads();
     if (threadIdx.x == 0)
@@ -152,18 +152,18 @@ __device__ void list_members(const lt_receive_params &p, int own) {
 __global__ __launch_bounds__(kRowThreads) void receive_kernel(lt_receive_params p) {
     pdl_trigger_and_wait();
     if (blockIdx.x < p.held.experts)
-        return list_members(p, blockIdx.x);
-    Picks picks(p);
+        return list_slots(p, blockIdx.x);
+    RoutedSlots routed(p);
     size_t row = blockIdx.x - p.held.experts;
     int j = threadIdx.x % 32;
-    unsigned own = j < p.held.picks ? picks.expert[row * picks.stride + j] - unsigned(p.first_expert) : ~0u;
-    if (threadIdx.x < p.held.picks) {
-        p.held.expert[row * p.held.picks + j] = own < p.held.experts ? int(own) : -1;
-        p.held.weight[row * p.held.picks + j] = picks.weight[row * picks.stride + j];
+    unsigned own = j < p.held.top_k ? routed.expert[row * routed.stride + j] - unsigned(p.first_expert) : ~0u;
+    if (threadIdx.x < p.held.top_k) {
+        p.held.expert[row * p.held.top_k + j] = own < p.held.experts ? int(own) : -1;
+        p.held.weight[row * p.held.top_k + j] = routed.weight[row * routed.stride + j];
     }
     if (p.packets && __any_sync(kAllLanes, own < p.held.experts))
-        widen_values(p.packet, static_cast<const uint8_t *>(p.packets) + row * lt_packet_bytes(p.packet),
-                     static_cast<bf16 *>(p.x) + row * p.packet.dim);
+        dequant_values(p.packet, static_cast<const uint8_t *>(p.packets) + row * lt_packet_bytes(p.packet),
+                       static_cast<bf16 *>(p.x) + row * p.packet.dim);
 }
 
 // One row of a combine.
@@ -173,28 +173,28 @@ struct Sum {
 
     __device__ explicit Sum(const lt_combine_params &p) {
         size_t row = blockIdx.x, own = row - p.first_extra;
-        results = static_cast<const bf16 *>(p.results) + row * p.routing.picks * p.dim;
+        results = static_cast<const bf16 *>(p.results) + row * p.routing.top_k * p.dim;
         extra = own < p.extra_rows ? static_cast<const bf16 *>(p.extra) + own * p.dim : nullptr;
         out = static_cast<bf16 *>(p.out) + row * p.dim;
     }
 };
 
-// Without a spread, a thread reads eight values of every pick. The routing has left the cache by now, and waiting for
-// it would take longer than all the rest.
+// Without expert parallelism every slot is live, and a thread reads eight values of each. The routing has left the
+// cache by now, and waiting for it would take longer than all the rest.
 __global__ __launch_bounds__(kCombineThreads) void combine_all_kernel(lt_combine_params p) {
     constexpr int kInFlight = 9;
     pdl_trigger_and_wait();
     Sum row(p);
-    int column = (blockIdx.y * kCombineThreads + threadIdx.x) * 8, picks = p.routing.picks;
+    int column = (blockIdx.y * kCombineThreads + threadIdx.x) * 8, top_k = p.routing.top_k;
     if (column >= p.dim)
         return;
     Eight sum = row.extra ? Eight::load(row.extra + column) : Eight{};
 #pragma unroll 1
-    for (int first = 0; first < picks; first += kInFlight) {
+    for (int first = 0; first < top_k; first += kInFlight) {
         uint4 result[kInFlight] = {};
 #pragma unroll
         for (int i = 0; i < kInFlight; i++)
-            if (first + i < picks)
+            if (first + i < top_k)
                 result[i] = *reinterpret_cast<const uint4 *>(row.results + (first + i) * p.dim + column);
 #pragma unroll
         for (int i = 0; i < kInFlight; i++)
@@ -203,7 +203,7 @@ __global__ __launch_bounds__(kCombineThreads) void combine_all_kernel(lt_combine
     sum.store(row.out + column);
 }
 
-// With one, it reads only the live picks, at several places of the row.
+// With expert parallelism, a thread reads only this rank's slots, at several places of the row.
 constexpr int kPlaces = 4;
 
 __global__ __launch_bounds__(kCombineThreads) void combine_few_kernel(lt_combine_params p) {
@@ -222,7 +222,7 @@ __global__ __launch_bounds__(kCombineThreads) void combine_few_kernel(lt_combine
             sum[i] += Eight::from_bf16(bits[i]);
     };
     int j = threadIdx.x % 32;
-    bool is_live = j < p.routing.picks && p.routing.expert[blockIdx.x * p.routing.picks + j] >= 0;
+    bool is_live = j < p.routing.top_k && p.routing.expert[blockIdx.x * p.routing.top_k + j] >= 0;
     for (unsigned live = __ballot_sync(kAllLanes, is_live); live; live &= live - 1)
         add(row.results + (__ffs(live) - 1) * p.dim);
     if (row.extra)
@@ -272,10 +272,9 @@ void receive(lt_backend *backend, const lt_receive_params *p) {
 }
 
 void combine(lt_backend *backend, const lt_combine_params *p) {
-
     Context &ctx = enter(backend);
     int blocks = LT_CEIL_DIV(p->dim, 8 * kCombineThreads);
-    if (p->routing.spread)
+    if (p->routing.ep_size)
         launch(ctx, "combine", combine_few_kernel, {dim3(p->rows, LT_CEIL_DIV(blocks, kPlaces)), kCombineThreads}, *p);
     else
         launch(ctx, "combine", combine_all_kernel, {dim3(p->rows, blocks), kCombineThreads}, *p);

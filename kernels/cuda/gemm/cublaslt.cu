@@ -1,3 +1,5 @@
+// Dense BF16, block-scaled FP8 and NVFP4 GEMMs through cuBLASLt, with a cache of its plans by shape.
+//
 // cuBLASLt is column-major, so it computes the transpose of what we store: out^T = W x^T, with the weights as operand A
 // (transposed) and x as operand B. That is the "TN" form, the only one it has for FP8 on Hopper. In it, A's 128 x 128
 // scales run along the columns of W, in rows padded to a multiple of four, and B's scales run along the rows of x.

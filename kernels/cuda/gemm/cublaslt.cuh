@@ -1,4 +1,4 @@
-// Dense products of many rows, through cuBLASLt.
+// Dense GEMMs of many rows, through cuBLASLt.
 #pragma once
 
 #include "kernels/cuda/runtime/context.cuh"
@@ -24,7 +24,7 @@ struct CublasGemm {
 Blas *blas_open(Context &ctx);
 void blas_close(Blas *blas);
 
-// Returns false, having queued nothing, if cuBLASLt's rules of size and alignment exclude this product. In
+// Returns false, having queued nothing, if cuBLASLt's rules of size and alignment exclude this GEMM. In
 // FP8, `rows` must be a multiple of 4, and each row of x and of `out` must start and end on a 16-byte boundary. The
 // library takes `rows` as the stride of x_scales, so a caller that splits off odd rows does so before it rounds x.
 // Some versions of it refuse `rows` that are not a multiple of 8, which makes that the better place to split.

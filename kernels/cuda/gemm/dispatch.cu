@@ -1,4 +1,4 @@
-// The operations `linear` and `grouped`: asks lt_select_gemm for a plan, quantises the activations as it says and
+// The operation `linear`: asks lt_select_gemm for a plan, quantises the activations as it says and
 // launches its kernel.
 #include <algorithm>
 
@@ -41,35 +41,16 @@ bool run_cublaslt(Context &ctx, const lt_linear_params &p, const lt_gemm_plan &p
     return true;
 }
 
-// The activations of a problem with a row of x for each row of results: any but a routed one.
-Bf16Rows input_rows(const GemmProblem &problem) {
-    const lt_linear_params &p = problem.p;
-    const lt_routing &routing = problem.routing;
-    return {routing.count ? routing.experts * p.rows : p.rows, p.weight.cols, p.x, p.x_stride, routing.count, p.rows};
-}
-
-// Runs a dense or masked problem on one of our own kernels, with any quantised activations in the scratch.
+// Runs a dense problem on one of our own kernels, with any rounded activations in the scratch.
 void quantise_and_launch(Context &ctx, GemmProblem problem) {
     lt_gemm_plan plan = select_gemm(ctx, problem, 1u << LT_GEMM_CUBLASLT | 1u << LT_GEMM_SM100_CUBLASLT);
-    Bf16Rows rows = input_rows(problem);
-    Carver scratch(ctx.workspace.scratch);
+    lt_linear_params &p = problem.p;
     auto rounded = static_cast<bf16 *>(ctx.workspace.scratch);
-    problem.routing_ready = problem.routing.count && plan.act_quant != LT_ACT_BF16;
-    if (plan.kernel == LT_GEMM_SM90_W8A8) {
-        Fp8Rows x(scratch, rows.rows, rows.cols);
-        quantise_rows(ctx, rows, x);
-        return w8a8_gemm(ctx, problem, plan, x, x);
-    }
-    if (plan.kernel == LT_GEMM_SM90_W4A8) {
-        Fp8TokenRows x(scratch, rows.rows, rows.cols);
-        quantise_rows_per_token(ctx, rows, nullptr, x);
-        return w4a8_gemm(ctx, problem, plan, x);
-    }
     if (plan.act_quant == LT_ACT_FP8_PER_BLOCK) {
-        round_rows_to_fp8(ctx, rows, rounded);
-        problem.p.x = rounded, problem.p.x_stride = rows.cols;
+        round_rows_to_fp8(ctx, {p.rows, p.weight.cols, p.x, p.x_stride}, rounded);
+        p.x = rounded, p.x_stride = p.weight.cols;
     } else if (plan.act_quant == LT_ACT_NVFP4) {
-        round_input_to_nvfp4(ctx, problem, nullptr, rounded, rows.cols);
+        round_input_to_nvfp4(ctx, problem, nullptr, rounded, p.weight.cols);
     }
     launch_gemm(ctx, problem, plan);
 }
@@ -82,15 +63,6 @@ void run_dense_batch(Context &ctx, const lt_linear_params &p) {
     }
     if (done < p.rows)
         quantise_and_launch(ctx, dense_problem(slice_rows(p, done, p.rows - done)));
-}
-
-// The matrices from `first` on.
-lt_matrix slice_matrices(lt_matrix weight, int first, int count) {
-    weight.data = static_cast<char *>(weight.data) + first * matrix_bytes(weight);
-    weight.scales += first * lt_scale_rows(weight.rows) * (lt_is_4bit(weight.dtype) ? 1 : lt_scale_stride(weight.cols));
-    weight.input_scales += weight.dtype == LT_NVFP4 ? first : 0;
-    weight.count = count;
-    return weight;
 }
 
 } // namespace
@@ -121,12 +93,10 @@ void launch_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &p
 void round_input_to_nvfp4(Context &ctx, GemmProblem &problem, const lt_matrix *gate_up, bf16 *to, int64_t to_stride) {
     const lt_linear_params &p = problem.p;
     const lt_routing &routing = problem.routing;
-    Bf16Rows from = input_rows(problem);
-    if (routing.members)
-        from.rows = p.rows * routing.picks, from.count = nullptr;
+    Bf16Rows from{routing.count ? p.rows * routing.top_k : p.rows, p.weight.cols, p.x, p.x_stride};
     round_rows_to_nvfp4(ctx, from,
-                        {routing.members ? routing.expert : nullptr, p.weight.input_scales, problem.x_divisor,
-                         gate_up != nullptr, gate_up ? gate_up->limit : 0, to, to_stride});
+                        {routing.expert, p.weight.input_scales, problem.x_divisor, gate_up != nullptr,
+                         gate_up ? gate_up->limit : 0, to, to_stride});
     problem.p.x = to, problem.p.x_stride = to_stride;
     problem.x_divisor = 1, problem.x_rounded = true, problem.routing_ready = false;
 }
@@ -154,26 +124,6 @@ void linear(lt_backend *backend, const lt_linear_params *p) {
         batch_rows = plan.act_quant == LT_ACT_NVFP4 ? kNvfp4BatchRows : p->rows;
     for (int first = 0; first < p->rows; first += batch_rows)
         run_dense_batch(ctx, slice_rows(*p, first, LT_MIN(batch_rows, p->rows - first)));
-}
-
-void grouped(lt_backend *backend, const lt_grouped_params *p) {
-    Context &ctx = context(backend);
-    if (p->max_rows == 0 || select_gemm(ctx, masked_problem(*p)).act_quant == LT_ACT_BF16)
-        return quantise_and_launch(ctx, masked_problem(*p));
-
-    // As many experts at a time as have room in the scratch for a rounded copy of their rows.
-    size_t x_size = (size_t)p->max_rows * p->weight.cols, out_size = (size_t)p->max_rows * (p->weight.rows >> p->gated);
-    size_t room = ctx.workspace.scratch_bytes - (ctx.hopper ? LT_PERSISTENT_PARTIAL_BYTES : 0);
-    int count = p->weight.count, batch = LT_MIN(room / (x_size * sizeof(bf16)), (size_t)count);
-    if (batch == 0)
-        return fail(ctx, "grouped", "one expert's rounded rows do not fit in the workspace");
-    for (int first = 0; first < count; first += batch) {
-        lt_grouped_params some = *p;
-        some.count += first, some.weight = slice_matrices(p->weight, first, LT_MIN(batch, count - first));
-        some.x = static_cast<const bf16 *>(p->x) + first * x_size;
-        some.out = static_cast<bf16 *>(p->out) + first * out_size;
-        quantise_and_launch(ctx, masked_problem(some));
-    }
 }
 
 } // namespace lt

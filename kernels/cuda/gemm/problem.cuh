@@ -1,4 +1,4 @@
-// Products of BF16 activations with weights that are widened in registers, and what their kernels share.
+// One GEMM call as the kernels see it, dense, batched or grouped, and the device code that they all share.
 #pragma once
 
 #include "kernels/cuda/ptx/sm90_tma.cuh"
@@ -7,15 +7,14 @@
 
 namespace lt {
 
-// Row r of matrix i reads x + r * x_stride + i * x_matrix_stride, and is written likewise. With a routing, matrix i
-// takes only its members instead: pick p reads row p / x_divisor and writes row p. A routing without `members` is the
-// masked layout, in which expert e's j-th pick is e * p.rows + j.
+// Row r of matrix i reads x + r * x_stride + i * x_matrix_stride, and is written likewise. With a routing the GEMM is
+// grouped: matrix i takes only its expert's routed slots, and slot s reads row s / x_divisor and writes row s.
 struct GemmProblem {
     lt_linear_params p;
     lt_routing routing; // count is null without one
     int x_divisor;
     bool weighted;      // by routing.weight
-    bool routing_ready; // it was complete before the previous kernel released this one
+    bool routing_ready; // it was complete before the previous kernel triggered this one (PDL)
     bool x_rounded;     // x holds NVFP4 values, so the results are multiplied by weight.input_scales
 };
 
@@ -23,27 +22,18 @@ inline GemmProblem dense_problem(const lt_linear_params &p) {
     return {p, {}, 1};
 }
 
-inline GemmProblem masked_problem(const lt_grouped_params &p) {
-    GemmProblem problem =
-        dense_problem({p.max_rows, p.weight, nullptr, p.gated, p.x, p.weight.cols, 0, p.out, p.weight.rows >> p.gated});
-    problem.routing.experts = p.weight.count, problem.routing.count = const_cast<int32_t *>(p.count);
-    return problem;
-}
-
 inline lt_gemm_shape shape_of(const GemmProblem &problem) {
     const lt_linear_params &p = problem.p;
     const lt_routing &routing = problem.routing;
-    return {.layout = routing.members ? LT_GEMM_ROUTED
-                      : routing.count ? LT_GEMM_MASKED
-                                      : LT_GEMM_DENSE,
+    return {.layout = routing.count ? LT_GEMM_ROUTED : LT_GEMM_DENSE,
             .dtype = p.weight.dtype,
             .m = p.rows,
             .n = p.weight.rows,
             .k = p.weight.cols,
             .matrices = p.weight.count,
             .experts = routing.experts,
-            .top_k = routing.picks,
-            .ep_size = routing.spread,
+            .top_k = routing.top_k,
+            .ep_size = routing.ep_size,
             .gated = p.gated,
             .bias = p.bias != nullptr,
             .out_f32 = p.out_f32};
@@ -60,7 +50,7 @@ __host__ __device__ inline size_t matrix_bytes(const lt_matrix &weight) {
     return lt_matrix_bytes(weight.dtype, weight.rows, weight.cols);
 }
 
-// Up to `capacity` members of one expert.
+// The tokens of one M tile: up to `capacity` of one expert's slots.
 struct Group {
     int expert, first, size; // size is 0 past the last group
 };
@@ -87,16 +77,16 @@ __device__ __forceinline__ Group find_group(const lt_routing &routing, int capac
 }
 
 // The row that a group's token is written to.
-__device__ __forceinline__ int member(const GemmProblem &problem, const Group &group, int token) {
-    int at = group.first + token, masked = group.expert * problem.p.rows + at;
-    return problem.routing.members ? problem.routing.members[masked] : problem.routing.count ? masked : at;
+__device__ __forceinline__ int row_of(const GemmProblem &problem, const Group &group, int token) {
+    int at = group.first + token;
+    return problem.routing.count ? problem.routing.slots[group.expert * problem.p.rows + at] : at;
 }
 
 // Memory is idle while the router runs, so the first blocks draw the weights that are sure to be needed into L2.
 __device__ __forceinline__ void prefetch_shared_experts(const GemmProblem &problem) {
 #if LT_HOPPER
-    constexpr size_t kPiece = 8 << 10, kMostBytes = 16 << 20;
-    constexpr unsigned kBlocks = kMostBytes / kPiece / 32;
+    constexpr size_t kPiece = 8 << 10, kMaxBytes = 16 << 20;
+    constexpr unsigned kBlocks = kMaxBytes / kPiece / 32;
     if (threadIdx.x >= 32 || blockIdx.x >= kBlocks)
         return;
     size_t each = matrix_bytes(problem.p.weight), bytes = problem.routing.shared * each;
@@ -107,7 +97,8 @@ __device__ __forceinline__ void prefetch_shared_experts(const GemmProblem &probl
 #endif
 }
 
-// A product's first act. Releasing only after the wait is what lets the next kernel count on routing_ready.
+// Every GEMM kernel starts with this. Triggering only after the wait is what lets the next kernel count on
+// routing_ready.
 __device__ __forceinline__ void gemm_prologue(const GemmProblem &problem) {
     if (problem.routing.count && !problem.routing_ready) {
         prefetch_shared_experts(problem);
@@ -130,15 +121,15 @@ __device__ __forceinline__ void store_one(const lt_linear_params &p, int64_t row
 constexpr float kFp8Factor = 0x1p120f;
 
 template <int kLow, int kHigh>
-__device__ __forceinline__ uint32_t widen_fp8_bytes(uint32_t four) {
+__device__ __forceinline__ uint32_t dequant_fp8_bytes(uint32_t four) {
     uint32_t sign_extended;
     asm("prmt.b32 %0, %1, 0, %2;" : "=r"(sign_extended) : "r"(four), "n"(0x8080 + kLow * 0x11 + kHigh * 0x1100));
     return sign_extended << 4 & 0x87F087F0;
 }
 
 template <int kHalf>
-__device__ __forceinline__ uint32_t widen_fp8(uint32_t four) {
-    return widen_fp8_bytes<2 * kHalf, 2 * kHalf + 1>(four);
+__device__ __forceinline__ uint32_t dequant_fp8(uint32_t four) {
+    return dequant_fp8_bytes<2 * kHalf, 2 * kHalf + 1>(four);
 }
 
 } // namespace lt

@@ -1,5 +1,5 @@
-// W4A4 on Blackwell's FP4 tensor cores, through cuBLASLt, and the trial that it must pass when the back end opens.
-// The library applies the E4M3 scales. A kernel of ours then applies the global ones, which differ from band to band.
+// W4A4 on Blackwell's FP4 tensor cores, through cuBLASLt, and the self-test that it must pass when the back end opens.
+// The library applies the E4M3 scales. A kernel of ours then applies the global ones, one for each 128 weight rows.
 #include <cmath>
 #include <cstdio>
 #include <vector>
@@ -59,54 +59,54 @@ bool multiply_batch(Context &ctx, const lt_linear_params &p, void *scratch) {
     return true;
 }
 
-// ---- The trial: several tiles each way, with ragged edges and a different global scale for each band ----
+// ---- The self-test: several tiles each way, with ragged edges and a different global scale for each block row ----
 
-constexpr int kTrialRows = 200, kTrialOutputs = 328, kTrialCols = 592;
-constexpr int kTrialResults = kTrialRows * kTrialOutputs;
+constexpr int kTestRows = 200, kTestOutputs = 328, kTestCols = 592;
+constexpr int kTestResults = kTestRows * kTestOutputs;
 
-struct TrialMemory {
+struct SelfTestMemory {
     uint8_t *weights;
     float *scales, *input_scale;
     bf16 *x, *rounded, *results; // the portable kernel's results, and then the library's
     char *scratch;
     size_t bytes;
 
-    explicit TrialMemory(void *memory) {
+    explicit SelfTestMemory(void *memory) {
         Carver carver(memory);
-        weights = carver.take<uint8_t>(lt_fp4_bytes(kTrialOutputs, kTrialCols));
-        scales = carver.take<float>(lt_scale_rows(kTrialOutputs)), input_scale = carver.take<float>(1);
-        x = carver.take<bf16>(kTrialRows * kTrialCols), rounded = carver.take<bf16>(kTrialRows * kTrialCols);
-        results = carver.take<bf16>(2 * kTrialResults);
-        scratch = carver.take<char>(nvfp4_cublas_scratch_bytes(kTrialCols));
+        weights = carver.take<uint8_t>(lt_fp4_bytes(kTestOutputs, kTestCols));
+        scales = carver.take<float>(lt_scale_rows(kTestOutputs)), input_scale = carver.take<float>(1);
+        x = carver.take<bf16>(kTestRows * kTestCols), rounded = carver.take<bf16>(kTestRows * kTestCols);
+        results = carver.take<bf16>(2 * kTestResults);
+        scratch = carver.take<char>(nvfp4_cublas_scratch_bytes(kTestCols));
         bytes = carver.used;
     }
 };
 
 // Returns what is wrong, or nullptr.
-const char *run_trial(Context &ctx, const TrialMemory &memory) {
-    static const float kBandScales[] = {1e-4f, 3e-4f, 2e-4f};
-    lt_linear_params p{kTrialRows, {memory.weights, memory.scales, LT_NVFP4, 1, kTrialOutputs, kTrialCols}};
+const char *run_self_test(Context &ctx, const SelfTestMemory &memory) {
+    static const float kGlobalScales[] = {1e-4f, 3e-4f, 2e-4f};
+    lt_linear_params p{kTestRows, {memory.weights, memory.scales, LT_NVFP4, 1, kTestOutputs, kTestCols}};
     p.weight.input_scales = memory.input_scale;
-    p.x = memory.x, p.x_stride = kTrialCols;
-    p.out = memory.results, p.out_stride = kTrialOutputs;
-    lt_randomise_params x{{memory.x, nullptr, LT_BF16, 1, kTrialRows, kTrialCols}, 1, 1};
+    p.x = memory.x, p.x_stride = kTestCols;
+    p.out = memory.results, p.out_stride = kTestOutputs;
+    lt_randomise_params x{{memory.x, nullptr, LT_BF16, 1, kTestRows, kTestCols}, 1, 1};
     randomise(&ctx, &x);
     nvfp4_randomise(ctx, {p.weight, 2, 1});
-    ctx.device->copy_in(&ctx, memory.scales, kBandScales, sizeof kBandScales);
+    ctx.device->copy_in(&ctx, memory.scales, kGlobalScales, sizeof kGlobalScales);
 
     GemmProblem portable = dense_problem(p);
-    round_input_to_nvfp4(ctx, portable, nullptr, memory.rounded, kTrialCols);
+    round_input_to_nvfp4(ctx, portable, nullptr, memory.rounded, kTestCols);
     launch_gemm(ctx, portable, select_gemm(ctx, portable, 1u << LT_GEMM_SM100_CUBLASLT));
-    p.out = memory.results + kTrialResults;
+    p.out = memory.results + kTestResults;
     if (!nvfp4_cublas_gemm(ctx, p, memory.scratch))
         return "the library has no such kernel for this card";
 
-    std::vector<bf16> results(2 * kTrialResults);
+    std::vector<bf16> results(2 * kTestResults);
     ctx.device->copy_out(&ctx, results.data(), memory.results, results.size() * sizeof(bf16));
-    check(ctx, cudaStreamSynchronize(ctx.stream), "the trial");
+    check(ctx, cudaStreamSynchronize(ctx.stream), "the NVFP4 self-test");
     double errors = 0, squares = 0;
-    for (int i = 0; i < kTrialResults; i++) {
-        double want = __bfloat162float(results[i]), error = __bfloat162float(results[kTrialResults + i]) - want;
+    for (int i = 0; i < kTestResults; i++) {
+        double want = __bfloat162float(results[i]), error = __bfloat162float(results[kTestResults + i]) - want;
         errors += error * error, squares += want * want;
     }
     // BF16's roundings give a third of this, and a misplaced scale many times more.
@@ -120,8 +120,8 @@ size_t nvfp4_cublas_scratch_bytes(int cols) {
 }
 
 bool nvfp4_cublas_gemm(Context &ctx, const lt_linear_params &p, void *scratch) {
-    size_t band_bytes = sizeof(bf16) * LT_SCALE_BLOCK * LT_ROUND_UP(p.weight.rows, LT_SCALE_BLOCK);
-    int batch = LT_MIN(kSumBytes / band_bytes * LT_SCALE_BLOCK, (size_t)kNvfp4BatchRows);
+    size_t tile_bytes = sizeof(bf16) * LT_SCALE_BLOCK * LT_ROUND_UP(p.weight.rows, LT_SCALE_BLOCK);
+    int batch = LT_MIN(kSumBytes / tile_bytes * LT_SCALE_BLOCK, (size_t)kNvfp4BatchRows);
     if (batch == 0)
         return false;
     for (int first = 0; first < p.rows; first += batch)
@@ -133,14 +133,14 @@ bool nvfp4_cublas_gemm(Context &ctx, const lt_linear_params &p, void *scratch) {
 void self_test_nvfp4_cublas(Context &ctx) {
     void *memory = nullptr;
     const char *problem = nullptr;
-    if (check(ctx, cudaMalloc(&memory, TrialMemory(nullptr).bytes), "the trial"))
-        problem = run_trial(ctx, TrialMemory(memory));
+    if (check(ctx, cudaMalloc(&memory, SelfTestMemory(nullptr).bytes), "the NVFP4 self-test"))
+        problem = run_self_test(ctx, SelfTestMemory(memory));
     cudaFree(memory);
     if (ctx.failure.message[0])
         problem = ctx.failure.message;
     ctx.cublaslt_nvfp4 = !problem;
     if (problem)
-        snprintf(ctx.notice, sizeof ctx.notice, "cuBLASLt's FP4 product is turned off: %.200s", problem);
+        snprintf(ctx.notice, sizeof ctx.notice, "cuBLASLt's FP4 GEMM is turned off: %.200s", problem);
     // A failure that has harmed the device is reported again by the next call.
     ctx.failure = {};
 }

@@ -1,6 +1,6 @@
-// How the widening product reads each type of weights. A row is a run of lines, and a lane takes a quarter of each.
-// It sums the columns in the order that is cheapest to load and widen, so half a line of weights becomes kPairs pairs
-// that match, one to one, the words of the lane's pieces of x.
+// Weight loading and dequantisation for sm80_mma.cu, by type. A weight row is read in lines of up to 128 bytes, a
+// quarter of each by one lane. K is permuted into the order that is cheapest to load and dequantise: half a line gives
+// kPairs BF16 pairs, which match, one to one, the words of the lane's 16-byte pieces of x.
 #pragma once
 
 #include "kernels/cuda/gemm/problem.cuh"
@@ -31,15 +31,15 @@ struct PlainLines {
 
 template <>
 struct Lines<LT_BF16> : PlainLines<2> {
-    __device__ static uint32_t widen(const uint32_t (&words)[4], const uint32_t *, int, int, int pair) {
+    __device__ static uint32_t dequant(const uint32_t (&words)[4], const uint32_t *, int, int, int pair) {
         return words[pair];
     }
 };
 
 template <>
 struct Lines<LT_FP8> : PlainLines<1> {
-    __device__ static uint32_t widen(const uint32_t (&words)[4], const uint32_t *, int, int, int pair) {
-        return pair % 2 ? widen_fp8<1>(words[pair / 2]) : widen_fp8<0>(words[pair / 2]);
+    __device__ static uint32_t dequant(const uint32_t (&words)[4], const uint32_t *, int, int, int pair) {
+        return pair % 2 ? dequant_fp8<1>(words[pair / 2]) : dequant_fp8<0>(words[pair / 2]);
     }
 };
 
@@ -68,15 +68,16 @@ struct Lines<LT_NVFP4> : FourBitLines {
     }
     // Bits put in BF16's places give 2^-120 of an E4M3 value and 2^-126 of an E2M1 value, subnormals included. The
     // scales are raised as far as they can go, and 2^8 remains.
-    __device__ static float factor(const GemmProblem &job, int index, int band) {
-        return 0x1p8f * job.p.weight.scales[band] * (job.x_rounded ? job.p.weight.input_scales[index] : 1);
+    __device__ static float factor(const GemmProblem &job, int index, int block_row) {
+        return 0x1p8f * job.p.weight.scales[block_row] * (job.x_rounded ? job.p.weight.input_scales[index] : 1);
     }
     __device__ static uint32_t multiply(uint32_t a, uint32_t b) {
         __nv_bfloat162 product = __hmul2(reinterpret_cast<__nv_bfloat162 &>(a), reinterpret_cast<__nv_bfloat162 &>(b));
         return reinterpret_cast<uint32_t &>(product);
     }
     // A pair is the columns i and i + 4 of a word's eight. The products are exact.
-    __device__ static uint32_t widen(const uint32_t (&words)[4], const uint32_t *scales, int half, int quad, int pair) {
+    __device__ static uint32_t dequant(const uint32_t (&words)[4], const uint32_t *scales, int half, int quad,
+                                       int pair) {
         constexpr uint32_t kTwoToThe119 = 0x7B007B00;
         uint32_t scale = reinterpret_cast<const uint8_t *>(scales)[2 * quad + half] * 0x00100010;
         uint32_t codes = words[2 * half + pair / 4] >> pair % 4 * 4;
@@ -99,12 +100,13 @@ struct Lines<LT_MXFP4> : FourBitLines {
     __device__ static const uint8_t *first_scales(const lt_matrix &weight, int index, int row, int) {
         return mx_chunk(weight, index, row, 0) + mx_scale_offset(row % LT_SCALE_BLOCK, 0);
     }
-    __device__ static float factor(const GemmProblem &job, int, int band) {
-        return MxBand::at(job.p.weight, band).factor();
+    __device__ static float factor(const GemmProblem &job, int, int block_row) {
+        return MxBlockRow::at(job.p.weight, block_row).factor();
     }
-    __device__ static uint32_t widen(const uint32_t (&words)[4], const uint32_t *scales, int half, int quad, int pair) {
+    __device__ static uint32_t dequant(const uint32_t (&words)[4], const uint32_t *scales, int half, int quad,
+                                       int pair) {
         uint32_t scale = reinterpret_cast<const uint8_t *>(scales)[quad] * 0x00800080;
-        return widen_mx_pair(words[pair % 4], 2 * half + pair / 4, reinterpret_cast<__nv_bfloat162 &>(scale));
+        return dequant_mx_pair(words[pair % 4], 2 * half + pair / 4, reinterpret_cast<__nv_bfloat162 &>(scale));
     }
     __device__ static uint4 arrange(uint4 x) { return x; }
 };

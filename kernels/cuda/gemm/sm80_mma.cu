@@ -1,5 +1,6 @@
-// The widening product: a pipeline of asynchronous copies feeding mma.sync. The weights are the instruction's 16-row
-// operand and the tokens its 8-column one, so a single token wastes little.
+// Portable W16A16, W8A16 and W4A16 GEMM for sm80 and later: dense, batched or grouped. A multi-stage cp.async pipeline
+// feeds mma.sync, and weights are dequantised in registers. A and B are swapped: the weights are the instruction's
+// 16-row operand and the tokens its 8-column one, so a single token wastes little.
 #include "kernels/cuda/gemm/gemm.cuh"
 #include "kernels/cuda/gemm/sm80_dequant.cuh"
 
@@ -52,8 +53,8 @@ struct Tile {
     const Job &job;
     Group group;
     int row_block, stage_tokens, row_pieces;
-    float *scales;        // FP8's, [2][lt_scale_stride]: for the low and the high eight rows of each row tile
-    float band_factor[2]; // a 4-bit type's, likewise
+    float *scales;       // FP8's, [2][lt_scale_stride]: for the low and the high eight rows of each row tile
+    float row_factor[2]; // a 4-bit type's, likewise
     uint8_t *stages;
     const uint8_t *weight_from[kWeightPasses], *scale_from[LT_MAX(kScalePasses, 1)], *x_from[kXPasses];
     float sum[T::kRowTiles][T::kTokenTiles][4] = {};
@@ -80,7 +81,7 @@ struct Tile {
         return min(row_block * (T::kRows / 2) + row / 16 * 8 + row % 8, rows / 2 - 1) + row / 8 % 2 * (rows / 2);
     }
 
-    __device__ __forceinline__ int band(int high) const {
+    __device__ __forceinline__ int block_row(int high) const {
         return group.expert * lt_scale_rows(job.p.weight.rows) + weight_row(8 * high) / LT_SCALE_BLOCK;
     }
 
@@ -96,13 +97,13 @@ struct Tile {
             for (int i = 0, word = threadIdx.x; i < kScalePasses; i++, word += kThreads)
                 scale_from[i] = W::first_scales(weight, group.expert, weight_row(word / W::kScaleWords % T::kRows),
                                                 word % W::kScaleWords);
-            band_factor[0] = W::factor(job, group.expert, band(0)),
-            band_factor[1] = W::factor(job, group.expert, band(1));
+            row_factor[0] = W::factor(job, group.expert, block_row(0)),
+            row_factor[1] = W::factor(job, group.expert, block_row(1));
         }
         int stride = lt_scale_stride(weight.cols);
         for (int i = 4 * threadIdx.x; T::kFp8 && i < 2 * stride; i += 4 * kThreads) {
             int high = i >= stride;
-            cp_async(shared_address(scales + i), weight.scales + (size_t)band(high) * stride + i - high * stride);
+            cp_async(shared_address(scales + i), weight.scales + (size_t)block_row(high) * stride + i - high * stride);
         }
 #if LT_HOPPER
         constexpr int kStaged = T::kStages * kWeightPieces;
@@ -118,7 +119,7 @@ struct Tile {
         for (int i = 0; i < kXPasses; i++) {
             int token = min((i * kThreads + (int)threadIdx.x) / kXPieces, group.size - 1);
             x_from[i] =
-                reinterpret_cast<const uint8_t *>(x + member(job, group, token) / job.x_divisor * job.p.x_stride);
+                reinterpret_cast<const uint8_t *>(x + row_of(job, group, token) / job.x_divisor * job.p.x_stride);
         }
     }
 
@@ -126,7 +127,7 @@ struct Tile {
         return stages + step % T::kStages * T::stage_bytes(stage_tokens);
     }
 
-    __device__ __forceinline__ void fetch_weights(int step) {
+    __device__ __forceinline__ void load_weights(int step) {
         int piece = threadIdx.x % kWeightPieces, line = step * T::kSplits + piece / kLinePieces;
         bool inside = step * kWeightPieces + piece < row_pieces;
 #pragma unroll
@@ -145,7 +146,7 @@ struct Tile {
         }
     }
 
-    __device__ __forceinline__ void fetch_x(int step) {
+    __device__ __forceinline__ void load_x(int step) {
         int piece = threadIdx.x % kXPieces, byte = (step * kXPieces + piece) * 16;
         bool inside = byte < 2 * job.p.weight.cols;
 #pragma unroll
@@ -175,7 +176,7 @@ struct Tile {
                                (split() * T::kRows + row) * W::kScaleWords;
 #pragma unroll
             for (int pair = 0; pair < W::kPairs; pair++)
-                a[i / 2][pair / 2][i % 2 + pair % 2 * 2] = W::widen(words, line_scales, half, quad, pair);
+                a[i / 2][pair / 2][i % 2 + pair % 2 * 2] = W::dequant(words, line_scales, half, quad, pair);
         }
 #pragma unroll
         for (int n = 0; n < T::kTokenTiles; n++) {
@@ -223,7 +224,7 @@ struct Tile {
                 row = first_row() + 16 * r + i % 4 / 2 * 8 + threadIdx.x % 32 / 4;
             if (token < group.size)
                 sums[(split() * stage_tokens + token) * T::kSumStride + row] =
-                    sum[r][n][i % 4] * (T::kFourBit ? band_factor[i % 4 / 2] : 1);
+                    sum[r][n][i % 4] * (T::kFourBit ? row_factor[i % 4 / 2] : 1);
         }
         __syncthreads();
         auto total = [&](int token, int row) {
@@ -237,7 +238,7 @@ struct Tile {
         int eights = T::kRows / 8 >> p.gated, width = p.weight.rows >> p.gated;
         for (int item = threadIdx.x; item < group.size * eights; item += kThreads) {
             int token = (item << p.gated) / (T::kRows / 8), eight = item & (eights - 1);
-            int column = (row_block * eights + eight) * 8, row = member(job, group, token);
+            int column = (row_block * eights + eight) * 8, row = row_of(job, group, token);
             Eight value = total(token, 8 * eight << p.gated);
             if (p.gated)
                 value = swiglu(value, total(token, 16 * eight + 8), p.weight.limit);
@@ -257,7 +258,7 @@ struct Tile {
 };
 
 template <typename T>
-__global__ __launch_bounds__(kThreads) void product_kernel(const __grid_constant__ Job job) {
+__global__ __launch_bounds__(kThreads) void mma_gemm_kernel(const __grid_constant__ Job job) {
     extern __shared__ __align__(128) uint8_t memory[];
     gemm_prologue(job);
 
@@ -274,12 +275,12 @@ __global__ __launch_bounds__(kThreads) void product_kernel(const __grid_constant
     int steps = T::steps(job.p.weight.cols);
     tile.open_weights();
     for (int step = 0; step < min(T::kStages, steps); step++)
-        tile.fetch_weights(step);
+        tile.load_weights(step);
     tile.open_x();
     pdl_wait();
     for (int step = 0; step < T::kStages; step++) {
         if (step < steps)
-            tile.fetch_x(step);
+            tile.load_x(step);
         cp_async_commit();
     }
     for (int step = 0; step < steps; step++) {
@@ -288,7 +289,7 @@ __global__ __launch_bounds__(kThreads) void product_kernel(const __grid_constant
         tile.multiply(step);
         __syncthreads();
         if (step + T::kStages < steps)
-            tile.fetch_weights(step + T::kStages), tile.fetch_x(step + T::kStages);
+            tile.load_weights(step + T::kStages), tile.load_x(step + T::kStages);
         cp_async_commit();
     }
     tile.store();
@@ -311,7 +312,7 @@ void launch_tiling(Context &ctx, const GemmProblem &problem) {
     int sums = T::kSplits * tokens * T::kSumStride * sizeof(float);
     Shape shape{dim3(job.row_blocks * job.token_blocks, routed ? 1 : p.weight.count), kThreads,
                 (size_t)T::scale_bytes(p.weight.cols) + LT_MAX(pipeline, sums)};
-    launch(ctx, "product", product_kernel<T>, shape, job);
+    launch(ctx, "mma.sync GEMM", mma_gemm_kernel<T>, shape, job);
 }
 
 template <lt_dtype kType, int kTokenTiles>

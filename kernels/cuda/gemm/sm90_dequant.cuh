@@ -1,6 +1,6 @@
-// A thread's share of 16 rows by 128 columns of 4-bit weights in shared memory, in Hopper's chunks, as BF16 operands of
-// the tensor cores. open(r, ...) reads for the low or the high eight rows, and widen(i, ...) gives the fragments of
-// columns 32 i to 32 i + 31.
+// Dequantisation of NVFP4 and MXFP4 weights in registers on sm90: a thread's share of 16 rows by 128 columns in shared
+// memory becomes BF16 A fragments. load(r, ...) reads for the low or the high eight rows, and dequant(i, ...) gives the
+// fragments of columns 32 i to 32 i + 31.
 #pragma once
 
 #include "kernels/cuda/gemm/problem.cuh"
@@ -26,17 +26,17 @@ struct Fragments<LT_NVFP4> {
     __device__ __forceinline__ static int value_row() { return threadIdx.x % 32 / 4; }
     __device__ __forceinline__ static int value_offset(int row) { return (4 * row + threadIdx.x % 4) * 16; }
 
-    __device__ __forceinline__ void open(int r, uint32_t value_address, uint32_t scale_address) {
+    __device__ __forceinline__ void load(int r, uint32_t value_address, uint32_t scale_address) {
         ld_shared_v4(values[r], value_address);
         asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(scales[r][0]), "=r"(scales[r][1]) : "r"(scale_address));
     }
     template <bool kByMultiply = false>
-    __device__ __forceinline__ void widen(int i, uint32_t (&fragments)[2][4]) const {
+    __device__ __forceinline__ void dequant(int i, uint32_t (&fragments)[2][4]) const {
 #pragma unroll
         for (int j = 0; j < 8; j++) {
             int r = j % 2, pair = i % 2 * 4 + j / 2;
             fragments[j / 4][j % 4] =
-                widen_fp4<kByMultiply>(values[r][i / 2 * 2], values[r][i / 2 * 2 + 1], scales[r][i / 2], pair);
+                dequant_fp4<kByMultiply>(values[r][i / 2 * 2], values[r][i / 2 * 2 + 1], scales[r][i / 2], pair);
         }
     }
 };
@@ -48,16 +48,16 @@ struct Fragments<LT_MXFP4> {
     __device__ __forceinline__ static int value_row() { return threadIdx.x % 8; }
     __device__ __forceinline__ static int value_offset(int row) { return mx_value_offset(row, threadIdx.x % 32 / 8); }
 
-    __device__ __forceinline__ void open(int r, uint32_t value_address, uint32_t scale_address) {
+    __device__ __forceinline__ void load(int r, uint32_t value_address, uint32_t scale_address) {
         ldmatrix_x4(values[r], value_address);
         asm volatile("ld.shared.b32 %0, [%1];" : "=r"(scales[r]) : "r"(scale_address));
     }
     template <bool kByMultiply = false>
-    __device__ __forceinline__ void widen(int i, uint32_t (&fragments)[2][4]) const {
+    __device__ __forceinline__ void dequant(int i, uint32_t (&fragments)[2][4]) const {
 #pragma unroll
         for (int j = 0; j < 8; j++)
             fragments[j / 4][j % 4] =
-                widen_mx_pair<kByMultiply>(values[j % 2][i], j / 2, widen_mx_scale(scales[j % 2], i));
+                dequant_mx_pair<kByMultiply>(values[j % 2][i], j / 2, dequant_mx_scale(scales[j % 2], i));
     }
 };
 

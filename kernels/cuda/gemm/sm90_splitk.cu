@@ -1,9 +1,9 @@
-// The split product: dense or batched BF16 and FP8 weights times up to 64 rows, on Hopper.
+// Split-K W16A16 and W8A16 GEMM for sm90, dense or batched, for the few rows of a decode step.
 //
-// Such a product lasts a few microseconds, so what counts is how soon it ends after its input is ready. A block takes
+// Such a GEMM lasts a few microseconds, so what counts is how soon it ends after its input is ready. A block takes
 // 128 weight rows and a share of K, and at most half of a multiprocessor, so that it fills its stages with weights
-// while the previous kernel still runs. The blocks that share the rows form a cluster and add up their sums through
-// each other's shared memory. Splitting K rather than taking fewer rows keeps each block's share of the input small.
+// while the previous kernel still runs. The blocks that share the rows form a cluster and reduce through
+// distributed shared memory. Splitting K rather than taking fewer rows keeps each block's share of the input small.
 #include <algorithm>
 
 #include "kernels/cuda/gemm/gemm.cuh"
@@ -14,12 +14,12 @@
 namespace lt {
 namespace {
 
-constexpr char kName[] = "split product";
+constexpr char kName[] = "split-K GEMM";
 constexpr int kWarps = 8, kThreads = 32 * (kWarps + 1), kTileRows = LT_SPLITK_TILE_N, kHalfRows = kTileRows / 2,
               kLine = LT_TILE_ROW_BYTES;
-constexpr int kMostSplits = LT_SPLITK_MAX_SPLITS, kMostSteps = LT_SPLITK_MAX_STEPS, kMostStages = 6;
+constexpr int kMaxSplits = LT_SPLITK_MAX_SPLITS, kMaxSteps = LT_SPLITK_MAX_STEPS, kMaxStages = 6;
 // Two blocks fit a multiprocessor. More would crowd onto those that the previous kernel leaves first.
-constexpr int kLeastBlockBytes = 76 << 10, kMostBlockBytes = 113 << 10;
+constexpr int kMinBlockBytes = 76 << 10, kMaxBlockBytes = 113 << 10;
 
 struct Job {
     CUtensorMap weight_map, x_map;
@@ -29,8 +29,8 @@ struct Job {
 };
 
 struct alignas(1024) Control {
-    Barrier landed[kMostStages], used[kMostStages], summed;
-    float scale[2][kMostSteps]; // by half of the tile
+    Barrier full[kMaxStages], empty[kMaxStages], reduced;
+    float scale[2][kMaxSteps]; // by half of the tile
 };
 
 template <bool kFp8_, int kTokens_>
@@ -46,10 +46,11 @@ struct Tiling {
 template <typename T>
 constexpr bool kByWarp = T::kFp8 && (T::kTokens <= 16);
 
-struct Share {
+// A block's tile, and its split of K.
+struct Work {
     int split, tile, matrix, first_token, first_line, steps;
 
-    __device__ explicit Share(const Job &job, int tokens) : split(blockIdx.x), tile(blockIdx.y) {
+    __device__ explicit Work(const Job &job, int tokens) : split(blockIdx.x), tile(blockIdx.y) {
         matrix = blockIdx.z / job.token_tiles, first_token = blockIdx.z % job.token_tiles * tokens;
         first_line = split * job.lines / job.splits, steps = (split + 1) * job.lines / job.splits - first_line;
     }
@@ -60,37 +61,37 @@ struct Share {
 };
 
 template <typename T>
-__device__ __forceinline__ void fetch(const Job &job, const Share &share, Control &control, uint8_t *stages) {
+__device__ __forceinline__ void run_producer(const Job &job, const Work &work, Control &control, uint8_t *stages) {
     uint64_t policy = cache_policy(true);
-    int base = share.matrix * job.p.weight.rows;
-    int row[2] = {base + share.first_row(job.p, 0), base + share.first_row(job.p, 1)};
-    auto fetch_weights = [&](int step, int stage) {
-        control.landed[stage].arrive_expect_tx(T::kStageBytes);
+    int base = work.matrix * job.p.weight.rows;
+    int row[2] = {base + work.first_row(job.p, 0), base + work.first_row(job.p, 1)};
+    auto load_weights = [&](int step, int stage) {
+        control.full[stage].arrive_expect_tx(T::kStageBytes);
 #pragma unroll
         for (int half = 0; half < 2; half++)
             tma_load_2d(stages + stage * T::kStageBytes + half * kHalfRows * kLine, &job.weight_map,
-                        (share.first_line + step) * kLine, row[half], control.landed[stage], policy);
+                        (work.first_line + step) * kLine, row[half], control.full[stage], policy);
     };
-    auto fetch_x = [&](int step, int stage) {
+    auto load_x = [&](int step, int stage) {
 #pragma unroll
         for (int plane = 0; plane < T::kPlanes; plane++)
             tma_load_3d(stages + stage * T::kStageBytes + T::kWeightBytes + plane * T::kPlaneBytes, &job.x_map,
-                        ((share.first_line + step) * T::kPlanes + plane) * kLine, share.first_token, share.matrix,
-                        control.landed[stage]);
+                        ((work.first_line + step) * T::kPlanes + plane) * kLine, work.first_token, work.matrix,
+                        control.full[stage]);
     };
-    int early = min(job.stages, share.steps);
+    int early = min(job.stages, work.steps);
     tma_prefetch_descriptor(&job.x_map);
 #pragma unroll 1
     for (int step = 0; step < early; step++)
-        fetch_weights(step, step);
+        load_weights(step, step);
     pdl_wait();
 #pragma unroll 1
     for (int step = 0; step < early; step++)
-        fetch_x(step, step);
+        load_x(step, step);
 #pragma unroll 1
-    for (int step = early, stage = 0, round = 0; step < share.steps; step++) {
-        control.used[stage].wait(round);
-        fetch_weights(step, stage), fetch_x(step, stage);
+    for (int step = early, stage = 0, round = 0; step < work.steps; step++) {
+        control.empty[stage].wait(round);
+        load_weights(step, stage), load_x(step, stage);
         if (++stage == job.stages)
             stage = 0, round++;
     }
@@ -116,7 +117,8 @@ __device__ __forceinline__ void multiply_by_warp(const uint8_t *stage, int row, 
         uint32_t word[4][2] = {{low.x, high.x}, {low.y, high.y}, {low.z, high.z}, {low.w, high.w}}, a[4][4];
 #pragma unroll
         for (int i = 0; i < 8; i++)
-            a[i / 2][i % 2] = widen_fp8<0>(word[i / 2][i % 2]), a[i / 2][i % 2 + 2] = widen_fp8<1>(word[i / 2][i % 2]);
+            a[i / 2][i % 2] = dequant_fp8<0>(word[i / 2][i % 2]),
+                         a[i / 2][i % 2 + 2] = dequant_fp8<1>(word[i / 2][i % 2]);
 #pragma unroll
         for (int i = 0; i < T::kTokens / 4; i++) {
             int n = i / 2, k = i % 2 * 2;
@@ -146,7 +148,7 @@ __device__ __forceinline__ void multiply_by_warpgroup(const uint8_t *stage, int 
             wgmma_wait<kAhead - 1>();
 #pragma unroll
         for (int j = 0; T::kFp8 && j < 8; j++)
-            a[j / 4][j % 4] = widen_fp8<0>(*reinterpret_cast<const uint16_t *>(
+            a[j / 4][j % 4] = dequant_fp8<0>(*reinterpret_cast<const uint16_t *>(
                 from + ((2 * i + j / 4) ^ row % 8) * 16 + j % 2 * kHalfRows * kLine + j / 2 % 2 * 8));
 #pragma unroll
         for (int j = 0; !T::kFp8 && j < 2; j++)
@@ -162,18 +164,18 @@ __device__ __forceinline__ void multiply_by_warpgroup(const uint8_t *stage, int 
 
 // sum[4 n + 2 h + c] is the thread's row in half h for token 8 n + 2 (lane % 4) + c.
 template <typename T>
-__device__ __forceinline__ void multiply(const Job &job, int steps, Control &control, const uint8_t *stages,
+__device__ __forceinline__ void mainloop(const Job &job, int steps, Control &control, const uint8_t *stages,
                                          float (&sum)[T::kTokens / 2]) {
     int row = row_in_half<T>(threadIdx.x / 32);
 #pragma unroll 1
     for (int step = 0, stage = 0, round = 0; step < steps; step++) {
         float block[T::kTokens / 2];
-        control.landed[stage].wait(round);
+        control.full[stage].wait(round);
         if constexpr (kByWarp<T>)
             multiply_by_warp<T>(stages + stage * T::kStageBytes, row, block);
         else
             multiply_by_warpgroup<T>(stages + stage * T::kStageBytes, row, T::kFp8 ? block : sum, !T::kFp8);
-        control.used[stage].arrive_warp();
+        control.empty[stage].arrive_warp();
         if constexpr (T::kFp8) {
             float scale[2] = {control.scale[0][step], control.scale[1][step]};
 #pragma unroll
@@ -197,16 +199,16 @@ __device__ __forceinline__ void store_if(bool wanted, bf16 *to, float value) {
 }
 
 // Where one warp's rows go. It is worked out before the inputs are there.
-struct Results {
+struct Epilogue {
     int64_t at; // the element for the first half's row and the lane's first token
     int stride;
     int tokens[2]; // by half: how many from that token on are stored
     float bias[2];
 
-    __device__ __forceinline__ Results(const lt_linear_params &p, const Share &share, int column)
+    __device__ __forceinline__ Epilogue(const lt_linear_params &p, const Work &work, int column)
         : stride(p.out_stride) {
-        int token = share.first_token + threadIdx.x % 4 * 2;
-        at = share.matrix * p.out_matrix_stride + token * p.out_stride + column;
+        int token = work.first_token + threadIdx.x % 4 * 2;
+        at = work.matrix * p.out_matrix_stride + token * p.out_stride + column;
 #pragma unroll
         for (int h = 0; h < 2; h++) {
             bool inside = column + h * kHalfRows < p.weight.rows >> p.gated && !(h && p.gated);
@@ -230,29 +232,29 @@ struct Results {
 // Warp w's sums are added up by block w % splits, in up to `splits` of its warps from w / splits * splits on, eight
 // tokens each. They arrive where the stages were, as [w / splits][token tile][split][lane].
 template <typename T>
-__device__ __forceinline__ void run_consumer(const Job &job, const Share &share, Control &control, uint8_t *stages) {
+__device__ __forceinline__ void run_consumer(const Job &job, const Work &work, Control &control, uint8_t *stages) {
     constexpr int kTiles = T::kTokens / 8;
     const lt_matrix &weight = job.p.weight;
     int warp = threadIdx.x / 32, half = threadIdx.x / kWarpgroup, step = threadIdx.x % kWarpgroup;
-    int splits = job.splits, peer = warp % splits, summed_warp = warp - peer + share.split;
-    int band =
-        share.matrix * lt_scale_rows(weight.rows) + min(share.first_row(job.p, half), weight.rows - 1) / LT_SCALE_BLOCK;
-    if (T::kFp8 && step < share.steps)
+    int splits = job.splits, peer = warp % splits, summed_warp = warp - peer + work.split;
+    int block_row =
+        work.matrix * lt_scale_rows(weight.rows) + min(work.first_row(job.p, half), weight.rows - 1) / LT_SCALE_BLOCK;
+    if (T::kFp8 && step < work.steps)
         control.scale[half][step] =
-            kFp8Factor * weight.scales[band * lt_scale_stride(weight.cols) + share.first_line + step];
-    Results results(job.p, share, share.first_row(job.p, 0) + row_in_half<T>(summed_warp));
+            kFp8Factor * weight.scales[block_row * lt_scale_stride(weight.cols) + work.first_line + step];
+    Epilogue epilogue(job.p, work, work.first_row(job.p, 0) + row_in_half<T>(summed_warp));
     float4 *inbox = reinterpret_cast<float4 *>(stages) + (warp - peer) * kTiles * 32 + threadIdx.x % 32;
-    uint32_t to = map_shared_rank(inbox + share.split * 32, peer), signal = map_shared_rank(&control.summed, peer);
+    uint32_t to = map_shared_rank(inbox + work.split * 32, peer), signal = map_shared_rank(&control.reduced, peer);
     named_barrier_sync(1, 32 * kWarps);
 
     float sum[T::kTokens / 2] = {};
     pin(sum);
-    multiply<T>(job, share.steps, control, stages, sum);
+    mainloop<T>(job, work.steps, control, stages, sum);
     auto tile_of = [&](int n) { return float4{sum[4 * n], sum[4 * n + 1], sum[4 * n + 2], sum[4 * n + 3]}; };
     if (splits == 1 && !job.p.out_f32 && !job.p.gated) {
 #pragma unroll
         for (int n = 0; n < kTiles; n++)
-            results.store<bf16>(job.p, 8 * n, tile_of(n));
+            epilogue.store<bf16>(job.p, 8 * n, tile_of(n));
         return;
     }
     if (splits == 1) {
@@ -265,46 +267,46 @@ __device__ __forceinline__ void run_consumer(const Job &job, const Share &share,
 #pragma unroll
         for (int n = 0; n < kTiles; n++)
             st_async(to + n * 32 * sizeof(float4) * splits, tile_of(n), signal);
-        control.summed.wait(0);
+        control.reduced.wait(0);
     }
 #pragma unroll 1
     for (int n = peer; n < kTiles && summed_warp < kWarps; n += min(splits, kWarps - (warp - peer))) {
-        float4 part[kMostSplits] = {}, total{};
+        float4 part[kMaxSplits] = {}, total{};
 #pragma unroll
-        for (int s = 0; s < kMostSplits; s++)
+        for (int s = 0; s < kMaxSplits; s++)
             if (s < splits)
                 part[s] = inbox[32 * (n * splits + s)];
 #pragma unroll
         for (float4 more : part)
             total.x += more.x, total.y += more.y, total.z += more.z, total.w += more.w;
-        job.p.out_f32 ? results.store<float>(job.p, 8 * n, total) : results.store<bf16>(job.p, 8 * n, total);
+        job.p.out_f32 ? epilogue.store<float>(job.p, 8 * n, total) : epilogue.store<bf16>(job.p, 8 * n, total);
     }
 }
 
 #endif
 
 template <typename T>
-__global__ __launch_bounds__(kThreads, 2) void split_kernel(const __grid_constant__ Job job) {
+__global__ __launch_bounds__(kThreads, 2) void splitk_gemm_kernel(const __grid_constant__ Job job) {
 #if LT_HOPPER
     extern __shared__ __align__(1024) uint8_t memory[];
     auto &control = *reinterpret_cast<Control *>(memory);
     uint8_t *stages = memory + sizeof(Control);
-    Share share(job, T::kTokens);
+    Work work(job, T::kTokens);
     pdl_trigger();
-    if (threadIdx.x < kMostStages)
-        control.landed[threadIdx.x].init(1), control.used[threadIdx.x].init(kWarps);
+    if (threadIdx.x < kMaxStages)
+        control.full[threadIdx.x].init(1), control.empty[threadIdx.x].init(kWarps);
     if (threadIdx.x == 0) {
-        int senders = LT_CEIL_DIV(kWarps - share.split, job.splits) * job.splits;
-        control.summed.init(1), control.summed.arrive_expect_tx(senders * 16 * T::kTokens * sizeof(float));
+        int senders = LT_CEIL_DIV(kWarps - work.split, job.splits) * job.splits;
+        control.reduced.init(1), control.reduced.arrive_expect_tx(senders * 16 * T::kTokens * sizeof(float));
         fence_barrier_init();
     }
     fence_proxy_async();
     __syncthreads();
-    // Waiting for x implies pdl_wait(). The fetching warp has left by the time that the cluster meets.
+    // Waiting for x implies pdl_wait(). The producer warp has left by the time that the cluster meets.
     if (__shfl_sync(kAllLanes, threadIdx.x / 32, 0) < kWarps)
-        run_consumer<T>(job, share, control, stages);
+        run_consumer<T>(job, work, control, stages);
     else if (elect_one())
-        fetch<T>(job, share, control, stages);
+        run_producer<T>(job, work, control, stages);
 #endif
 }
 
@@ -322,12 +324,12 @@ void launch_tiling(Context &ctx, const lt_linear_params &p, int k_splits) {
             ctx, {p.x, p.weight.cols * sizeof(bf16), (size_t)p.rows, x_stride, (size_t)p.weight.count, x_matrix_stride},
             T::kTokens, job.x_map))
         return;
-    job.stages = std::min(kMostStages, int(kMostBlockBytes - sizeof(Control)) / T::kStageBytes);
+    job.stages = std::min(kMaxStages, int(kMaxBlockBytes - sizeof(Control)) / T::kStageBytes);
     unsigned splits = job.splits;
     size_t bytes = sizeof(Control) + std::min<int>(job.stages, LT_CEIL_DIV(job.lines, splits)) * T::kStageBytes;
     Shape shape{dim3(splits, LT_CEIL_DIV(p.weight.rows, kTileRows), p.weight.count * job.token_tiles), kThreads,
-                LT_MAX(bytes, kLeastBlockBytes), splits};
-    launch(ctx, kName, split_kernel<T>, shape, job);
+                LT_MAX(bytes, kMinBlockBytes), splits};
+    launch(ctx, kName, splitk_gemm_kernel<T>, shape, job);
 }
 
 template <bool kFp8>
@@ -341,12 +343,12 @@ auto launcher_for(int tile_m) {
 } // namespace
 
 void query_splitk_occupancy(Context &ctx) {
-    auto kernel = split_kernel<Tiling<true, 64>>;
+    auto kernel = splitk_gemm_kernel<Tiling<true, 64>>;
     configure_kernel(ctx, kName, reinterpret_cast<const void *>(kernel));
-    for (unsigned splits = 2; splits <= kMostSplits; splits++) {
+    for (unsigned splits = 2; splits <= kMaxSplits; splits++) {
         cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
         cluster.val.clusterDim = {splits, 1, 1};
-        cudaLaunchConfig_t config{splits, kThreads, kMostBlockBytes, ctx.stream, &cluster, 1};
+        cudaLaunchConfig_t config{splits, kThreads, kMaxBlockBytes, ctx.stream, &cluster, 1};
         check(ctx, cudaOccupancyMaxActiveClusters(&ctx.splitk_clusters[splits], kernel, &config), kName);
     }
 }

@@ -26,7 +26,7 @@ struct Shared {
     struct Scales {
         float x[kSide], weight[2];
     } scales[kStages];
-    Barrier landed[kStages], used[kStages];
+    Barrier full[kStages], empty[kStages];
 };
 
 #if LT_HOPPER
@@ -46,7 +46,7 @@ struct Tile {
         group.first += min(before, group.size - 1), group.size = min(kSide, group.size - before);
     }
     // Spare rows repeat the last pick.
-    __device__ int pick(const Job &job, int row) const { return member(job, group, max(0, min(row, group.size - 1))); }
+    __device__ int slot(const Job &job, int row) const { return row_of(job, group, max(0, min(row, group.size - 1))); }
     // Counted in blocks of 128 rows from the first expert's first.
     __device__ int weight_block(const Job &job, int half) const {
         int blocks = job.p.weight.rows / kSide;
@@ -62,7 +62,7 @@ __device__ __forceinline__ void run_producer(const Job &job, Shared &shared) {
         if (!tile.exists)
             return cp_async_commit(), cp_async_wait<0>();
         // Eight lanes copy a row, and each warp the 32 rows whose scales it copies.
-        int own_row = tile.pick(job, thread) / job.x_divisor;
+        int own_row = tile.slot(job, thread) / job.x_divisor;
         int first_row = thread / 32 * 32 + thread % 32 / 8, weight_block = tile.weight_block(job, warp % 2);
         uint32_t offset[8];
 #pragma unroll
@@ -70,14 +70,14 @@ __device__ __forceinline__ void run_producer(const Job &job, Shared &shared) {
             offset[i] = __shfl_sync(kAllLanes, own_row, first_row + 4 * i) * (cols / 16) + thread % 8;
         for (int k = 0; k < cols / kSide; k++, turn++) {
             int s = turn % kStages;
-            shared.used[s].wait(turn / kStages - 1);
+            shared.empty[s].wait(turn / kStages - 1);
             if (warp < 2 && elect_one()) {
-                shared.landed[s].arrive_expect_tx(kBlockBytes);
+                shared.full[s].arrive_expect_tx(kBlockBytes);
                 uint8_t *to = shared.stage[s].weight[warp];
                 if (job.team == 1)
-                    tma_load_2d(to, &job.weight_map, k * kSide, weight_block * kSide, shared.landed[s]);
+                    tma_load_2d(to, &job.weight_map, k * kSide, weight_block * kSide, shared.full[s]);
                 else if (warp == blockIdx.x % 2)
-                    tma_load_2d_multicast(to, &job.weight_map, k * kSide, weight_block * kSide, shared.landed[s]);
+                    tma_load_2d_multicast(to, &job.weight_map, k * kSide, weight_block * kSide, shared.full[s]);
                 cp_async_4(&shared.scales[s].weight[warp],
                            job.p.weight.scales + weight_block * lt_scale_stride(cols) + k);
             }
@@ -87,7 +87,7 @@ __device__ __forceinline__ void run_producer(const Job &job, Shared &shared) {
                     cp_async(shared_address(shared.stage[s].x) + lt_plane_offset(first_row + 4 * i, thread % 8 * 16),
                              reinterpret_cast<const uint4 *>(job.x.data) + (offset[i] + 8 * k));
             cp_async_4(&shared.scales[s].x[thread], job.x.scales + k * job.x.scale_stride + own_row);
-            shared.landed[s].arrive_after_cp_async();
+            shared.full[s].arrive_after_cp_async();
         }
     }
 }
@@ -97,12 +97,12 @@ using Sums = float[2][64];
 
 // Sends a warp's 16 staged rows of kPieces x 16 bytes to the rows of their picks. Lane i holds row i % 16's pick.
 template <int kPieces>
-__device__ __forceinline__ void send_rows(const uint8_t *staged, uint8_t *to, size_t row_bytes, int pick, int rows) {
+__device__ __forceinline__ void send_rows(const uint8_t *staged, uint8_t *to, size_t row_bytes, int slot, int rows) {
     int lane = threadIdx.x % 32, piece = lane % kPieces;
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kPieces / 2; i++) {
-        int row = lane / kPieces + i * (32 / kPieces), destination = __shfl_sync(kAllLanes, pick, row);
+        int row = lane / kPieces + i * (32 / kPieces), destination = __shfl_sync(kAllLanes, slot, row);
         uint4 value = reinterpret_cast<const uint4 *>(staged)[row * kPieces + (piece ^ row % 8)];
         if (row < rows)
             reinterpret_cast<uint4 *>(to + destination * row_bytes)[piece] = value;
@@ -110,12 +110,12 @@ __device__ __forceinline__ void send_rows(const uint8_t *staged, uint8_t *to, si
     __syncwarp();
 }
 
-__device__ __forceinline__ void store_hidden(const Job &job, Sums &sum, uint8_t *staged, int block, int pick,
+__device__ __forceinline__ void store_hidden(const Job &job, Sums &sum, uint8_t *staged, int block, int slot,
                                              int rows) {
     int lane = threadIdx.x % 32;
 #pragma unroll
     for (int r = 0; r < 2; r++) {
-        int row = lane / 4 + 8 * r, destination = __shfl_sync(kAllLanes, pick, row);
+        int row = lane / 4 + 8 * r, destination = __shfl_sync(kAllLanes, slot, row);
         float largest = 0;
 #pragma unroll
         for (int i = 0; i < 32; i++) {
@@ -131,10 +131,10 @@ __device__ __forceinline__ void store_hidden(const Job &job, Sums &sum, uint8_t 
             *reinterpret_cast<uint16_t *>(staged + lt_plane_offset(row, 8 * j + lane % 4 * 2)) =
                 pack_fp8(sum[0][4 * j + 2 * r] * inverse, sum[0][4 * j + 2 * r + 1] * inverse);
     }
-    send_rows<8>(staged, job.hidden.data + block * kSide, job.p.weight.rows / 2, pick, rows);
+    send_rows<8>(staged, job.hidden.data + block * kSide, job.p.weight.rows / 2, slot, rows);
 }
 
-__device__ __forceinline__ void store_out(const Job &job, Sums &sum, uint8_t *staged, int block, int pick, int rows,
+__device__ __forceinline__ void store_out(const Job &job, Sums &sum, uint8_t *staged, int block, int slot, int rows,
                                           float weight) {
     int lane = threadIdx.x % 32;
     float low = __shfl_sync(kAllLanes, weight, lane / 4), high = __shfl_sync(kAllLanes, weight, lane / 4 + 8);
@@ -148,7 +148,7 @@ __device__ __forceinline__ void store_out(const Job &job, Sums &sum, uint8_t *st
                         pack_bf16(s[4] * low, s[5] * low), pack_bf16(s[6] * high, s[7] * high));
         }
         send_rows<16>(staged, reinterpret_cast<uint8_t *>(static_cast<bf16 *>(job.p.out) + (2 * block + half) * kSide),
-                      job.p.weight.rows * sizeof(bf16), pick, rows);
+                      job.p.weight.rows * sizeof(bf16), slot, rows);
     }
 }
 
@@ -159,17 +159,17 @@ __device__ __forceinline__ void run_consumer(const Job &job, Shared &shared) {
         Tile<kGated> tile(job, index);
         if (!tile.exists)
             return;
-        int pick = tile.pick(job, 16 * warp + lane % 16), end = turn + job.p.weight.cols / kSide;
+        int slot = tile.slot(job, 16 * warp + lane % 16), end = turn + job.p.weight.cols / kSide;
         if (warp / 4 * 64 >= tile.group.size) {
             for (; turn < end; turn++)
-                shared.landed[turn % kStages].wait(turn / kStages),
-                    shared.used[turn % kStages].arrive_warp_in_cluster(job.team);
+                shared.full[turn % kStages].wait(turn / kStages),
+                    shared.empty[turn % kStages].arrive_warp_in_cluster(job.team);
             continue;
         }
         Sums sum = {};
         for (; turn < end; turn++) {
             int s = turn % kStages;
-            shared.landed[s].wait(turn / kStages);
+            shared.full[s].wait(turn / kStages);
             SmemDescriptor x(shared.stage[s].x + warp / 4 * 64 * kSide);
             const Shared::Scales &scales = shared.scales[s];
 #pragma unroll
@@ -186,7 +186,7 @@ __device__ __forceinline__ void run_consumer(const Job &job, Shared &shared) {
                 wgmma_wait<0>();
                 pin(block);
                 if (half == 1)
-                    shared.used[s].arrive_warp_in_cluster(job.team);
+                    shared.empty[s].arrive_warp_in_cluster(job.team);
 #pragma unroll
                 for (int i = 0; i < 64; i++)
                     sum[half][i] += block[i] * scale[i / 2 % 2];
@@ -195,10 +195,10 @@ __device__ __forceinline__ void run_consumer(const Job &job, Shared &shared) {
         }
         int rows = tile.group.size - 16 * warp;
         if (kGated)
-            store_hidden(job, sum, shared.outgoing[warp], tile.column_block, pick, rows);
+            store_hidden(job, sum, shared.outgoing[warp], tile.column_block, slot, rows);
         else
-            store_out(job, sum, shared.outgoing[warp], tile.column_block, pick, rows,
-                      job.weighted ? job.routing.weight[pick] : 1);
+            store_out(job, sum, shared.outgoing[warp], tile.column_block, slot, rows,
+                      job.weighted ? job.routing.weight[slot] : 1);
     }
 }
 
@@ -210,7 +210,7 @@ __global__ __launch_bounds__(3 * kWarpgroup, 1) void fp8_kernel(const __grid_con
     extern __shared__ __align__(1024) uint8_t memory[];
     auto &shared = *reinterpret_cast<Shared *>(memory);
     if (threadIdx.x < kStages) {
-        shared.landed[threadIdx.x].init(kWarpgroup + 2), shared.used[threadIdx.x].init(8 * job.team);
+        shared.full[threadIdx.x].init(kWarpgroup + 2), shared.empty[threadIdx.x].init(8 * job.team);
         fence_proxy_async();
     }
     cluster_sync();

@@ -307,7 +307,7 @@ bool attention_fits(Context &ctx, const lt_solo_layer &l) {
 }
 
 bool ffn_fits(const lt_solo_params &p, const lt_solo_layer &l, int blocks) {
-    int sure = l.down.count - l.router.rows, most = l.router.rows ? LT_MAX(sure, p.route.routing.picks - sure) : 1;
+    int sure = l.down.count - l.router.rows, most = l.router.rows ? LT_MAX(sure, p.route.routing.top_k - sure) : 1;
     int pairs = LT_CEIL_DIV(LT_MAX(l.down.cols, l.down.rows / 2), blocks), x_start = l.router.rows ? l.gate_up.cols : 0;
     return is_fp8(l.gate_up, kMostHidden) && !l.gate_up.limit && is_fp8(l.down, (kMostInner - x_start) / most) &&
            most <= kWarps && 2 * most * pairs <= kMostSums && l.router.rows <= kMostRouted && l.router.rows % 4 == 0;

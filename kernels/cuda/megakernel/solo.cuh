@@ -145,7 +145,7 @@ struct Experts {
     int sure, routed;
 
     __device__ Experts(const lt_solo_params &p, const lt_solo_layer &layer)
-        : sure(layer.down.count - layer.router.rows), routed(layer.router.rows ? p.route.routing.picks - sure : 0) {}
+        : sure(layer.down.count - layer.router.rows), routed(layer.router.rows ? p.route.routing.top_k - sure : 0) {}
 };
 
 // ---- Mail ----

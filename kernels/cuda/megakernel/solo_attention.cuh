@@ -90,7 +90,7 @@ class Attention {
                 uint32_t word[4] = {v.x, v.y, v.z, v.w};
 #pragma unroll
                 for (int k = 0; k < 4; k++)
-                    mma_bf16(latent[i], query[4 * i + k], widen_fp8<0>(word[k]), widen_fp8<1>(word[k]));
+                    mma_bf16(latent[i], query[4 * i + k], dequant_fp8<0>(word[k]), dequant_fp8<1>(word[k]));
             }
             uint2 key = *reinterpret_cast<const uint2 *>(page + kMlaRopeOffset +
                                                          lt_plane_offset(first + g, 32 * quarter + 8 * quad));
@@ -136,8 +136,10 @@ class Attention {
             ldmatrix_x4_trans(raw, values + token * LT_TILE_ROW_BYTES);
 #pragma unroll
             for (int i = 0; i < 2; i++) {
-                mma_bf16(sum[i][0], weights, widen_fp8_bytes<0, 2>(raw[2 * i]), widen_fp8_bytes<0, 2>(raw[2 * i + 1]));
-                mma_bf16(sum[i][1], weights, widen_fp8_bytes<1, 3>(raw[2 * i]), widen_fp8_bytes<1, 3>(raw[2 * i + 1]));
+                mma_bf16(sum[i][0], weights, dequant_fp8_bytes<0, 2>(raw[2 * i]),
+                         dequant_fp8_bytes<0, 2>(raw[2 * i + 1]));
+                mma_bf16(sum[i][1], weights, dequant_fp8_bytes<1, 3>(raw[2 * i]),
+                         dequant_fp8_bytes<1, 3>(raw[2 * i + 1]));
             }
         }
     }

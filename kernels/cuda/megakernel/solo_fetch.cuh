@@ -163,7 +163,7 @@ class Producer {
         if (4 * lane < p.router.rows)
             reinterpret_cast<float4 *>(fixed().logits)[lane] = receive(job.mail->logits + 4 * lane, stamp);
         __syncwarp();
-        int expert = pick(p, 0, Candidates<kMostRouted / 32>(p, fixed().logits, bias), weight);
+        int expert = select_top_k(p, 0, Candidates<kMostRouted / 32>(p, fixed().logits, bias), weight);
         fixed().pick_weight[lane] = weight;
         __syncwarp();
         return expert;

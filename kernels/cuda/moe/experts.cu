@@ -12,13 +12,14 @@ namespace {
 lt_moe_shape moe_shape(const lt_experts_params &p) {
     auto set_of = [](const lt_matrix &down) { return lt_expert_set{down.dtype, down.count, down.cols}; };
     const lt_routing &routing = p.routing;
-    return {p.rows, p.down.rows, routing.experts, routing.picks, routing.spread, set_of(p.down), set_of(p.shared_down)};
+    return {p.rows,          p.down.rows,    routing.experts,      routing.top_k,
+            routing.ep_size, set_of(p.down), set_of(p.shared_down)};
 }
 
 // The two GEMMs, which meet in `hidden`: [routed slots][down.cols].
 GemmProblem gate_up_problem(const lt_experts_params &p, void *hidden) {
     return {
-        {p.rows, p.gate_up, nullptr, true, p.x, p.gate_up.cols, 0, hidden, p.down.cols}, p.routing, p.routing.picks};
+        {p.rows, p.gate_up, nullptr, true, p.x, p.gate_up.cols, 0, hidden, p.down.cols}, p.routing, p.routing.top_k};
 }
 
 GemmProblem down_problem(const lt_experts_params &p, const void *hidden) {
@@ -27,7 +28,7 @@ GemmProblem down_problem(const lt_experts_params &p, const void *hidden) {
 
 // W16A16, W8A16 and W4A16, on activations that are first rounded to FP8's values if the plan says so.
 void bf16_experts(Context &ctx, const lt_experts_params &p, const lt_moe_plan &plan) {
-    int dim = p.gate_up.cols, width = p.down.cols, slots = p.rows * p.routing.picks;
+    int dim = p.gate_up.cols, width = p.down.cols, slots = p.rows * p.routing.top_k;
     bool rounds = plan.down.act_quant == LT_ACT_FP8_PER_BLOCK;
     Carver scratch(ctx.workspace.scratch);
     bf16 *hidden = scratch.take<bf16>((size_t)slots * width), *rounded = scratch.take<bf16>((size_t)p.rows * dim);
@@ -56,7 +57,7 @@ void w4a4_experts(Context &ctx, const lt_experts_params &p, const lt_moe_plan &p
 
 void w8a8_experts(Context &ctx, const lt_experts_params &p, const lt_moe_plan &plan) {
     Carver scratch(ctx.workspace.scratch);
-    Fp8Rows x(scratch, p.rows, p.gate_up.cols), hidden(scratch, p.rows * p.routing.picks, p.down.cols);
+    Fp8Rows x(scratch, p.rows, p.gate_up.cols), hidden(scratch, p.rows * p.routing.top_k, p.down.cols);
     GemmProblem up = gate_up_problem(p, nullptr), down = down_problem(p, nullptr);
     up.routing_ready = down.routing_ready = true;
     quantise_rows(ctx, {p.rows, p.gate_up.cols, p.x, p.gate_up.cols}, x);
@@ -66,7 +67,7 @@ void w8a8_experts(Context &ctx, const lt_experts_params &p, const lt_moe_plan &p
 
 // A hidden row's scale depends on all its tiles, so it is quantised by a kernel of its own and not in the epilogue.
 void w4a8_experts(Context &ctx, const lt_experts_params &p, const lt_moe_plan &plan) {
-    int dim = p.gate_up.cols, width = p.down.cols, slots = p.rows * p.routing.picks;
+    int dim = p.gate_up.cols, width = p.down.cols, slots = p.rows * p.routing.top_k;
     Carver scratch(ctx.workspace.scratch);
     bf16 *hidden = scratch.take<bf16>((size_t)slots * width);
     Fp8TokenRows x(scratch, p.rows, dim), hidden_fp8(scratch, slots, width, hidden);
@@ -81,7 +82,7 @@ void w4a8_experts(Context &ctx, const lt_experts_params &p, const lt_moe_plan &p
 } // namespace
 
 size_t experts_scratch_bytes(const Context &ctx, const lt_op_limits &limits) {
-    int slots = limits.rows * limits.picks;
+    int slots = limits.rows * limits.top_k;
     Carver a16(nullptr), w8a8(nullptr), w4a4(nullptr);
     a16.take<bf16>((size_t)slots * limits.expert_dim);
     Carver w4a8 = a16;

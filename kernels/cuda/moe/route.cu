@@ -1,4 +1,4 @@
-// Routing: the router's logits, then a warp for each row that picks its experts and lists the row with them.
+// MoE routing: the router GEMM, then a warp for each row that takes its top-k and lists its slots under their experts.
 #include "kernels/cuda/gemm/cublaslt.cuh"
 #include "kernels/cuda/gemm/gemm.cuh"
 #include "kernels/cuda/moe/topk.cuh"
@@ -7,7 +7,7 @@
 namespace lt {
 namespace {
 
-constexpr int kMostWarps = 16;
+constexpr int kMaxWarps = 16;
 
 void compute_logits(Context &ctx, const lt_route_params &p, float *logits) {
     int experts = p.router.rows, cols = p.router.cols;
@@ -23,7 +23,7 @@ void compute_logits(Context &ctx, const lt_route_params &p, float *logits) {
 
 // A lone block counts in shared memory. Several count in `counters`, which the last to finish hands over and zeroes.
 template <int kEach>
-__global__ __launch_bounds__(32 * kMostWarps) void pick_kernel(lt_route_params p, const float *logits, int *counters) {
+__global__ __launch_bounds__(32 * kMaxWarps) void topk_kernel(lt_route_params p, const float *logits, int *counters) {
     __shared__ int own_tally[LT_MAX_EXPERTS];
     pdl_trigger();
     int lane = threadIdx.x % 32, row = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
@@ -40,12 +40,12 @@ __global__ __launch_bounds__(32 * kMostWarps) void pick_kernel(lt_route_params p
     if (row < p.rows) {
         bool real = p.cache_row[row] >= 0;
         float weight = 0;
-        int expert = pick(p, row, Candidates<kEach>(p, logits + row * p.router.rows, bias), weight);
-        int at = row * p.routing.picks + lane;
-        if (lane < p.routing.picks) {
+        int expert = select_top_k(p, row, Candidates<kEach>(p, logits + row * p.router.rows, bias), weight);
+        int at = row * p.routing.top_k + lane;
+        if (lane < p.routing.top_k) {
             p.routing.expert[at] = real ? expert : -1, p.routing.weight[at] = real ? weight : 0;
             if (real)
-                p.routing.members[expert * p.rows + atomicAdd(tally + expert, 1)] = at;
+                p.routing.slots[expert * p.rows + atomicAdd(tally + expert, 1)] = at;
         }
     }
     __syncthreads();
@@ -71,13 +71,13 @@ void route(lt_backend *backend, const lt_route_params *p) {
     int experts = p->router.rows;
     compute_logits(ctx, *p, logits);
 
-    auto kernel = experts <= 64    ? pick_kernel<2>
-                  : experts <= 256 ? pick_kernel<8>
-                  : experts <= 384 ? pick_kernel<12>
-                                   : pick_kernel<LT_MAX_EXPERTS / 32>;
+    auto kernel = experts <= 64    ? topk_kernel<2>
+                  : experts <= 256 ? topk_kernel<8>
+                  : experts <= 384 ? topk_kernel<12>
+                                   : topk_kernel<LT_MAX_EXPERTS / 32>;
     // A warp is quickest alone on its scheduler, which is worth several blocks unless the experts are few.
-    int lone_block_rows = experts <= 64 ? kMostWarps : kMostWarps / 2;
-    int warps = p->rows <= lone_block_rows ? LT_MAX(p->rows, 4) : p->rows <= 4 * ctx.multiprocessors ? 4 : kMostWarps;
+    int lone_block_rows = experts <= 64 ? kMaxWarps : kMaxWarps / 2;
+    int warps = p->rows <= lone_block_rows ? LT_MAX(p->rows, 4) : p->rows <= 4 * ctx.multiprocessors ? 4 : kMaxWarps;
     launch(ctx, "route", kernel, {dim3(LT_CEIL_DIV(p->rows, warps)), dim3(32 * warps)}, *p, logits,
            ctx.workspace.counters);
 }

@@ -1,10 +1,12 @@
-// With few rows each, the experts cost only their bytes, so one resident kernel streams all of them without a pause.
+// Fused MoE kernel for sm90: gate_up, SwiGLU and down of all quantised experts in one persistent launch, for decode.
+// With few tokens each the experts cost only their bytes, and this streams them without a pause between the GEMMs.
 //
-// The work is a list of small tiles: every group of an expert's tokens by every few rows of its gate and up matrix, and
-// then the same for the down matrices. Blocks draw tickets for them. In a block, one warp draws and fetches weights
-// into a ring, one gathers the tokens' rows, sixteen widen and multiply, sharing a tile by rows and along K, and two
-// add up their sums and store them. A down tile's weights are fetched at once, and only its rows wait until the group's
-// gate tiles are done. Those have lower tickets, which running blocks hold, so the wait ends however few are resident.
+// The work is a list of small tiles: every group of an expert's tokens by every few rows of its gate_up matrix, and
+// then the same for the down matrices. Blocks take them from an atomic counter (a ticket). In a block, a producer warp
+// loads weights by TMA, one warp gathers the tokens' rows, sixteen consumer warps dequantise and issue mma.sync, split
+// by rows and along K, and two epilogue warps reduce and store. A down tile's weights are loaded at once, and only its
+// activations wait for the group's gate_up tiles. Those have lower tickets, which running blocks hold, so the wait ends
+// however few blocks are resident.
 #include "kernels/cuda/moe/sm90_fused_experts.cuh"
 
 #include <algorithm>
@@ -20,9 +22,9 @@ using namespace fused;
 
 // Memory is idle while the router runs, so the weights that are sure to be needed are drawn into L2.
 __device__ __forceinline__ void prefetch_shared(const Job &job) {
-    constexpr int kPiece = 8 << 10, kMostBytes = 24 << 20;
+    constexpr int kPiece = 8 << 10, kMaxBytes = 24 << 20;
     int at = (threadIdx.x % 32 * gridDim.x + blockIdx.x) * kPiece, set = job.part[0].weight.count ? 0 : 1;
-    for (int i = set; at < kMostBytes && i < 4; i += 2) {
+    for (int i = set; at < kMaxBytes && i < 4; i += 2) {
         const lt_matrix &weight = job.part[i].weight;
         size_t each = matrix_bytes(weight), bytes = min(job.routing.shared, weight.count) * each;
         if (at + kPiece <= bytes)
@@ -53,17 +55,17 @@ __device__ __forceinline__ void list_groups(const Job &job, Control &control) {
     __syncthreads();
 }
 
-__device__ __forceinline__ const int32_t *member_of(const Job &job, PackedGroup group, int token) {
-    return job.routing.members + group.expert * job.rows + group.first + token;
+__device__ __forceinline__ const int32_t *slot_address(const Job &job, PackedGroup group, int token) {
+    return job.routing.slots + group.expert * job.rows + group.first + token;
 }
 
-// The multipliers do this while the first weights are on their way.
-__device__ __forceinline__ void keep_near_picks(const Job &job, Control &control) {
+// The consumers do this while the first weights are on their way.
+__device__ __forceinline__ void cache_first_slots(const Job &job, Control &control) {
 #pragma unroll
-    for (int i = 0; i < kNearGroups * kNarrow; i += 32 * kConsumers) {
+    for (int i = 0; i < kCachedGroups * kNarrow; i += 32 * kConsumers) {
         int group = (i + threadIdx.x) / kNarrow, token = threadIdx.x % kNarrow;
         if (group < control.groups && token < control.group[group].size)
-            control.pick[group][token] = *member_of(job, control.group[group], token);
+            control.slot[group][token] = *slot_address(job, control.group[group], token);
     }
     asm volatile("bar.arrive 1, %0;" ::"n"(32 * kConsumers + 32) : "memory");
 }
@@ -72,7 +74,7 @@ __device__ __forceinline__ int draw_ticket(const Job &job) {
     return threadIdx.x % 32 == 0 ? atomicAdd(&job.progress->ticket, 1) : 0;
 }
 
-__device__ __forceinline__ Slot::Tile find_tile(const Job &job, const Control &control, unsigned ticket) {
+__device__ __forceinline__ QueueEntry::Tile find_tile(const Job &job, const Control &control, unsigned ticket) {
 #pragma unroll
     for (int i = 0; i < 4; i++) {
         int first = i % 2 ? control.shared_groups : 0, end = i % 2 ? control.groups : control.shared_groups;
@@ -86,43 +88,42 @@ __device__ __forceinline__ Slot::Tile find_tile(const Job &job, const Control &c
     return {};
 }
 
-__device__ __forceinline__ void copy_piece(void *to, const CUtensorMap &map, int4 at, Barrier &landed,
-                                           uint64_t policy) {
+__device__ __forceinline__ void tma_load_4d(void *to, const CUtensorMap &map, int4 at, Barrier &full, uint64_t policy) {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
                  "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
-                 "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&landed)), "l"(policy)
+                 "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&full)), "l"(policy)
                  : "memory");
 }
 
 // This warp shares its scheduler with four busy ones, so everything in its loop is uniform.
-__device__ __forceinline__ void fetch_weights(const Job &job, Ring ring, int ticket) {
+__device__ __forceinline__ void load_weights(const Job &job, Pipeline pipe, int ticket) {
     uint64_t policy = cache_policy(true);
-    for (;; ring.turn++, ticket = draw_ticket(job)) {
-        Slot::Tile tile = find_tile(job, ring.control(), __shfl_sync(kAllLanes, ticket, 0));
+    for (;; pipe.turn++, ticket = draw_ticket(job)) {
+        QueueEntry::Tile tile = find_tile(job, pipe.control(), __shfl_sync(kAllLanes, ticket, 0));
         if (threadIdx.x % 32 == 0)
-            ring.slot().tile = tile, ring.control().posted[ring.turn % kSlots].arrive();
-        if (__all_sync(kAllLanes, tile.members.size == 0))
+            pipe.entry().tile = tile, pipe.control().queued[pipe.turn % kQueueDepth].arrive();
+        if (__all_sync(kAllLanes, tile.group_rows.size == 0))
             return;
         const Part &part = job.part[__shfl_sync(kAllLanes, tile.part, 0)];
-        unsigned start = (tile.members.expert - part.first_expert) * part.weight.rows, row[2];
+        unsigned start = (tile.group_rows.expert - part.first_expert) * part.weight.rows, row[2];
         for (int half = 0; half < 2; half++)
             row[half] = __shfl_sync(kAllLanes, start + part.first_row(tile.row_block, half), 0);
 #pragma unroll 1
-        for (int block = 0; block < part.column_blocks; block += part.splits, ring.advance()) {
-            ring.used().wait(ring.round - 1);
+        for (int block = 0; block < part.column_blocks; block += part.splits, pipe.advance()) {
+            pipe.empty().wait(pipe.round - 1);
             if (!elect_one())
                 continue;
-            ring.landed().arrive_expect_tx(2 * part.half_bytes());
+            pipe.full().arrive_expect_tx(2 * part.half_bytes());
 #pragma unroll
             for (int half = 0; half < 2; half++) {
-                uint8_t *to = ring.weights() + half * part.half_bytes();
-                int band = row[half] / LT_SCALE_BLOCK, within = row[half] % LT_SCALE_BLOCK;
-                copy_piece(to, part.values, {0, part.scale_bytes ? within / 8 : within, block, band}, ring.landed(),
-                           policy);
+                uint8_t *to = pipe.weights() + half * part.half_bytes();
+                int block_row = row[half] / LT_SCALE_BLOCK, within = row[half] % LT_SCALE_BLOCK;
+                tma_load_4d(to, part.values, {0, part.scale_bytes ? within / 8 : within, block, block_row}, pipe.full(),
+                            policy);
                 if (part.scale_bytes)
-                    copy_piece(to + part.splits * part.value_bytes, part.scales,
-                               {within * row_scale_bytes(part.weight.dtype) / 4, 0, block, band}, ring.landed(),
-                               policy);
+                    tma_load_4d(to + part.splits * part.value_bytes, part.scales,
+                                {within * row_scale_bytes(part.weight.dtype) / 4, 0, block, block_row}, pipe.full(),
+                                policy);
             }
         }
     }
@@ -157,31 +158,31 @@ __device__ __forceinline__ void retire(const Job &job, const Control &control) {
 }
 
 template <int kTokens>
-__device__ __forceinline__ void gather_x(const Job &job, Ring ring) {
+__device__ __forceinline__ void gather_x(const Job &job, Pipeline pipe) {
     int lane = threadIdx.x % 32;
     Readiness readiness;
     named_barrier_sync(1, 32 * kConsumers + 32);
-    for (Slot::Tile tile; (tile = ring.await_tile()).members.size; ring.turn++) {
+    for (QueueEntry::Tile tile; (tile = pipe.await_tile()).group_rows.size; pipe.turn++) {
         const Part &part = job.part[tile.part];
         const lt_matrix &weight = part.weight;
         bool fp8 = weight.dtype == LT_FP8;
-        int size = __shfl_sync(kAllLanes, tile.members.size, 0);
-        const int32_t *member = member_of(job, tile.members, lane);
-        int band =
-            ((tile.members.expert - part.first_expert) * weight.rows + part.first_row(tile.row_block, lane % 2)) /
+        int size = __shfl_sync(kAllLanes, tile.group_rows.size, 0);
+        const int32_t *listed = slot_address(job, tile.group_rows, lane);
+        int block_row =
+            ((tile.group_rows.expert - part.first_expert) * weight.rows + part.first_row(tile.row_block, lane % 2)) /
             LT_SCALE_BLOCK;
-        bool near = tile.group < kNearGroups && lane < kNarrow;
-        unsigned pick = lane >= size ? 0 : near ? ring.control().pick[tile.group][lane] : *member;
+        bool cached = tile.group < kCachedGroups && lane < kNarrow;
+        unsigned slot = lane >= size ? 0 : cached ? pipe.control().slot[tile.group][lane] : *listed;
         if (!part.gated)
-            readiness.await(job, ring.control(), tile.group);
+            readiness.await(job, pipe.control(), tile.group);
         if (lane < size)
-            cp_async_4(ring.slot().pick + lane, member),
-                cp_async_4(ring.slot().weight + lane, job.routing.weight + pick);
+            cp_async_4(pipe.entry().slot + lane, listed),
+                cp_async_4(pipe.entry().weight + lane, job.routing.weight + slot);
         if (!fp8 && lane < 2)
-            cp_async_4(ring.slot().band + lane, weight.scales + band);
+            cp_async_4(pipe.entry().block_row + lane, weight.scales + block_row);
 
         // Eight lanes copy a token's row.
-        uint32_t start = part.gated ? pick / job.routing.picks * (weight.cols / 8) : pick * (job.hidden_stride / 8);
+        uint32_t start = part.gated ? slot / job.routing.top_k * (weight.cols / 8) : slot * (job.hidden_stride / 8);
         uint32_t stride = part.x_row_bytes(), place = job.x_offset + lane / 8 * stride + lane % 8 * 16;
         int second = 128 + (fp8 ? (lane & 2 ? -32 : 32) : 0);
         const uint4 *from[kTokens / 4];
@@ -189,14 +190,14 @@ __device__ __forceinline__ void gather_x(const Job &job, Ring ring) {
         for (int i = 0; i < kTokens / 4; i++)
             from[i] = reinterpret_cast<const uint4 *>(part.gated ? job.x : job.hidden) + lane % 8 +
                       __shfl_sync(kAllLanes, start, 4 * i + lane / 8);
-        const float *scale = weight.scales + band * lt_scale_stride(weight.cols) + lane / 2;
+        const float *scale = weight.scales + block_row * lt_scale_stride(weight.cols) + lane / 2;
 #pragma unroll 1
-        for (int first = 0; first < part.column_blocks; first += part.splits, ring.advance()) {
+        for (int first = 0; first < part.column_blocks; first += part.splits, pipe.advance()) {
             int blocks = min(part.splits, part.column_blocks - first);
-            uint32_t to = shared_address(ring.weights()) + place;
-            ring.used().wait(ring.round - 1);
+            uint32_t to = shared_address(pipe.weights()) + place;
+            pipe.empty().wait(pipe.round - 1);
             if (fp8 && lane < 2 * blocks)
-                cp_async_4(&ring.control().scale[ring.stage][0][0] + lane, scale + first);
+                cp_async_4(&pipe.control().scale[pipe.stage][0][0] + lane, scale + first);
 #pragma unroll 1
             for (int block = 0; block < blocks; block++, to += 256) {
 #pragma unroll
@@ -208,10 +209,10 @@ __device__ __forceinline__ void gather_x(const Job &job, Ring ring) {
                     from[i] += 16;
                 }
             }
-            ring.landed().arrive_after_cp_async();
+            pipe.full().arrive_after_cp_async();
         }
     }
-    retire(job, ring.control());
+    retire(job, pipe.control());
 }
 
 #endif
@@ -222,16 +223,16 @@ template <int kTokens, lt_dtype kOnly = LT_FP8>
 __global__ __launch_bounds__(kTokens == kWide ? 896 : 1024, 1) void fused_kernel(const __grid_constant__ Job job) {
 #if LT_HOPPER
     extern __shared__ __align__(1024) uint8_t memory[];
-    Ring ring{job, memory};
-    Control &control = ring.control();
+    Pipeline pipe{job, memory};
+    Control &control = pipe.control();
     int helper = __shfl_sync(kAllLanes, threadIdx.x / 32, 0) - kConsumers;
     pdl_trigger();
-    if (threadIdx.x < kSlots) {
-        control.posted[threadIdx.x].init(1);
-        if (threadIdx.x < kMostStages)
-            control.landed[threadIdx.x].init(1 + 32), control.used[threadIdx.x].init(kConsumers);
+    if (threadIdx.x < kQueueDepth) {
+        control.queued[threadIdx.x].init(1);
+        if (threadIdx.x < kMaxStages)
+            control.full[threadIdx.x].init(1 + 32), control.empty[threadIdx.x].init(kConsumers);
         if (threadIdx.x == 0)
-            control.summed.init(kConsumers), control.collected.init(kEpilogueWarps);
+            control.sums_full.init(kConsumers), control.sums_empty.init(kEpilogueWarps);
         fence_proxy_async();
     }
     if (const Part &part = job.part[threadIdx.x % 4];
@@ -243,13 +244,13 @@ __global__ __launch_bounds__(kTokens == kWide ? 896 : 1024, 1) void fused_kernel
     int ticket = helper == 0 ? draw_ticket(job) : 0;
     list_groups<kTokens>(job, control);
     if (helper < 0)
-        keep_near_picks(job, control), multiply<kTokens, kOnly>(job, ring);
+        cache_first_slots(job, control), run_consumer<kTokens, kOnly>(job, pipe);
     else if (helper == 0)
-        fetch_weights(job, ring, ticket);
+        load_weights(job, pipe, ticket);
     else if (helper == 1)
-        gather_x<kTokens>(job, ring);
+        gather_x<kTokens>(job, pipe);
     else
-        finish(job, ring);
+        run_epilogue(job, pipe);
 #endif
 }
 
@@ -266,15 +267,16 @@ Part make_part(const lt_matrix &weight, lt_fused_tile tile, bool gated, int firs
     return part;
 }
 
-// Every map is [band][block of columns][line][word], where the copy engine gives zeros beyond the last block.
+// Every map is [block row][block of columns][line][word], where TMA gives zeros beyond the last block.
 bool map_part(Context &ctx, Part &part) {
     const lt_matrix &weight = part.weight;
-    size_t bands = (size_t)weight.count * weight.rows / LT_SCALE_BLOCK, blocks = part.column_blocks, cols = weight.cols;
+    size_t block_rows = (size_t)weight.count * weight.rows / LT_SCALE_BLOCK, blocks = part.column_blocks,
+           cols = weight.cols;
     unsigned row_tiles = part.row_tiles, splits = part.splits;
     if (weight.dtype == LT_FP8) {
         TensorMapShape values{weight.data,
                               4,
-                              {LT_SCALE_BLOCK / 4, LT_SCALE_BLOCK, blocks, bands},
+                              {LT_SCALE_BLOCK / 4, LT_SCALE_BLOCK, blocks, block_rows},
                               {cols, LT_SCALE_BLOCK, LT_SCALE_BLOCK * cols},
                               {LT_SCALE_BLOCK / 4, 8 * row_tiles, splits, 1}};
         return encode_tensor_map(ctx, values, CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_SWIZZLE_128B, part.values);
@@ -283,12 +285,12 @@ bool map_part(Context &ctx, Part &part) {
     size_t scale_bytes = LT_SCALE_BLOCK * row_scale_bytes(weight.dtype), chunk = kChunkValueBytes + scale_bytes;
     TensorMapShape values{weight.data,
                           4,
-                          {kLine / 4, kChunkValueBytes / kLine, blocks, bands},
+                          {kLine / 4, kChunkValueBytes / kLine, blocks, block_rows},
                           {kLine, chunk, blocks * chunk},
                           {kLine / 4, row_tiles, splits, 1}};
     TensorMapShape scales{static_cast<char *>(weight.data) + kChunkValueBytes,
                           4,
-                          {scale_bytes / 4, 1, blocks, bands},
+                          {scale_bytes / 4, 1, blocks, block_rows},
                           {scale_bytes, chunk, blocks * chunk},
                           {part.scale_bytes / 4u, 1, splits, 1}};
     return encode_tensor_map(ctx, values, CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_SWIZZLE_NONE, part.values) &&
@@ -323,7 +325,7 @@ void fused_experts(Context &ctx, const lt_experts_params &p, const lt_moe_plan &
     job.stage_bytes = LT_ROUND_UP(job.x_offset + x_bytes, 1024);
     // More weights in flight gain nothing, and hold up the hidden rows, which queue behind them.
     constexpr int kBytesInFlight = 108 << 10;
-    job.stages = std::min({kMostStages, kBytesInFlight / job.x_offset,
+    job.stages = std::min({kMaxStages, kBytesInFlight / job.x_offset,
                            (ctx.max_shared_bytes - kControlBytes - sum_bytes) / job.stage_bytes});
     size_t shared_bytes = kControlBytes + job.stages * job.stage_bytes + sum_bytes;
     auto kernel = plan.fused.tile_m == kNarrow ? fused_kernel<kNarrow>

@@ -1,4 +1,4 @@
-// What the warps of the fused experts' kernel share: the plan of the work, and the layout of shared memory.
+// The fused MoE kernel's parameters, tile queue and shared-memory pipeline.
 #pragma once
 
 #include "kernels/cuda/gemm/sm90_dequant.cuh"
@@ -10,16 +10,16 @@ namespace lt::fused {
 constexpr int kConsumers = LT_FUSED_CONSUMER_WARPS, kEpilogueWarps = 2,
               kThreads = 32 * (kConsumers + 2 + kEpilogueWarps);
 
-// The tokens of a group. An expert with more has its weights read and widened again for each further group.
+// The tokens of a group. An expert with more has its weights read and dequantised again for each further group.
 constexpr int kNarrow = LT_FUSED_NARROW_M, kWide = LT_FUSED_WIDE_M;
 
-constexpr int kMostGroups = LT_FUSED_MAX_M_TILES, kMostSplits = LT_FUSED_MAX_SPLITS, kMostStages = 10;
+constexpr int kMaxGroups = LT_FUSED_MAX_M_TILES, kMaxSplits = LT_FUSED_MAX_SPLITS, kMaxStages = 10;
 
-// The first picks of the first groups are kept in shared memory, since a short list of tiles cannot hide their latency.
-constexpr int kNearGroups = 64;
+// The first slots of the first groups are kept in shared memory, since a short list of tiles cannot hide their latency.
+constexpr int kCachedGroups = 64;
 
 // No warp is ever this many tiles ahead of another.
-constexpr int kSlots = 16;
+constexpr int kQueueDepth = 16;
 
 // One of the matrices. A tile of it is two halves of 8 x row_tiles rows: gate rows and their up rows, or neighbours.
 // A stage holds `splits` blocks of 128 columns of both.
@@ -41,7 +41,7 @@ struct Part {
 // In the workspace's counters.
 struct Progress {
     unsigned ticket, blocks_done;
-    unsigned gate_stores[kMostGroups];
+    unsigned gate_stores[kMaxGroups];
 };
 static_assert(sizeof(Progress) <= kCounters * sizeof(int32_t));
 
@@ -60,23 +60,23 @@ struct PackedGroup {
     uint32_t expert : 10, size : 6, first : 16;
 };
 
-struct Slot {
+struct QueueEntry {
     struct alignas(16) Tile {
         int part, row_block, group;
-        PackedGroup members; // a size of 0 ends the work
+        PackedGroup group_rows; // a size of 0 ends the work
     } tile;
     // These come with the tile's first stage.
-    int pick[kWide];
+    int slot[kWide];
     float weight[kWide];
-    uint32_t band[2]; // each half's entry in a 4-bit matrix's `scales`
+    uint32_t block_row[2]; // each half's entry in a 4-bit matrix's `scales`
 };
 
 struct Control {
-    Barrier landed[kMostStages], used[kMostStages], posted[kSlots], summed, collected;
-    Slot slot[kSlots];
-    float scale[kMostStages][kMostSplits][2]; // FP8's, by half
-    PackedGroup group[kMostGroups];
-    uint16_t pick[kNearGroups][kNarrow];
+    Barrier full[kMaxStages], empty[kMaxStages], queued[kQueueDepth], sums_full, sums_empty;
+    QueueEntry entry[kQueueDepth];
+    float scale[kMaxStages][kMaxSplits][2]; // FP8's, by half
+    PackedGroup group[kMaxGroups];
+    uint16_t slot[kCachedGroups][kNarrow];
     int groups, shared_groups, warp_groups[kConsumers];
 };
 
@@ -84,7 +84,7 @@ constexpr int kControlBytes = LT_ROUND_UP(sizeof(Control), 1024);
 
 // Shared memory is the control block, the stages (for each half values [split] and scales [split], then x
 // [token][split]) and the tile's sums.
-struct Ring {
+struct Pipeline {
     const Job &job;
     uint8_t *memory;
     int stage = 0, round = 0, turn = 0;
@@ -94,12 +94,12 @@ struct Ring {
     __device__ float *sums() const {
         return reinterpret_cast<float *>(memory + kControlBytes + job.stages * job.stage_bytes);
     }
-    __device__ Barrier &landed() const { return control().landed[stage]; }
-    __device__ Barrier &used() const { return control().used[stage]; }
-    __device__ Slot &slot() const { return control().slot[turn % kSlots]; }
-    __device__ Slot::Tile await_tile() const {
-        control().posted[turn % kSlots].wait(turn / kSlots);
-        return slot().tile;
+    __device__ Barrier &full() const { return control().full[stage]; }
+    __device__ Barrier &empty() const { return control().empty[stage]; }
+    __device__ QueueEntry &entry() const { return control().entry[turn % kQueueDepth]; }
+    __device__ QueueEntry::Tile await_tile() const {
+        control().queued[turn % kQueueDepth].wait(turn / kQueueDepth);
+        return entry().tile;
     }
     __device__ void advance() {
         if (++stage == job.stages)

@@ -1,4 +1,4 @@
-// The arithmetic of the fused experts' kernel: the warps that multiply a tile, and those that finish it.
+// The fused MoE kernel's consumer and epilogue warps.
 #pragma once
 
 #include "kernels/cuda/moe/sm90_fused_job.cuh"
@@ -32,12 +32,12 @@ struct Consumer {
     }
     __device__ __forceinline__ void add(uint32_t stage, const float *, float (&sum)[kTokenTiles][4]) const {
         Fragments<kType> weights;
-        weights.open(0, stage + values, stage + scales);
-        weights.open(1, stage + values + half_bytes, stage + scales + half_bytes);
+        weights.load(0, stage + values, stage + scales);
+        weights.load(1, stage + values + half_bytes, stage + scales + half_bytes);
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             uint32_t a[2][4], b[4];
-            weights.template widen<true>(i, a);
+            weights.template dequant<true>(i, a);
 #pragma unroll
             for (int n = 0; n < kTokenTiles; n++) {
                 ldmatrix_x4(b, stage + x[n] + 64 * i);
@@ -71,8 +71,8 @@ struct Consumer<LT_FP8, kTokenTiles> {
                 uint32_t a[2][4], b[4];
 #pragma unroll
                 for (int i = 0; i < 2; i++) {
-                    a[i][0] = widen_fp8<0>(low[k + i]), a[i][1] = widen_fp8<0>(high[k + i]);
-                    a[i][2] = widen_fp8<1>(low[k + i]), a[i][3] = widen_fp8<1>(high[k + i]);
+                    a[i][0] = dequant_fp8<0>(low[k + i]), a[i][1] = dequant_fp8<0>(high[k + i]);
+                    a[i][2] = dequant_fp8<1>(low[k + i]), a[i][3] = dequant_fp8<1>(high[k + i]);
                 }
 #pragma unroll
                 for (int n = 0; n < kTokenTiles; n++) {
@@ -90,87 +90,87 @@ struct Consumer<LT_FP8, kTokenTiles> {
 
 // The sums meet in shared memory as [split][token][half][row].
 template <lt_dtype kType, int kTokenTiles>
-__device__ __forceinline__ void multiply_tile(const Job &job, Ring &ring, const Part &part, int size) {
+__device__ __forceinline__ void multiply_tile(const Job &job, Pipeline &pipe, const Part &part, int size) {
     int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), g = threadIdx.x % 32 / 4, quad = threadIdx.x % 4;
     int row_tile = warp & (part.row_tiles - 1), split = warp >> (31 - __clz(part.row_tiles));
     int own_blocks = split < part.splits ? part.column_blocks - split : 0, step = part.splits;
-    Consumer<kType, kTokenTiles> multiplier(part, row_tile, split, size, job.x_offset + 256 * split);
+    Consumer<kType, kTokenTiles> consumer(part, row_tile, split, size, job.x_offset + 256 * split);
     float sum[kTokenTiles][4] = {};
 #pragma unroll 1
-    for (int first = 0, end = part.column_blocks; first < end; first += step, ring.advance()) {
-        ring.landed().wait(ring.round);
+    for (int first = 0, end = part.column_blocks; first < end; first += step, pipe.advance()) {
+        pipe.full().wait(pipe.round);
         if (first < own_blocks)
-            multiplier.add(shared_address(ring.weights()), ring.control().scale[ring.stage][split], sum);
-        ring.used().arrive_warp();
+            consumer.add(shared_address(pipe.weights()), pipe.control().scale[pipe.stage][split], sum);
+        pipe.empty().arrive_warp();
     }
     int stride = part.sum_stride();
-    float *to = ring.sums() + (split * job.capacity + 2 * quad) * stride + 8 * row_tile + g;
-    ring.control().collected.wait(ring.turn - 1);
+    float *to = pipe.sums() + (split * job.capacity + 2 * quad) * stride + 8 * row_tile + g;
+    pipe.control().sums_empty.wait(pipe.turn - 1);
 #pragma unroll
     for (int i = 0; i < 4 * kTokenTiles; i++)
         if (int token = i / 4 * 8 + i % 2; token + 2 * quad < size && split < part.splits)
             to[token * stride + i % 4 / 2 * 8 * part.row_tiles] = sum[i / 4][i % 4];
-    ring.control().summed.arrive_warp();
+    pipe.control().sums_full.arrive_warp();
 }
 
 // Which of a busy expert's tokens share a group varies from run to run, so every width must add in the same order.
 template <lt_dtype kType, int kTokens>
-__device__ __forceinline__ void multiply_type(const Job &job, Ring &ring, const Part &part, int size) {
+__device__ __forceinline__ void multiply_type(const Job &job, Pipeline &pipe, const Part &part, int size) {
     if (size <= 8)
-        multiply_tile<kType, 1>(job, ring, part, size);
+        multiply_tile<kType, 1>(job, pipe, part, size);
     else if (size <= 16 || kTokens == 16)
-        multiply_tile<kType, 2>(job, ring, part, size);
+        multiply_tile<kType, 2>(job, pipe, part, size);
     else
-        multiply_tile<kType, kTokens / 8>(job, ring, part, size);
+        multiply_tile<kType, kTokens / 8>(job, pipe, part, size);
 }
 
 // The weights have the type kOnly if the groups are wide.
 template <int kTokens, lt_dtype kOnly>
-__device__ __forceinline__ void multiply(const Job &job, Ring ring) {
-    for (Slot::Tile tile; (tile = ring.await_tile()).members.size; ring.turn++) {
+__device__ __forceinline__ void run_consumer(const Job &job, Pipeline pipe) {
+    for (QueueEntry::Tile tile; (tile = pipe.await_tile()).group_rows.size; pipe.turn++) {
         const Part &part = job.part[__shfl_sync(kAllLanes, tile.part, 0)];
-        int size = __shfl_sync(kAllLanes, tile.members.size, 0);
+        int size = __shfl_sync(kAllLanes, tile.group_rows.size, 0);
         lt_dtype type = kTokens == kWide ? kOnly : part.weight.dtype;
         if (type == LT_FP8)
-            multiply_type<LT_FP8, kTokens>(job, ring, part, size);
+            multiply_type<LT_FP8, kTokens>(job, pipe, part, size);
         else if (type == LT_NVFP4)
-            multiply_type<LT_NVFP4, kTokens>(job, ring, part, size);
+            multiply_type<LT_NVFP4, kTokens>(job, pipe, part, size);
         else
-            multiply_type<LT_MXFP4, kTokens>(job, ring, part, size);
+            multiply_type<LT_MXFP4, kTokens>(job, pipe, part, size);
     }
 }
 
-__device__ __forceinline__ float band_factor(lt_dtype type, const uint32_t &entry) {
+__device__ __forceinline__ float row_factor(lt_dtype type, const uint32_t &entry) {
     return type == LT_FP8     ? 1
            : type == LT_NVFP4 ? __uint_as_float(entry) * kFp4Factor
-                              : reinterpret_cast<const MxBand &>(entry).factor();
+                              : reinterpret_cast<const MxBlockRow &>(entry).factor();
 }
 
 // A thread takes eight of a token's results at a time.
-__device__ __forceinline__ void finish(const Job &job, Ring ring) {
+__device__ __forceinline__ void run_epilogue(const Job &job, Pipeline pipe) {
     int thread = threadIdx.x % (32 * kEpilogueWarps);
-    for (Slot::Tile tile; (tile = ring.await_tile()).members.size; ring.turn++) {
+    for (QueueEntry::Tile tile; (tile = pipe.await_tile()).group_rows.size; pipe.turn++) {
         const Part &part = job.part[tile.part];
-        const Slot &slot = ring.slot();
+        const QueueEntry &entry = pipe.entry();
         int shift = 32 - __clz(part.row_tiles) - part.gated, stride = part.sum_stride();
-        ring.control().summed.wait(ring.turn);
+        pipe.control().sums_full.wait(pipe.turn);
         auto total = [&](int token, int eight) {
-            const float *from = ring.sums() + token * stride + 8 * eight;
+            const float *from = pipe.sums() + token * stride + 8 * eight;
             Eight sum = Eight::load(from);
             for (int split = 1; split < part.splits; split++)
                 sum += Eight::load(from + split * job.capacity * stride);
-            return sum * band_factor(part.weight.dtype, slot.band[eight >= part.row_tiles]);
+            return sum * row_factor(part.weight.dtype, entry.block_row[eight >= part.row_tiles]);
         };
-        for (int item = thread; item < tile.members.size << shift; item += 32 * kEpilogueWarps) {
+        for (int item = thread; item < tile.group_rows.size << shift; item += 32 * kEpilogueWarps) {
             int token = item >> shift, eight = item - (token << shift);
-            size_t pick = slot.pick[token], column = part.first_row(tile.row_block, 0) + 8 * eight;
+            size_t slot = entry.slot[token], column = part.first_row(tile.row_block, 0) + 8 * eight;
             if (part.gated)
                 swiglu(total(token, eight), total(token, eight + part.row_tiles), part.weight.limit)
-                    .store(job.hidden + pick * job.hidden_stride + column);
+                    .store(job.hidden + slot * job.hidden_stride + column);
             else
-                (total(token, eight) * slot.weight[token]).store(job.out + pick * part.weight.rows + column);
+                (total(token, eight) * entry.weight[token]).store(job.out + slot * part.weight.rows + column);
         }
-        ring.control().collected.arrive_warp();
+        pipe.control().sums_empty.arrive_warp();
         if (part.gated && thread % 32 == 0)
             asm volatile("red.release.gpu.add.u32 [%0], 1;" ::"l"(job.progress->gate_stores + tile.group) : "memory");
     }

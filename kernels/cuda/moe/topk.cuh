@@ -1,4 +1,4 @@
-// How a warp picks one row's experts from the router's logits.
+// MoE top-k by one warp for each row: softmax, sigmoid or sqrt-softplus scores, grouped top-k and hash routing.
 #pragma once
 
 #include "kernels/cuda/ptx/common.cuh"
@@ -155,7 +155,7 @@ struct Candidates {
     }
 };
 
-// An expert's list has room for one pick from each row. Fewer than 32 experts are in use when one is wanted.
+// An expert's list has room for one slot from each row. Fewer than 32 experts are in use when one is wanted.
 __device__ __forceinline__ void merge_repeats(int routed, int &expert, float &weight) {
     int lane = threadIdx.x % 32, first = __ffs(__match_any_sync(kAllLanes, expert)) - 1;
     uint32_t used = __reduce_or_sync(kAllLanes, lane < routed && expert < 32 ? 1u << expert : 0);
@@ -170,10 +170,11 @@ __device__ __forceinline__ void merge_repeats(int routed, int &expert, float &we
     }
 }
 
-// Lane j returns the row's j-th pick.
+// Lane j returns the row's j-th expert.
 template <int kEach>
-__device__ __forceinline__ int pick(const lt_route_params &p, int row, Candidates<kEach> candidates, float &weight) {
-    int lane = threadIdx.x % 32, routed = p.routing.picks - (p.routing.experts - p.router.rows);
+__device__ __forceinline__ int select_top_k(const lt_route_params &p, int row, Candidates<kEach> candidates,
+                                            float &weight) {
+    int lane = threadIdx.x % 32, routed = p.routing.top_k - (p.routing.experts - p.router.rows);
     int expert = p.router.rows + lane - routed;
     if (p.table && lane < routed)
         expert = p.cache_row[row] >= 0 ? p.table[p.token[row] * routed + lane] : 0;

@@ -1,4 +1,4 @@
-// One kernel rounds activations, to FP8 or to NVFP4. A lane takes eight columns of a few rows.
+// Activation quantisation before a GEMM, to FP8 per 128 channels or to NVFP4. A lane takes eight columns of a few rows.
 #include "kernels/cuda/quant/activations.cuh"
 
 #include "kernels/nvfp4.h"
@@ -26,7 +26,7 @@ struct RoundedEight {
 
 // A Rounding says which rows it wants, loads their values, and rounds and stores them with the whole warp.
 template <typename Rounding>
-__global__ __launch_bounds__(kThreads) void rounding_kernel(const __grid_constant__ Rounding rounding) {
+__global__ __launch_bounds__(kThreads) void quantise_rows_kernel(const __grid_constant__ Rounding rounding) {
     pdl_wait();
     pdl_trigger(); // in this order, the next kernel may count on the routing
     const Bf16Rows &from = rounding.from;
@@ -50,7 +50,7 @@ __global__ __launch_bounds__(kThreads) void rounding_kernel(const __grid_constan
 struct PlainRows {
     Bf16Rows from;
 
-    __device__ bool wants(int row) const { return from.is_live(row); }
+    __device__ bool wants(int) const { return true; }
     __device__ uint4 load(int row, int column) const {
         return *reinterpret_cast<const uint4 *>(static_cast<const bf16 *>(from.x) + row * from.stride + column);
     }
@@ -80,8 +80,8 @@ struct ThroughFp8 : PlainRows {
 };
 
 struct ThroughFp4 : PlainRows, Nvfp4Rounding {
-    __device__ int matrix(int row) const { return expert ? expert[row] : from.count ? row / from.max_rows : 0; }
-    __device__ bool wants(int row) const { return from.is_live(row) && matrix(row) >= 0; }
+    __device__ int matrix(int row) const { return expert ? expert[row] : 0; }
+    __device__ bool wants(int row) const { return matrix(row) >= 0; }
     __device__ Eight load(int row, int column) const {
         auto at = [&](int first) { return Eight::from_bf16(PlainRows::load(row / divisor, first + column)); };
         return gated ? swiglu(at(0), at(from.cols), limit) : at(0);
@@ -104,7 +104,7 @@ void launch_rounding(Context &ctx, const Rounding &rounding) {
     const Bf16Rows &from = rounding.from;
     int64_t lanes =
         (int64_t)LT_CEIL_DIV(from.rows, kRowsEach) * LT_CEIL_DIV(from.cols, LT_SCALE_BLOCK) * kLanesPerBlock;
-    launch(ctx, "round activations", rounding_kernel<Rounding>, {dim3(LT_CEIL_DIV(lanes, kThreads)), kThreads},
+    launch(ctx, "round activations", quantise_rows_kernel<Rounding>, {dim3(LT_CEIL_DIV(lanes, kThreads)), kThreads},
            rounding);
 }
 

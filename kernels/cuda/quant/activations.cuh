@@ -6,15 +6,10 @@
 
 namespace lt {
 
-// BF16 rows. With counts they are in the masked layout, and only the first count[e] of every max_rows are touched.
 struct Bf16Rows {
     int rows, cols;
     const void *x;
     int64_t stride;
-    const int32_t *count;
-    int max_rows;
-
-    __device__ bool is_live(unsigned row) const { return !count || row % max_rows < count[row / max_rows]; }
 };
 
 // ---- LT_ACT_FP8_PER_BLOCK ----

@@ -18,7 +18,7 @@ struct Fp4Target {
 
     static Fp4Target of(const lt_matrix &whole) { return {whole, 0, 0, whole.rows, whole.cols}; }
     static Fp4Target of(const lt_pack_fp4_params &p) {
-        return {p.to, p.index, p.first_band * LT_SCALE_BLOCK, p.rows, p.cols};
+        return {p.to, p.index, p.first_block_row * LT_SCALE_BLOCK, p.rows, p.cols};
     }
 };
 

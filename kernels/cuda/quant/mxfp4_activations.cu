@@ -1,4 +1,5 @@
-// Rounding activations for w4a8_gemm. A block takes a row, a warp 1,024 of its columns, and a lane 32 of those.
+// Per-token FP8 quantisation of activations, for the W4A8 GEMM. A block takes a row, a warp 1,024 of its columns, and a
+// lane 32 of those.
 #include "kernels/cuda/quant/activations.cuh"
 #include "kernels/cuda/quant/mxfp4_layout.cuh"
 #include "kernels/select/gemm.h"
@@ -24,13 +25,14 @@ __device__ __forceinline__ uint4 swap_words(uint32_t (&word)[4]) {
     return {word[0], word[1], word[2], word[3]};
 }
 
-__global__ __launch_bounds__(LT_W4A8_MAX_K / kLaneCols) void round_kernel(Bf16Rows from, const int32_t *expert,
-                                                                          Fp8TokenRows to) {
+__global__ __launch_bounds__(LT_W4A8_MAX_K / kLaneCols) void quantise_per_token_kernel(Bf16Rows from,
+                                                                                       const int32_t *expert,
+                                                                                       Fp8TokenRows to) {
     __shared__ float warp_largest[LT_W4A8_MAX_K / kWarpCols];
     pdl_wait();
     pdl_trigger(); // in this order, the next kernel may count on the routing
     int row = blockIdx.x, column = threadIdx.x * kLaneCols, lane = threadIdx.x % 32;
-    if (!from.is_live(row) || (expert && expert[row] < 0))
+    if (expert && expert[row] < 0)
         return;
     Eight value[4] = {};
     float largest = 0;
@@ -64,7 +66,7 @@ __global__ __launch_bounds__(LT_W4A8_MAX_K / kLaneCols) void round_kernel(Bf16Ro
 
 void quantise_rows_per_token(Context &ctx, const Bf16Rows &from, const int32_t *expert, const Fp8TokenRows &to) {
     Shape shape{dim3(from.rows), dim3(32 * LT_CEIL_DIV(from.cols, kWarpCols))};
-    launch(ctx, "round for MXFP4", round_kernel, shape, from, expert, to);
+    launch(ctx, "quantise per token", quantise_per_token_kernel, shape, from, expert, to);
 }
 
 } // namespace lt

@@ -1,9 +1,9 @@
-// The order in which every card keeps MXFP4 weights, and how they are widened to BF16 and to FP8.
+// The order in which every card keeps MXFP4 weights, and how they are dequantised to BF16 and to FP8.
 //
-// A matrix is [band][column block] chunks of 128 x 128 weights, each one flat copy. A chunk is values [row][group], 16
-// bytes each and swizzled against bank conflicts, and then scales [row][group]. Word q of a group holds the columns
-// 8 n + 2 q in its nibbles n = 0 to 3, and their right-hand neighbours in the nibbles 4 to 7: that is lane q's share of
-// a BF16 fragment. A scale is kept relative to the largest in its band.
+// A matrix is [block row][column block] chunks of 128 x 128 weights, each one flat copy. A chunk is values
+// [row][group], 16 bytes each and swizzled against bank conflicts, and then scales [row][group]. Word q of a group
+// holds the columns 8 n + 2 q in its nibbles n = 0 to 3, and their right-hand neighbours in the nibbles 4 to 7: that is
+// lane q's share of a BF16 fragment. A scale is kept relative to the largest in its block row.
 #pragma once
 
 #include "kernels/cuda/ptx/common.cuh"
@@ -14,18 +14,18 @@ namespace lt {
 constexpr int kMxValueBytes = LT_SCALE_BLOCK * LT_SCALE_BLOCK / 2;
 constexpr int kMxChunkBytes = kMxValueBytes + LT_SCALE_BLOCK * LT_SCALE_BLOCK / LT_MXFP4_GROUP;
 
-// The stored scale of the largest groups of a band, and of those that hold only zeros.
+// The stored scale of the largest groups of a block row, and of those that hold only zeros.
 constexpr int kMxTopScale = 254;
 
-// What lt_matrix.scales holds for each band.
-struct alignas(4) MxBand {
+// What lt_matrix.scales holds for each block row.
+struct alignas(4) MxBlockRow {
     uint8_t top;    // the largest scale, as E8M0
     uint8_t spread; // how many powers of two the smallest lies below it
 
-    __device__ __forceinline__ static MxBand at(const lt_matrix &weight, int band) {
-        return reinterpret_cast<const MxBand *>(weight.scales)[band];
+    __device__ __forceinline__ static MxBlockRow at(const lt_matrix &weight, int block_row) {
+        return reinterpret_cast<const MxBlockRow *>(weight.scales)[block_row];
     }
-    // What sums of weights widened to BF16 must be multiplied by.
+    // What sums of weights dequantised to BF16 must be multiplied by.
     __device__ __forceinline__ float factor() const { return lt_from_e8m0(top) / 2; }
 };
 
@@ -39,15 +39,15 @@ __device__ __forceinline__ int mx_scale_offset(int row, int group) {
 }
 
 __device__ __forceinline__ uint8_t *mx_chunk(const lt_matrix &weight, int index, int row, int block) {
-    size_t band = (size_t)index * lt_scale_rows(weight.rows) + row / LT_SCALE_BLOCK;
+    size_t block_row = (size_t)index * lt_scale_rows(weight.rows) + row / LT_SCALE_BLOCK;
     return static_cast<uint8_t *>(weight.data) +
-           (band * LT_CEIL_DIV(weight.cols, LT_SCALE_BLOCK) + block) * kMxChunkBytes;
+           (block_row * LT_CEIL_DIV(weight.cols, LT_SCALE_BLOCK) + block) * kMxChunkBytes;
 }
 
 // ---- To BF16, exactly ----
 
 // One of a row's four scales, in both halves.
-__device__ __forceinline__ __nv_bfloat162 widen_mx_scale(uint32_t scales, int group) {
+__device__ __forceinline__ __nv_bfloat162 dequant_mx_scale(uint32_t scales, int group) {
     uint32_t two = __byte_perm(scales, 0, group < 2 ? 0x4140 : 0x4342) << 7;
     auto both = reinterpret_cast<__nv_bfloat162 &>(two);
     return group % 2 ? __high2bfloat162(both) : __low2bfloat162(both);
@@ -55,7 +55,7 @@ __device__ __forceinline__ __nv_bfloat162 widen_mx_scale(uint32_t scales, int gr
 
 // Nibbles n and n + 4. In BF16's places their bits give 2^-126 of the values, subnormals included.
 template <bool kByMultiply = false>
-__device__ __forceinline__ uint32_t widen_mx_pair(uint32_t word, int n, __nv_bfloat162 scale) {
+__device__ __forceinline__ uint32_t dequant_mx_pair(uint32_t word, int n, __nv_bfloat162 scale) {
     uint32_t sizes = n < 2 ? shifted_left<kByMultiply>(word, 2) : word >> 6, two_pairs;
     uint32_t signs = n < 2 ? shifted_left<kByMultiply>(word, 8) : word;
     asm("lop3.b32 %0, %1, %2, 0x88008800, 0xE4;" : "=r"(two_pairs) : "r"(signs), "r"(sizes)); // selects bits
@@ -68,7 +68,7 @@ __device__ __forceinline__ uint32_t widen_mx_pair(uint32_t word, int n, __nv_bfl
 
 constexpr int kMxWindow = 27;
 constexpr uint32_t kMxMarks = 0x40404040;
-constexpr float kMxFp8Factor = 0x1p-12f; // besides the band's
+constexpr float kMxFp8Factor = 0x1p-12f; // besides the block row's
 
 // The eight sizes under one scale, as negative bytes.
 struct MxTable {
@@ -83,7 +83,7 @@ struct MxTable {
     // The low four nibbles. `marks` is kMxMarks, kept in a register.
     // A selector with its top bit set gives the sign of the chosen byte in all eight bits, so the
     // second permutation marks the positive values.
-    __device__ __forceinline__ uint32_t widen(uint32_t nibbles, uint32_t marks) const {
+    __device__ __forceinline__ uint32_t dequant(uint32_t nibbles, uint32_t marks) const {
         uint32_t negative, positives;
         asm("prmt.b32 %0, %1, %2, %3;" : "=r"(negative) : "r"(low), "r"(high), "r"(nibbles & 0x7777));
         asm("prmt.b32 %0, %1, %1, %2;" : "=r"(positives) : "r"(marks), "r"(nibbles));
@@ -91,7 +91,7 @@ struct MxTable {
     }
 };
 
-// In an FP8 product a lane takes a whole group, and so needs one table for a row. Activations are stored to match: this
+// In an FP8 wgmma a lane takes a whole group, and so needs one table for a row. Activations are stored to match: this
 // is the place of each of 128 columns.
 __device__ __forceinline__ int mx_place(int column) {
     return column % 8 * 16 + column / 8;

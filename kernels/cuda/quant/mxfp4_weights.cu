@@ -13,7 +13,7 @@ struct MxGroup {
     uint64_t codes[2];
     int scale;
 
-    // Such a group may have any scale, which must not widen its band's spread.
+    // Such a group may have any scale, which must not add to its block row's spread.
     __device__ bool is_zero() const {
         return ((codes[0] | codes[1]) & 0x7777777777777777) == 0 && scale != LT_E8M0_NAN;
     }
@@ -27,11 +27,11 @@ struct MxGroup {
     }
 };
 
-// A block for each band. It goes over the groups twice: for the range of their scales, and to store them.
+// A thread block for each 128 rows. It goes over the groups twice: for the range of their scales, and to store them.
 template <typename Source>
 __global__ __launch_bounds__(kThreads) void store_kernel(Fp4Target target, Source source) {
     __shared__ int top, bottom;
-    pdl_wait(); // with no early release, because products fetch weights before they wait
+    pdl_wait(); // with no early trigger, because GEMMs load weights before they wait
     const lt_matrix &to = target.to;
     int index = target.first_index + blockIdx.y, first_row = blockIdx.x * LT_SCALE_BLOCK;
     int groups = LT_ROUND_UP(to.cols, LT_SCALE_BLOCK) / LT_MXFP4_GROUP;
@@ -50,13 +50,13 @@ __global__ __launch_bounds__(kThreads) void store_kernel(Fp4Target target, Sourc
     atomicMax(&top, largest), atomicMin(&bottom, smallest);
     __syncthreads();
 
-    int band_row = target.first_row + first_row;
+    int top_row = target.first_row + first_row;
     if (threadIdx.x == 0)
-        reinterpret_cast<MxBand *>(to.scales)[index * lt_scale_rows(to.rows) + band_row / LT_SCALE_BLOCK] = {
+        reinterpret_cast<MxBlockRow *>(to.scales)[index * lt_scale_rows(to.rows) + top_row / LT_SCALE_BLOCK] = {
             uint8_t(top), uint8_t(max(0, top - bottom))};
     for (int at = threadIdx.x; at < LT_SCALE_BLOCK * groups; at += kThreads) {
         MxGroup group = given(at);
-        uint8_t *chunk = mx_chunk(to, index, band_row, at % groups / 4);
+        uint8_t *chunk = mx_chunk(to, index, top_row, at % groups / 4);
         *reinterpret_cast<uint4 *>(chunk + mx_value_offset(at / groups, at % 4)) = group.reordered();
         chunk[mx_scale_offset(at / groups, at % 4)] = max(0, kMxTopScale - (group.is_zero() ? 0 : top - group.scale));
     }

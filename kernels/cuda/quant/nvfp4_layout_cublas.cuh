@@ -22,7 +22,7 @@ struct Fp4Group {
     }
 
     // Half of the values, without the global scale. They are exact in BF16.
-    __device__ __forceinline__ Eight widen(int half) const {
+    __device__ __forceinline__ Eight dequant(int half) const {
         Eight eight;
 #pragma unroll
         for (int i = 0; i < 8; i++)

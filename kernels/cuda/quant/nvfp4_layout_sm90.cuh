@@ -1,10 +1,10 @@
-// The order in which Hopper keeps NVFP4 weights, and how it widens them to BF16.
+// The order in which Hopper keeps NVFP4 weights, and how it dequantises them to BF16.
 //
-// A matrix is [band][column block] chunks of 128 x 128 weights, each one flat copy. A chunk is values [row][quad lane],
-// 16 bytes each, and then scales [row][8]. Two words hold a lane's tensor-core fragments for four
-// groups: of each, the columns (2 lane, 2 lane + 1) and (2 lane + 8, 2 lane + 9). The bits of these eight pairs lie so
-// that a rotation and a mask turn each into a BF16 pair. Three come from the first word, three from the second, and two
-// from the bits that those leave over.
+// A matrix is [block row][column block] chunks of 128 x 128 weights, each one flat copy. A chunk is values [row][quad
+// lane], 16 bytes each, and then scales [row][8]. Two words hold a lane's tensor-core fragments for four groups: of
+// each, the columns (2 lane, 2 lane + 1) and (2 lane + 8, 2 lane + 9). The bits of these eight pairs lie so that a
+// rotation and a mask turn each into a BF16 pair. Three come from the first word, three from the second, and two from
+// the bits that those leave over.
 #pragma once
 
 #include "kernels/cuda/ptx/common.cuh"
@@ -14,7 +14,7 @@ namespace lt {
 constexpr int kFp4ValueBytes = LT_SCALE_BLOCK * LT_SCALE_BLOCK / 2;
 constexpr int kFp4ChunkBytes = kFp4ValueBytes + LT_SCALE_BLOCK * LT_SCALE_BLOCK / LT_NVFP4_GROUP;
 
-// What widen_fp4's results must be multiplied by.
+// What dequant_fp4's results must be multiplied by.
 constexpr float kFp4Factor = 0x1p19f;
 
 constexpr uint32_t kFp4PairBits = 0x81C081C0;  // as BF16, the value times 2^-126
@@ -27,8 +27,8 @@ __device__ constexpr int fp4_rotation(int pair) {
 
 // Stores four groups of one row, given as in a checkpoint. `matrix` is the start of one matrix.
 template <typename Group>
-__device__ __forceinline__ void store_streaming_fp4(uint8_t *matrix, int cols, int row, int first_group,
-                                                    const Group (&groups)[4]) {
+__device__ __forceinline__ void store_sm90_nvfp4(uint8_t *matrix, int cols, int row, int first_group,
+                                                 const Group (&groups)[4]) {
     size_t block = (size_t)(row / LT_SCALE_BLOCK) * LT_CEIL_DIV(cols, LT_SCALE_BLOCK) + first_group / 8;
     uint8_t *chunk = matrix + block * kFp4ChunkBytes;
     uint2 words[4] = {};
@@ -53,9 +53,9 @@ __device__ __forceinline__ void store_streaming_fp4(uint8_t *matrix, int cols, i
         reinterpret_cast<uint2 *>(chunk)[(row % LT_SCALE_BLOCK * 4 + lane) * 2 + first_group % 8 / 4] = words[lane];
 }
 
-// Widens one of the eight pairs of two words, given their four scales. The products are exact.
+// Dequantises one of the eight pairs of two words, given their four scales. The products are exact.
 template <bool kByMultiply>
-__device__ __forceinline__ uint32_t widen_fp4(uint32_t first, uint32_t second, uint32_t scales, int pair) {
+__device__ __forceinline__ uint32_t dequant_fp4(uint32_t first, uint32_t second, uint32_t scales, int pair) {
     uint32_t word = pair < 3 ? first : second;
     if (pair >= 6)
         asm("lop3.b32 %0, %1, %2, %3, 0xE4;"

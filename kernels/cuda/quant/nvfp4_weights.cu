@@ -1,4 +1,4 @@
-// Making NVFP4 weights on the device, in the order that this card's products read: from a checkpoint's rows, from BF16,
+// Making NVFP4 weights on the device, in the order that this card's GEMMs read: from a checkpoint's rows, from BF16,
 // or at random.
 #include "kernels/cuda/quant/fp4_weights.cuh"
 #include "kernels/cuda/quant/nvfp4_layout_cublas.cuh"
@@ -18,8 +18,8 @@ struct Target : Fp4Target {
 
 // A thread for every four groups. `source` gives the group at a matrix, row and column.
 template <typename Source>
-__global__ __launch_bounds__(kThreads) void store_kernel(Target target, bool streaming, Source source) {
-    pdl_wait(); // with no early release, because products fetch weights before they wait
+__global__ __launch_bounds__(kThreads) void store_kernel(Target target, bool sm90_layout, Source source) {
+    pdl_wait(); // with no early trigger, because GEMMs load weights before they wait
     int64_t run = (int64_t)blockIdx.x * kThreads + threadIdx.x;
     if (run >= target.runs())
         return;
@@ -31,8 +31,8 @@ __global__ __launch_bounds__(kThreads) void store_kernel(Target target, bool str
         groups[i] = given((group + i) * LT_NVFP4_GROUP);
 
     const lt_matrix &to = target.to;
-    if (streaming) {
-        store_streaming_fp4(fp4_data(to, index), to.cols, target.first_row + row, group, groups);
+    if (sm90_layout) {
+        store_sm90_nvfp4(fp4_data(to, index), to.cols, target.first_row + row, group, groups);
         return;
     }
     TiledFp4 tiled(fp4_data(to, index), to.rows, to.cols);
@@ -66,7 +66,7 @@ struct FromBf16 {
     }
 };
 
-// The first group of a band also writes the scales that the band and its matrix share.
+// The first group of a block row also writes the scales that the block row and its matrix share.
 struct AtRandom {
     lt_randomise_params p;
 

@@ -18,7 +18,8 @@ __global__ void __launch_bounds__(kThreads) randomise_kernel(lt_randomise_params
     if (line >= static_cast<int64_t>(m.count) * m.rows)
         return;
     int row = static_cast<int>(line % m.rows);
-    int64_t first_scale = (line / m.rows * lt_scale_rows(m.rows) + row / LT_SCALE_BLOCK) * lt_scale_stride(m.cols);
+    int side = lt_fp8_block(&m);
+    int64_t first_scale = (line / m.rows * lt_fp8_scale_rows(&m) + row / side) * lt_fp8_scale_stride(&m);
     uint64_t value_key = lt_mix64(p.seed), gain_key = lt_mix64(~p.seed);
 
     for (int col = threadIdx.x % 32 * 8; col < m.cols; col += 32 * 8) {
@@ -28,11 +29,14 @@ __global__ void __launch_bounds__(kThreads) randomise_kernel(lt_randomise_params
             (values * p.deviation).store(static_cast<bf16 *>(m.data) + index);
             continue;
         }
-        int64_t block = first_scale + col / LT_SCALE_BLOCK;
+        int64_t block = first_scale + col / side;
         float gain = static_cast<float>(32 + (random_bits(gain_key, block) >> 32) % 97); // 128 * 3.46 fits E4M3
+        float scale = lt_has_fine_scales(&m) ? raise_to_power_of_two(p.deviation / gain) : p.deviation / gain;
+        if (lt_has_fine_scales(&m) && scale != 0)
+            gain = p.deviation / scale;
         *reinterpret_cast<uint2 *>(static_cast<char *>(m.data) + index) = (values * gain).to_fp8();
-        if (row % LT_SCALE_BLOCK == 0 && col % LT_SCALE_BLOCK == 0)
-            m.scales[block] = p.deviation / gain;
+        if (row % side == 0 && col % side == 0)
+            m.scales[block] = scale;
     }
 }
 

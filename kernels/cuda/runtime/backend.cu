@@ -173,7 +173,6 @@ const lt_ops kOps = {
     .gqa_attention = entered<gqa_attention>,
     .route = entered<route>,
     .experts = entered<experts>,
-    .grouped = entered<grouped>,
     .sample = entered<sample>,
     .accept = entered<accept>,
     .draft_input = entered<draft_input>,
