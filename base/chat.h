@@ -13,7 +13,7 @@ typedef enum lt_chat_role {
     LT_ROLE_ASSISTANT,
     LT_ROLE_SYSTEM,
     LT_ROLE_TOOL,
-    LT_ROLE_DEVELOPER, /* a system message, except in V4 */
+    LT_ROLE_DEVELOPER, /* a system message; in V4 also a question that may declare tools */
     LT_ROLE_REMINDER,
 } lt_chat_role;
 
@@ -60,7 +60,7 @@ typedef struct lt_tools {
 
 typedef struct lt_tool_call {
     lt_string id, name;
-    lt_string arguments; /* a JSON object; empty stands for {} */
+    lt_string arguments; /* a JSON object, or in a past call any text; empty stands for {} */
 } lt_tool_call;
 
 /* The ids that a reply was sampled as, without the end of its turn. A prompt takes them in place of its text. */
@@ -84,7 +84,7 @@ typedef struct lt_message {
     lt_sampled_reply sampled;
 } lt_message;
 
-/* The default is off wherever the model can answer without. */
+/* By default a model that can answer without reasoning does, unless an effort is given or a thought is begun. */
 typedef enum lt_thinking { LT_THINKING_DEFAULT, LT_THINKING_OFF, LT_THINKING_ON } lt_thinking;
 
 /* The values are those of libclient and of the wire. */

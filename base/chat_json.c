@@ -1,17 +1,27 @@
 #include "base/chat_json.h"
 
+#include "base/buffer.h"
 #include "base/integer.h"
 #include "base/json_text.h"
 
 #include <errno.h>
 #include <stdlib.h>
 
-static const char *const chat_keys[] = {
-    "messages", "tools", "tool_choice", "parallel_tool_calls", "thinking", "reasoning_effort", "chat_template_kwargs"};
+static const char *const chat_keys[] = {"messages",
+                                        "tools",
+                                        "tool_choice",
+                                        "parallel_tool_calls",
+                                        "thinking",
+                                        "reasoning_effort",
+                                        "chat_template_kwargs",
+                                        "add_generation_prompt",
+                                        "continue_final_message"};
 
-/* No prompt format has a place for a speaker's name, and `mask` marks a turn for training. */
+/* No prompt format has a place for a speaker's name, `mask` marks a turn for training, `annotations` repeat what is in
+ * the text, `prefix` asks for what a last message gets anyway, and the prefix cache needs no `cache_control`. */
 static const char *const message_keys[] = {
-    "role", "content", "reasoning_content", "reasoning", "tool_calls", "tool_call_id", "tools", "task", "name", "mask"};
+    "role", "content", "reasoning_content", "reasoning",   "tool_calls", "tool_call_id", "tools", "task",
+    "name", "mask",    "refusal",           "annotations", "prefix",     "cache_control"};
 
 static bool is_among(const char *key, const char *const *keys, size_t count) {
     for (size_t i = 0; i < count; i++)
@@ -124,29 +134,53 @@ static int read_calls(const json_t *list, lt_arena *arena, lt_message *message, 
     return 0;
 }
 
-/* A string, or OpenAI's list of text parts. An assistant may have none. */
-static int read_content(const json_t *content, lt_arena *arena, lt_message *message, lt_error *error) {
-    message->content = text_of(content);
-    if (json_is_string(content) || (!content && message->role == LT_ROLE_ASSISTANT))
+/* Adds a part of a message's content to its text or to its reasoning. A blank line separates parts, as in DeepSeek's
+ * encoders. Returns false for a part that is not text. */
+static bool add_part(const json_t *part, lt_buffer *content, lt_buffer *reasoning) {
+    static const struct {
+        const char *type, *key;
+        bool is_reasoning;
+    } kinds[] = {{"text", "text", false},       {"input_text", "text", false},  {"output_text", "text", false},
+                 {"refusal", "refusal", false}, {"thinking", "thinking", true}, {"reasoning", "text", true}};
+    const json_t *text = part;
+    lt_buffer *joined = content;
+    for (size_t i = 0; i < LT_COUNT(kinds); i++) {
+        if (is_word(lt_json_member(part, "type"), kinds[i].type)) {
+            text = lt_json_member(part, kinds[i].key);
+            joined = kinds[i].is_reasoning ? reasoning : content;
+        }
+    }
+    if (joined->size > 0 && json_string_length(text) > 0)
+        lt_buffer_put(joined, "\n\n");
+    lt_buffer_append(joined, text_of(text));
+    return json_is_string(text);
+}
+
+static int read_parts(const json_t *parts, lt_arena *arena, lt_message *message, lt_error *error) {
+    lt_buffer content = {0}, reasoning = {0};
+    int status = 0;
+    for (size_t i = 0; i < json_array_size(parts) && status == 0; i++)
+        if (!add_part(json_array_get(parts, i), &content, message->role == LT_ROLE_ASSISTANT ? &reasoning : &content))
+            status = lt_fail(error, -EINVAL, "content[%zu] must be {\"type\": \"text\", \"text\": ...}", i);
+    message->content = lt_buffer_view(&content);
+    bool kept = !content.failed && !reasoning.failed && lt_arena_keep(arena, &message->content);
+    if (kept && message->reasoning.size == 0) {
+        message->reasoning = lt_buffer_view(&reasoning);
+        kept = lt_arena_keep(arena, &message->reasoning);
+    }
+    lt_buffer_release(&content);
+    lt_buffer_release(&reasoning);
+    return status < 0 || kept ? status : no_memory(error);
+}
+
+/* A string, or a list of text parts. An assistant may have a refusal instead, and it and a tool may have nothing. */
+static int read_content(const json_t *object, lt_arena *arena, lt_message *message, lt_error *error) {
+    const json_t *content = lt_json_member(object, "content");
+    message->content = text_of(content ? content : lt_json_member(object, "refusal"));
+    if (json_is_string(content) || (!content && (message->role == LT_ROLE_ASSISTANT || message->role == LT_ROLE_TOOL)))
         return 0;
-    if (!json_is_array(content))
-        return wrong_type("content", "a string or a list of text parts", error);
-    size_t size = 0;
-    for (size_t i = 0; i < json_array_size(content); i++) {
-        const json_t *part = json_array_get(content, i), *text = lt_json_member(part, "text");
-        if (!is_word(lt_json_member(part, "type"), "text") || !json_is_string(text))
-            return lt_fail(error, -EINVAL, "content[%zu] must be {\"type\": \"text\", \"text\": ...}", i);
-        size += json_string_length(text);
-    }
-    char *joined = lt_arena_new(arena, size + 1, 1);
-    if (!joined)
-        return no_memory(error);
-    message->content = (lt_string){joined, size};
-    for (size_t i = 0; i < json_array_size(content); i++) {
-        lt_string text = text_of(lt_json_member(json_array_get(content, i), "text"));
-        joined = mempcpy(joined, text.data, text.size);
-    }
-    return 0;
+    return json_is_array(content) ? read_parts(content, arena, message, error)
+                                  : wrong_type("content", "a string or a list of text parts", error);
 }
 
 static int read_message(json_t *object, lt_unknown_keys unknown, lt_arena *arena, lt_message *message,
@@ -161,12 +195,16 @@ static int read_message(json_t *object, lt_unknown_keys unknown, lt_arena *arena
             return lt_fail(error, -EINVAL, "unknown key \"%.100s\"", key);
     }
     const json_t *task = lt_json_member(object, "task");
-    const char *reasoning_key = lt_json_member(object, "reasoning_content") ? "reasoning_content" : "reasoning";
+    bool has_other_spelling = json_string_length(lt_json_member(object, "reasoning")) > 0 &&
+                              json_string_length(lt_json_member(object, "reasoning_content")) == 0;
+    const char *reasoning_key = has_other_spelling ? "reasoning" : "reasoning_content";
+    if (lt_json_member(object, "function_call"))
+        return lt_fail(error, -EINVAL, "function_call is not supported: send tool_calls");
     int status = lt_role_parse(text_of(lt_json_member(object, "role")), &message->role, error);
     if (status == 0)
-        status = read_content(lt_json_member(object, "content"), arena, message, error);
-    if (status == 0)
         status = read_text(object, reasoning_key, &message->reasoning, error);
+    if (status == 0)
+        status = read_content(object, arena, message, error);
     if (status == 0)
         status = read_text(object, "tool_call_id", &message->tool_call_id, error);
     if (status == 0 && task)
@@ -229,18 +267,48 @@ static int read_tool_choice(const json_t *request, lt_arena *arena, lt_chat *cha
     return 0;
 }
 
-/* Clients of vLLM and SGLang give these two among the template's arguments. */
+/* Clients of vLLM and SGLang give thinking and the effort among the template's arguments. */
 static int read_thinking(const json_t *request, lt_chat *chat, lt_error *error) {
     const json_t *arguments = lt_json_member(request, "chat_template_kwargs");
     const json_t *thinking = lt_json_member(request, "thinking"), *effort = lt_json_member(request, "reasoning_effort");
     thinking = thinking ? thinking : lt_json_member(arguments, "thinking");
     thinking = thinking ? thinking : lt_json_member(arguments, "enable_thinking");
+    const json_t *mode = lt_json_member(arguments, "thinking_mode"); /* the name in DeepSeek's encoders */
+    if (mode && !is_word(mode, "thinking") && !is_word(mode, "chat"))
+        return wrong_type("chat_template_kwargs: thinking_mode", "\"thinking\" or \"chat\"", error);
+    thinking = thinking || !mode ? thinking : json_boolean(is_word(mode, "thinking"));
+    if (json_is_false(lt_json_member(arguments, "drop_thinking")))
+        return lt_fail(error, -ENOTSUP, "chat_template_kwargs: drop_thinking false is not supported");
     effort = effort ? effort : lt_json_member(arguments, "reasoning_effort");
     if (thinking && !json_is_boolean(thinking))
         return wrong_type("thinking", "true or false", error);
     if (thinking)
         chat->thinking = json_is_true(thinking) ? LT_THINKING_ON : LT_THINKING_OFF;
     return effort ? lt_effort_parse(text_of(effort), &chat->effort, error) : 0;
+}
+
+/* vLLM takes a template's switches both as keys of the request and among chat_template_kwargs. */
+static int read_switch(const json_t *request, const char *key, const json_t **value, lt_error *error) {
+    *value = lt_json_member(request, key);
+    *value = *value ? *value : lt_json_member(lt_json_member(request, "chat_template_kwargs"), key);
+    return *value && !json_is_boolean(*value) ? wrong_type(key, "true or false", error) : 0;
+}
+
+/* Whether a last message from the assistant is continued, as it is by default. */
+static int read_ending(const json_t *request, lt_chat *chat, lt_error *error) {
+    const json_t *opens, *continues;
+    if (read_switch(request, "add_generation_prompt", &opens, error) < 0 ||
+        read_switch(request, "continue_final_message", &continues, error) < 0)
+        return -EINVAL;
+    bool ends_with_assistant = chat->messages[chat->message_count - 1].role == LT_ROLE_ASSISTANT;
+    if (opens && continues && json_is_true(opens) == json_is_true(continues))
+        return wrong_type("add_generation_prompt", "the opposite of continue_final_message", error);
+    if (!ends_with_assistant && json_is_false(opens))
+        return wrong_type("add_generation_prompt", "true, unless the last message is the assistant's", error);
+    if (!ends_with_assistant && json_is_true(continues))
+        return wrong_type("continue_final_message", "false, unless the last message is the assistant's", error);
+    chat->new_turn = ends_with_assistant && (json_is_true(opens) || json_is_false(continues));
+    return 0;
 }
 
 int lt_chat_from_json(const json_t *request, lt_unknown_keys unknown, lt_arena *arena, lt_chat *chat, lt_error *error) {
@@ -257,5 +325,7 @@ int lt_chat_from_json(const json_t *request, lt_unknown_keys unknown, lt_arena *
     if (!messages && asked)
         return lt_fail(error, -EINVAL, "%s needs messages", asked);
     status = read_tools(tools, arena, &chat->tools, error);
-    return status < 0 || !messages ? status : read_messages(messages, unknown, arena, chat, error);
+    if (status < 0 || !messages || (status = read_messages(messages, unknown, arena, chat, error)) < 0)
+        return status;
+    return read_ending(request, chat, error);
 }

@@ -14,7 +14,8 @@ json_t *lt_json_member(const json_t *object, const char *key);
 /* Whether lt_chat_from_json reads this key. */
 bool lt_is_chat_key(const char *key);
 
-/* Reads messages, tools, tool_choice, parallel_tool_calls, thinking and reasoning_effort. Without messages, the chat
+/* Reads messages, tools, tool_choice, parallel_tool_calls, thinking, reasoning_effort, chat_template_kwargs,
+ * add_generation_prompt and continue_final_message. Without messages, the chat
  * has none and the other keys must ask for nothing. `chat` points into `request` and `arena`. */
 int lt_chat_from_json(const json_t *request, lt_unknown_keys unknown, lt_arena *arena, lt_chat *chat, lt_error *error);
 

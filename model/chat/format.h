@@ -25,6 +25,13 @@ typedef struct lt_call_syntax {
     const char *parameter_open, *parameter_close; /* DSML's; the first ends where the key starts */
 } lt_call_syntax;
 
+/* Where a system message goes that does not open the chat. */
+typedef enum lt_late_system {
+    LT_SYSTEM_STAYS,
+    LT_SYSTEM_MOVES_FIRST, /* all are joined into one, which opens the chat */
+    LT_SYSTEM_JOINS_USER,  /* the format cannot mark it, so it is part of the user's turn */
+} lt_late_system;
+
 typedef enum lt_thinks { LT_THINKS_NEVER, LT_THINKS_ON_REQUEST, LT_THINKS_ALWAYS } lt_thinks;
 
 /* What a model folder says about its format. The strings are "" and the ids -1 where it says nothing. */
@@ -61,8 +68,10 @@ struct lt_chat_format {
 
     /* Writes all that follows the BOS. */
     lt_reply_start (*render)(const lt_writer *w);
-    bool has_message_tools; /* a system message may declare tools of its own */
-    bool has_tasks;         /* and the role latest_reminder */
+    lt_late_system late_system;
+    bool cuts_typed_reasoning; /* the renderer cuts an earlier reply at its </think>, as the template does */
+    bool has_message_tools;    /* a system message may declare tools of its own */
+    bool has_tasks;            /* messages may have a task, and the role latest_reminder */
 
     const lt_call_syntax *calls; /* NULL if it has no tools */
 

@@ -1,22 +1,28 @@
 #include "model/chat/render.h"
 
+#include "model/chat/normalize.h"
 #include "model/chat/writer.h"
 
-lt_reply_start lt_format_render(const lt_format *format, const lt_chat *chat, lt_encoder *encoder) {
-    lt_writer w = {
-        .format = format,
-        .encoder = encoder,
-        .chat = chat,
-        .messages = chat->messages,
-        .finished = chat->message_count,
-        .tools = lt_chat_tools(chat, chat->message_count),
-        .thinking = format->thinks == LT_THINKS_ALWAYS || chat->thinking == LT_THINKING_ON,
-    };
-    /* A task, such as a title, is about the finished answer. */
-    const lt_message *last = &chat->messages[w.finished - 1];
-    if (last->role == LT_ROLE_ASSISTANT && !last->task && !chat->new_turn)
-        w.partial = chat->messages[--w.finished];
-    if (format->bos >= 0)
-        lt_encoder_token(encoder, format->bos);
-    return format->spec->render(&w);
+int lt_format_render(const lt_format *format, const lt_chat *chat, lt_encoder *encoder, lt_reply_start *start,
+                     lt_error *error) {
+    lt_arena arena = {0};
+    lt_turns turns;
+    int status = lt_chat_normalize(format, chat, &arena, &turns, error);
+    if (status == 0) {
+        if (format->bos >= 0)
+            lt_encoder_token(encoder, format->bos);
+        *start = format->spec->render(&(lt_writer){
+            .format = format,
+            .encoder = encoder,
+            .chat = &turns.chat,
+            .messages = turns.chat.messages,
+            .finished = turns.chat.message_count,
+            .partial = turns.partial,
+            .thought_closed = turns.thought_closed,
+            .tools = lt_chat_tools(chat, chat->message_count),
+            .thinking = turns.thinking,
+        });
+    }
+    lt_arena_release(&arena);
+    return status;
 }

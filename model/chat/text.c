@@ -161,7 +161,11 @@ int lt_text_encode_turn(const lt_text *text, const lt_chat *chat, lt_memo *memo,
     lt_encoder encoder;
     lt_encoder_start(&encoder, &text->tokenizer, max_tokens);
     encoder.memo = memo;
-    lt_reply_start start = lt_format_render(&text->format, chat, &encoder);
+    lt_reply_start start;
+    if ((status = lt_format_render(&text->format, chat, &encoder, &start, error)) < 0) {
+        lt_encoder_release(&encoder);
+        return status;
+    }
     return finish_prompt(&encoder, start, prompt, error);
 }
 

@@ -19,8 +19,8 @@ bool lt_write_sampled_answer(const lt_writer *w, const lt_message *message) {
 }
 
 lt_string lt_after_first_thought(lt_string content) {
-    const char *tag = content.size ? memmem(content.data, content.size, LT_THINK_CLOSE, strlen(LT_THINK_CLOSE)) : NULL;
-    return tag ? lt_string_slice(content, tag - content.data + strlen(LT_THINK_CLOSE), content.size) : content;
+    lt_string thought, answer;
+    return lt_string_split(content, LT_THINK_CLOSE, &thought, &answer) ? answer : content;
 }
 
 lt_string lt_after_last_thought(lt_string content) {
@@ -29,34 +29,24 @@ lt_string lt_after_last_thought(lt_string content) {
     return content;
 }
 
-lt_string lt_without_leading_newlines(lt_string content) {
-    while (content.size > 0 && content.data[0] == '\n')
-        content = lt_string_slice(content, 1, content.size);
-    return content;
-}
-
-static lt_string without_outer_newlines(lt_string content) {
-    while (content.size > 0 && content.data[content.size - 1] == '\n')
-        content.size--;
-    return lt_without_leading_newlines(content);
-}
-
 /* R1 and ChatML put the think tags on lines of their own; V3.1 and later formats do not. */
 void lt_write_thought(const lt_writer *w, lt_string reasoning) {
     bool own_lines = !w->format->spec->has_think_switch;
     lt_write_markup(w, own_lines ? LT_THINK_OPEN "\n" : LT_THINK_OPEN);
-    lt_write_text(w, own_lines ? without_outer_newlines(reasoning) : reasoning);
+    lt_write_text(w, own_lines ? lt_string_trim(reasoning, "\n") : reasoning);
     lt_write_markup(w, own_lines ? "\n" LT_THINK_CLOSE "\n\n" : LT_THINK_CLOSE);
 }
 
 lt_reply_start lt_open_reply(const lt_writer *w, const char *no_thought) {
     const lt_message *partial = &w->partial;
-    if (w->thinking && partial->content.size == 0) {
+    if (w->thinking && !w->thought_closed) {
         lt_write_markup(w, w->format->spec->has_think_switch ? LT_THINK_OPEN : LT_THINK_OPEN "\n");
         lt_write_text(w, partial->reasoning);
         return LT_REPLY_THINKING;
     }
-    if (w->thinking && partial->reasoning.size > 0)
+    /* With neither reasoning nor an answer, the message closed an empty thought. R1 has no other way to write that. */
+    bool closes_empty = partial->content.size == 0 && !*no_thought;
+    if (w->thinking && (partial->reasoning.size > 0 || closes_empty))
         lt_write_thought(w, partial->reasoning);
     else
         lt_write_markup(w, no_thought);
@@ -83,9 +73,19 @@ static void write_value(const lt_writer *w, const json_t *value) {
     free(text);
 }
 
+/* A past call's arguments as an object. Any others become one string, as in DeepSeek's V4.1 template. */
+static json_t *read_arguments(lt_string text) {
+    json_t *value = lt_json_parse(text);
+    if (json_is_object(value))
+        return value;
+    bool is_empty = json_is_null(value) || lt_string_trim(text, LT_WHITE_SPACE).size == 0;
+    json_decref(value);
+    return is_empty ? json_object() : json_pack("{s s%}", "arguments", text.data, text.size);
+}
+
 static void write_dsml_parameters(const lt_writer *w, lt_string json) {
     const lt_call_syntax *syntax = w->format->spec->calls;
-    json_t *arguments = lt_json_parse(json), *value;
+    json_t *arguments = read_arguments(json), *value;
     if (!arguments)
         note_no_memory(w);
     const char *separator = "", *key;

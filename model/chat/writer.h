@@ -6,11 +6,12 @@
 struct lt_writer {
     const lt_format *format;
     lt_encoder *encoder;
-    const lt_chat *chat;
+    const lt_chat *chat; /* as lt_chat_normalize leaves it */
     const lt_message *messages;
-    size_t finished;    /* how many messages are whole turns */
-    lt_message partial; /* the assistant's message to continue; empty for a new one */
-    lt_tools tools;     /* the chat's own */
+    size_t finished;     /* how many messages are whole turns */
+    lt_message partial;  /* the assistant's message to continue; empty for a new one */
+    bool thought_closed; /* `partial` is past its reasoning */
+    lt_tools tools;      /* the chat's own */
     bool thinking;
 };
 
@@ -23,9 +24,9 @@ static inline void lt_write_text(const lt_writer *w, lt_string content) {
     lt_encoder_text(w->encoder, content);
 }
 
-/* Outside V4. */
-static inline bool lt_is_system(const lt_message *message) {
-    return message->role == LT_ROLE_SYSTEM || message->role == LT_ROLE_DEVELOPER;
+/* Whether the finished message at `index` has this role. Past either end, as at `0 - 1`, none has. */
+static inline bool lt_has_role(const lt_writer *w, size_t index, lt_chat_role role) {
+    return index < w->finished && w->messages[index].role == role;
 }
 
 static inline lt_string lt_call_arguments(const lt_tool_call *call) {
@@ -40,8 +41,6 @@ bool lt_write_sampled_answer(const lt_writer *w, const lt_message *message);
 /* What follows the first or the last </think> typed into a message, or all of it. */
 lt_string lt_after_first_thought(lt_string content);
 lt_string lt_after_last_thought(lt_string content);
-
-lt_string lt_without_leading_newlines(lt_string text);
 
 /* Writes reasoning between its tags. */
 void lt_write_thought(const lt_writer *w, lt_string reasoning);

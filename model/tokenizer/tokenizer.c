@@ -191,21 +191,27 @@ void lt_encoder_markup(lt_encoder *encoder, lt_string markup) {
     lt_encoder_text(encoder, markup);
 }
 
-int lt_encoder_finish(lt_encoder *encoder, lt_token_list *tokens, lt_error *error) {
-    int status = encoder->status < 0 ? encoder->status : encode_pending(encoder);
-    if (status == 0 && encoder->memo)
-        status = lt_memo_renew(encoder->memo, &encoder->tokens, (const lt_memo_run *)encoder->runs.bytes,
-                               encoder->runs.size / sizeof(lt_memo_run));
+void lt_encoder_release(lt_encoder *encoder) {
+    free(encoder->tokens.ids);
     free(encoder->runs.bytes);
     free(encoder->pending.bytes);
     free(encoder->normalized.bytes);
     lt_bpe_scratch_release(&encoder->scratch);
     pcre2_match_data_free(encoder->match);
+}
+
+int lt_encoder_finish(lt_encoder *encoder, lt_token_list *tokens, lt_error *error) {
+    int status = encoder->status < 0 ? encoder->status : encode_pending(encoder);
+    if (status == 0 && encoder->memo)
+        status = lt_memo_renew(encoder->memo, &encoder->tokens, (const lt_memo_run *)encoder->runs.bytes,
+                               encoder->runs.size / sizeof(lt_memo_run));
     if (status == 0) {
         *tokens = encoder->tokens;
-        return 0;
+        encoder->tokens.ids = NULL;
     }
-    free(encoder->tokens.ids);
+    lt_encoder_release(encoder);
+    if (status == 0)
+        return 0;
     if (status == -E2BIG)
         return lt_fail(error, status, "the prompt is longer than the limit of %zu tokens", encoder->max_tokens);
     if (status == -ERANGE)

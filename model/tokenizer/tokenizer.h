@@ -45,5 +45,7 @@ void lt_encoder_tokens(lt_encoder *encoder, const int32_t *ids, size_t count);
 bool lt_encoder_recall(lt_encoder *encoder, lt_memo_run *part);
 void lt_encoder_remember(lt_encoder *encoder, lt_memo_run part);
 
+void lt_encoder_release(lt_encoder *encoder);
+
 /* Releases the encoder, whatever the result. */
 int lt_encoder_finish(lt_encoder *encoder, lt_token_list *tokens, lt_error *error);

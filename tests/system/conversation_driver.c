@@ -68,6 +68,8 @@ static int obey(const char *command, const char *argument, latent_error *error) 
         latent_request_add_tool(request, argument, LATENT_STRLEN);
     } else if (!strcmp(command, "answers")) {
         latent_request_set_tool_call_id(request, argument);
+    } else if (!strcmp(command, "reasoning")) {
+        latent_request_set_reasoning(request, argument, LATENT_STRLEN);
     } else if (!strcmp(command, "force")) {
         latent_request_set_tool_choice(request, LATENT_TOOLS_REQUIRED, argument);
     } else if (!strcmp(command, "think")) {

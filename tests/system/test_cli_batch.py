@@ -74,7 +74,7 @@ def test_text_is_exact_in_both_directions(tmp_path):
             ]
         )
     assert raw["prompt_tokens"][-3:] == list(b"x\0y")
-    assert [token for token in thought["prompt_tokens"] if token < 256] == list(b"x\0y")
+    assert [token for token in thought["prompt_tokens"] if token < 256] == list(b"x\0\n\ny")
     assert (thought["reasoning"], thought["text"]) == ("Let me ponder.", "".join(said))
     assert thought["finish_reason"] == stopped["finish_reason"] == "stop"
     assert stopped["text"] == "a"

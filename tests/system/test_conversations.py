@@ -164,7 +164,7 @@ def test_a_round_trip_in_chatml(talk_to, tmp_path):
 def test_a_failed_or_unanswered_turn_changes_nothing(say):
     first = first_round(say)
     assert say("tool " + "x" * 20_000, "think", "generate")["error"][0].startswith("context_exceeded")
-    assert "no call awaits" in say("tool r", "tool r", "generate")["error"][0]
+    assert "unknown role" in say("tool r", "robot r", "generate")["error"][0]
     assert "cannot end with" in say("tool r", "assistant a", "generate")["error"][0]
     assert say("tool r", 'declare {"name": "other"}', "think", "limit 3", "generate")["length"] == [2]
     assert next_round(say, first)["length"] == [4]
@@ -219,12 +219,12 @@ def test_a_conversation_outlives_its_daemon(talk_to, model, tmp_path):
 
 
 def test_a_conversation_that_the_daemon_has_no_room_for_goes_on(talk_to, model):
-    # In thinking mode V4 leaves out an old developer message, so it takes memory and no context.
+    # In thinking mode V4 leaves out old reasoning, so it takes memory and no context.
     with serve(model, *V4, "--user-request-memory", 2) as daemon, talk_to(daemon.socket) as say:
-        say("developer " + "x" * (1100 << 10))
+        say("user q", "assistant a", "reasoning " + "x" * (1100 << 10))
         for turn in range(1, 4):
             daemon.wait_for_status(running=0)
-            assert say("user q", "think", "generate")["length"] == [2 * turn + 1]
+            assert say("user q", "think", "generate")["length"] == [2 * turn + 2]
 
 
 def test_a_turn_cannot_build_on_what_is_not_held(caller):

@@ -130,7 +130,6 @@ def test_without_a_format_only_messages_are_refused(folder):
 def test_bad_requests_fail_alone_and_by_name(folder):
     bad = {
         "tools[0] needs a function": chat(("user", "q"), tools=[{}]),
-        "no call awaits one": chat(("tool", "q")),
         "v3 has no place for the role latest_reminder": chat(("latest_reminder", "q")),
         'unknown role "robot"': chat(("robot", "q")),
         "content must be": chat(("user", 3)),
@@ -145,7 +144,7 @@ def test_bad_requests_fail_alone_and_by_name(folder):
     *refusals, served = tokenize(folder, [*bad.values(), good], "--chat-format", "v3")
     for cause, reply in zip(bad, refusals, strict=True):
         assert cause in reply["error"]["message"]
-    assert (served["id"], served["text"]) == ([7], f"{BOS}{USER}a\0b{ASSISTANT}")
+    assert (served["id"], served["text"]) == ([7], f"{BOS}{USER}a\0\n\nb{ASSISTANT}")
 
 
 def test_a_line_that_is_not_json_fails_alone(folder):

@@ -84,12 +84,12 @@ def test_faults_are_named(folder):
         "tools must be a list": chat(("user", "q"), tools={"a": 1}),
         "tools[0] needs a function": chat(("user", "q"), tools=[{"name": "f"}]),
         "tools needs messages": {"prompt": "q", "tools": [{}]},
-        "messages[0] is a tool's result": {"messages": [RESULT]},
-        "messages[3] is a tool's result": {"messages": [QUESTION, calling("{}"), RESULT, RESULT]},
-        "missing after messages[1]": {"messages": [QUESTION, calling("{}")]},
-        "missing after messages[2]": {"messages": [QUESTION, calling("{}", "{}"), RESULT, QUESTION]},
-        "tool_calls[0] needs": {"messages": [QUESTION, calling("[1]"), RESULT]},
-        "tool_calls[1] needs": {"messages": [QUESTION, calling("{}", "{"), RESULT, RESULT]},
+        'missing for the call "1" of f': {"messages": [QUESTION, calling("{}")]},
+        "each call needs one": {"messages": [QUESTION, calling("{}", "{}"), RESULT, QUESTION]},
+        "allowed_tools[0] is not among": chat(
+            ("user", "q"),
+            tool_choice={"type": "allowed_tools", "allowed_tools": {"tools": [{"function": {"name": "f"}}]}},
+        ),
         "in an assistant's message": {"messages": [calling("{}", role="user", content="q"), RESULT]},
     }
     for cause, reply in zip(bad, tokenize(folder, list(bad.values())), strict=True):
@@ -139,8 +139,7 @@ def test_v4_sorts_results_and_joins_them_with_the_users_words(v4):
 def test_v4s_roles_and_tasks(v4):
     developer, reminder = {"role": "developer", "content": "d"}, {"role": "latest_reminder", "content": "t"}
     answer = {"role": "assistant", "content": "a", "reasoning_content": "so"}
-    assert render(v4, developer, QUESTION) == f"{BOS}{USER}d{USER}q{ASSISTANT}</think>"
-    assert render(v4, developer, QUESTION, thinking=True) == f"{BOS}{USER}q{ASSISTANT}<think>"
+    assert render(v4, developer) == f"{BOS}{USER}d{ASSISTANT}</think>"
     assert render(v4, QUESTION, reminder) == f"{BOS}{USER}q{ASSISTANT}</think><｜latest_reminder｜>t"
     assert render(v4, {**QUESTION, "task": "query"}) == f"{BOS}{USER}q<｜query｜>"
     assert render(v4, QUESTION, {**answer, "task": "title"}) == f"{BOS}{USER}q{ASSISTANT}</think>a{EOS}<｜title｜>"

@@ -219,7 +219,7 @@ static void a_turn_tokenizes_only_what_is_new(void **state) {
          .content = lt_string_of("aaa"),
          .calls = &call,
          .call_count = 1},
-        {.role = LT_ROLE_SYSTEM, .content = lt_string_of("Hi Hi")},
+        {.role = LT_ROLE_TOOL, .content = lt_string_of("Hi Hi")},
         {.content = lt_string_of("new")},
     };
     lt_memo memo = {0};

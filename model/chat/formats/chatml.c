@@ -19,7 +19,7 @@ static const char after_tools[] =
 
 /* Returns how many messages it has used. */
 static size_t write_system(const lt_writer *w) {
-    bool is_given = lt_is_system(w->messages);
+    bool is_given = lt_has_role(w, 0, LT_ROLE_SYSTEM);
     lt_string fallback = lt_buffer_view(&w->format->default_system); /* with the newline after the role */
     if (!is_given && fallback.size == 0 && w->tools.count == 0)
         return 0;
@@ -55,7 +55,7 @@ static void write_answer(const lt_writer *w, const lt_message *message) {
     lt_string content = message->content;
     if (w->format->template_reasons && message->reasoning.size == 0) {
         lt_string answer = lt_after_last_thought(content);
-        content = answer.size == content.size ? content : lt_without_leading_newlines(answer);
+        content = answer.size == content.size ? content : lt_string_trim_start(answer, "\n");
     }
     lt_write_text(w, content);
     if (message->call_count > 0 && content.size > 0)
@@ -70,11 +70,11 @@ static lt_reply_start render(const lt_writer *w) {
     for (size_t i = write_system(w); i < w->finished; i++) {
         const lt_message *message = &w->messages[i];
         if (message->role == LT_ROLE_TOOL) {
-            lt_write_markup(w, message[-1].role == LT_ROLE_TOOL ? "" : LT_CHATML_START "user");
+            lt_write_markup(w, lt_has_role(w, i - 1, LT_ROLE_TOOL) ? "" : LT_CHATML_START "user");
             lt_write_markup(w, "\n<tool_response>\n");
             lt_write_text(w, message->content);
             lt_write_markup(w, "\n</tool_response>");
-            if (i + 1 < w->finished && message[1].role == LT_ROLE_TOOL)
+            if (lt_has_role(w, i + 1, LT_ROLE_TOOL))
                 continue;
         } else if (message->role == LT_ROLE_ASSISTANT) {
             lt_write_markup(w, LT_CHATML_START "assistant\n");
@@ -83,15 +83,15 @@ static lt_reply_start render(const lt_writer *w) {
             if (!lt_write_sampled_answer(w, message))
                 write_answer(w, message);
         } else {
-            lt_write_markup(w, lt_is_system(message) ? LT_CHATML_START "system\n" : LT_CHATML_START "user\n");
+            lt_write_markup(w, message->role == LT_ROLE_SYSTEM ? LT_CHATML_START "system\n" : LT_CHATML_START "user\n");
             lt_write_text(w, message->content);
         }
         lt_write_markup(w, LT_CHATML_END "\n");
     }
     lt_write_markup(w, LT_CHATML_START "assistant\n");
     /* With its switch on, Qwen3 writes the opening tag itself. */
-    if (w->format->thinks == LT_THINKS_ON_REQUEST && w->thinking &&
-        w->partial.content.size + w->partial.reasoning.size == 0)
+    if (w->format->thinks == LT_THINKS_ON_REQUEST && w->thinking && !w->thought_closed &&
+        w->partial.reasoning.size == 0)
         return LT_REPLY_MAY_THINK;
     return lt_open_reply(w, w->format->thinks == LT_THINKS_NEVER ? "" : NO_THOUGHT);
 }

@@ -21,6 +21,8 @@ const lt_chat_format lt_format_r1 = {
     .detect = detect,
     LT_DEEPSEEK_MARKERS,
     .render = render,
+    .late_system = LT_SYSTEM_MOVES_FIRST,
+    .cuts_typed_reasoning = true,
     .calls = &lt_v3_fenced_calls,
     .thinks = LT_THINKS_ALWAYS,
 };

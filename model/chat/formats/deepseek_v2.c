@@ -5,7 +5,7 @@
 static lt_reply_start render(const lt_writer *w) {
     for (const lt_message *message = w->messages; message < w->messages + w->finished; message++) {
         if (message->role != LT_ROLE_ASSISTANT) {
-            lt_write_markup(w, lt_is_system(message) ? "" : "User: ");
+            lt_write_markup(w, message->role == LT_ROLE_SYSTEM ? "" : "User: ");
             lt_write_text(w, message->content);
             lt_write_markup(w, "\n\n");
             continue;

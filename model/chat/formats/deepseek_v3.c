@@ -20,5 +20,6 @@ const lt_chat_format lt_format_v3 = {
     .detect = detect,
     LT_DEEPSEEK_MARKERS,
     .render = render,
+    .late_system = LT_SYSTEM_MOVES_FIRST,
     .calls = &lt_v3_fenced_calls,
 };

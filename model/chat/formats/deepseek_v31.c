@@ -28,6 +28,8 @@ const lt_chat_format lt_format_v31 = {
     .detect = detect,
     LT_DEEPSEEK_MARKERS,
     .render = render,
+    .late_system = LT_SYSTEM_MOVES_FIRST,
+    .cuts_typed_reasoning = true,
     .calls = &calls,
     .thinks = LT_THINKS_ON_REQUEST,
     .has_think_switch = true,

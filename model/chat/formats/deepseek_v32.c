@@ -40,52 +40,48 @@ static void write_with_tools(const lt_writer *w, size_t index) {
     declare_tools(w, lt_chat_tools(w->chat, index));
 }
 
-/* Returns whether the message hands the turn to the assistant, as a user's and the last of a run of results do. */
-static bool write_message(const lt_writer *w, size_t index, bool keeps_reasoning) {
-    const lt_message *message = &w->messages[index];
-    if (message->role == LT_ROLE_USER) {
-        lt_write_markup(w, LT_DEEPSEEK_USER);
-        lt_write_text(w, message->content);
-        lt_write_markup(w, LT_DEEPSEEK_ASSISTANT);
-        return true;
-    }
-    if (message->role == LT_ROLE_TOOL) {
-        bool last = index + 1 == w->finished || message[1].role != LT_ROLE_TOOL;
-        lt_write_markup(w, message[-1].role == LT_ROLE_TOOL ? "\n<result>" : "\n\n<function_results>\n<result>");
-        lt_write_text(w, message->content);
-        lt_write_markup(w, last ? "</result>\n</function_results>\n\n" : "</result>");
-        return last;
-    }
-    if (message->role == LT_ROLE_ASSISTANT)
-        lt_dsml_write_assistant(w, message, keeps_reasoning);
-    else
-        write_with_tools(w, index);
-    return false;
+static void write_result(const lt_writer *w, size_t index) {
+    lt_write_markup(w, lt_has_role(w, index - 1, LT_ROLE_TOOL) ? "\n<result>" : "\n\n<function_results>\n<result>");
+    lt_write_text(w, w->messages[index].content);
+    lt_write_markup(w, "</result>");
+    if (lt_has_role(w, index + 1, LT_ROLE_TOOL))
+        return;
+    lt_write_markup(w, "\n</function_results>\n\n");
+    /* The encoder writes the think tag of a reply even if the user speaks instead. */
+    if (index + 1 < w->finished && !lt_has_role(w, index + 1, LT_ROLE_ASSISTANT))
+        lt_write_markup(w, LT_THINK_CLOSE);
 }
 
-/* System messages stay where they are, and tools follow an opening one. Reasoning is kept only since the user last
- * spoke. */
+/* A reply to results has no marker of its own. */
+static void mark_reply(const lt_writer *w, size_t index) {
+    if (!lt_has_role(w, index - 1, LT_ROLE_TOOL))
+        lt_write_markup(w, LT_DEEPSEEK_ASSISTANT);
+}
+
+/* Tools follow the opening system message. Reasoning is kept only since the user last spoke. */
 static lt_reply_start render(const lt_writer *w) {
-    size_t last_user = 0;
+    size_t last_user = 0, first = lt_has_role(w, 0, LT_ROLE_SYSTEM);
     for (size_t i = 0; i < w->finished; i++)
         last_user = w->messages[i].role == LT_ROLE_USER ? i : last_user;
-    size_t first = lt_is_system(w->messages);
     if (first)
         write_with_tools(w, 0);
     declare_tools(w, w->tools);
 
-    bool in_thought = false;
     for (size_t i = first; i < w->finished; i++) {
-        bool thinks = w->thinking && i >= last_user;
-        bool hands_over = write_message(w, i, thinks);
-        if (hands_over && i + 1 == w->finished)
-            return lt_open_reply(w, LT_THINK_CLOSE);
-        if (hands_over)
+        if (w->messages[i].role == LT_ROLE_TOOL) {
+            write_result(w, i);
+        } else if (w->messages[i].role == LT_ROLE_ASSISTANT) {
+            bool thinks = w->thinking && i >= last_user;
+            mark_reply(w, i);
             lt_write_markup(w, thinks ? LT_THINK_OPEN : LT_THINK_CLOSE);
-        if (!lt_is_system(&w->messages[i]))
-            in_thought = hands_over && thinks;
+            lt_dsml_write_assistant(w, &w->messages[i], thinks);
+        } else {
+            lt_write_markup(w, LT_DEEPSEEK_USER);
+            write_with_tools(w, i);
+        }
     }
-    return lt_dsml_continue_reply(w, in_thought);
+    mark_reply(w, w->finished);
+    return lt_open_reply(w, LT_THINK_CLOSE);
 }
 
 /* V3.2 ships no template. V3.2-Exp has its model_type, but V3.1's template, known by its way of calling tools. */
@@ -102,6 +98,7 @@ const lt_chat_format lt_format_v32 = {
     .detect = detect,
     LT_DEEPSEEK_MARKERS,
     .render = render,
+    .late_system = LT_SYSTEM_JOINS_USER,
     .has_message_tools = true,
     .calls = &calls,
     .thinks = LT_THINKS_ON_REQUEST,

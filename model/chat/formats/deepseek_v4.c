@@ -61,112 +61,93 @@ static const char *effort_paragraph(const lt_writer *w) {
     return effort > LT_EFFORT_HIGH ? greater_effort : effort == LT_EFFORT_HIGH ? great_effort : "";
 }
 
-/* Results stand in a user's turn. */
-static bool is_from_user(const lt_message *message) {
-    return message->role == LT_ROLE_USER || message->role == LT_ROLE_TOOL;
+/* Results, and a system note after them, stand in a user's turn. */
+static bool is_from_user(const lt_writer *w, size_t index) {
+    return lt_has_role(w, index, LT_ROLE_USER) || lt_has_role(w, index, LT_ROLE_TOOL) ||
+           (index > 0 && lt_has_role(w, index, LT_ROLE_SYSTEM));
 }
 
-/* Writes all the results of an assistant's message, in the order of its calls. An unknown id counts as the first. */
-static void write_results(const lt_writer *w, const lt_message *caller) {
-    const lt_message *results = caller + 1;
-    uint16_t places[LT_MAX_TOOL_CALLS] = {0};
-    for (size_t i = 0; i < caller->call_count; i++)
-        for (size_t call = 0; call < caller->call_count && results[i].tool_call_id.size > 0; call++)
-            if (lt_string_equal(caller->calls[call].id, results[i].tool_call_id))
-                places[i] = (uint16_t)call;
-    const char *opening = LT_DEEPSEEK_USER "<tool_result>";
-    for (size_t place = 0; place < caller->call_count; place++) {
-        for (size_t i = 0; i < caller->call_count; i++) {
-            if (places[i] != place)
-                continue;
-            lt_write_markup(w, opening);
-            lt_write_text(w, results[i].content);
-            lt_write_markup(w, "</tool_result>");
-            opening = "\n\n<tool_result>";
-        }
-    }
-}
-
-static void write_message(const lt_writer *w, size_t index, bool thinks) {
-    const lt_message *message = &w->messages[index], *before = index > 0 ? message - 1 : NULL;
-    switch (message->role) {
-    case LT_ROLE_ASSISTANT:
-        lt_dsml_write_assistant(w, message, thinks && !(before && before->task));
-        return;
-    case LT_ROLE_TOOL:
-        if (before && before->role == LT_ROLE_ASSISTANT)
-            write_results(w, before);
-        return;
-    case LT_ROLE_USER:
-        lt_write_markup(w, before && is_from_user(before) && !before->task ? "\n\n" : LT_DEEPSEEK_USER);
-        break;
-    case LT_ROLE_DEVELOPER:
-        lt_write_markup(w, LT_DEEPSEEK_USER);
-        break;
-    case LT_ROLE_REMINDER:
-        lt_write_markup(w, "<｜latest_reminder｜>");
-        break;
-    case LT_ROLE_SYSTEM:
-        break;
-    }
+static void write_user_part(const lt_writer *w, size_t index) {
+    bool is_result = w->messages[index].role == LT_ROLE_TOOL;
+    lt_write_markup(w, is_from_user(w, index - 1) && !w->messages[index - 1].task ? "\n\n" : LT_DEEPSEEK_USER);
+    lt_write_markup(w, is_result ? "<tool_result>" : "");
     write_with_tools(w, index);
+    lt_write_markup(w, is_result ? "</tool_result>" : "");
+}
+
+static void open_turn(const lt_writer *w, bool thinks) {
+    lt_write_markup(w, thinks ? LT_DEEPSEEK_ASSISTANT LT_THINK_OPEN : LT_DEEPSEEK_ASSISTANT LT_THINK_CLOSE);
 }
 
 static void write_task(const lt_writer *w, lt_chat_task task) {
     if (task == LT_TASK_ACTION)
-        lt_write_markup(w, w->thinking ? LT_DEEPSEEK_ASSISTANT LT_THINK_OPEN : LT_DEEPSEEK_ASSISTANT LT_THINK_CLOSE);
+        open_turn(w, w->thinking);
     char token[32];
     snprintf(token, sizeof token, "<｜%s｜>", lt_chat_task_name(task));
     lt_write_markup(w, token);
 }
 
-/* Where the thinking starts: messages before it lose their reasoning, and a developer's vanish. With tools none does.
- */
-static size_t first_kept_whole(const lt_writer *w) {
+/* The index from which replies keep their reasoning: that of the user's last message, or 0 if there are tools. */
+static size_t first_with_reasoning(const lt_writer *w) {
     size_t first = 0;
     if (w->thinking && !lt_chat_has_tools(w->chat))
         for (size_t i = 0; i < w->finished; i++)
-            first = is_from_user(&w->messages[i]) || w->messages[i].role == LT_ROLE_DEVELOPER ? i : first;
+            first = is_from_user(w, i) ? i : first;
     return first;
 }
 
-static size_t skip_vanished(const lt_writer *w, size_t index, size_t first_whole) {
-    while (index < first_whole && w->messages[index].role == LT_ROLE_DEVELOPER)
-        index++;
-    return index;
+/* What has been written of the assistant's next turn. A reminder stands after its opening, and a task replaces it. */
+typedef enum opening { NOT_OPENED, OPENED_PLAIN, OPENED_THINKING } opening;
+
+static opening write_message(const lt_writer *w, size_t index, bool thinks, opening opened) {
+    const lt_message *message = &w->messages[index];
+    if (message->role == LT_ROLE_ASSISTANT) {
+        if (opened == NOT_OPENED)
+            open_turn(w, thinks);
+        lt_dsml_write_assistant(w, message, thinks && opened != OPENED_PLAIN);
+        opened = NOT_OPENED;
+    } else if (message->role == LT_ROLE_REMINDER) {
+        lt_write_markup(w, "<｜latest_reminder｜>");
+        lt_write_text(w, message->content);
+    } else {
+        write_user_part(w, index);
+        opened = NOT_OPENED;
+    }
+    if (message->task && !is_from_user(w, index + 1)) {
+        write_task(w, message->task);
+        return OPENED_PLAIN;
+    }
+    if (is_from_user(w, index) && lt_has_role(w, index + 1, LT_ROLE_REMINDER)) {
+        open_turn(w, thinks);
+        return thinks ? OPENED_THINKING : OPENED_PLAIN;
+    }
+    return opened;
 }
 
 static lt_reply_start render(const lt_writer *w) {
     lt_write_markup(w, effort_paragraph(w));
-    size_t first_whole = first_kept_whole(w), first = w->messages[0].role == LT_ROLE_SYSTEM;
+    size_t first_reasoning = first_with_reasoning(w), first = lt_has_role(w, 0, LT_ROLE_SYSTEM);
     if (first)
         write_with_tools(w, 0);
     declare_tools(w, w->tools);
 
-    bool in_thought = false;
-    for (size_t i = skip_vanished(w, first, first_whole), next; i < w->finished; i = next) {
-        const lt_message *message = &w->messages[i];
-        bool thinks = w->thinking && i >= first_whole;
-        write_message(w, i, thinks);
-        in_thought &= message->role == LT_ROLE_REMINDER || message->role == LT_ROLE_SYSTEM;
-        next = skip_vanished(w, i + 1, first_whole);
-        lt_chat_role follower = next < w->finished ? w->messages[next].role : LT_ROLE_ASSISTANT;
-        if (follower != LT_ROLE_ASSISTANT && follower != LT_ROLE_REMINDER)
-            continue;
-        if (message->task) {
-            write_task(w, message->task);
-        } else if (is_from_user(message) || message->role == LT_ROLE_DEVELOPER) {
-            lt_write_markup(w, LT_DEEPSEEK_ASSISTANT);
-            if (next == w->finished)
-                return lt_open_reply(w, LT_THINK_CLOSE);
-            lt_write_markup(w, thinks ? LT_THINK_OPEN : LT_THINK_CLOSE);
-            in_thought = thinks;
-        }
+    opening opened = NOT_OPENED;
+    for (size_t i = first; i < w->finished; i++)
+        opened = write_message(w, i, w->thinking && i >= first_reasoning, opened);
+    if (opened == NOT_OPENED) {
+        lt_write_markup(w, LT_DEEPSEEK_ASSISTANT);
+        return lt_open_reply(w, LT_THINK_CLOSE);
     }
-    return lt_dsml_continue_reply(w, in_thought);
+    if (opened == OPENED_THINKING) {
+        lt_write_text(w, w->partial.reasoning);
+        if (!w->thought_closed)
+            return LT_REPLY_THINKING;
+        lt_write_markup(w, LT_THINK_CLOSE);
+    }
+    lt_write_text(w, w->partial.content);
+    return LT_REPLY_PLAIN;
 }
 
-/* SGLang's FP8 repacks have the second model_type. */
 static bool detect(const lt_format_clues *clues) {
     return strcmp(clues->model_type, "deepseek_v4") == 0 || strcmp(clues->model_type, "deepseek_ref") == 0;
 }
@@ -178,8 +159,8 @@ static bool detect_0731(const lt_format_clues *clues) {
 static const lt_call_syntax calls = LT_DSML_SYNTAX("tool_calls", "invoke", "parameter");
 
 #define V4_RECORD                                                                                                      \
-    LT_DEEPSEEK_MARKERS, .render = render, .has_message_tools = true, .has_tasks = true, .calls = &calls,              \
-                         .thinks = LT_THINKS_ON_REQUEST, .has_think_switch = true
+    LT_DEEPSEEK_MARKERS, .render = render, .late_system = LT_SYSTEM_JOINS_USER, .has_message_tools = true,             \
+                         .has_tasks = true, .calls = &calls, .thinks = LT_THINKS_ON_REQUEST, .has_think_switch = true
 
 const lt_chat_format lt_format_v4 = {.name = "v4", .detect = detect, V4_RECORD};
 const lt_chat_format lt_format_v4_0731 = {.name = "v4-0731", .detect = detect_0731, V4_RECORD};

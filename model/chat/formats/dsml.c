@@ -39,14 +39,3 @@ void lt_dsml_write_assistant(const lt_writer *w, const lt_message *message, bool
         lt_write_text(w, message->content);
     lt_encoder_token(w->encoder, w->format->end_of_turn);
 }
-
-lt_reply_start lt_dsml_continue_reply(const lt_writer *w, bool in_thought) {
-    if (in_thought) {
-        lt_write_text(w, w->partial.reasoning);
-        if (w->partial.content.size == 0)
-            return LT_REPLY_THINKING;
-        lt_write_markup(w, LT_THINK_CLOSE);
-    }
-    lt_write_text(w, w->partial.content);
-    return LT_REPLY_PLAIN;
-}

@@ -19,6 +19,3 @@ void lt_dsml_declare_tools(const lt_writer *w, lt_tools tools, const char *befor
 
 /* Writes a finished reply from after its opening think tag to the end of its turn. */
 void lt_dsml_write_assistant(const lt_writer *w, const lt_message *message, bool keeps_reasoning);
-
-/* For a prompt whose last message did not hand the turn over, though an earlier one may have opened a thought. */
-lt_reply_start lt_dsml_continue_reply(const lt_writer *w, bool in_thought);

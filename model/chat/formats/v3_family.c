@@ -39,25 +39,14 @@ static void declare_tools(const lt_writer *w, const lt_v3_dialect *dialect) {
     lt_write_markup(w, dialect->parallel_calls_rule);
 }
 
-static void gather_system_messages(const lt_writer *w) {
-    const char *separator = "";
-    for (const lt_message *message = w->messages; message < w->messages + w->finished; message++) {
-        if (!lt_is_system(message))
-            continue;
-        lt_write_markup(w, separator);
-        lt_write_text(w, message->content);
-        separator = "\n\n";
-    }
-}
-
 static void write_answer(const lt_writer *w, const lt_v3_dialect *dialect, const lt_message *message) {
     lt_write_text(w, dialect->answer_of ? dialect->answer_of(message->content) : message->content);
     lt_write_calls(w, message);
 }
 
-static void write_result(const lt_writer *w, const lt_v3_dialect *dialect, const lt_message *message) {
-    bool first = message[-1].role != LT_ROLE_TOOL;
-    bool last = message + 1 == w->messages + w->finished || message[1].role != LT_ROLE_TOOL;
+static void write_result(const lt_writer *w, const lt_v3_dialect *dialect, size_t index) {
+    const lt_message *message = &w->messages[index];
+    bool first = !lt_has_role(w, index - 1, LT_ROLE_TOOL), last = !lt_has_role(w, index + 1, LT_ROLE_TOOL);
     lt_write_markup(w, first ? dialect->results_open : dialect->result_separator);
     lt_write_markup(w, "<｜tool▁output▁begin｜>");
     lt_write_text(w, message->content);
@@ -66,26 +55,29 @@ static void write_result(const lt_writer *w, const lt_v3_dialect *dialect, const
         lt_write_markup(w, dialect->results_close);
 }
 
-/* A reply to results has no marker of its own. V3.1 writes one only after a user's message. */
-static bool opens_turn(const lt_writer *w, lt_chat_role before) {
-    return w->format->spec->has_think_switch ? before == LT_ROLE_USER : before != LT_ROLE_TOOL;
+/* A reply to results has no marker of its own, and no opening think tag. */
+static lt_reply_start reply_to_results(const lt_writer *w) {
+    if (w->thinking && w->partial.reasoning.size > 0)
+        return lt_open_reply(w, "");
+    lt_write_text(w, w->partial.content);
+    return w->thinking && !w->thought_closed ? LT_REPLY_MAY_THINK : LT_REPLY_PLAIN;
 }
 
 lt_reply_start lt_render_v3_family(const lt_writer *w, const lt_v3_dialect *dialect) {
     const char *no_thought = w->format->spec->has_think_switch ? LT_THINK_CLOSE : "";
-    lt_chat_role before = LT_ROLE_SYSTEM;
-    gather_system_messages(w);
+    size_t first = lt_has_role(w, 0, LT_ROLE_SYSTEM);
+    if (first)
+        lt_write_text(w, w->messages[0].content);
     declare_tools(w, dialect);
-    for (const lt_message *message = w->messages; message < w->messages + w->finished; message++) {
-        if (lt_is_system(message))
-            continue;
+    for (size_t i = first; i < w->finished; i++) {
+        const lt_message *message = &w->messages[i];
         if (message->role == LT_ROLE_USER) {
             lt_write_markup(w, LT_DEEPSEEK_USER);
             lt_write_text(w, message->content);
         } else if (message->role == LT_ROLE_TOOL) {
-            write_result(w, dialect, message);
+            write_result(w, dialect, i);
         } else {
-            if (opens_turn(w, before)) {
+            if (!lt_has_role(w, i - 1, LT_ROLE_TOOL)) {
                 lt_write_markup(w, LT_DEEPSEEK_ASSISTANT);
                 lt_write_markup(w, no_thought);
             }
@@ -93,13 +85,9 @@ lt_reply_start lt_render_v3_family(const lt_writer *w, const lt_v3_dialect *dial
                 write_answer(w, dialect, message);
             lt_encoder_token(w->encoder, w->format->end_of_turn);
         }
-        before = message->role;
     }
-    if (opens_turn(w, before)) {
-        lt_write_markup(w, LT_DEEPSEEK_ASSISTANT);
-        return lt_open_reply(w, no_thought);
-    }
-    lt_write_text(w, w->partial.content);
-    bool may_think = before == LT_ROLE_TOOL && w->thinking && w->partial.content.size == 0;
-    return may_think ? LT_REPLY_MAY_THINK : LT_REPLY_PLAIN;
+    if (lt_has_role(w, w->finished - 1, LT_ROLE_TOOL))
+        return reply_to_results(w);
+    lt_write_markup(w, LT_DEEPSEEK_ASSISTANT);
+    return lt_open_reply(w, no_thought);
 }

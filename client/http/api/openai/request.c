@@ -95,19 +95,14 @@ static bool read_common(lt_order *order, lt_problem *problem) {
            read_flag(lt_json_member(body, "stream_options"), "include_usage", &order->streams_usage, problem);
 }
 
-/* DeepSeek's API has {"type": "enabled"} for thinking, and OpenAI's has only the effort. */
+/* DeepSeek's API has {"type": "enabled"} for thinking. */
 static bool read_thinking(json_t *body, lt_problem *problem) {
-    const json_t *thinking = lt_json_member(body, "thinking"),
-                 *arguments = lt_json_member(body, "chat_template_kwargs");
-    const char *effort = json_string_value(lt_json_member(body, "reasoning_effort"));
+    const json_t *thinking = lt_json_member(body, "thinking");
     if (json_is_object(thinking)) {
         const char *type = json_string_value(lt_json_member(thinking, "type"));
         if (!type || (strcmp(type, "enabled") != 0 && strcmp(type, "disabled") != 0))
             return refuse(problem, "thinking", "true, false, or an object whose type is \"enabled\" or \"disabled\"");
         json_object_set_new(body, "thinking", json_boolean(!strcmp(type, "enabled")));
-    } else if (!thinking && !lt_json_member(arguments, "thinking") && !lt_json_member(arguments, "enable_thinking") &&
-               effort && strcmp(effort, "none") != 0) {
-        json_object_set_new(body, "thinking", json_true());
     }
     return true;
 }
