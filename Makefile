@@ -38,6 +38,7 @@ base_SOURCES := $(wildcard base/*.c)
 kernels_SOURCES := $(filter-out kernels/no_cuda.c,$(call sources,kernels,c)) \
 	$(if $(CUDA_NVCC),$(call sources,kernels/cuda,cu),kernels/no_cuda.c)
 model_SOURCES := $(filter-out model/tool/% model/grammar/no_xgrammar.c,$(call sources,model,c)) $(XGRAMMAR_SHIM)
+hub_SOURCES := $(wildcard hub/*.c)
 ipc_SOURCES := $(wildcard ipc/*.c) $(PROTO_SOURCES)
 daemon_SOURCES := $(filter-out daemon/main.c,$(call sources,daemon,c))
 client_SOURCES := $(wildcard client/lib/*.c)
@@ -73,9 +74,9 @@ endef
 $(PROGRAMS) $(LIBRARY): $(call setting,LINK_COMMAND)
 $(BUILD)/bin/latentd: $(call objects,daemon/main.c) $(call archive,daemon model kernels ipc base)
 	$(link)
-$(BUILD)/bin/latent-model: $(call objects,$(wildcard model/tool/*.c)) $(call archive,model base)
+$(BUILD)/bin/latent-model: $(call objects,$(wildcard model/tool/*.c)) $(call archive,model hub base)
 	$(link)
-$(BUILD)/bin/latent: $(call objects,client/cli/main.c) $(call archive,cli client ipc base)
+$(BUILD)/bin/latent: $(call objects,client/cli/main.c) $(call archive,cli client hub ipc base)
 	$(link)
 
 $(LIBRARY): $(call objects,$(client_SOURCES)) $(call archive,ipc base) client/lib/client.map
@@ -93,7 +94,7 @@ include mk/fuzz.mk
 include mk/install.mk
 
 # The list of sources is a prerequisite too, so that a deleted file leaves its archive.
-$(foreach folder,base kernels model ipc daemon client cli test-support,\
+$(foreach folder,base hub kernels model ipc daemon client cli test-support,\
 	$(eval $(call archive,$(folder)): $(call objects,$($(folder)_SOURCES)) $(call setting,$(folder)_SOURCES)))
 $(BUILD)/obj/%.a:
 	$(Q)mkdir -p $(@D) && rm -f $@ && $(AR) rcs $@ $(link_inputs)

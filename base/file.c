@@ -80,7 +80,7 @@ int lt_file_check_replaceable(const char *path, lt_error *error) {
     return find_destination(path, &to, error);
 }
 
-static int write_all(int fd, lt_string content) {
+int lt_write_all(int fd, lt_string content) {
     for (size_t done = 0; done < content.size;) {
         ssize_t written = write(fd, content.data + done, content.size - done);
         if (written < 0 && errno != EINTR)
@@ -94,21 +94,25 @@ static int write_stream(const char *path, lt_string content) {
     int fd = open(path, O_WRONLY | O_APPEND | O_NOCTTY | O_CLOEXEC);
     if (fd < 0)
         return -errno;
-    int result = write_all(fd, content);
+    int result = lt_write_all(fd, content);
     close(fd);
     return result;
+}
+
+void lt_sync_folder(const char *folder) {
+    int fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (fd >= 0) {
+        fsync(fd);
+        close(fd);
+    }
 }
 
 int lt_file_commit(int fd, const char *draft, const char *path, lt_error *error) {
     if (fsync(fd) < 0 || rename(draft, path) < 0)
         return cannot_write(path, -errno, error);
-    /* The file is in place by now, and not every file system can sync a folder. */
     char folder[PATH_MAX];
-    int folder_fd = sibling(path, ".", folder) < 0 ? -1 : open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (folder_fd >= 0) {
-        fsync(folder_fd);
-        close(folder_fd);
-    }
+    if (sibling(path, ".", folder) == 0)
+        lt_sync_folder(folder);
     return 0;
 }
 
@@ -133,7 +137,7 @@ static int write_draft_and_commit(const destination *to, lt_string content, lt_f
         return -errno;
     if (to->exists)
         inherit_access(fd, &to->old, access);
-    int result = write_all(fd, content);
+    int result = lt_write_all(fd, content);
     if (result == 0)
         result = lt_file_commit(fd, draft, to->path, NULL);
     if (result < 0)

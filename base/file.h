@@ -23,6 +23,12 @@ int lt_file_check_replaceable(const char *path, lt_error *error);
  * `fd`, renames it to `path`, and syncs the folder that now holds it. */
 int lt_file_commit(int fd, const char *draft, const char *path, lt_error *error);
 
+/* Makes the folder's renames survive a power cut, on the file systems that can. */
+void lt_sync_folder(const char *folder);
+
+/* Returns 0 or a negative errno. */
+int lt_write_all(int fd, lt_string content);
+
 /* The whole of a file or pipe, for the caller to free. -EFBIG if it has more than `max_bytes`. */
 int lt_file_read(const char *path, size_t max_bytes, char **bytes, size_t *size, lt_error *error);
 

@@ -12,7 +12,7 @@ TEST_SOURCES := $(wildcard tests/unit/test_*.c tests/kernels/test_*.c)
 test-support_SOURCES := $(filter-out $(TEST_SOURCES),$(wildcard tests/unit/*.c tests/kernels/*.c))
 TEST_PROGRAMS := $(TEST_SOURCES:%.c=$(BUILD)/%)
 
-$(TEST_PROGRAMS): $(BUILD)/%: $(BUILD)/obj/%.o $(call archive,test-support daemon cli client model kernels ipc base) \
+$(TEST_PROGRAMS): $(BUILD)/%: $(BUILD)/obj/%.o $(call archive,test-support daemon cli client model kernels hub ipc base) \
 		$(call setting,LINK_COMMAND)
 	$(link) -lcmocka
 
@@ -60,7 +60,7 @@ test-systemd:
 	@$(MAKE) deb BUILD=$(CPU_BUILD) DEB_DIR=$(CPU_BUILD)/deb NVCC=
 	LATENT_IMAGE=$(IMAGE) LATENT_DEBS=$(CPU_BUILD)/deb $(VENV)/bin/python -m pytest -v tests/systemd $(PYTEST_FLAGS)
 
-SOURCE_FOLDERS := base client daemon ipc kernels model tests
+SOURCE_FOLDERS := base client daemon hub ipc kernels model tests
 FORMATTED = $(shell find $(SOURCE_FOLDERS) -name '*.[ch]' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
 lint:

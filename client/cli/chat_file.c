@@ -1,5 +1,6 @@
 #include "client/cli/chat_file.h"
 
+#include "base/paths.h"
 #include "client/cli/signals.h"
 #include "client/common/terminal.h"
 
@@ -11,13 +12,6 @@
 /* Twice what a request can carry. */
 enum { MAX_FILE_BYTES = 64 << 20 };
 enum { LOCK_RETRY_MS = 20, QUIET_LOCK_RETRIES = 50 };
-
-/* A path that is too long fills `full`, which is longer than any path that the system accepts. */
-static const char *expand(const char *path, char full[PATH_MAX + 1]) {
-    const char *home = strncmp(path, "~/", 2) == 0 ? getenv("HOME") : NULL;
-    snprintf(full, PATH_MAX + 1, "%s%s", home ? home : "", home ? path + 1 : path);
-    return full;
-}
 
 static json_int_t hash_of(const void *bytes, size_t size) {
     return (json_int_t)XXH3_64bits(bytes, size);
@@ -44,13 +38,14 @@ static int read_chat(latent_client *client, const char *path, latent_conversatio
 }
 
 int lt_chat_load(lt_chat_files *files, const char *path, latent_conversation **conversation) {
-    char full[PATH_MAX + 1], real_path[PATH_MAX];
+    lt_path full = lt_path_expand(path);
+    char real_path[PATH_MAX];
     json_int_t hash = 0;
     lt_error error;
-    int result = read_chat(files->client, expand(path, full), conversation, &hash, &error);
+    int result = read_chat(files->client, full.text, conversation, &hash, &error);
     if (result < 0)
         lt_complain("cannot load the chat: %s", error.message);
-    else if (realpath(full, real_path))
+    else if (realpath(full.text, real_path))
         remember(files, real_path, hash);
     return result;
 }
@@ -81,9 +76,8 @@ static int examine(lt_chat_file *file, lt_error *error) {
 
 int lt_chat_file_open(lt_chat_files *files, const char *path, lt_chat_file *file) {
     *file = (lt_chat_file){.files = files};
-    char full[PATH_MAX + 1];
     lt_error error;
-    int result = wait_for_lock(&file->lock, expand(path, full), &error);
+    int result = wait_for_lock(&file->lock, lt_path_expand(path).text, &error);
     if (result == 0 && (result = examine(file, &error)) < 0)
         lt_chat_file_close(file);
     if (result < 0)
@@ -97,8 +91,8 @@ void lt_chat_file_close(lt_chat_file *file) {
 }
 
 bool lt_chat_file_is_at(const lt_chat_file *file, const char *path) {
-    char full[PATH_MAX + 1], real_path[PATH_MAX];
-    return realpath(expand(path, full), real_path) && strcmp(real_path, file->real_path) == 0;
+    char real_path[PATH_MAX];
+    return realpath(lt_path_expand(path).text, real_path) && strcmp(real_path, file->real_path) == 0;
 }
 
 void lt_chat_file_acknowledge(lt_chat_file *file) {

@@ -19,6 +19,7 @@ static const struct {
     {"chat", lt_command_chat, "chat with the daemon's model"},
     {"run", lt_command_run, "fetch a model if need be, start a private daemon and chat"},
     {"pull", lt_command_pull, "download a model from the Hugging Face hub"},
+    {"list", lt_command_list, "list the models that have been pulled"},
     {"batch", lt_command_batch, "answer requests given as JSON Lines"},
     {"status", lt_command_status, "show what the daemon is doing"},
     {"http", lt_command_http, "serve OpenAI's API for the daemon"},

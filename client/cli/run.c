@@ -1,15 +1,14 @@
 /* `latent run`: finds or fetches the model, and chats with a private daemon. */
 #include "base/integer.h"
 #include "client/cli/chat.h"
-#include "client/cli/hub.h"
 #include "client/cli/private_daemon.h"
-#include "client/cli/store.h"
+#include "client/cli/pull.h"
 #include "client/common/commands.h"
 #include "client/common/terminal.h"
+#include "hub/listing.h"
+#include "hub/models.h"
 
-#include <errno.h>
 #include <stdlib.h>
-#include <sys/stat.h>
 
 /* latentd's own flags, handed on unread. */
 static const struct {
@@ -24,35 +23,17 @@ static const struct {
 };
 enum { DAEMON_FLAG_COUNT = LT_COUNT(daemon_flags) };
 
-/* A model that was pulled before is used as it is, without asking the hub. */
-static int find_model(const char *model, char folder[PATH_MAX], lt_error *error) {
-    struct stat facts;
-    if (stat(model, &facts) == 0) {
-        if (!S_ISDIR(facts.st_mode))
-            return lt_fail(error, -ENOTDIR, "%s is a file, but a model is a folder with config.json and safetensors",
-                           model);
-        snprintf(folder, PATH_MAX, "%s", model);
-        return 0;
-    }
-    if (!lt_hub_is_repo(model))
-        return lt_fail(error, -ENOENT, "'%s' is neither a folder nor a repository name of the form OWNER/NAME", model);
-    if (lt_store_folder(NULL, model, folder, error) == 0 && lt_store_is_complete(folder))
-        return 0;
-    if (lt_store_folder(LT_STORE_SYSTEM_MODELS, model, folder, error) == 0 && lt_store_is_complete(folder))
-        return 0;
-    int result = lt_store_folder(NULL, model, folder, error);
-    return result < 0 ? result : lt_store_pull(model, folder, error);
-}
-
-static int chat_privately(const char *model, const char *const values[DAEMON_FLAG_COUNT],
+static int chat_privately(const char *model, const char *revision, const char *const values[DAEMON_FLAG_COUNT],
                           const lt_chat_settings *settings) {
-    char folder[PATH_MAX];
+    lt_hub hub;
+    lt_cli_hub_init(&hub);
+    lt_path folder;
     lt_error error;
-    if (find_model(model, folder, &error) < 0) {
+    if (lt_models_obtain(&hub, model, revision, &folder, &error) < 0) {
         lt_complain("%s", error.message);
         return LT_CLI_FAILED;
     }
-    const char *flags[2 * DAEMON_FLAG_COUNT + 3] = {"--model", folder};
+    const char *flags[2 * DAEMON_FLAG_COUNT + 3] = {"--model", folder.text};
     for (size_t i = 0, count = 2; i < DAEMON_FLAG_COUNT; i++) {
         if (values[i]) {
             flags[count++] = daemon_flags[i].flag;
@@ -70,12 +51,14 @@ static int chat_privately(const char *model, const char *const values[DAEMON_FLA
 
 int lt_command_run(int argc, char **argv) {
     lt_chat_settings settings;
-    lt_cli_option chat_options[LT_CHAT_OPTION_COUNT + 1], options[DAEMON_FLAG_COUNT + 1] = {0};
+    lt_cli_option chat_options[LT_CHAT_OPTION_COUNT + 1], options[DAEMON_FLAG_COUNT + 2] = {0};
     lt_chat_options(&settings, chat_options);
     const char *values[DAEMON_FLAG_COUNT] = {0};
     for (size_t i = 0; i < DAEMON_FLAG_COUNT; i++)
         options[i] = (lt_cli_option){daemon_flags[i].flag + 2, daemon_flags[i].value_name, daemon_flags[i].help,
                                      .text = &values[i]};
+    const char *revision = NULL;
+    options[DAEMON_FLAG_COUNT] = (lt_cli_option)LT_CLI_REVISION_OPTION(&revision);
     const lt_cli_syntax syntax = {
         .operands = "MODEL [TEXT]",
         .description =
@@ -90,9 +73,11 @@ int lt_command_run(int argc, char **argv) {
     int status = lt_cli_parse(&syntax, argc, argv, &operands);
     if (status != LT_CLI_GO_ON)
         return status;
+    if (revision && !lt_hub_is_revision(revision))
+        return lt_cli_wrong_call(argv[0], "'%s' is not the name of a branch, tag or commit", revision);
     status = lt_chat_read_question(&settings, operands[1]);
     if (status == LT_CLI_GO_ON)
-        status = chat_privately(operands[0], values, &settings);
+        status = chat_privately(operands[0], revision, values, &settings);
     free(settings.question);
     return status;
 }

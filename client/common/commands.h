@@ -6,6 +6,7 @@ int lt_command_bench(int argc, char **argv);
 int lt_command_chat(int argc, char **argv);
 int lt_command_eval(int argc, char **argv);
 int lt_command_http(int argc, char **argv);
+int lt_command_list(int argc, char **argv);
 int lt_command_pull(int argc, char **argv);
 int lt_command_report(int argc, char **argv);
 int lt_command_run(int argc, char **argv);

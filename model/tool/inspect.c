@@ -6,19 +6,22 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "hub/listing.h"
+#include "hub/models.h"
 #include "model/arch/registry.h"
-
 #include "model/config/keys.h"
 #include "model/memory/budget.h"
 #include "model/tool/cards.h"
 #include "model/tool/commands.h"
 
 static const char usage[] =
-    "Usage: latent-model inspect DIR [--json] [--quantize FORMAT] [--tp N [--ep N] [--dp-attention]]\n"
+    "Usage: latent-model inspect MODEL [--json] [--quantize FORMAT] [--tp N [--ep N] [--dp-attention]]\n"
     "Says, from its configuration alone, what a model needs and which GPUs it fits.\n"
+    "MODEL is a folder, or OWNER/NAME on the Hugging Face hub, of which only the configuration is fetched.\n"
     "If the weights are there, it also checks every tensor's name, shape, type and extent.\n"
     "\n"
     "  --json          print one JSON object\n"
+    "  --revision REV  a branch, tag or commit in place of main\n"
     "  --quantize F    off, fp8 or nvfp4: size everything as latentd would with that flag\n"
     "  --tp N          list the layouts of N GPUs, instead of the fewest that fit\n"
     "  --ep N          with --tp N: only the layout with whole experts on each GPU\n"
@@ -35,9 +38,13 @@ typedef struct findings {
     uint64_t drafting_bytes;                  /* the same as asked for, and with any drafter */
 } findings;
 
+static void print_note(const char *line) {
+    fprintf(stderr, "latent-model: %s\n", line);
+}
+
 static void note(void *context, const char *line) {
     (void)context;
-    fprintf(stderr, "latent-model: %s\n", line);
+    print_note(line);
 }
 
 static int device_bytes(lt_model_source *source, lt_quantize quantize, bool drafter, uint64_t *bytes, lt_error *error) {
@@ -176,7 +183,7 @@ static void print_words(findings *f) {
 enum { CARRY_ON = -1 };
 
 static int wrong_call(const char *message) {
-    note(NULL, message);
+    print_note(message);
     return 2;
 }
 
@@ -194,15 +201,16 @@ static bool parse_quantize(const char *text, lt_question *asked) {
     return choice >= 0;
 }
 
-/* Returns an exit status, or CARRY_ON with the folder at argv[optind]. */
-static int parse_arguments(int argc, char **argv, bool *json, lt_question *asked) {
-    enum { TP = 256, EP, DP_ATTENTION, QUANTIZE };
+/* Returns an exit status, or CARRY_ON with the model at argv[optind]. */
+static int parse_arguments(int argc, char **argv, bool *json, const char **revision, lt_question *asked) {
+    enum { TP = 256, EP, DP_ATTENTION, QUANTIZE, REVISION };
     static const struct option options[] = {{"json", no_argument, NULL, 'j'},
                                             {"help", no_argument, NULL, 'h'},
                                             {"tp", required_argument, NULL, TP},
                                             {"ep", required_argument, NULL, EP},
                                             {"dp-attention", no_argument, NULL, DP_ATTENTION},
                                             {"quantize", required_argument, NULL, QUANTIZE},
+                                            {"revision", required_argument, NULL, REVISION},
                                             {0}};
     int32_t tp = 1, ep = 1;
     for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;) {
@@ -214,6 +222,8 @@ static int parse_arguments(int argc, char **argv, bool *json, lt_question *asked
         asked->layout.dp_attention |= option == DP_ATTENTION;
         if (option == QUANTIZE && !parse_quantize(optarg, asked))
             return wrong_call("--quantize takes off, fp8 or nvfp4");
+        if (option == REVISION && !lt_hub_is_revision(*revision = optarg))
+            return wrong_call("--revision takes the name of a branch, tag or commit");
         if (option == TP || option == EP)
             *(option == TP ? &tp : &ep) = parse_ranks(optarg);
     }
@@ -231,18 +241,24 @@ static int parse_arguments(int argc, char **argv, bool *json, lt_question *asked
 
 int lt_inspect_main(int argc, char **argv) {
     bool json = false;
+    const char *revision = NULL;
     findings f = {0};
-    int exit_status = parse_arguments(argc, argv, &json, &f.asked);
+    int exit_status = parse_arguments(argc, argv, &json, &revision, &f.asked);
     if (exit_status != CARRY_ON)
         return exit_status;
     lt_error error;
-    int status = examine(argv[optind], &f, &error);
+    lt_hub hub = LT_HUB(print_note);
+    lt_model_preview preview;
+    int status = lt_model_preview_open(&hub, argv[optind], revision, &preview, &error);
+    if (!status)
+        status = examine(preview.folder.text, &f, &error);
+    lt_model_preview_close(&preview);
     if (!status && json)
         status = print_json(&f, &error);
     else if (!status)
         print_words(&f);
     if (status)
-        note(NULL, error.message);
+        print_note(error.message);
     lt_source_close(&f.source);
     return status ? 1 : 0;
 }

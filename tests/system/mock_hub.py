@@ -3,9 +3,10 @@
 import contextlib
 import hashlib
 import json
+import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 REPO = "owner/model"
 PAGE_ENTRIES = 3
@@ -26,12 +27,17 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, url = self.server.hub, urlsplit(self.path)
         name = url.path.rsplit("/", 1)[1]
-        if self.server is hub.storage:
+        if refusal := hub.trouble(url.path):
+            self.reply(refusal[0], **refusal[1])
+        elif self.server is hub.storage:
             self.send_file(hub, name)
         elif hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             self.reply(401)
-        elif url.path == f"/api/models/{REPO}/revision/main":
-            self.reply(200, json.dumps({"sha": hub.commit()}).encode())
+        elif url.path == f"/api/models/{REPO}/revision/{name}":
+            if unquote(name) in (hub.branch, hub.commit()):
+                self.reply(200, json.dumps({"sha": hub.commit()}).encode())
+            else:
+                self.reply(404, X_Error_Code="RevisionNotFound")
         elif url.path == f"/api/models/{REPO}/tree/{hub.commit()}":
             start = int(parse_qs(url.query).get("cursor", [0])[0])
             end = start + PAGE_ENTRIES
@@ -60,7 +66,9 @@ class Hub:
 
     def __init__(self, files):
         self.files = dict(files)
+        self.branch = "main"
         self.token = None
+        self.trouble = lambda path: None  # or the status and headers with which to refuse that request
         self.ranges = self.digests = True
         self.served_instead = {}
         self.listed_sizes = {}
@@ -87,8 +95,22 @@ class Hub:
             entry["oid"] = hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
         return entry
 
+    def fill_hf_cache(self, cache):
+        """Stores the files as huggingface_hub does, and returns the snapshot's folder."""
+        root = cache / f"models--{REPO.replace('/', '--')}"
+        for folder in (snapshot := root / "snapshots" / self.commit(), root / "blobs", root / "refs"):
+            folder.mkdir(parents=True)
+        (root / "refs" / self.branch).write_text(self.commit())
+        for name, data in self.files.items():
+            if "/" not in name:
+                entry = self.entry(name)
+                digest = entry.get("lfs", entry)["oid"]
+                (root / "blobs" / digest).write_bytes(data)
+                (snapshot / name).symlink_to(f"../../blobs/{digest}")
+        return snapshot
+
     def env(self):
-        return {"HF_ENDPOINT": self.url, "HF_TOKEN": "", "no_proxy": "127.0.0.1"}
+        return {"HF_ENDPOINT": self.url, "HF_TOKEN": "", "HF_HUB_CACHE": os.devnull, "no_proxy": "127.0.0.1"}
 
     def close(self):
         self.may_break.set()

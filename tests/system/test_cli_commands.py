@@ -8,7 +8,7 @@ import statistics
 import pytest
 from harness import call, serve
 
-COMMANDS = ["chat", "run", "pull", "batch", "status", "http", "bench", "eval", "report"]
+COMMANDS = ["chat", "run", "pull", "list", "batch", "status", "http", "bench", "eval", "report"]
 
 
 @pytest.mark.parametrize("words", [[], *([name] for name in COMMANDS)])

@@ -67,6 +67,28 @@ def test_fetches_once_and_then_works_offline(model, env):
         assert call("latent", "run", *FLAGS, REPO, stdin="hi", env=env).stdout == "Hello, world\n"
 
 
+def test_uses_the_files_that_are_there_and_overwrites_no_edit(model, env, tmp_path):
+    folder = tmp_path / "latent/models" / REPO
+    with contextlib.closing(Hub({file.name: file.read_bytes() for file in model.iterdir()})) as hub:
+        env |= hub.env()
+        call("latent", "pull", REPO, env=env)
+        (folder / "config.json").write_text(edited := (model / "config.json").read_text() + "\n")
+        for lost in ([], ["tokenizer.json"]):
+            hub.downloads.clear()
+            for name in lost:
+                (folder / name).unlink()
+            assert call("latent", "run", *FLAGS, REPO, "hi", env=env).stdout == "Hello, world\n"
+            assert ([name for name, _ in hub.downloads], (folder / "config.json").read_text()) == (lost, edited)
+
+
+def test_runs_from_hugging_faces_cache_while_the_hub_is_down(model, env, tmp_path):
+    with contextlib.closing(Hub({file.name: file.read_bytes() for file in model.iterdir()})) as hub:
+        hub.fill_hf_cache(tmp_path / "hf")
+        hub.trouble = lambda _: (503, {})
+        env |= hub.env() | {"HF_HUB_CACHE": str(tmp_path / "hf")}
+        assert call("latent", "run", *FLAGS, REPO, "hi", env=env).stdout == "Hello, world\n"
+
+
 def test_shows_why_the_daemon_did_not_start(model, env, tmp_path):
     broken = Path(shutil.copytree(model, tmp_path / "broken"))
     (broken / "config.json").write_text('{"model_type": "abacus"}')

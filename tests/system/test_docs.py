@@ -10,7 +10,7 @@ ROOT = Path(__file__).resolve().parents[2]
 README = ROOT / "README.md"
 PAGES = sorted((ROOT / "docs").rglob("*.md"))
 MANUAL = [README, ROOT / "CHANGELOG.md", *PAGES]
-FOLDERS = "base client daemon ipc kernels mk model packaging proto scripts systemd tests".split()
+FOLDERS = "base client daemon hub ipc kernels mk model packaging proto scripts systemd tests".split()
 SOURCES = [path for top in ["Makefile", *FOLDERS] for path in (ROOT / top, *(ROOT / top).rglob("*"))]
 each_page = pytest.mark.parametrize("page", MANUAL, ids=lambda page: str(page.relative_to(ROOT)))
 

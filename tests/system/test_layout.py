@@ -9,10 +9,11 @@ ROOT = Path(__file__).resolve().parents[2]
 MAY_INCLUDE = {
     "base": set(),
     "kernels": {"base"},
-    "model": {"kernels", "base"},
+    "hub": {"base"},
+    "model": {"kernels", "hub", "base"},
     "ipc": {"proto", "base"},
     "daemon": {"model", "kernels", "ipc", "proto", "base"},
-    "client": {"ipc", "proto", "base"},
+    "client": {"hub", "ipc", "proto", "base"},
 }
 CUDA_HEADER = re.compile(r"(cuda|cublas|cub/|nccl|cooperative_groups|kernels/cuda/)")
 
@@ -36,6 +37,11 @@ def test_a_folder_includes_only_those_below_it(folder):
 def test_cuda_stays_in_its_folder(folder):
     uses = [(file, header) for file, header in includes(folder) if CUDA_HEADER.match(header)]
     assert [(file, header) for file, header in uses if not file.startswith("kernels/cuda/")] == []
+
+
+def test_only_the_models_tool_knows_the_hub():
+    users = {file for file, header in includes("model") if header.startswith("hub/")}
+    assert {file for file in users if not file.startswith("model/tool/")} == set()
 
 
 def test_the_model_knows_no_socket():

@@ -1,8 +1,8 @@
 /* The `latent` command's handling of text: harmless output, input lines, and names from the hub. */
 #include "base/integer.h"
-#include "client/cli/hub.h"
 #include "client/common/lines.h"
 #include "client/common/terminal.h"
+#include "hub/listing.h"
 
 #include <setjmp.h>
 #include <stdarg.h>
