@@ -26,7 +26,7 @@ CPU_KERNEL_FLAGS := -fopenmp -O3 -ffp-contract=fast -Wno-psabi
 LINK_COMMAND := $(CC) $(CFLAGS) $(LDFLAGS)
 # GCC's OpenMP runtime is linked statically, so that kernels/cpu/backend.c can configure it before it starts.
 OPENMP_LIBS := $(if $(findstring clang,$(shell $(CC) --version 2>/dev/null)),-fopenmp,-l:libgomp.a)
-LIBS := -Wl,--as-needed $(PACKAGE_LIBS) -pthread $(OPENMP_LIBS) -lm
+LIBS := -Wl,--as-needed $(PACKAGE_LIBS) -lcsv -pthread $(OPENMP_LIBS) -lm
 
 sources = $(sort $(shell find $(1) -name '*.$(2)'))
 objects = $(patsubst %,$(BUILD)/obj/%.o,$(basename $(1)))

@@ -9,6 +9,7 @@ static void describe_served(Lt__Status *status, const lt_served *served, lt_sche
     status->device = (char *)served->device;
     status->device_name = (char *)served->device_name;
     status->model_type = (char *)info->model_type;
+    status->model_fingerprint = (char *)served->model_fingerprint;
     status->vocab_size = info->vocab;
     status->max_context = info->max_context;
     status->max_batch = info->slots * served->pools;

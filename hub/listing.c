@@ -1,7 +1,7 @@
 #include "hub/listing.h"
 
 #include "base/buffer.h"
-#include "base/integer.h"
+#include "base/model_files.h"
 #include "base/paths.h"
 
 #include <curl/curl.h>
@@ -41,21 +41,8 @@ bool lt_hub_is_revision(const char *revision) {
     return length > 0 && length <= MAX_NAME_BYTES && !revision[length] && revision[0] != '.' && !strstr(revision, "..");
 }
 
-bool lt_hub_is_weights(const char *name) {
-    const char *suffix = strrchr(name, '.');
-    /* consolidated.safetensors is a second copy of the weights, in another engine's layout. */
-    return suffix && !strcmp(suffix, ".safetensors") && strstr(name, "consolidated") != name;
-}
-
 bool lt_hub_is_wanted(const char *name) {
-    static const char *const names[] = {
-        "config.json",           "generation_config.json",  "hf_quant_config.json", "tokenizer.json",
-        "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",  "model.safetensors.index.json",
-    };
-    for (size_t i = 0; i < LT_COUNT(names); i++)
-        if (!strcmp(name, names[i]))
-            return true;
-    return is_plain(name) && lt_hub_is_weights(name);
+    return is_plain(name) && lt_is_model_file(name);
 }
 
 static int append_to_page(void *context, const char *bytes, size_t size) {

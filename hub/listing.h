@@ -33,8 +33,6 @@ bool lt_hub_is_digest(const char *text);
 /* Whether the daemon reads a file of this name. A name that could leave the model's folder is never wanted. */
 bool lt_hub_is_wanted(const char *name);
 
-bool lt_hub_is_weights(const char *name);
-
 /* Lists `revision`, or with NULL the main branch. The listing borrows both names; the caller frees `files`, also after
  * a failure. */
 int lt_hub_list(lt_hub *hub, const char *repo, const char *revision, lt_hub_listing *listing, lt_error *error);

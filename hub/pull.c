@@ -3,6 +3,7 @@
 
 #include "base/clock.h"
 #include "base/integer.h"
+#include "base/model_files.h"
 #include "hub/digest.h"
 #include "hub/download.h"
 #include "hub/hf_cache.h"
@@ -98,7 +99,7 @@ static holding classify(pull *job, const lt_hub_file *file, struct stat *facts) 
         return is_as_recorded(job, path.text, entry, facts) ? HOLDS_NOTHING_OF_VALUE : HOLDS_OTHER_EDIT;
     if (!file->digest[0] && !json_object_get(entry, "mtime_ns") && facts->st_size == file->size_bytes)
         return HOLDS_CURRENT; /* release 0.1.0 pulled it from a mirror without checksums, so only the size is known */
-    return lt_hub_is_weights(file->name) && job->edits == LT_RESTORE_WEIGHTS ? HOLDS_OTHER_EDIT : HOLDS_KEPT_EDIT;
+    return lt_is_weights_file(file->name) && job->edits == LT_RESTORE_WEIGHTS ? HOLDS_OTHER_EDIT : HOLDS_KEPT_EDIT;
 }
 
 /* A hard link shares the file's owner and mode. So it must be ours, and as readable as the folder is. Only weights are
@@ -106,7 +107,7 @@ static holding classify(pull *job, const lt_hub_file *file, struct stat *facts) 
 static void link_from_hf_cache(pull *job, const lt_hub_file *file) {
     lt_path cached;
     struct stat facts, folder;
-    if (lt_hub_is_weights(file->name) && lt_hf_cache_find(job->listing, file, &cached) &&
+    if (lt_is_weights_file(file->name) && lt_hf_cache_find(job->listing, file, &cached) &&
         stat(cached.text, &facts) == 0 && stat(job->folder, &folder) == 0 && facts.st_dev == folder.st_dev &&
         facts.st_uid == geteuid() && (folder.st_mode & 0444 & ~facts.st_mode) == 0 &&
         lt_digest_matches(job->hub, cached.text, file->size_bytes, file->digest, &job->checked_bytes))
@@ -380,7 +381,7 @@ static int update(pull *job, lt_error *error) {
 int lt_pull(lt_hub *hub, const lt_hub_listing *listing, const char *folder, lt_edited_weights edits, lt_error *error) {
     bool has_weights = false;
     for (size_t i = 0; i < listing->count; i++)
-        has_weights |= lt_hub_is_weights(listing->files[i].name);
+        has_weights |= lt_is_weights_file(listing->files[i].name);
     if (!has_weights)
         return lt_fail(error, -ENOENT, "it has no weights in safetensors format");
     int lock = open_locked(hub, folder, error);

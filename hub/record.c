@@ -43,7 +43,8 @@ const char *lt_record_text(const json_t *object, const char *key) {
 }
 
 static json_int_t mtime_ns(const struct stat *file) {
-    return (json_int_t)((uint64_t)file->st_mtim.tv_sec * 1000000000 + (uint64_t)file->st_mtim.tv_nsec);
+    uint64_t time = (uint64_t)file->st_mtim.tv_sec * 1000000000 + (uint64_t)file->st_mtim.tv_nsec;
+    return (json_int_t)time;
 }
 
 json_t *lt_record_entry(int64_t size_bytes, const char *digest, const struct stat *checked) {

@@ -17,6 +17,11 @@ library() {
     need "$1" pkg-config --exists "$2"
 }
 
+# For a library without a pkg-config file.
+header() {
+    need "$1" cpp -include "$2" /dev/null
+}
+
 for job; do
     case $job in
     build)
@@ -36,6 +41,7 @@ for job; do
         library liburing-dev liburing
         library libprotobuf-c-dev libprotobuf-c
         library libsystemd-dev libsystemd
+        header libcsv-dev csv.h
         ;;
     test)
         library libcmocka-dev cmocka

@@ -34,6 +34,7 @@ json_t *lt_status_to_json(const latent_status *status) {
     json_object_set_new(json, "version", json_string(status->version));
     json_object_set_new(json, "load_progress", json_real(status->load_progress));
     json_object_set_new(json, "model_type", json_string(status->model_type));
+    json_object_set_new(json, "model_fingerprint", json_string(status->model_fingerprint));
     json_object_set_new(json, "vocab_size", count(status->vocab_size));
     json_object_set_new(json, "synthetic_weights", json_boolean(status->synthetic_weights));
     json_object_set_new(json, "quantize", json_string(status->quantize));

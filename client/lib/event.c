@@ -168,5 +168,6 @@ latent_status lt_client_status_from_wire(const Lt__Status *wire) {
         .dp_attention = wire->dp_attention,
         .one_rank = wire->one_rank,
         .synthetic_layers = wire->synthetic_layers,
+        .model_fingerprint = wire->model_fingerprint,
     };
 }

@@ -1,4 +1,4 @@
-/* An evaluation's course: its recorded settings, each set's verdict, and the table. */
+/* Runs an evaluation: records its settings, scores each data set against its threshold, and prints the table. */
 #include "client/measure/eval.h"
 
 #include "base/integer.h"
@@ -6,11 +6,53 @@
 
 #include <errno.h>
 #include <math.h>
+#include <stdlib.h>
 
 /* The keys of the daemon's status that change answers, and so must hold for all of a journal. */
-static const char *const binding_keys[] = {"model",    "model_type", "synthetic_weights", "version", "device_name",
-                                           "kv_dtype", "quantize",   "activations",       "mtp",     "tuned_attention",
-                                           "tp",       "ep",         "dp_attention"};
+static const char *const binding_keys[] = {"model",
+                                           "model_type",
+                                           "synthetic_weights",
+                                           "synthetic_layers",
+                                           "model_fingerprint",
+                                           "version",
+                                           "device_name",
+                                           "kv_dtype",
+                                           "quantize",
+                                           "activations",
+                                           "mtp",
+                                           "tuned_attention",
+                                           "tp",
+                                           "ep",
+                                           "dp_attention",
+                                           "one_rank"};
+
+/* A hash of the ids of a short chat, which shows the chat format and its defaults. Null if the daemon takes no chats.
+ */
+static json_t *chat_format_hash(const lt_eval *job, latent_client *client) {
+    json_t *turns = json_pack("[sss]", "a", "b", "c");
+    latent_request *request = lt_eval_chat_request(job, turns);
+    json_decref(turns);
+    int32_t *tokens = NULL;
+    size_t count = 0;
+    int result = latent_tokenize(client, request, &tokens, &count, NULL);
+    char digest[LT_DIGEST_CHARS + 1];
+    if (result == 0)
+        lt_eval_digest(tokens, count * sizeof *tokens, digest);
+    free(tokens);
+    latent_request_free(request);
+    return result == 0 ? json_stringn(digest, 16) : json_null();
+}
+
+static int open_journal(lt_eval *job, const lt_report *report, json_t *sampling, lt_error *error) {
+    const lt_eval_settings settings = {sampling, json_object(), job->resumes_anyway};
+    for (size_t i = 0; i < LT_COUNT(binding_keys); i++)
+        json_object_set(settings.daemon, binding_keys[i],
+                        json_object_get(json_object_get(report->json, "daemon"), binding_keys[i]));
+    json_object_set_new(settings.daemon, "chat_format", chat_format_hash(job, report->client));
+    int result = lt_eval_journal_open(&job->journal, job->journal_path, &settings, error);
+    json_decref(settings.daemon);
+    return result;
+}
 
 int lt_eval_begin(lt_eval *job, lt_report *report, lt_error *error) {
     for (size_t i = 0; i < job->set_count; i++)
@@ -29,10 +71,7 @@ int lt_eval_begin(lt_eval *job, lt_report *report, lt_error *error) {
                                                "concurrency", (json_int_t)job->concurrency, "window",
                                                (json_int_t)job->window, "prompt", job->prompt));
     json_object_set_new(report->json, "evaluation", recorded);
-    for (size_t i = 0; i < LT_COUNT(binding_keys); i++)
-        json_object_set(settings, binding_keys[i],
-                        json_object_get(json_object_get(report->json, "daemon"), binding_keys[i]));
-    int result = job->journal_path ? lt_eval_journal_open(&job->journal, job->journal_path, settings, error) : 0;
+    int result = job->journal_path ? open_journal(job, report, settings, error) : 0;
     json_decref(settings);
     return result;
 }

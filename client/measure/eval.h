@@ -21,7 +21,7 @@ typedef struct lt_eval_set {
 
 typedef struct lt_eval {
     const char *thresholds, *journal_path, *prompt_path, *examples_path, *effort;
-    bool thinking;
+    bool thinking, resumes_anyway;
     int64_t concurrency, repeats, limit, max_tokens, shots, window, seed;
     double temperature, top_p;
 
@@ -37,11 +37,13 @@ typedef struct lt_eval {
         .top_p = 1                                                                                                     \
     }
 
-/* Those whose names `bench` does not have too. */
+/* The options that `latent eval` and `latent report` share. Their names differ from all of `latent bench`'s. */
 #define LT_EVAL_OPTIONS(job)                                                                                           \
     {"threshold", "X,X,...", "the worst score that passes, for each task: 0 to 1, or a perplexity",                    \
      .text = &(job)->thresholds},                                                                                      \
         {"resume", "FILE", "keep each answer in this file, and ask only what it lacks", .text = &(job)->journal_path}, \
+        {"resume-anyway", NULL, "keep those answers although the daemon or its model's files have changed",            \
+         .flag = &(job)->resumes_anyway},                                                                              \
         {"limit",         "N", "only each task's first N questions or windows", .integer = &(job)->limit, .min = 1,    \
          .max = INT32_MAX},                                                                                            \
         {"think", NULL, "let the model reason before it answers", .flag = &(job)->thinking},                           \
@@ -75,6 +77,9 @@ int lt_eval_begin(lt_eval *job, lt_report *report, lt_error *error);
 
 /* Scores every set, prints the table and adds to the report. */
 int lt_eval_run(lt_eval *job, lt_report *report, lt_error *error);
+
+/* A request with the job's sampling settings. `turns` are texts from the user and the assistant alternately. */
+latent_request *lt_eval_chat_request(const lt_eval *job, const json_t *turns);
 
 /* The two kinds of task. They add `metrics` and their counts to `score`. */
 int lt_eval_questions(lt_eval *job, const lt_eval_set *set, lt_report *report, json_t *score, lt_error *error);

@@ -2,13 +2,17 @@
 
 #include "base/file.h"
 #include "base/integer.h"
+#include "base/json_text.h"
+#include "client/measure/table.h"
 
 #include <errno.h>
+#include <fnmatch.h>
 #include <openssl/sha.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 enum { MAX_FILE_BYTES = 256 << 20 };
 
@@ -19,6 +23,7 @@ void lt_eval_digest(const void *bytes, size_t size, char digest[LT_DIGEST_CHARS 
         snprintf(digest + 2 * i, 3, "%02x", sum[i]);
 }
 
+/* Drops a byte-order mark and the CR of each CRLF. NULL unless the text is UTF-8 without NULs. */
 static json_t *plain_text(char *bytes, size_t size) {
     size_t kept = 0;
     for (size_t at = size >= 3 && !memcmp(bytes, "\xef\xbb\xbf", 3) ? 3 : 0; at < size; at++)
@@ -32,47 +37,36 @@ int lt_eval_read_text(const char *path, json_t **text, lt_error *error) {
     size_t size;
     int result = lt_file_read(path, MAX_FILE_BYTES, &bytes, &size, error);
     if (result == 0 && !(*text = plain_text(bytes, size)))
-        result = lt_fail(error, -EINVAL, "%s is not UTF-8 text", path);
+        result = lt_fail(error, -EINVAL, "%s is not UTF-8 text; save it in that encoding", path);
     free(bytes);
     return result;
 }
 
-typedef struct cursor {
-    const char *path, *at;
+/* Where a row stands, for messages. */
+typedef struct place {
+    const char *path;
     int line;
-} cursor;
+} place;
 
-/* Moves to the start of the next line that is not blank. False at the end. */
-static bool skip_blank_lines(cursor *self) {
-    for (;; self->line++) {
-        const char *end = self->at + strspn(self->at, " \t");
-        if (*end != '\n')
-            return *end;
-        self->at = end + 1;
-    }
+static int bad_row(place at, const char *problem, lt_error *error) {
+    return lt_fail(error, -EINVAL, "%s, line %d: %s", at.path, at.line, problem);
 }
 
-static int bad_row(const cursor *self, const char *problem, lt_error *error) {
-    return lt_fail(error, -EINVAL, "%s, line %d: %s", self->path, self->line, problem);
+static bool is_text(const json_t *value) {
+    return json_string_length(value) > 0 && strlen(json_string_value(value)) == json_string_length(value);
 }
 
-static json_t *trimmed(const char *text, size_t size) {
-    for (; size > 0 && strchr(" \t\n", *text); size--)
-        text++;
-    while (size > 0 && strchr(" \t\n", text[size - 1]))
-        size--;
-    return json_stringn(text, size);
-}
-
-/* Takes the three values. `wrong` may be NULL. */
-static int add_row(const cursor *self, json_t *question, json_t *answer, json_t *wrong, json_t *rows, lt_error *error) {
-    bool is_whole = json_string_length(question) > 0 && json_string_length(answer) > 0;
+/* Steals the three values. `wrong` may be NULL. */
+static int add_row(place at, json_t *question, json_t *answer, json_t *wrong, json_t *rows, lt_error *error) {
+    bool is_whole = is_text(question) && is_text(answer);
     json_t *row = json_pack("{s:o*, s:o*, s:o*, s:o*, s:i}", "question", question, "answer", answer, "wrong", wrong,
-                            "file", json_string(self->path), "line", self->line);
+                            "file", json_string(at.path), "line", at.line);
     if (json_array_append_new(rows, row) < 0)
         return lt_fail(error, -ENOMEM, "out of memory");
-    return is_whole ? 0 : bad_row(self, "a question and its answer are needed", error);
+    return is_whole ? 0 : bad_row(at, "a question and its answer are needed", error);
 }
+
+/* ---- JSON Lines ---- */
 
 /* The first of these keys that the object has, as a string. The sets' publishers differ in their choice. */
 static json_t *field(const json_t *object, const char *const *keys) {
@@ -90,100 +84,118 @@ int lt_eval_parse_jsonl(const char *path, const json_t *text, json_t *rows, lt_e
     static const char *const questions[] = {"question", "problem", "Question", "Problem", NULL};
     static const char *const answers[] = {"answer", "Answer", "expected_answer", NULL};
     int result = 0;
-    for (cursor self = {path, json_string_value(text), 1}; result == 0 && skip_blank_lines(&self);) {
-        size_t length = strcspn(self.at, "\n");
-        json_error_t syntax;
-        json_t *object = json_loadb(self.at, length, 0, &syntax);
-        if (!object)
-            return lt_fail(error, -EINVAL, "%s, line %d is not JSON: %s", path, self.line, syntax.text);
-        result = add_row(&self, field(object, questions), field(object, answers), NULL, rows, error);
-        json_decref(object);
-        self.at += length;
+    place at = {path, 1};
+    for (const char *line = json_string_value(text); result == 0 && *line; at.line++) {
+        size_t length = strcspn(line, "\r\n");
+        if (strspn(line, " \t") < length) {
+            json_t *object = lt_json_read((lt_string){line, length}, error);
+            if (!object)
+                return lt_fail(error, -EINVAL, "%s, line %d is not JSON: %s", path, at.line, error->message);
+            result = add_row(at, field(object, questions), field(object, answers), NULL, rows, error);
+            json_decref(object);
+        }
+        line += length + (line[length] != '\0');
     }
     return result;
+}
+
+/* ---- MGSM ---- */
+
+static bool matches(const char *pattern, const char *cell) {
+    return fnmatch(pattern, cell, FNM_EXTMATCH) == 0;
+}
+
+/* Digits, with commas between thousands or without, and any decimals after a full stop. */
+static bool is_number(const char *cell) {
+    return matches("+([0-9])*(,[0-9][0-9][0-9])?(.+([0-9]))", cell);
+}
+
+static int add_mgsm_row(const char *path, const json_t *row, json_t *rows, lt_error *error) {
+    const place at = {path, lt_table_line(row)};
+    const char *question = lt_table_cell(row, 0), *answer = lt_table_cell(row, 1);
+    if (strchr(question, '\t'))
+        return bad_row(at,
+                       "the quote that opens the question does not close at its end; put the whole question in "
+                       "quotes, and double those within it",
+                       error);
+    if (lt_table_width(row) < 2)
+        return bad_row(at, "a tab must stand between the question and its answer", error);
+    if (!is_number(answer) || matches("[1-9]?([0-9])?([0-9]).[0-9][0-9][0-9]", answer)) /* 2.125 may mean 2,125 */
+        return lt_fail(error, -EINVAL, "%s, line %d: the answer \"%.40s\" is not a plain number such as 2125 or 2,125",
+                       path, at.line, answer);
+    for (size_t i = 2; i < lt_table_width(row); i++)
+        if (is_number(lt_table_cell(row, i)))
+            return bad_row(at, "two cells could be the answer; keep only the question and its answer", error);
+    return add_row(at, json_string(question), json_string(answer), NULL, rows, error);
 }
 
 int lt_eval_parse_tsv(const char *path, const json_t *text, json_t *rows, lt_error *error) {
-    int result = 0;
-    for (cursor self = {path, json_string_value(text), 1}; result == 0 && skip_blank_lines(&self);) {
-        size_t length = strcspn(self.at, "\n"), question = strcspn(self.at, "\t\n");
-        if (question == length)
-            return bad_row(&self, "a tab must stand between the question and its answer", error);
-        result = add_row(&self, trimmed(self.at, question), trimmed(self.at + question, length - question), NULL, rows,
-                         error);
-        self.at += length;
-    }
+    json_t *table = json_array();
+    int result = lt_table_parse(path, lt_string_of(json_string_value(text)), '\t', table, error);
+    bool has_heading = strncasecmp(lt_table_cell(json_array_get(table, 0), 1), "answer", strlen("answer")) == 0;
+    for (size_t i = has_heading; result == 0 && i < json_array_size(table); i++)
+        result = add_mgsm_row(path, json_array_get(table, i), rows, error);
+    json_decref(table);
     return result;
 }
 
-/* A quoted cell may hold commas, line feeds and doubled quotes. NULL if its quote never closes. */
-static json_t *read_cell(cursor *self, char *scratch) {
-    size_t size = 0;
-    bool is_quoted = *self->at == '"';
-    for (self->at += is_quoted; is_quoted ? *self->at : !strchr(",\n", *self->at); self->at++) {
-        if (is_quoted && *self->at == '"' && self->at[1] != '"') {
-            is_quoted = false;
-            continue;
-        }
-        self->at += is_quoted && *self->at == '"';
-        self->line += *self->at == '\n';
-        scratch[size++] = *self->at;
-    }
-    return is_quoted ? NULL : trimmed(scratch, size);
-}
-
-static int read_record(cursor *self, char *scratch, json_t *cells, lt_error *error) {
-    const cursor start = *self;
-    for (json_array_clear(cells);; self->at++) {
-        if (json_array_append_new(cells, read_cell(self, scratch)) < 0)
-            return bad_row(&start, "a quote is never closed", error);
-        if (*self->at != ',')
-            return 0;
-    }
-}
+/* ---- GPQA ---- */
 
 static const char *const gpqa_columns[] = {"Question", "Correct Answer", "Incorrect Answer 1", "Incorrect Answer 2",
                                            "Incorrect Answer 3"};
 
-static int find_columns(const char *path, const json_t *headings, size_t *columns, lt_error *error) {
-    for (size_t i = 0; i < LT_COUNT(gpqa_columns); i++) {
-        while (columns[i] < json_array_size(headings) &&
-               strcmp(json_string_value(json_array_get(headings, columns[i])), gpqa_columns[i]) != 0)
-            columns[i]++;
-        if (columns[i] == json_array_size(headings))
-            return lt_fail(error, -EINVAL, "%s has no column \"%s\"", path, gpqa_columns[i]);
+/* How many cells of the row have this name. `*column` is the last of them. */
+static size_t find_column(const json_t *heading, const char *name, size_t *column) {
+    size_t count = 0;
+    for (size_t i = 0, width = lt_table_width(heading); i < width; i++) {
+        if (strcasecmp(lt_table_cell(heading, i), name) == 0) {
+            *column = i;
+            count++;
+        }
     }
-    return 0;
+    return count;
 }
 
-static int read_gpqa(cursor *self, char *scratch, json_t *cells, json_t *rows, lt_error *error) {
+/* Row `first` is the heading. */
+static int add_gpqa_rows(const char *path, const json_t *table, size_t first, json_t *rows, lt_error *error) {
+    const json_t *heading = json_array_get(table, first);
     size_t columns[LT_COUNT(gpqa_columns)] = {0};
-    skip_blank_lines(self);
-    int result = read_record(self, scratch, cells, error);
-    if (result == 0)
-        result = find_columns(self->path, cells, columns, error);
-    for (size_t width = json_array_size(cells); result == 0 && skip_blank_lines(self);) {
-        const cursor start = *self;
-        if ((result = read_record(self, scratch, cells, error)) < 0)
-            return result;
-        if (json_array_size(cells) != width)
-            return bad_row(&start, "the row has more or fewer cells than the heading", error);
-        json_t *picked[LT_COUNT(columns)];
-        for (size_t i = 0; i < LT_COUNT(columns); i++)
-            picked[i] = json_incref(json_array_get(cells, columns[i]));
-        result =
-            add_row(&start, picked[0], picked[1], json_pack("[ooo]", picked[2], picked[3], picked[4]), rows, error);
+    for (size_t i = 0; i < LT_COUNT(columns); i++) {
+        size_t count = find_column(heading, gpqa_columns[i], &columns[i]);
+        if (count != 1)
+            return lt_fail(error, -EINVAL, "%s has %s column \"%s\"", path, count ? "more than one" : "no",
+                           gpqa_columns[i]);
+    }
+    int result = 0;
+    for (size_t i = first + 1; result == 0 && i < json_array_size(table); i++) {
+        const json_t *row = json_array_get(table, i);
+        const place at = {path, lt_table_line(row)};
+        if (lt_table_width(row) > lt_table_size(heading) || lt_table_size(row) < lt_table_width(heading))
+            return bad_row(at, "the row has more or fewer cells than the heading", error);
+        const char *cells[LT_COUNT(columns)];
+        for (size_t j = 0; j < LT_COUNT(columns); j++)
+            if (!*(cells[j] = lt_table_cell(row, columns[j])))
+                return lt_fail(error, -EINVAL, "%s, line %d: \"%s\" is empty", path, at.line, gpqa_columns[j]);
+        result = add_row(at, json_string(cells[0]), json_string(cells[1]),
+                         json_pack("[sss]", cells[2], cells[3], cells[4]), rows, error);
     }
     return result;
 }
 
+/* The heading is the first row with the cell "Question". It shows which delimiter the spreadsheet's locale has. */
 int lt_eval_parse_gpqa(const char *path, const json_t *text, json_t *rows, lt_error *error) {
-    cursor self = {path, json_string_value(text), 1};
-    char *scratch = calloc(json_string_length(text) + 1, 1);
-    json_t *cells = json_array();
-    int result =
-        scratch && cells ? read_gpqa(&self, scratch, cells, rows, error) : lt_fail(error, -ENOMEM, "out of memory");
-    json_decref(cells);
-    free(scratch);
-    return result;
+    for (const char *delimiter = ",;\t"; *delimiter; delimiter++) {
+        json_t *table = json_array();
+        int result = lt_table_parse(path, lt_string_of(json_string_value(text)), *delimiter, table, error);
+        size_t first = 0, column;
+        while (first < json_array_size(table) && !find_column(json_array_get(table, first), gpqa_columns[0], &column))
+            first++;
+        bool has_heading = first < json_array_size(table);
+        if (has_heading && result == 0)
+            result = add_gpqa_rows(path, table, first, rows, error);
+        json_decref(table);
+        if (has_heading || result == -ENOMEM)
+            return result;
+    }
+    return lt_fail(error, -EINVAL, "%s has no column \"%s\"", path, gpqa_columns[0]);
 }

@@ -1,5 +1,4 @@
-/* The data sets' own files, read as rows. A byte-order mark and CRLF make no difference, nor do blank lines between
- * rows.
+/* The data sets' own files, read as rows. A byte-order mark, the kind of line end and empty rows make no difference.
  *
  * A row is a JSON object of strings, `question` and `answer`, with its `file` and `line`. GPQA's also have the list
  * `wrong`. */

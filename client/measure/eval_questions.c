@@ -1,4 +1,4 @@
-/* Puts a set's questions to the model, each as often as asked, and marks the replies. */
+/* Sends each question of a data set to the model --repeats times, and grades the replies. */
 #include "base/integer.h"
 #include "client/common/terminal.h"
 #include "client/measure/closed_loop.h"
@@ -16,7 +16,7 @@ typedef struct gathered {
     size_t size;
 } gathered;
 
-/* One asking of one question. */
+/* One request: one repeat of one question. */
 typedef struct attempt {
     LIST_ENTRY(attempt) link;
     struct exam *owner;
@@ -31,6 +31,7 @@ typedef struct exam {
     const lt_eval_set *set;
     latent_client *client;
     size_t questions;
+    uint32_t max_context;
     size_t *right[LT_EVAL_MAX_METRICS]; /* [questions] */
     json_int_t resumed, failed, truncated, unanswered, output_tokens;
     LIST_HEAD(, attempt) attempts;
@@ -47,7 +48,7 @@ static void free_attempt(attempt *self) {
     free(self);
 }
 
-/* Counts a reply, new or from the journal. The reasoning is never marked. */
+/* Grades a reply, new or from the journal, and adds it to the counts. The reasoning is never graded. */
 static void mark(const attempt *self, const json_t *record, lt_eval_marks *marks) {
     exam *owner = self->owner;
     const char *text = json_string_value(json_object_get(record, "text"));
@@ -83,6 +84,7 @@ static void finish(attempt *self, const latent_event *event) {
     }
     lt_eval_marks marks = {0};
     mark(self, record, &marks);
+    json_object_set_new(record, "max_context", json_integer(self->owner->max_context));
     json_object_set_new(record, "expected", json_string(marks.expected));
     for (size_t i = 0; i < LT_EVAL_MAX_METRICS && task->metrics[i]; i++)
         json_object_set_new(record, task->metrics[i],
@@ -122,7 +124,8 @@ static json_t *compose(const attempt *self) {
     return NULL;
 }
 
-/* An answer is reused only for the very same words, so a changed prompt or file is asked anew. */
+/* Sets the attempt's key in the journal. It is a hash of the whole prompt, so a changed prompt or file is asked anew.
+ */
 static bool name_attempt(attempt *self, json_t *turns) {
     json_t *identity = json_pack("[IIO]", (json_int_t)self->index, (json_int_t)self->repeat, turns);
     char *text = json_dumps(identity, JSON_COMPACT);
@@ -134,14 +137,12 @@ static bool name_attempt(attempt *self, json_t *turns) {
     return true;
 }
 
-static latent_request *request_for(const attempt *self, const json_t *turns) {
-    const lt_eval *job = self->owner->job;
+latent_request *lt_eval_chat_request(const lt_eval *job, const json_t *turns) {
     latent_request *request = latent_request_new();
     for (size_t i = 0; i < json_array_size(turns); i++)
         latent_request_add_message(request, i % 2 ? "assistant" : "user", json_string_value(json_array_get(turns, i)),
                                    LATENT_STRLEN);
-    if (job->thinking)
-        latent_request_set_thinking(request, true);
+    latent_request_set_thinking(request, job->thinking);
     if (job->effort)
         latent_request_set_reasoning_effort(request, job->effort);
     latent_request_set_max_tokens(request, (int32_t)job->max_tokens);
@@ -151,7 +152,6 @@ static latent_request *request_for(const attempt *self, const json_t *turns) {
     latent_request_set_top_k(request, 0);
     latent_request_set_min_p(request, 0);
     latent_request_set_repetition_penalty(request, 1);
-    latent_request_set_seed(request, self->question.draw);
     return request;
 }
 
@@ -163,12 +163,19 @@ static uint64_t draw_for(uint64_t seed, size_t index, size_t repeat) {
     return strtoull(digest, NULL, 16);
 }
 
+/* The context limit is no setting of the journal, since its default follows the GPU's free memory. */
+static bool was_cut_by_smaller_context(const exam *owner, const json_t *record) {
+    return json_is_true(json_object_get(record, "truncated")) &&
+           lt_json_figure_at(record, "output_tokens") < (double)owner->job->max_tokens &&
+           lt_json_figure_at(record, "max_context") < owner->max_context;
+}
+
 static int ask(attempt *self, json_t *turns, lt_error *error) {
     exam *owner = self->owner;
     if (!turns || !name_attempt(self, turns))
         return lt_fail(error, -ENOMEM, "out of memory");
     const json_t *earlier = lt_eval_journal_find(&owner->job->journal, self->key);
-    if (earlier) {
+    if (earlier && !was_cut_by_smaller_context(owner, earlier)) {
         mark(self, earlier, &(lt_eval_marks){0});
         owner->resumed++;
         free_attempt(self);
@@ -178,7 +185,9 @@ static int ask(attempt *self, json_t *turns, lt_error *error) {
     self->reasoning.stream = open_memstream(&self->reasoning.bytes, &self->reasoning.size);
     if (!self->text.stream || !self->reasoning.stream)
         return lt_fail(error, -ENOMEM, "out of memory");
-    return lt_closed_loop_submit(owner->client, request_for(self, turns), on_event, self, error);
+    latent_request *request = lt_eval_chat_request(owner->job, turns);
+    latent_request_set_seed(request, self->question.draw);
+    return lt_closed_loop_submit(owner->client, request, on_event, self, error);
 }
 
 static int start(void *user, size_t number, lt_error *error) {
@@ -220,7 +229,7 @@ int lt_eval_questions(lt_eval *job, const lt_eval_set *set, lt_report *report, j
     size_t *right = calloc(LT_EVAL_MAX_METRICS * questions, sizeof *right);
     if (!right)
         return lt_fail(error, -ENOMEM, "out of memory");
-    exam self = {job, set, report->client, questions, .right = {right, right + questions}};
+    exam self = {job, set, report->client, questions, report->status->max_context, .right = {right, right + questions}};
     const lt_closed_loop loop = {questions * (size_t)job->repeats, (size_t)job->concurrency, set->task->name, start,
                                  &self};
     int result = lt_closed_loop_run(report->client, &loop, error);

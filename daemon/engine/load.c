@@ -2,10 +2,13 @@
 #include "daemon/engine/load.h"
 
 #include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/model_files.h"
 #include "daemon/log.h"
 #include "daemon/ranks/network.h"
 #include "daemon/startup.h"
@@ -198,6 +201,9 @@ int lt_served_load(lt_served *served, const lt_config *config, const lt_loading 
 
     /* The weights come last, so that any other mistake shows at once. */
     bool leads = loading->rank == 0;
+    if (leads)
+        snprintf(served->model_fingerprint, sizeof served->model_fingerprint, "%016" PRIx64,
+                 lt_model_files_fingerprint(config->model));
     lt_startup_stage("opening the device");
     int status = open_backend(config, loading, &served->backend, error);
     if (status < 0 || (leads && (status = open_text(served, config, error)) < 0))

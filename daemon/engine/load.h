@@ -20,6 +20,7 @@ typedef struct lt_served {
     int32_t gpus;                  /* of all hosts, each counted once */
     char device[8 * LT_MAX_RANKS]; /* "cpu", or this host's GPUs, such as "cuda:0,1" */
     char device_name[96];
+    char model_fingerprint[17]; /* in hex; on rank 0 */
     bool graphs;
     lt_rank_memory memory; /* on rank 0, of all ranks together */
 } lt_served;

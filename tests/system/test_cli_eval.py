@@ -5,6 +5,9 @@ import fcntl
 import io
 import json
 import math
+import os
+import resource
+import signal
 
 import parrot
 import pytest
@@ -92,6 +95,35 @@ def test_crlf_a_byte_order_mark_and_blank_lines_ask_the_same(run, tmp_path, task
     assert saved["metrics"] == plain["metrics"]
 
 
+def resaved(task, delimiter, above=(), after=(), **dialect):
+    """The task's table, with rows `above` it and cells `after` each row."""
+    rows = csv.reader(io.StringIO(FILES[task]), delimiter="\t" if task == "mgsm" else ",")
+    out = io.StringIO()
+    csv.writer(out, delimiter=delimiter, **dialect).writerows([*above, *([*row, *after] for row in rows), ["", ""]])
+    return task, out.getvalue()
+
+
+SAVED = {
+    "quoted": resaved("mgsm", "\t", quoting=csv.QUOTE_ALL),
+    "CR and notes": resaved("mgsm", "\t", after=["checked 2024", ""], lineterminator="\r"),
+    "a heading": resaved("mgsm", "\t", above=[["Question", "Answer"]]),
+    "semicolons and a title": resaved("gpqa", ";", above=[["GPQA, 2024"], []], after=[""]),
+    "tabs": resaved("gpqa", "\t"),
+    "CR in cells": ("gpqa", FILES["gpqa"].replace("\n", "\r")),
+    "JSON Lines with CR": ("gsm8k", FILES["gsm8k"].replace("\n", "\r")),
+}
+
+
+@pytest.mark.parametrize(("task", "text"), SAVED.values(), ids=SAVED)
+def test_a_table_reads_as_spreadsheets_save_it(run, tmp_path, task, text):
+    (tmp_path / "saved").write_text(text, newline="")
+    read = []
+    for name in (f"{task}.txt", "saved"):
+        assert scores(run(f"eval --json --resume {name}.kept {task} {name}"))
+        read.append(sorted((row["index"], row["key"], row["expected"]) for row in records(tmp_path / f"{name}.kept")))
+    assert read[0] == read[1]
+
+
 def test_reasoning_is_kept_but_never_marked(run, tmp_path):
     assert values(run("eval --json --think --resume kept gsm8k gsm8k.txt")) == [[0.75, 0.75]]
     assert {record["reasoning"].strip() for record in records(tmp_path / "kept")} == {"#### 3"}
@@ -124,7 +156,7 @@ def test_resuming_asks_only_what_is_missing(run, speaker, tmp_path):
     run("eval gsm8k gsm8k.txt --resume kept --limit 3")
     kept.write_bytes(b"\xef\xbb\xbf" + kept.read_bytes()[:-20].replace(b"\n", b"\r\n"))
     for asked in (2, 0):
-        before = speaker.status()["requests"]
+        before = speaker.status()["requests"] + 1  # the request that shows the chat format
         done = run("eval --json gsm8k gsm8k.txt --resume kept")
         assert (values(done), speaker.status()["requests"] - before) == ([[0.75, 0.75]], asked)
 
@@ -149,6 +181,70 @@ def test_resuming_leaves_alone_a_file_that_does_not_fit(run, model, tmp_path):
     assert before == {path: path.read_bytes() for path in tmp_path.iterdir()}
 
 
+def test_resuming_knows_the_weights_and_the_chat_format(run, tmp_path):
+    def resume(*flags, more=""):
+        with serve(tmp_path / "model", *flags) as daemon:
+            return run(f"eval --json gsm8k gsm8k.txt --resume kept {more}", daemon)
+
+    parrot.write(tmp_path / "model", REPLY)
+    assert resume().returncode == 0
+    parrot.write(tmp_path / "model", REPLY)
+    assert scores(resume())[0]["resumed"] == 4
+    assert "another chat_format" in resume("--chat-format", "v3").stderr
+    parrot.write_weights(tmp_path / "model", {})
+    assert "another model_fingerprint" in resume().stderr
+    assert scores(resume(more="--resume-anyway"))[0]["resumed"] == 4
+    assert scores(resume())[0]["resumed"] == 4
+
+
+def test_large_weights_count_by_their_time_and_a_sample(tmp_path):
+    def fingerprint(seconds, middle):
+        with (shard := tmp_path / "unused.safetensors").open("wb") as file:
+            file.truncate(80 << 20)
+            os.pwrite(file.fileno(), middle, 40 << 20)
+        os.utime(shard, (seconds, seconds))
+        with serve(tmp_path) as daemon:
+            return daemon.status()["model_fingerprint"]
+
+    parrot.write(tmp_path, REPLY)
+    first, again, newer, other = (fingerprint(*each) for each in [(1, b"a"), (1, b"a"), (2, b"a"), (1, b"b")])
+    assert first == again and len({first, newer, other}) == 3
+
+
+def test_a_reply_that_a_smaller_context_cut_is_asked_anew(run, model, tmp_path):
+    (tmp_path / "prompt").write_text("{question}")
+    line = "eval --json gsm8k gsm8k.txt --limit 1 --prompt prompt --resume kept"
+    with serve(model, "--max-context", 16) as small:
+        assert [(s["truncated"], s["resumed"]) for _ in range(2) for s in scores(run(line, small))] == [(1, 0), (1, 1)]
+    assert values(run(line)) == [[1, 1]]
+
+
+def test_a_journal_of_the_first_release_goes_on(run, tmp_path):
+    run("eval gsm8k gsm8k.txt --resume kept --limit 2")
+    heading, *answers = map(json.loads, (tmp_path / "kept").read_text().splitlines())
+    released = "think max_tokens temperature top_p seed effort model model_type synthetic_weights device_name kv_dtype"
+    released += " quantize activations mtp tuned_attention tp ep dp_attention"
+    heading["settings"] = {key: heading["settings"][key] for key in released.split()} | {"version": "0.0.9"}
+    answers = [{key: value for key, value in answer.items() if key != "max_context"} for answer in answers]
+    (tmp_path / "kept").write_text(json_lines([heading, *answers]))
+    assert "another temperature" in run("eval gsm8k gsm8k.txt --resume kept --temperature 1").stderr
+    first, second = (run("eval --json gsm8k gsm8k.txt --resume kept") for _ in range(2))
+    assert (scores(first)[0]["resumed"], "does not record its weights" in first.stderr) == (2, True)
+    assert (scores(second)[0]["resumed"], second.stderr) == (4, "")
+
+
+def test_a_full_disk_spares_the_report_and_leaves_whole_lines(run, speaker, tmp_path):
+    def fill_disk():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+
+    (tmp_path / "report").write_text("earlier")
+    for flag, name in [("--output", "report"), ("--resume", "kept")]:
+        line = ["eval", "gsm8k", "gsm8k.txt", flag, name, "--socket", speaker.socket]
+        assert f"cannot write {name}" in call("latent", *line, cwd=tmp_path, preexec_fn=fill_disk).stderr
+    assert ((tmp_path / "report").read_text(), len(records(tmp_path / "kept"))) == ("earlier", 1)
+
+
 def test_a_question_that_fails_spoils_the_verdict_but_not_the_others(run, tmp_path):
     (tmp_path / "long").write_text(FILES["gsm8k"] + json_lines([{"question": "x" * 20_000, "answer": "#### 18"}]))
     done = run("eval --json gsm8k long --threshold 0")
@@ -164,6 +260,13 @@ def test_a_question_that_fails_spoils_the_verdict_but_not_the_others(run, tmp_pa
         ("gsm8k", b'{"question": "a"}', "line 1: a question and its answer are needed"),
         ("gsm8k", b'{"question": "a", "answer": "4"}', "line 1: the answer does not have the form of gsm8k's"),
         ("mgsm", b"a\t1\nb 2\n", "line 2: a tab"),
+        ("mgsm", b'a\t1\r"Hi," I said.\t2\r"Bye"\t3\r', "line 2: the quote that opens the question"),
+        ("mgsm", b"1\tIs it 18?\t18\n", 'line 1: the answer "Is it 18?" is not a plain number'),
+        ("mgsm", b"a\t2.125\n", 'the answer "2.125"'),
+        ("mgsm", b"a\t1,5\n", 'the answer "1,5"'),
+        ("mgsm", b"a\t7\t18\n", "two cells could be the answer"),
+        ("gpqa", gpqa(1).replace(",no,", ",,").encode(), 'line 2: "Incorrect Answer 1" is empty'),
+        ("gpqa", gpqa(1).replace("Pre-Revision ", "").encode(), 'more than one column "Question"'),
         ("gpqa", b"Question,Answer\n", 'no column "Correct Answer"'),
         ("gpqa", gpqa(1).encode() + b'a,"b\n', "line 6: a quote is never closed"),
         ("gpqa", gpqa(1).encode() + b"a,b\n", "line 6: the row has more or fewer cells"),

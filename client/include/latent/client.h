@@ -303,6 +303,8 @@ typedef struct latent_status {
     bool dp_attention;
     bool one_rank;             /* a benchmark of one rank's share, with the collectives left out */
     uint32_t synthetic_layers; /* 0 for all */
+
+    const char *model_fingerprint; /* changes with the weights, configs or tokenizer; empty while loading */
 } latent_status;
 
 /* The client owns *status, which lasts until the next latent_get_status or latent_close. */
