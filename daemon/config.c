@@ -138,7 +138,7 @@ static const char *const activations[] = {[LT_ACTIVATIONS_AUTO] = "auto",
                                           NULL};
 static const char *const pollers[] = {
     [LT_POLLER_AUTO] = "auto", [LT_POLLER_IO_URING] = "io_uring", [LT_POLLER_EPOLL] = "epoll", NULL};
-static const char *const draft_counts[] = {"0", "1", "2", "3", [LT_MTP_AUTO] = "auto", NULL};
+static const char *const draft_counts[] = {"0", "1", "2", "3", "4", "5", [LT_MTP_AUTO] = "auto", NULL};
 static const char *const off_on[] = {"off", "on", NULL};
 
 static const setting settings[] = {
@@ -181,7 +181,8 @@ static const setting settings[] = {
      .help = "the most memory for one uid's requests"},
     {"shared-cache-group", "GROUP", "off", parse_cache_group, .help = "its members share one prefix cache"},
     {"poller", "auto|io_uring|epoll", "auto", parse_word, AT(poller), "how to wait for clients", .words = pollers},
-    {"mtp", "auto|0|1|2|3", "auto", parse_word, AT(mtp), "tokens drafted in each step, by the MTP layer", draft_counts},
+    {"mtp", "auto|0|1|2|3|4|5", "auto", parse_word, AT(mtp), "tokens drafted in each step, by the MTP layer or DSpark",
+     draft_counts},
     {"tp", "N", "auto", parse_size, AT(tp), .help = "ranks in all; auto is one for each GPU named"},
     {"ep", "N", "auto", parse_size, AT(ep), .help = "1, or as --tp to give each rank whole experts"},
     {"dp-attention", NULL, "off", parse_word, AT(dp_attention), "each rank has its own requests and KV pool",

@@ -54,7 +54,7 @@ typedef struct lt_mhc_mix_params {
 } lt_mhc_mix_params;
 
 /* Collapses the streams for the output head: `out` as in mhc_mix, from row gather[row] of the state, or from the same
- * row without `gather`. The state is left alone. */
+ * row without `gather`. The state is left alone. DSpark also takes h before the norm, and the streams' mean. */
 typedef struct lt_mhc_head_params {
     int32_t rows;
     lt_mhc_state state;
@@ -62,7 +62,10 @@ typedef struct lt_mhc_head_params {
     lt_mhc_weights weights;
     const float *norm_weight;
     float eps, mhc_eps;
-    void *out; /* [rows][dim] */
+    void *out;       /* [rows][dim], or NULL */
+    void *collapsed; /* [rows][dim], or NULL: h */
+    int64_t collapsed_stride;
+    bool mean; /* every pre[j] is 1 / LT_STREAMS, and `weights` are not read */
 } lt_mhc_head_params;
 
 /* The drafter's input: the RMS norm of embedding[row], and that of each stream X' in row source[row] of the state.

@@ -15,6 +15,7 @@
 #include "kernels/ops/norm.h"
 #include "kernels/ops/quant.h"
 #include "kernels/ops/sampling.h"
+#include "kernels/ops/speculative.h"
 
 typedef struct lt_backend lt_backend;
 
@@ -52,6 +53,8 @@ typedef struct lt_ops {
     void (*sample)(lt_backend *, const lt_sample_params *);
     void (*accept)(lt_backend *, const lt_accept_params *);
     void (*draft_input)(lt_backend *, const lt_draft_input_params *);
+    void (*markov_embed)(lt_backend *, const lt_markov_embed_params *);
+    void (*share_drafts)(lt_backend *, const lt_share_drafts_params *);
     void (*score)(lt_backend *, const lt_score_params *);
     void (*randomise)(lt_backend *, const lt_randomise_params *);
     void (*quantise)(lt_backend *, const lt_quantise_params *);

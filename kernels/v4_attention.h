@@ -55,7 +55,9 @@ typedef struct lt_v4_store_params {
 /* Normalises each head's query without a weight and rotates it. A row at position t attends to the last `window` keys
  * and to the first (t + 1) / ratio entries or, if those are more than a choice.top_k above 0, to the ones on its list.
  * Keys are also the values. The softmax's sum includes exp(sink), and the result is rotated back by t. Padding rows of
- * `out` are unspecified. */
+ * `out` are unspecified.
+ * Which keys a row sees depends on batch.position alone, and its rotation on `angles` alone. So giving this and v4_plan
+ * begin_step's `last_position` as batch.position removes the causal mask, as DSpark's block needs. */
 typedef struct lt_v4_attention_params {
     lt_batch batch;
     lt_v4_cache cache;

@@ -7,6 +7,8 @@
 
 typedef struct lt_runner lt_runner;
 
+enum { LT_MAX_MTP_DRAFTS = 3 }; /* DSpark makes up to LT_MAX_DRAFTS */
+
 typedef enum lt_quantize { LT_QUANTIZE_OFF, LT_QUANTIZE_FP8, LT_QUANTIZE_NVFP4 } lt_quantize;
 
 /* An allocation that outlives the process. It goes into lt_runner_open as an earlier process left it, and comes out as

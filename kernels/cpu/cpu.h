@@ -62,6 +62,8 @@ void lt_cpu_experts(lt_backend *backend, const lt_experts_params *p);
 void lt_cpu_sample(lt_backend *backend, const lt_sample_params *p);
 void lt_cpu_accept(lt_backend *backend, const lt_accept_params *p);
 void lt_cpu_draft_input(lt_backend *backend, const lt_draft_input_params *p);
+void lt_cpu_markov_embed(lt_backend *backend, const lt_markov_embed_params *p);
+void lt_cpu_share_drafts(lt_backend *backend, const lt_share_drafts_params *p);
 void lt_cpu_score(lt_backend *backend, const lt_score_params *p);
 void lt_cpu_randomise(lt_backend *backend, const lt_randomise_params *p);
 void lt_cpu_quantise(lt_backend *backend, const lt_quantise_params *p);

@@ -74,17 +74,19 @@ static float sigmoid(float x) {
     return 1 / (1 + expf(-x));
 }
 
-static void collapse(const lt_mhc_state *state, int64_t row, const lt_mhc_weights *w, const float *numbers,
-                     float mhc_eps, float *out) {
+static void take_pre(const lt_mhc_weights *w, const float *numbers, float mhc_eps, float *pre) {
+    for (int32_t j = 0; j < LT_STREAMS; j++)
+        pre[j] = sigmoid(w->scale[0] * numbers[j] + w->base[j]) + mhc_eps;
+}
+
+static void collapse(const lt_mhc_state *state, int64_t row, const float *pre, float *out) {
     memset(out, 0, sizeof *out * state->dim);
     run r;
     for (int32_t first = 0; first < state->dim; first += RUN) {
         update_run(state, row, first, &r);
-        for (int32_t j = 0; j < LT_STREAMS; j++) {
-            float pre = sigmoid(w->scale[0] * numbers[j] + w->base[j]) + mhc_eps;
+        for (int32_t j = 0; j < LT_STREAMS; j++)
             for (int32_t i = 0; i < r.count; i++)
-                out[first + i] += pre * r.stream[j][i];
-        }
+                out[first + i] += pre[j] * r.stream[j][i];
     }
 }
 
@@ -137,26 +139,32 @@ void lt_cpu_mhc_mix(lt_backend *backend, const lt_mhc_mix_params *p) {
     const lt_mhc_state updated = {.dim = dim, .streams = p->state.streams};
 #pragma omp parallel for if (worth_threads(p->rows, dim))
     for (int64_t row = 0; row < p->rows; row++) {
-        float numbers[LT_MHC_NUMBERS];
+        float numbers[LT_MHC_NUMBERS], pre[LT_STREAMS];
         float *out = (float *)p->out + row * dim;
         store_streams(&p->state, row, (float *)p->state.streams + row * LT_STREAMS * dim);
         take_numbers(&updated, row, p->weights.fn, LT_MHC_NUMBERS, p->eps, numbers);
         p->next[row] = next_update(p, numbers);
-        collapse(&updated, row, &p->weights, numbers, p->mhc_eps, out);
+        take_pre(&p->weights, numbers, p->mhc_eps, pre);
+        collapse(&updated, row, pre, out);
         lt_cpu_rms_norm(out, p->norm_weight, p->eps, dim, out);
     }
 }
 
 void lt_cpu_mhc_head(lt_backend *backend, const lt_mhc_head_params *p) {
     (void)backend;
-#pragma omp parallel for if (worth_threads(p->rows, p->state.dim))
+    int32_t dim = p->state.dim;
+#pragma omp parallel for if (worth_threads(p->rows, dim))
     for (int64_t row = 0; row < p->rows; row++) {
         int64_t source = p->gather ? p->gather[row] : row;
-        float numbers[LT_STREAMS];
-        float *out = (float *)p->out + row * p->state.dim;
-        take_numbers(&p->state, source, p->weights.fn, LT_STREAMS, p->eps, numbers);
-        collapse(&p->state, source, &p->weights, numbers, p->mhc_eps, out);
-        lt_cpu_rms_norm(out, p->norm_weight, p->eps, p->state.dim, out);
+        float numbers[LT_STREAMS], pre[LT_STREAMS] = {0.25F, 0.25F, 0.25F, 0.25F};
+        if (!p->mean) {
+            take_numbers(&p->state, source, p->weights.fn, LT_STREAMS, p->eps, numbers);
+            take_pre(&p->weights, numbers, p->mhc_eps, pre);
+        }
+        float *h = p->collapsed ? (float *)p->collapsed + row * p->collapsed_stride : (float *)p->out + row * dim;
+        collapse(&p->state, source, pre, h);
+        if (p->out)
+            lt_cpu_rms_norm(h, p->norm_weight, p->eps, dim, (float *)p->out + row * dim);
     }
 }
 

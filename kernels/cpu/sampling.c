@@ -136,6 +136,12 @@ static void sample_row(const lt_sample_params *p, int32_t index, float *scratch)
     lt_slot_state *slot = &p->slots[row->slot];
     int32_t position = row->position == LT_FROM_SLOT ? slot->position + 1 + row->drafts : row->position;
 
+    if (p->added) {
+        float *sums = scratch + p->vocab; /* `draw` overwrites them, but a draft needs no log-probabilities */
+        for (int32_t i = 0; i < p->vocab; i++)
+            sums[i] = logits[i] + p->added[(size_t)index * p->vocab + i];
+        logits = sums;
+    }
     distribution d = distribution_of(logits, p->vocab);
     int32_t token = 0;
     if (!isnan(d.log_sum)) {

@@ -1,4 +1,5 @@
-/* Accepting what was sampled, and the drafter's input. */
+/* The operations of ops/speculative.h. */
+#include <math.h>
 #include <string.h>
 
 #include "kernels/cpu/cpu.h"
@@ -55,4 +56,42 @@ void lt_cpu_draft_input(lt_backend *backend, const lt_draft_input_params *p) {
         lt_cpu_rms_norm(out, p->embedding_norm, p->eps, dim, out);
         lt_cpu_rms_norm((const float *)p->hidden + source * dim, p->hidden_norm, p->eps, dim, out + dim);
     }
+}
+
+void lt_cpu_markov_embed(lt_backend *backend, const lt_markov_embed_params *p) {
+    (void)backend;
+    int32_t rank = p->table.cols;
+    for (int64_t row = 0; row < p->rows; row++) {
+        lt_slot_state *slot = p->row[row].slot < 0 ? NULL : &p->slots[p->row[row].slot];
+        int64_t token = slot ? slot->token[p->draft] : 0;
+        float *out = (float *)p->out + row * rank;
+        lt_cpu_dequantize((const uint16_t *)p->table.data + token * rank, LT_BF16, 1, rank, out);
+        if (!slot)
+            continue;
+        float logit = 0;
+        for (int32_t i = 0; i < p->dim; i++)
+            logit += p->weight[i] * ((const float *)p->hidden)[row * p->dim + i];
+        for (int32_t i = 0; i < rank; i++)
+            logit += p->weight[p->dim + i] * out[i];
+        slot->confidence[p->draft] = 1 / (1 + expf(-logit));
+    }
+}
+
+/* Finds the lowest priority that is verified a bit at a time, from the top. */
+void lt_cpu_share_drafts(lt_backend *backend, const lt_share_drafts_params *p) {
+    (void)backend;
+    int32_t total = 0;
+    for (int32_t i = 0; i < p->checks; i++)
+        total += lt_begin_share(p, i);
+    uint32_t lowest = 0;
+    for (uint32_t bit = 1U << 31; bit; bit >>= 1) {
+        int32_t count = 0;
+        for (int32_t i = 0; i < p->checks; i++)
+            count += lt_drafts_from(p, i, lowest | bit);
+        lowest |= count >= total ? bit : 0;
+        if (count == total)
+            break;
+    }
+    for (int32_t i = 0, shift = 0; i < p->checks; i++)
+        shift = lt_end_share(p, i, lowest, shift);
 }

@@ -22,6 +22,8 @@ void lt_cpu_begin_step(lt_backend *backend, const lt_begin_step_params *p) {
             if (batch->token[row] == LT_FROM_SLOT)
                 batch->token[row] = p->slots[sequence->slot].token[p->first_token + i];
             batch->position[row] = position;
+            if (p->last_position)
+                p->last_position[row] = sequence->position + sequence->rows - 1;
             batch->cache_row[row] = page * page_tokens + position % page_tokens;
         }
         if (p->repeats && p->repeats[s])
@@ -32,6 +34,8 @@ void lt_cpu_begin_step(lt_backend *backend, const lt_begin_step_params *p) {
         batch->token[row] = 0;
         batch->position[row] = 0;
         batch->cache_row[row] = -1;
+        if (p->last_position)
+            p->last_position[row] = 0;
     }
 }
 

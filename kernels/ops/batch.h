@@ -5,13 +5,15 @@
 
 #include "kernels/formats.h"
 
-enum { LT_FROM_SLOT = -1, LT_MAX_DRAFTS = 3 };
+enum { LT_FROM_SLOT = -1, LT_MAX_DRAFTS = 5 };
 
 /* A running sequence's latest token, draft tokens and position. `accept` advances it on the device, so the next step
  * can be queued before this one's result is known. */
 typedef struct lt_slot_state {
     int32_t token[1 + LT_MAX_DRAFTS]; /* the last one sampled, then the drafts that follow it */
     int32_t position;                 /* of token[0] */
+    /* DSpark's estimate for each draft that it is accepted, given that all before it are. */
+    float confidence[LT_MAX_DRAFTS];
 } lt_slot_state;
 
 typedef struct lt_sequence {
@@ -41,6 +43,8 @@ typedef struct lt_begin_step_params {
     const bool *repeats;
     int32_t spare_row;
     int32_t page_tokens; /* 0 for LT_PAGE_TOKENS */
+    /* [rows] or NULL: gets the position of the last row of each row's sequence, for attention without a causal mask. */
+    int32_t *last_position;
 } lt_begin_step_params;
 
 /* out[row] = table[token[row]] */

@@ -1,4 +1,4 @@
-/* Sampling, log-probabilities and speculative decoding. */
+/* Sampling and log-probabilities. */
 #pragma once
 
 #include "kernels/ops/batch.h"
@@ -28,6 +28,7 @@ typedef struct lt_sample_params {
     const float *bias;     /* [slots][vocab]; read only by rows with has_bias */
     lt_sampled *out;       /* [rows]; with NULL and no top_logprobs, each token becomes its slot's next draft instead */
     const uint32_t *masks; /* [][lt_mask_words(vocab)] */
+    const float *added;    /* [rows][vocab] or NULL: added to the logits first. Only for drafts, so without `out` */
 } lt_sample_params;
 
 /* Each row's log-probability of a given token, and its argmax. */
@@ -37,46 +38,3 @@ typedef struct lt_score_params {
     const int32_t *target; /* [rows] */
     lt_scored *out;        /* [rows] */
 } lt_score_params;
-
-/* ---- Speculative decoding ---- */
-
-/* A sequence that samples a token and verifies its drafts. Its last 1 + drafts rows have a sample each, and the last
- * `drafts` rows hold its slot's draft tokens. */
-typedef struct lt_check {
-    int32_t sequence; /* index into the batch; -1 for padding */
-    int32_t first_sample, drafts;
-    int32_t draft_row; /* the row of the drafter's batch that takes the first sample */
-    bool has_penalties;
-} lt_check;
-
-/* Accepts drafts for as long as each equals the token sampled for its position. The sample after them goes into the
- * slot, with its position. With penalties, that sample and the accepted drafts are counted in `seen`. */
-typedef struct lt_accept_params {
-    int32_t checks, vocab;
-    const lt_check *check;
-    const lt_sequence *sequence;
-    const lt_sampled *sampled;
-    lt_slot_state *slots;
-    uint16_t *seen;
-    int32_t *accepted; /* [checks] */
-
-    /* The drafter's batch, which runs one position ahead, or NULL. It gets the samples as tokens, and positions in
-     * place of LT_FROM_SLOT. */
-    lt_sequence *draft_sequence;
-    int32_t *draft_token;
-    int32_t *last_row; /* [checks]: its row with the slot's new token; 0 for padding */
-} lt_accept_params;
-
-/* The MTP layer's input: out[row] = the RMSNorm of table[token[row]], then that of hidden[source[row]]; zeros if the
- * source is -1. It also clears the rows of the residual. */
-typedef struct lt_draft_input_params {
-    int32_t rows;
-    const int32_t *token;
-    const int32_t *source; /* NULL for the same row */
-    lt_matrix table;       /* BF16 */
-    const void *hidden;    /* [][table.cols] */
-    const float *embedding_norm, *hidden_norm;
-    float eps;
-    void *out;       /* [rows][2 * table.cols] */
-    float *residual; /* [rows][table.cols] */
-} lt_draft_input_params;

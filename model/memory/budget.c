@@ -174,8 +174,8 @@ static int check_options(const lt_model *model, const lt_runner_options *o, lt_e
     int32_t page_tokens = lt_kv_page_tokens(&model->config), most_tokens = (INT32_MAX / page_tokens - 1) * page_tokens;
     if (o->kv_dtype == LT_F32 && model->backend->is_gpu)
         return lt_fail(error, -EINVAL, "--kv-dtype f32 works only on the CPU");
-    if (o->fixed_drafts < 0 || o->fixed_drafts > LT_MAX_DRAFTS)
-        return lt_fail(error, -EINVAL, "--mtp must be from 0 to %d", LT_MAX_DRAFTS);
+    if (o->fixed_drafts < 0 || o->fixed_drafts > LT_MAX_MTP_DRAFTS)
+        return lt_fail(error, -EINVAL, "--mtp must be from 0 to %d", LT_MAX_MTP_DRAFTS);
     if (o->fixed_drafts && !model->weights.drafter)
         return lt_fail(error, -EINVAL, "--mtp %d needs an MTP layer, and this checkpoint has none", o->fixed_drafts);
     if (o->max_batch < 0 || o->max_batch > LT_MAX_BATCH)
@@ -284,7 +284,7 @@ int lt_budget(lt_model *model, const lt_runner_options *options, lt_runner_info 
                              .attention_parity = attention_parity(&model->share),
                              .weight_bytes = model->weights.bytes};
     if (model->weights.drafter)
-        info->max_drafts = options->fixed_drafts ? options->fixed_drafts : LT_MAX_DRAFTS;
+        info->max_drafts = options->fixed_drafts ? options->fixed_drafts : LT_MAX_MTP_DRAFTS;
     if ((status = choose_chunk(model, options, spare, info, error)))
         return status;
 

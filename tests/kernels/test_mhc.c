@@ -11,7 +11,7 @@ enum { MAX_ROWS = 4096, MAX_DIM = 7168, UPDATE_FLOATS = sizeof(lt_mhc_update) / 
 /* Large enough to show where they are added. */
 static const float eps = 1e-2F, mhc_eps = 1e-3F;
 
-typedef enum operation { MIX, HEAD, DRAFT } operation;
+typedef enum operation { MIX, HEAD, MEAN, DRAFT } operation;
 
 typedef struct mhc_case {
     operation operation;
@@ -20,7 +20,7 @@ typedef struct mhc_case {
     int32_t iterations, junk_rows;
     kt_buffer *streams, *addends, *update, *source, *embedding;
     kt_buffer *fn, *base, *scale, *norm, *hidden_norm;
-    kt_buffer *next, *out, *streams_out;
+    kt_buffer *next, *out, *collapsed, *streams_out;
 } mhc_case;
 
 static const float *floats(const kt_buffer *buffer, size_t first) {
@@ -57,6 +57,11 @@ static void make_inputs(mhc_case *c) {
     c->scale = kt_vector(c->operation == MIX ? 3 : 1, 0.5F, 1.5F);
     c->norm = kt_vector(c->dim, -1, 2);
     c->out = kt_output(values, KT_ACT);
+    if (c->operation == MEAN || (c->operation == HEAD && c->gathers)) {
+        c->collapsed = kt_output(3 * values, KT_ACT);
+        for (size_t row = 0; row < (size_t)c->rows; row++)
+            kt_writable(c->collapsed, (3 * row + 1) * c->dim, c->dim);
+    }
     if (c->operation == MIX)
         c->next = kt_output((size_t)c->rows * UPDATE_FLOATS, sizeof(float));
     if (c->operation == DRAFT) {
@@ -76,9 +81,11 @@ static void queue(const void *context, lt_backend *backend) {
     if (c->operation == MIX)
         backend->ops->mhc_mix(backend, &(lt_mhc_mix_params){c->rows, state, weights, norm, eps, mhc_eps, c->iterations,
                                                             kt_at(c->next, 0), out});
-    else if (c->operation == HEAD)
+    else if (c->operation != DRAFT)
         backend->ops->mhc_head(backend,
-                               &(lt_mhc_head_params){c->rows, state, source, weights, norm, eps, mhc_eps, out});
+                               &(lt_mhc_head_params){c->rows, state, source, weights, norm, eps, mhc_eps,
+                                                     c->operation == HEAD ? out : NULL, kt_at(c->collapsed, c->dim),
+                                                     3 * c->dim, c->operation == MEAN});
     else
         backend->ops->mhc_draft(backend,
                                 &(lt_mhc_draft_params){c->rows, state, source, kt_at(c->embedding, 0), norm,
@@ -125,7 +132,7 @@ static const double *take_numbers(const mhc_case *c, int32_t row, double *number
     return x;
 }
 
-static void out_formula(const void *context, const lt_backend *backend, int32_t row, int32_t part, double *want) {
+static void collapsed_formula(const void *context, const lt_backend *backend, int32_t row, int32_t part, double *want) {
     const mhc_case *c = context;
     (void)backend;
     (void)part;
@@ -135,10 +142,15 @@ static void out_formula(const void *context, const lt_backend *backend, int32_t 
         const double *x = take_numbers(c, row, numbers);
         for (int32_t j = 0; j < LT_STREAMS; j++)
             for (int32_t i = 0; i < c->dim; i++)
-                want[i] += (1 / (1 + exp(-numbers[j])) + mhc_eps) * x[j * c->dim + i];
+                want[i] += (c->operation == MEAN ? 0.25 : 1 / (1 + exp(-numbers[j])) + mhc_eps) * x[j * c->dim + i];
     } else if (source_of(c, row) >= 0) {
         kt_dequantize(floats(c->embedding, (size_t)row * c->dim), c->dim, want);
     }
+}
+
+static void out_formula(const void *context, const lt_backend *backend, int32_t row, int32_t part, double *want) {
+    const mhc_case *c = context;
+    collapsed_formula(c, backend, row, part, want);
     kt_normalise(want, c->dim, c->norm->initial, eps);
 }
 
@@ -185,8 +197,17 @@ static void check(const void *context, const lt_backend *backend) {
                     .junk_row = c->rows - c->junk_rows,
                     .junk_rows = c->junk_rows,
                     .bound = backend->is_gpu ? KT_BF16_BOUND : KT_FLOAT_BOUND};
-    kt_check_rows(c, backend, &rows);
-    if (c->operation == HEAD)
+    if (c->operation != MEAN)
+        kt_check_rows(c, backend, &rows);
+    if (c->collapsed) {
+        rows.what = "collapsed";
+        rows.buffer = c->collapsed;
+        rows.formula = collapsed_formula;
+        rows.first = c->dim;
+        rows.stride = 3 * c->dim;
+        kt_check_rows(c, backend, &rows);
+    }
+    if (c->operation == HEAD || c->operation == MEAN)
         return;
 
     kt_rows streams = rows;
@@ -213,7 +234,7 @@ static void check(const void *context, const lt_backend *backend) {
 /* ---- Cases ---- */
 
 static void run(mhc_case c) {
-    static const char *const names[] = {"mix", "head", "draft"};
+    static const char *const names[] = {"mix", "head", "mean", "draft"};
     if (!kt_begin(c.rows * c.dim > 130000 ? KT_LARGE : 0, "%s rows=%d dim=%d addends=%d%s%s", names[c.operation],
                   c.rows, c.dim, c.addend_count, c.has_update ? "" : " plain", c.gathers ? " gathered" : ""))
         return;
@@ -240,7 +261,8 @@ static void mix(void) {
 }
 
 static void head_and_draft(void) {
-    static const int32_t sizes[][3] = {{1, 16, 0}, {5, 96, 4}, {3, 4096, 7}, {2, 7168, 1}, {100, 7168, 7}};
+    static const int32_t sizes[][3] = {{1, 16, 0},   {5, 96, 4},   {3, 4096, 7},
+                                       {6, 5120, 1}, {2, 7168, 1}, {100, 7168, 7}};
     for (operation o = HEAD; o <= DRAFT; o++)
         for (size_t i = 0; i < LT_COUNT(sizes); i++)
             for (int gathers = 0; gathers < 2; gathers++)

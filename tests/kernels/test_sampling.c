@@ -28,6 +28,7 @@ typedef struct sample_case {
     inputs kind;
     bool drafting;
     kt_buffer *logits, *row, *slots, *seen, *bias, *masks, *out, *target;
+    kt_buffer *halves; /* or NULL: half of each logit, which is given twice, as `logits` and as `added` */
     prediction *want;
 } sample_case;
 
@@ -214,9 +215,10 @@ static void check_sample(const void *context, const lt_backend *backend) {
 
 static void queue_sample(const void *context, lt_backend *backend) {
     const sample_case *c = context;
-    backend->ops->sample(backend, &(lt_sample_params){c->rows, c->vocab, kt_at(c->logits, 0), kt_at(c->row, 0),
-                                                      kt_at(c->slots, 0), kt_at(c->seen, 0), kt_at(c->bias, 0),
-                                                      c->drafting ? NULL : kt_at(c->out, 0), kt_at(c->masks, 0)});
+    backend->ops->sample(backend, &(lt_sample_params){c->rows, c->vocab, kt_at(c->halves ? c->halves : c->logits, 0),
+                                                      kt_at(c->row, 0), kt_at(c->slots, 0), kt_at(c->seen, 0),
+                                                      kt_at(c->bias, 0), c->drafting ? NULL : kt_at(c->out, 0),
+                                                      kt_at(c->masks, 0), kt_at(c->halves, 0)});
 }
 
 /* ---- Cases ---- */
@@ -337,6 +339,10 @@ static void run(inputs kind, int32_t rows, int32_t padding, int32_t vocab) {
         fill_slot(&c, rows - row, &s);
         predict_draw(&c, row);
     }
+    if (c.drafting && padding)
+        c.halves = kt_input(c.logits->count, sizeof(float));
+    for (size_t i = 0; c.halves && i < c.halves->count; i++)
+        ((float *)c.halves->initial)[i] = ((float *)c.logits->initial)[i] / 2;
     kt_run(queue_sample, check_sample, &c);
 }
 
@@ -353,6 +359,7 @@ static void published_vocabularies(void) {
     run(SMOOTH, 1, 0, MAX_VOCAB);
     run(SMOOTH, 8, 3, 50257);
     run(SMOOTH, 24, 3, MAX_VOCAB);
+    run(DRAFTS, 5, 1, MAX_VOCAB);
     run(TIED, 12, 0, 102400);
     run(BAD_ROWS, 4, 0, 49152);
     run(MASKED, 4, 0, 49152);

@@ -1,4 +1,4 @@
-/* Accepting drafts, and the drafter's input. */
+/* The operations of ops/speculative.h. */
 #include <math.h>
 #include <string.h>
 
@@ -188,8 +188,182 @@ static void inputs(void) {
     }
 }
 
+/* ---- markov_embed ---- */
+
+typedef struct markov_case {
+    int32_t dim, draft;
+    kt_matrix table;
+    kt_buffer *row, *slots, *hidden, *weight, *out;
+} markov_case;
+
+static void queue_markov(const void *context, lt_backend *backend) {
+    const markov_case *c = context;
+    backend->ops->markov_embed(backend,
+                               &(lt_markov_embed_params){INPUT_ROWS, c->draft, c->dim, kt_at(c->row, 0),
+                                                         kt_at(c->slots, 0), kt_device_matrix(&c->table),
+                                                         kt_at(c->hidden, 0), kt_at(c->weight, 0), kt_at(c->out, 0)});
+}
+
+static void check_markov(const void *context, const lt_backend *backend) {
+    const markov_case *c = context;
+    const float *weight = c->weight->initial;
+    int32_t rank = (int32_t)c->out->count / INPUT_ROWS;
+    (void)backend;
+    for (int32_t row = 0; row < INPUT_ROWS; row++) {
+        int32_t slot = ((lt_sample_row *)c->row->initial)[row].slot;
+        lt_slot_state want = slot < 0 ? (lt_slot_state){0} : ((lt_slot_state *)c->slots->initial)[slot];
+        double logit = 0;
+        for (int32_t i = 0; i < rank; i++) {
+            double embedding = kt_load(c->table.data->initial, LT_BF16, want.token[c->draft] * rank + i);
+            kt_expect(((float *)c->out->got)[row * rank + i] == embedding, "row %d: element %d differs", row, i);
+            logit += weight[c->dim + i] * embedding;
+        }
+        if (slot < 0)
+            continue;
+        for (int32_t i = 0; i < c->dim; i++)
+            logit += (double)weight[i] * ((float *)c->hidden->initial)[row * c->dim + i];
+        const lt_slot_state *got = (lt_slot_state *)c->slots->got + slot;
+        double confidence = 1 / (1 + exp(-logit));
+        want.confidence[c->draft] = got->confidence[c->draft];
+        kt_expect(fabs(got->confidence[c->draft] - confidence) < 1e-5, "row %d: confidence %g for %g", row,
+                  got->confidence[c->draft], confidence);
+        kt_expect(memcmp((const char *)got, (const char *)&want, sizeof want) == 0, "row %d: its slot has changed",
+                  row);
+    }
+}
+
+static void markov(void) {
+    static const int32_t sizes[][2] = {{96, 32}, {4096, 256}, {5120, 256}, {MAX_DIM, 512}};
+    for (int32_t i = 0; i < (int32_t)LT_COUNT(sizes); i++) {
+        int32_t dim = sizes[i][0], rank = sizes[i][1];
+        if (!kt_begin(0, "markov_embed dim=%d rank=%d", dim, rank))
+            continue;
+        markov_case c = {dim, i ? i + 1 : 0, .table = kt_random_matrix(LT_BF16, 1, TABLE_ROWS, rank)};
+        c.row = kt_input(INPUT_ROWS, sizeof(lt_sample_row));
+        c.slots = kt_output(INPUT_ROWS, sizeof(lt_slot_state));
+        c.hidden = kt_input((size_t)INPUT_ROWS * dim, KT_ACT);
+        c.weight = kt_vector(dim + rank, -2 / sqrtf((float)dim), 2 / sqrtf((float)dim));
+        c.out = kt_output((size_t)INPUT_ROWS * rank, KT_ACT);
+        kt_fill_normal(c.hidden->initial, c.hidden->count, 1);
+        for (int32_t row = 0; row < INPUT_ROWS; row++) {
+            ((lt_sample_row *)c.row->initial)[row].slot = INPUT_ROWS - 2 - row; /* the last is padding */
+            ((lt_slot_state *)c.slots->initial)[row].token[c.draft] = (int32_t)kt_below(TABLE_ROWS);
+        }
+        kt_run(queue_markov, check_markov, &c);
+    }
+}
+
+/* ---- share_drafts ---- */
+
+/* The first check is a prompt's of so many rows, and the last is padding. The others offer drafts. */
+enum { PROMPT_ROWS = 7 };
+
+typedef struct share_case {
+    int32_t checks;
+    kt_buffer *offer, *slots, *check, *sequence, *sample, *source, *out;
+    lt_draft_share *want;
+} share_case;
+
+static void queue_share(const void *context, lt_backend *backend) {
+    const share_case *c = context;
+    backend->ops->share_drafts(backend,
+                               &(lt_share_drafts_params){c->checks, kt_at(c->offer, 0), kt_at(c->slots, 0),
+                                                         kt_at(c->check, 0), kt_at(c->sequence, 0), kt_at(c->sample, 0),
+                                                         kt_at(c->source, 0), kt_at(c->out, 0)});
+}
+
+static void check_share(const void *context, const lt_backend *backend) {
+    const share_case *c = context;
+    (void)backend;
+    for (int32_t i = 1, first = 1; i < c->checks - 1; first += 1 + c->want[i++].verified) {
+        const lt_draft_offer *offer = (lt_draft_offer *)c->offer->initial + i;
+        const lt_draft_share *got = (lt_draft_share *)c->out->got + i;
+        const lt_check *check = (lt_check *)c->check->got + i;
+        const lt_sequence *sequence = (lt_sequence *)c->sequence->got + i;
+        int32_t drafts = c->want[i].verified, row = first + PROMPT_ROWS - 1;
+        if (!kt_expect(got->verified == drafts, "check %d verifies %d drafts for %d", i, got->verified, drafts))
+            return;
+        for (int32_t d = 0; d < offer->drafts; d++)
+            kt_expect(got->survival[d] == c->want[i].survival[d], "check %d: survival %d differs", i, d);
+        kt_expect(check->drafts == drafts && check->first_sample == first && sequence->first_row == row &&
+                      sequence->rows == 1 + drafts,
+                  "check %d is misplaced", i);
+        for (int32_t d = 0; d <= drafts; d++) {
+            const lt_sample_row *sample = (lt_sample_row *)c->sample->got + first + d;
+            kt_expect(sample->slot == offer->sample.slot && sample->drafts == d &&
+                          sample->sampling.seed == (uint64_t)i && sample->mask == (i % 2 ? i + d : 0) &&
+                          ((int32_t *)c->source->got)[first + d] == row + d,
+                      "check %d: sample %d is wrong", i, d);
+        }
+    }
+}
+
+/* Hands out the drafts one at a time, each to the likeliest one that is left. */
+static void predict_shares(const share_case *c, int32_t total) {
+    for (; total > 0; total--) {
+        int32_t best = 0, best_rank = -1;
+        for (int32_t i = 1; i < c->checks - 1; i++) {
+            int32_t next = c->want[i].verified;
+            if (next == ((lt_draft_offer *)c->offer->initial)[i].drafts)
+                continue;
+            int32_t rank = (int32_t)(c->want[i].survival[next] * 0xFFFF) * EACH + LT_MAX_DRAFTS - next;
+            best = rank > best_rank ? i : best;
+            best_rank = LT_MAX(rank, best_rank);
+        }
+        c->want[best].verified++;
+    }
+}
+
+/* Returns the drafts that the check has before they are shared. A third of the confidences tie or are not numbers. */
+static int32_t fill_offer(const share_case *c, int32_t i, int32_t first, int32_t each) {
+    static const float special[] = {0, 1, 0.5F, NAN};
+    int32_t slot = c->checks - 1 - i, offered = kt_below(3) ? LT_MAX_DRAFTS : (int32_t)kt_below(EACH);
+    int32_t drafts = LT_MIN(offered, each);
+    ((lt_draft_offer *)c->offer->initial)[i] =
+        (lt_draft_offer){offered, {slot, LT_FROM_SLOT, 0, {.seed = i}, i % 2 * i}};
+    ((lt_check *)c->check->initial)[i] = (lt_check){.sequence = i, .first_sample = first, .drafts = drafts};
+    ((lt_sequence *)c->sequence->initial)[i] =
+        (lt_sequence){.slot = slot, .first_row = first + PROMPT_ROWS - 1, .rows = 1 + drafts};
+    float survival = 1, *confidence = ((lt_slot_state *)c->slots->initial)[slot].confidence;
+    for (int32_t d = 0; d < offered; d++) {
+        confidence[d] = kt_below(3) ? kt_between(0, 1) : special[kt_below(LT_COUNT(special))];
+        c->want[i].survival[d] = survival *= isnan(confidence[d]) ? 0 : confidence[d];
+    }
+    return drafts;
+}
+
+static void run_share(int32_t offers, int32_t each) {
+    if (!kt_begin(offers > MAX_CHECKS ? KT_LARGE : 0, "share_drafts checks=%d drafts=%d", offers, each))
+        return;
+    share_case c = {.checks = offers + 2};
+    c.offer = kt_input(c.checks, sizeof(lt_draft_offer));
+    c.slots = kt_input(c.checks, sizeof(lt_slot_state));
+    c.check = kt_output(c.checks, sizeof(lt_check));
+    c.sequence = kt_output(c.checks, sizeof(lt_sequence));
+    c.sample = kt_output((size_t)c.checks * EACH, sizeof(lt_sample_row));
+    c.source = kt_output((size_t)c.checks * EACH, sizeof(int32_t));
+    c.out = kt_output(c.checks, sizeof(lt_draft_share));
+    c.want = kt_allocate(c.checks, sizeof *c.want);
+    int32_t samples = 0;
+    for (int32_t i = 1; i <= offers; i++)
+        samples += 1 + fill_offer(&c, i, 1 + samples, each);
+    predict_shares(&c, samples - offers);
+    kt_writable(c.check, 1, offers);
+    kt_writable(c.sequence, 1, offers);
+    kt_writable(c.sample, 1, samples);
+    kt_writable(c.source, 1, samples);
+    kt_run(queue_share, check_share, &c);
+}
+
+static void sharing(void) {
+    static const int32_t offers[] = {1, 2, 33, MAX_CHECKS, 4094};
+    for (size_t i = 0; i < LT_COUNT(offers); i++)
+        for (int32_t each = 0; each <= LT_MAX_DRAFTS; each++)
+            run_share(offers[i], each);
+}
+
 int main(int argc, char **argv) {
     kt_start(argc, argv, (lt_op_limits){.rows = MAX_CHECKS, .sequences = MAX_CHECKS, .hidden_dim = MAX_DIM});
-    const struct CMUnitTest tests[] = {KT_TESTS(acceptance), KT_TESTS(inputs)};
+    const struct CMUnitTest tests[] = {KT_TESTS(acceptance), KT_TESTS(inputs), KT_TESTS(markov), KT_TESTS(sharing)};
     return cmocka_run_group_tests(tests, NULL, kt_finish);
 }

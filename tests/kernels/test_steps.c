@@ -12,15 +12,15 @@ static const float eps = 1e-2F;
 
 typedef struct begin_case {
     kt_batch want, given;
-    kt_buffer *slots, *repeats;
+    kt_buffer *slots, *repeats, *last_position;
     int32_t first_token;
 } begin_case;
 
 static void queue_begin(const void *context, lt_backend *backend) {
     const begin_case *c = context;
-    backend->ops->begin_step(backend,
-                             &(lt_begin_step_params){kt_device_batch(&c->given), kt_at(c->slots, 0), c->first_token,
-                                                     kt_at(c->repeats, 0), SPARE_ROW, LT_PAGE_TOKENS});
+    backend->ops->begin_step(backend, &(lt_begin_step_params){kt_device_batch(&c->given), kt_at(c->slots, 0),
+                                                              c->first_token, kt_at(c->repeats, 0), SPARE_ROW,
+                                                              LT_PAGE_TOKENS, kt_at(c->last_position, 0)});
 }
 
 static void expect_same_integers(const char *what, const kt_buffer *got, const kt_buffer *want) {
@@ -36,6 +36,11 @@ static void check_begin(const void *context, const lt_backend *backend) {
     expect_same_integers("token", c->given.token, c->want.token);
     expect_same_integers("position", c->given.position, c->want.position);
     expect_same_integers("cache_row", c->given.cache_row, c->want.cache_row);
+    for (int32_t row = 0; c->last_position && row < c->want.real_rows; row++) {
+        const lt_sequence *sequence = kt_sequence_of(&c->want, row);
+        kt_expect(((int32_t *)c->last_position->got)[row] == sequence->position + sequence->rows - 1,
+                  "row %d has a wrong last position", row);
+    }
 }
 
 /* Two of three decodes continue from their slot, whose contents the others must ignore. Some of those repeat a row. */
@@ -53,6 +58,7 @@ static void run_begin(const kt_batch_shape *shape, int32_t first_token) {
     lt_sequence *sequence = memcpy(c.given.sequence->initial, want->sequence, want->sequences * sizeof *sequence);
     int32_t *token = memcpy(c.given.token->initial, want->token, c.want.real_rows * sizeof *token);
     memset(c.given.cache_row->initial, 0x7F, want->rows * sizeof(int32_t));
+    c.last_position = first_token ? kt_output(want->rows, sizeof(int32_t)) : NULL;
     c.repeats = first_token ? NULL : kt_input(want->sequences, sizeof(bool));
     for (int32_t s = 0; s < c.want.real_sequences; s++) {
         bool continues = first_token + sequence[s].rows <= 1 + LT_MAX_DRAFTS && s % 3 != 2;

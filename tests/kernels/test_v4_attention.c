@@ -190,6 +190,11 @@ static void run(shape s, int32_t ratio, kt_batch_shape batch) {
         return;
     batch.page_tokens = LT_V4_PAGE_TOKENS;
     attention_case c = {.s = s, .batch = kt_make_batch(&batch), .top_k = ratio == 4 ? s.top_k : 0};
+    bool is_block = strcmp(batch.name, "blocks") == 0; /* DSpark's: each row has the position of its sequence's last */
+    for (int32_t row = 0; is_block && row < c.batch.real_rows; row++) {
+        const lt_sequence *sequence = kt_sequence_of(&c.batch, row);
+        c.batch.host.position[row] = sequence->position + sequence->rows - 1;
+    }
     c.cache = (lt_v4_cache){s.dtype, s.dim, s.rope_dim, s.window, ratio, .index_dim = 64};
     c.memory = kt_v4_layer(kt_input, c.cache, &c.batch, 0);
     c.cache = lt_v4_place(c.cache, c.memory->initial, c.batch.page_count);
@@ -243,9 +248,20 @@ static void published_widths(void) {
     run((shape){LT_FP8, 512, 64, 128, 24, 32}, 4, batches[LT_COUNT(batches) - 1]);
 }
 
+static void draft_blocks(void) {
+    static const shape shapes[] = {{LT_BF16, 128, 64, 37, 4, 0},
+                                   {LT_FP8, 512, 64, 133, 8, 0},
+                                   {LT_FP8, 512, 64, 133, 16, 0},
+                                   {LT_FP8, 512, 64, 133, 128, 0}};
+    for (size_t i = 0; i < LT_COUNT(shapes); i++)
+        run(shapes[i], 0,
+            (kt_batch_shape){"blocks", .runs = {{1, 5, 6}, {3, 5, 130, 136}, {2, 5, 140, 3000}}, .padding_rows = 10,
+                             .padding_sequences = 2});
+}
+
 int main(int argc, char **argv) {
     kt_start(argc, argv,
              (lt_op_limits){.rows = KT_MAX_ROWS, .sequences = KT_MAX_SEQUENCES, .heads = 128, .value_dim = 512});
-    const struct CMUnitTest tests[] = {KT_TESTS(any_shape), KT_TESTS(published_widths)};
+    const struct CMUnitTest tests[] = {KT_TESTS(any_shape), KT_TESTS(published_widths), KT_TESTS(draft_blocks)};
     return cmocka_run_group_tests(tests, NULL, kt_finish);
 }

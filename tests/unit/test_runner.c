@@ -220,7 +220,7 @@ static void drafts_in_padded_graphs_change_no_token(void **state) {
     close_rig(plain);
 
     rig r = open_rig(drafting_options(), true);
-    for (r.drafts = 0; r.drafts <= LT_MAX_DRAFTS; r.drafts++) {
+    for (r.drafts = 0; r.drafts <= LT_MAX_MTP_DRAFTS; r.drafts++) {
         r.tally->graph_launches = 0;
         generate_from_prompts(r, TOGETHER, got);
         assert_int_equal(r.tally->graph_launches, LT_MAX(LT_MAX(got[0].steps, got[1].steps), got[2].steps) - 1);

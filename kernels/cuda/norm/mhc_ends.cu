@@ -56,10 +56,9 @@ __global__ __launch_bounds__(kMostThreads) void start_kernel(lt_mhc_start_params
     });
 }
 
-__global__ __launch_bounds__(kMostThreads) void head_kernel(lt_mhc_head_params p) {
-    pdl_trigger_and_wait();
+// The weights with which the head collapses a row's streams.
+__device__ __forceinline__ void take_pre(const lt_mhc_head_params &p, size_t row, float (&pre)[LT_STREAMS]) {
     int dim = p.state.dim;
-    size_t row = p.gather ? p.gather[blockIdx.x] : blockIdx.x;
     float sum[LT_STREAMS + 1] = {}; // the numbers, and then the squares
     for_own_columns(dim, [&](int column) {
         Streams x = load_updated(p.state, row, column);
@@ -72,11 +71,19 @@ __global__ __launch_bounds__(kMostThreads) void head_kernel(lt_mhc_head_params p
         }
     });
     block_sums(sum);
-    float scale = p.weights.scale[0] * rsqrtf(sum[LT_STREAMS] / (LT_STREAMS * dim) + p.eps), pre[LT_STREAMS];
+    float scale = p.weights.scale[0] * rsqrtf(sum[LT_STREAMS] / (LT_STREAMS * dim) + p.eps);
 #pragma unroll
     for (int j = 0; j < LT_STREAMS; j++)
         pre[j] = sigmoid(scale * sum[j] + p.weights.base[j]) + p.mhc_eps;
+}
 
+__global__ __launch_bounds__(kMostThreads) void head_kernel(lt_mhc_head_params p) {
+    pdl_trigger_and_wait();
+    int dim = p.state.dim;
+    size_t row = p.gather ? p.gather[blockIdx.x] : blockIdx.x;
+    float pre[LT_STREAMS] = {0.25f, 0.25f, 0.25f, 0.25f};
+    if (!p.mean)
+        take_pre(p, row, pre);
     auto collapsed = [&](int column) {
         return load_updated(p.state, row, column).mixed({}, [&](int j) { return pre[j]; });
     };
@@ -84,7 +91,11 @@ __global__ __launch_bounds__(kMostThreads) void head_kernel(lt_mhc_head_params p
     for_own_columns(dim, [&](int column) {
         Eight h = collapsed(column);
         squares[0] += h.dot(h);
+        if (p.collapsed)
+            h.store(static_cast<bf16 *>(p.collapsed) + blockIdx.x * p.collapsed_stride + column);
     });
+    if (!p.out)
+        return;
     block_sums(squares);
     float inverse_rms = rsqrtf(squares[0] / dim + p.eps);
     bf16 *out = static_cast<bf16 *>(p.out) + (size_t)blockIdx.x * dim;

@@ -27,12 +27,15 @@ __device__ void resolve_sequence(const lt_begin_step_params &p, int index) {
         if (token == LT_FROM_SLOT)
             batch.token[row] = p.slots[sequence.slot].token[p.first_token + i];
         batch.position[row] = position;
+        if (p.last_position)
+            p.last_position[row] = sequence.position + sequence.rows - 1;
         bool repeats = i == 0 && p.repeats && p.repeats[index];
         batch.cache_row[row] = repeats ? p.spare_row : page * page_tokens + position % page_tokens;
     }
 }
 
-__device__ void mark_padding(const lt_batch &batch) {
+__device__ void mark_padding(const lt_begin_step_params &p) {
+    const lt_batch &batch = p.batch;
     int real_rows = 0; // each warp counts for itself, which saves a barrier
     for (int i = threadIdx.x % 32; i < batch.sequences; i += 32)
         real_rows += batch.sequence[i].rows;
@@ -40,6 +43,8 @@ __device__ void mark_padding(const lt_batch &batch) {
         batch.token[row] = 0;
         batch.position[row] = 0;
         batch.cache_row[row] = -1;
+        if (p.last_position)
+            p.last_position[row] = 0;
     }
 }
 
@@ -49,7 +54,7 @@ __global__ void __launch_bounds__(kThreads) begin_step_kernel(lt_begin_step_para
     if (blockIdx.x < p.batch.sequences)
         resolve_sequence(p, blockIdx.x);
     else
-        mark_padding(p.batch);
+        mark_padding(p);
 }
 
 __global__ void __launch_bounds__(kThreads) embed_kernel(lt_embed_params p) {

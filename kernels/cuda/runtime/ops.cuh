@@ -24,6 +24,8 @@ void experts(lt_backend *, const lt_experts_params *);
 void sample(lt_backend *, const lt_sample_params *);
 void accept(lt_backend *, const lt_accept_params *);
 void draft_input(lt_backend *, const lt_draft_input_params *);
+void markov_embed(lt_backend *, const lt_markov_embed_params *);
+void share_drafts(lt_backend *, const lt_share_drafts_params *);
 void score(lt_backend *, const lt_score_params *);
 void randomise(lt_backend *, const lt_randomise_params *);
 void quantise(lt_backend *, const lt_quantise_params *);

@@ -68,6 +68,18 @@ __device__ lt_sample_row read_request(const lt_sample_params &p, int64_t row) {
     return request;
 }
 
+// The thread's logits of a row.
+__device__ __forceinline__ Part load_logits(const lt_sample_params &p, int64_t row) {
+    Part part = Part::load(p.logits + row * p.vocab, p.vocab);
+    if (p.added) {
+        Part added = Part::load(p.added + row * p.vocab, p.vocab);
+#pragma unroll
+        for (int i = 0; i < kPerThread; i++)
+            part.v[i] += added.v[i];
+    }
+    return part;
+}
+
 // The block's row, which must not be padding.
 struct Row {
     const lt_sample_params &p;
@@ -82,16 +94,14 @@ struct Row {
           mask(request.mask),
           position(request.position == LT_FROM_SLOT ? p.slots[slot].position + 1 + drafts : request.position) {}
 
-    __device__ const float *logits() const { return p.logits + index * p.vocab; }
-
-    // How often each of the thread's tokens is among the drafts, in two bits each.
-    __device__ uint32_t count_drafts() const {
-        static_assert(LT_MAX_DRAFTS <= 3 && kPerThread <= 16);
-        uint32_t counts = 0;
+    // How often each of the thread's tokens is among the drafts, in four bits each.
+    __device__ uint64_t count_drafts() const {
+        static_assert(LT_MAX_DRAFTS < 16 && kPerThread <= 16);
+        uint64_t counts = 0;
 #pragma unroll 1
         for (int d = 1; d <= drafts; d++)
             if (unsigned from = p.slots[slot].token[d] - Part::token(0); from < kSliceTokens && from % kThreads == 0)
-                counts += 1U << from / kThreads * 2;
+                counts += uint64_t{1} << from / kThreads * 4;
         return counts;
     }
 
@@ -99,14 +109,14 @@ struct Row {
     // on them.
     __device__ void adjust(Part &part) const {
         if (lt_sampling_has_penalties(&sampling)) {
-            uint32_t drafted = count_drafts();
+            uint64_t drafted = count_drafts();
             uint16_t seen[kPerThread];
 #pragma unroll
             for (int i = 0; i < kPerThread; i++)
                 seen[i] = Part::token(i) < p.vocab ? p.seen[slot * p.vocab + Part::token(i)] : 0;
 #pragma unroll
             for (int i = 0; i < kPerThread; i++)
-                if (int more = drafted >> 2 * i & 3; seen[i] || more)
+                if (int more = drafted >> 4 * i & 15; seen[i] || more)
                     part.v[i] = penalise(part.v[i], min((seen[i] & LT_SEEN_COUNT_MASK) + more, LT_SEEN_COUNT_MASK));
         }
         if (sampling.has_bias) {
@@ -142,7 +152,7 @@ struct Row {
     __device__ void finish(Best drawn, Denominator denominator) const {
         int token = denominator.broken() ? 0 : token_of(drawn.entry);
         if (p.out)
-            p.out[index].chosen = {token, denominator.logprob(logits()[token])};
+            p.out[index].chosen = {token, denominator.logprob(p.logits[index * p.vocab + token])};
         else
             p.slots[slot].token[1 + drafts] = token;
     }
@@ -193,7 +203,7 @@ __global__ void __launch_bounds__(kThreads, 4) survey_kernel(const __grid_consta
     pdl_trigger_and_wait();
     int64_t index = wave.first_row + blockIdx.y;
     lt_sample_row request = read_request(p, index);
-    Part part = Part::load(p.logits + index * p.vocab, p.vocab);
+    Part part = load_logits(p, index);
     if (request.slot < 0)
         return;
     Row row(p, index, request);
@@ -246,7 +256,7 @@ __global__ void __launch_bounds__(kThreads, 4) edge_kernel(const __grid_constant
     Row row(p, index, request);
     Progress &progress = wave.progress[blockIdx.y];
     Ruler ruler(progress.survey.extent, row.sampling);
-    Part part = Part::load(row.logits(), p.vocab);
+    Part part = load_logits(p, index);
     row.adjust(part);
     add_to_histogram(progress.histogram, part, ruler, row.sampling);
     if (!arrives_last(wave.counters))
@@ -282,7 +292,7 @@ __global__ void __launch_bounds__(kThreads, 4) draw_kernel(const __grid_constant
     Progress &progress = wave.progress[blockIdx.y];
     Ruler ruler(progress.survey.extent, row.sampling);
     Edge edge = progress.edge;
-    Part part = Part::load(row.logits(), p.vocab);
+    Part part = load_logits(p, index);
     row.adjust(part);
     Ranked *list = wave.undecided + static_cast<int64_t>(blockIdx.y) * p.vocab;
     list_undecided(part, ruler, edge, list, &progress.undecided);

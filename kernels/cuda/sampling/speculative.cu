@@ -1,4 +1,4 @@
-// Accepting what was sampled, and the drafter's input.
+// The operations of ops/speculative.h.
 #include "kernels/cuda/ptx/common.cuh"
 #include "kernels/cuda/runtime/ops.cuh"
 
@@ -43,9 +43,18 @@ __global__ void __launch_bounds__(kThreads) accept_kernel(lt_accept_params p) {
     p.last_row[index] = check.draft_row + accepted;
 }
 
+// Every thread of the block calls it, and gets the sum.
+__device__ float block_sum(float own) {
+    __shared__ float of_warp[kThreads / 32];
+    int lane = threadIdx.x % 32;
+    if (own = warp_sum(own); lane == 0)
+        of_warp[threadIdx.x / 32] = own;
+    __syncthreads();
+    return warp_sum(lane < kThreads / 32 ? of_warp[lane] : 0);
+}
+
 // A block for each row (x) and half of it (y).
 __global__ void __launch_bounds__(kThreads) draft_input_kernel(lt_draft_input_params p) {
-    __shared__ float warp_squares[kThreads / 32];
     pdl_trigger_and_wait();
     int dim = p.table.cols;
     int64_t row = blockIdx.x, source = p.source ? p.source[row] : row;
@@ -60,12 +69,7 @@ __global__ void __launch_bounds__(kThreads) draft_input_kernel(lt_draft_input_pa
         Eight value = load(column);
         squares += value.dot(value);
     }
-    squares = warp_sum(squares);
-    if (threadIdx.x % 32 == 0)
-        warp_squares[threadIdx.x / 32] = squares;
-    __syncthreads();
-    squares = warp_sum(threadIdx.x % 32 < kThreads / 32 ? warp_squares[threadIdx.x % 32] : 0);
-    float inverse_rms = rsqrtf(squares / dim + p.eps);
+    float inverse_rms = rsqrtf(block_sum(squares) / dim + p.eps);
 
     const float *weight = is_embedding ? p.embedding_norm : p.hidden_norm;
     bf16 *out = static_cast<bf16 *>(p.out) + (2 * row + blockIdx.y) * dim;
@@ -77,6 +81,69 @@ __global__ void __launch_bounds__(kThreads) draft_input_kernel(lt_draft_input_pa
     }
 }
 
+// A block for each row.
+__global__ void __launch_bounds__(kThreads) markov_embed_kernel(lt_markov_embed_params p) {
+    pdl_trigger_and_wait();
+    int64_t row = blockIdx.x, rank = p.table.cols;
+    int slot = p.row[row].slot, token = slot < 0 ? 0 : p.slots[slot].token[p.draft];
+    float logit = 0;
+    for (int column = threadIdx.x * 8; column < rank; column += kThreads * 8) {
+        Eight embedding = Eight::load(static_cast<const bf16 *>(p.table.data) + token * rank + column);
+        embedding.store(static_cast<bf16 *>(p.out) + row * rank + column);
+        logit += embedding.dot(Eight::load(p.weight + p.dim + column));
+    }
+    const bf16 *hidden = static_cast<const bf16 *>(p.hidden) + row * p.dim;
+#pragma unroll 4
+    for (int column = threadIdx.x * 8; column < p.dim; column += kThreads * 8)
+        logit += Eight::load(hidden + column).dot(Eight::load(p.weight + column));
+    logit = block_sum(logit);
+    if (threadIdx.x == 0 && slot >= 0)
+        p.slots[slot].confidence[p.draft] = 1 / (1 + __expf(-logit));
+}
+
+struct Scan {
+    int before, total; // the sums over the earlier threads, and over the block
+};
+
+__device__ Scan block_scan(int own) {
+    __shared__ int of_warp[kThreads / 32];
+    int through = warp_prefix_sum(own);
+    __syncthreads(); // the previous call's readers are done
+    if (threadIdx.x % 32 == 31)
+        of_warp[threadIdx.x / 32] = through;
+    __syncthreads();
+    Scan scan{through - own, 0};
+#pragma unroll
+    for (int warp = 0; warp < kThreads / 32; warp++) {
+        scan.before += warp < threadIdx.x / 32 ? of_warp[warp] : 0;
+        scan.total += of_warp[warp];
+    }
+    return scan;
+}
+
+// One block, whose threads each take a run of checks. It finds the lowest priority that is verified a bit at a time.
+__global__ void __launch_bounds__(kThreads) share_drafts_kernel(const __grid_constant__ lt_share_drafts_params p) {
+    pdl_trigger_and_wait();
+    int each = LT_CEIL_DIV(p.checks, kThreads), first = threadIdx.x * each, end = min(first + each, p.checks);
+    auto scan_checks = [&](auto value) {
+        int own = 0;
+        for (int i = first; i < end; i++)
+            own += value(i);
+        return block_scan(own);
+    };
+    Scan given = scan_checks([&](int i) { return lt_begin_share(&p, i); });
+    uint32_t lowest = 0, bit = 1U << 31;
+    auto scan_from = [&](uint32_t priority) {
+        return scan_checks([&](int i) { return lt_drafts_from(&p, i, priority); });
+    };
+    Scan chosen = scan_from(0);
+    for (; chosen.total != given.total && bit; bit >>= 1)
+        if (Scan higher = scan_from(lowest | bit); higher.total >= given.total)
+            chosen = higher, lowest |= bit;
+    for (int i = first, shift = chosen.before - given.before; i < end; i++)
+        shift = lt_end_share(&p, i, lowest, shift);
+}
+
 } // namespace
 
 void accept(lt_backend *backend, const lt_accept_params *p) {
@@ -85,6 +152,14 @@ void accept(lt_backend *backend, const lt_accept_params *p) {
 
 void draft_input(lt_backend *backend, const lt_draft_input_params *p) {
     launch(context(backend), "draft_input", draft_input_kernel, {dim3(p->rows, 2), kThreads}, *p);
+}
+
+void markov_embed(lt_backend *backend, const lt_markov_embed_params *p) {
+    launch(context(backend), "markov_embed", markov_embed_kernel, {dim3(p->rows), kThreads}, *p);
+}
+
+void share_drafts(lt_backend *backend, const lt_share_drafts_params *p) {
+    launch(context(backend), "share_drafts", share_drafts_kernel, {dim3(1), kThreads}, *p);
 }
 
 } // namespace lt

@@ -53,7 +53,7 @@ __device__ const char *locate(const lt_v4_attention_params &p, const lt_sequence
         return nullptr;
     key -= view.window_keys;
     if (key < 0)
-        return lt_v4_window_key(p.cache, p.spilled, sequence, sequence.position + row - sequence.first_row + 1 + key);
+        return lt_v4_window_key(p.cache, p.spilled, sequence, p.batch.position[row] + 1 + key);
     int page_keys = lt_page_keys(p.cache.ratio);
     size_t entry = view.listed ? p.choice.cache_row[(size_t)row * p.choice.top_k + key]
                                : p.batch.pages[sequence.first_page + key / page_keys] * page_keys + key % page_keys;
