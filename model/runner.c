@@ -19,6 +19,7 @@ enum { SETUPS_IN_FLIGHT = LT_FENCES - LT_STEPS_IN_FLIGHT, MAX_GRAPHS = 48, WARM_
 typedef struct staged_step {
     void *input, *output;
     lt_step_result *results;
+    int32_t count;
     lt_slot_state *slots; /* after a masked step that drafts */
 } staged_step;
 
@@ -54,7 +55,7 @@ const lt_runner_info *lt_runner_describe(const lt_runner *runner) {
 
 static lt_step_shape padded_to(lt_step_shape shape, int32_t sequences) {
     shape.sequences = shape.checks = sequences;
-    shape.max_sequence_rows = 1 + shape.drafts;
+    shape.max_sequence_rows = 1 + shape.asked_drafts;
     shape.rows = shape.samples = sequences * shape.max_sequence_rows;
     shape.draft_rows = shape.draft_rows ? shape.rows : 0;
     return shape;
@@ -131,7 +132,8 @@ static void queue_step(lt_runner *runner, const lt_step_sequence *sequences, int
     lt_backend *backend = runner->backend;
     const lt_resident *resident = &runner->resident;
     int32_t turn = (int32_t)(runner->submitted++ % LT_STEPS_IN_FLIGHT);
-    const staged_step *staged = &runner->steps[turn];
+    staged_step *staged = &runner->steps[turn];
+    staged->count = count;
     lt_step host = lt_step_lay_out(shape, staged->input, staged->output);
     lt_step_pack(&host, &resident->info, sequences, count, staged->results);
 
@@ -155,10 +157,10 @@ static void queue_step(lt_runner *runner, const lt_step_sequence *sequences, int
 }
 
 static decode_graph *graph_for(lt_runner *runner, lt_step_shape shape) {
-    if (shape.max_sequence_rows > 1 + shape.drafts || shape.scores)
+    if (shape.max_sequence_rows > 1 + shape.asked_drafts || shape.scores)
         return NULL;
-    decode_graph *graphs = runner->graphs[shape.drafts];
-    for (int32_t i = 0; i < runner->graph_count[shape.drafts]; i++)
+    decode_graph *graphs = runner->graphs[shape.asked_drafts];
+    for (int32_t i = 0; i < runner->graph_count[shape.asked_drafts]; i++)
         if (graphs[i].sequences >= shape.sequences)
             return &graphs[i];
     return NULL;
@@ -208,9 +210,11 @@ int lt_runner_collect(lt_runner *runner, const lt_step_result **results, lt_erro
     int status = runner->backend->device->wait_fence(runner->backend, turn, error);
     int lost = check_group(runner, error); /* if so, that is the cause */
     status = lost ? lost : status;
-    if (!status)
-        *results = runner->steps[turn].results;
-    return status;
+    if (status)
+        return status;
+    lt_step_unpack(runner->steps[turn].results, runner->steps[turn].count);
+    *results = runner->steps[turn].results;
+    return 0;
 }
 
 /* ---- Slots ---- */

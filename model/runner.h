@@ -38,8 +38,8 @@ typedef struct lt_runner_options {
     bool graphs;
     bool check_finite; /* has `log` name the first NaN or infinity of each step; not with graphs */
     lt_quantize quantize;
-    bool drafter;         /* loads the MTP layer, if the model has one */
-    int32_t fixed_drafts; /* the number that every step asks for, which needs an MTP layer; 0 if it varies */
+    bool drafter;         /* loads the model's drafter, if it has one */
+    int32_t fixed_drafts; /* the number that every step asks for, which needs a drafter; 0 if it varies */
     bool synthetic_weights;
     int32_t synthetic_layers;
     bool no_snapshots;                /* for a caller that keeps no prefix cache */
@@ -76,10 +76,14 @@ typedef struct lt_runner_info {
     uint64_t weight_bytes, kv_bytes, work_bytes;
     bool tuned_attention;
 
+    int32_t noise_token; /* DSpark's */
+    int32_t draft_block; /* DSpark's rows for each sequence that it drafts for; 0 with MTP */
+    bool shares_drafts;  /* the device chooses which drafts a step verifies: see lt_runner_submit */
+
     /* V4 keeps part of a sequence's state in its slot, so a sequence can start after shared pages only from a snapshot
      * of that part. Both are 0 for other models. */
     int32_t snapshots;    /* ids 0 to snapshots - 1; at least two for each slot */
-    int32_t snapshot_lag; /* how far behind a step's end a snapshot may lie; at least 2 * (1 + max_drafts) */
+    int32_t snapshot_lag; /* how far behind a step's end a snapshot may lie; at least 2 * max_drafts */
 } lt_runner_info;
 
 /* Returns once a token can be served. The back end must outlive the runner. */
@@ -137,7 +141,7 @@ typedef struct lt_step_sequence {
     lt_snapshot save;
 } lt_step_sequence;
 
-/* How many drafts the sequence checks. */
+/* How many drafts the sequence checks, or with shares_drafts the most that it may. */
 static inline int32_t lt_checked_drafts(const lt_step_sequence *sequence) {
     return sequence->tokens ? 0 : sequence->rows - 1;
 }
@@ -152,7 +156,12 @@ typedef struct lt_step_result {
     const lt_scored *scored;     /* [target_count] */
     const int32_t *drafts;       /* that the step made for a masked sequence; NULL if it made none */
     const lt_sampled *likeliest; /* [target_count], of which only `top` counts; NULL without target_top_logprobs */
+    const lt_draft_share *share; /* NULL unless the device chose how many of the sequence's drafts to verify */
 } lt_step_result;
+
+static inline int32_t lt_verified_drafts(const lt_step_sequence *sequence, const lt_step_result *result) {
+    return result->share ? result->share->verified : lt_checked_drafts(sequence);
+}
 
 enum { LT_STEPS_IN_FLIGHT = 2 };
 
@@ -167,11 +176,13 @@ typedef struct lt_masker {
 /* Queues a step, copying all it needs; the CPU back end runs it before returning. Steps run in order, so a page or slot
  * that an earlier step uses may be handed to another sequence in a later one. The step ends by making
  * `drafts` drafts for each sequence that samples. Any failure is final.
- * Every rank of a group submits and collects every step. Under data-parallel attention each brings its own sequences,
- * or none, and the call waits for the other ranks' calls. Otherwise all bring the same, and only rank 0 samples, has
- * results and needs slots set up.
- * With a masker the step is queued in two parts, and the masks are filled while the device runs the layers. If one rank
- * has a masker for a step, all have. With NULL, no sequence may be masked. */
+ * With shares_drafts and `drafts` above 0, the step makes max_drafts instead. Sequences without `tokens` must then come
+ * last. Each adds up to `drafts` of its drafts to a budget, which the device spends on the likeliest drafts of them
+ * all. Every rank of a group submits and collects every step. Under data-parallel attention each brings its own
+ * sequences, or none, and the call waits for the other ranks' calls. Otherwise all bring the same, and only rank 0
+ * samples, has results and needs slots set up. With a masker the step is queued in two parts, and the masks are filled
+ * while the device runs the layers. If one rank has a masker for a step, all have. With NULL, no sequence may be
+ * masked. */
 int lt_runner_submit(lt_runner *runner, const lt_step_sequence *sequences, int32_t count, int32_t drafts,
                      const lt_masker *masker, lt_error *error);
 

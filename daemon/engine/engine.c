@@ -86,6 +86,7 @@ static lt_dp_router *new_pools(const lt_engine *engine) {
         .attention_parity = info->attention_parity,
         .prefix_cache = engine->config->prefix_cache,
         .max_drafts = info->max_drafts,
+        .shares_drafts = info->shares_drafts,
         .adapts_drafts = engine->config->mtp == LT_MTP_AUTO,
     };
     arc4random_buf(&options.hash_seed, sizeof options.hash_seed);

@@ -89,6 +89,9 @@ void lt_put_results(lt_rank_message *message, const lt_plan *plan, const lt_step
         if (plan->inputs[i].sampling) {
             lt_rank_message_put(message, results[i].accepted, 1, sizeof(int32_t));
             lt_rank_message_put(message, results[i].sampled, 1 + *results[i].accepted, sizeof(lt_sampled));
+            int32_t has_share = results[i].share != NULL;
+            lt_rank_message_put(message, &has_share, 1, sizeof has_share);
+            lt_rank_message_put(message, results[i].share, has_share, sizeof(lt_draft_share));
         }
         if (plan->inputs[i].is_masked && plan->drafts)
             lt_rank_message_put(message, results[i].drafts, plan->drafts, sizeof(int32_t));
@@ -107,6 +110,9 @@ bool lt_take_results(lt_rank_message *message, const lt_plan *plan, lt_step_resu
             if (!accepted || *accepted < 0 || *accepted > lt_checked_drafts(input))
                 return false;
             results[i].sampled = lt_rank_message_take(message, 1 + *accepted, sizeof(lt_sampled));
+            const int32_t *has_share = lt_rank_message_take(message, 1, sizeof *has_share);
+            if (has_share && *has_share)
+                results[i].share = lt_rank_message_take(message, 1, sizeof(lt_draft_share));
         }
         if (input->is_masked && plan->drafts)
             results[i].drafts = lt_rank_message_take(message, plan->drafts, sizeof(int32_t));

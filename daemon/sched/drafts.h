@@ -1,33 +1,46 @@
-/* Chooses how many tokens to draft: the number that gives the most tokens a second, going by how often drafts have been
- * accepted and how long steps have taken under a like load. It reads no clock itself. */
+/* `--mtp auto`: chooses how many drafts a step verifies for each sequence, so as to give the most tokens a second. It
+ * estimates a step's tokens from recent acceptance, or from DSpark's confidence head, and its time from earlier steps
+ * of a similar batch size. It reads no clock itself. */
 #pragma once
 
-#include "kernels/ops.h"
+#include "model/runner.h"
 
-enum { LT_LOAD_CLASSES = 48, LT_TIMES_KEPT = 5 };
+enum { LT_BATCH_BUCKETS = 48, LT_TIMES_KEPT = 5 };
 
-/* The latest steps of one kind. Their median is blind to a stall of the host, and to the short step that follows it. */
+/* The latest step times for one batch size and number of drafts. Their median ignores a stall of the host, and the
+ * short step that follows it. */
 typedef struct lt_step_times {
     double latest[LT_TIMES_KEPT];
     uint64_t count;
-    double median; /* 0 until there are enough */
+    double median; /* 0 until there are LT_TIMES_KEPT */
 } lt_step_times;
 
-/* Starts zeroed, but for `most`. */
+/* Starts zeroed, but for the first two fields. All its sums decay exponentially. */
 typedef struct lt_draft_policy {
-    int32_t most;
+    int32_t max_drafts;
+    bool shares_drafts; /* as in lt_runner_info */
 
-    /* Fading counts for the i-th draft of a step: how often all before it were accepted, and how often it was too. */
+    /* MTP, for the i-th draft of a step: how often all before it were accepted, and how often it was too. */
     double reached[LT_MAX_DRAFTS], accepted[LT_MAX_DRAFTS];
-    lt_step_times times[LT_LOAD_CLASSES][1 + LT_MAX_DRAFTS]; /* by number of drafts */
 
-    uint64_t choices;
-    int32_t trial, trial_steps; /* a number that is being tried, and for how much longer */
+    /* DSpark: the accepted drafts per sequence that the confidence head predicts for each number of drafts, summed over
+     * `steps`. The last two calibrate it: its prediction for the drafts that were verified, and the outcome. */
+    double predicted_with[1 + LT_MAX_DRAFTS], steps;
+    double predicted, confirmed;
+
+    lt_step_times times[LT_BATCH_BUCKETS][1 + LT_MAX_DRAFTS]; /* by batch size, then by number of drafts */
+
+    /* A trial runs a number that does not seem best for a few steps, to measure it. */
+    int32_t trial, trial_steps_left, steps_since_trial;
+    uint32_t trials;
 } lt_draft_policy;
 
+/* For the next step, of so many sequences. */
 int32_t lt_draft_policy_choose(lt_draft_policy *policy, int32_t sequences);
 
-void lt_draft_policy_note_check(lt_draft_policy *policy, int32_t drafts, int32_t accepted);
+/* Takes in what a step verified and accepted. */
+void lt_draft_policy_note_results(lt_draft_policy *policy, const lt_step_sequence *inputs,
+                                  const lt_step_result *results, int32_t count);
 
-/* For a step that did nothing but decode, with so many drafts checked and made. */
+/* Takes in the time of a step that only decoded. */
 void lt_draft_policy_note_time(lt_draft_policy *policy, int32_t sequences, int32_t drafts, double seconds);

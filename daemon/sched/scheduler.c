@@ -13,7 +13,8 @@ lt_scheduler *lt_scheduler_new(const lt_scheduler_options *options) {
     scheduler->options = *options;
     scheduler->options.page_tokens = options->page_tokens ? options->page_tokens : LT_PAGE_TOKENS;
     scheduler->options.snapshots = options->prefix_cache ? options->snapshots : 0;
-    scheduler->draft_policy.most = options->max_drafts;
+    scheduler->draft_policy.max_drafts = options->max_drafts;
+    scheduler->draft_policy.shares_drafts = options->shares_drafts;
     TAILQ_INIT(&scheduler->running);
     TAILQ_INIT(&scheduler->updates);
     lt_shares_init(&scheduler->shares, options->slots, options->pages);
@@ -126,9 +127,17 @@ static void plan_setup(lt_plan *plan, const lt_sequence_state *sequence) {
     };
 }
 
+/* The most drafts that a sequence verifies in this step, and that the step makes for it. A constrained sequence gets no
+ * more than the average, since the host would have to fill a token mask for every draft on offer. */
+static int32_t most_drafts(const lt_scheduler *scheduler, const lt_plan *plan, const lt_sequence_state *sequence) {
+    bool shares = scheduler->options.shares_drafts && plan->drafts && !sequence->task.constraint;
+    return shares ? scheduler->options.max_drafts : plan->drafts;
+}
+
 /* Never so many that the reply could pass its limit. */
-static int32_t drafts_to_check(const lt_plan *plan, const lt_sequence_state *sequence) {
-    int32_t made = LT_MIN(sequence->drafts, plan->drafts), room = lt_tokens_left(sequence) - 1;
+static int32_t drafts_to_check(const lt_scheduler *scheduler, const lt_plan *plan, const lt_sequence_state *sequence) {
+    int32_t made = LT_MIN(sequence->drafts, most_drafts(scheduler, plan, sequence)),
+            room = lt_tokens_left(sequence) - 1;
     return made ? LT_MIN(made, room) : 0;
 }
 
@@ -136,7 +145,7 @@ static void plan_rows(lt_scheduler *scheduler, lt_plan *plan, lt_sequence_state 
     int32_t position = sequence->planned, targets = lt_sequence_targets(sequence);
     bool samples = sequence->task.max_tokens > 0 && rows == lt_ready_rows(sequence);
     bool follows_shared = sequence->slot_is_fresh && position > 0;
-    int32_t drafts = drafts_to_check(plan, sequence);
+    int32_t drafts = drafts_to_check(scheduler, plan, sequence);
     bool scores = position < targets && sequence->progress.scored < LT_MIN(position + rows, targets);
     if (sequence->slot_is_fresh)
         plan_setup(plan, sequence);
@@ -161,7 +170,7 @@ static void plan_rows(lt_scheduler *scheduler, lt_plan *plan, lt_sequence_state 
         lt_plan_snapshots(scheduler, sequence, &plan->inputs[plan->count - 1]);
     sequence->slot_is_fresh = false;
     sequence->slot_has_token = samples;
-    sequence->drafts = samples ? plan->drafts : 0;
+    sequence->drafts = samples ? most_drafts(scheduler, plan, sequence) : 0;
     sequence->planned += rows + drafts;
     sequence->awaited += samples + drafts;
     sequence->steps++;
@@ -190,15 +199,20 @@ static const lt_plan *plan_step(lt_scheduler *scheduler, int32_t drafts) {
     TAILQ_FOREACH(sequence, &scheduler->running, queue_link) {
         sequence->granted_rows = lt_ready_rows(sequence);
         if (sequence->granted_rows == 1)
-            spare_rows -= 1 + drafts_to_check(plan, sequence);
+            spare_rows -= 1 + drafts_to_check(scheduler, plan, sequence);
         else if (sequence->granted_rows > 1)
             scheduler->scratch[prompts++] = sequence;
     }
     if (prompts)
         lt_divide_prefill(scheduler, prompts, spare_rows);
-    TAILQ_FOREACH(sequence, &scheduler->running, queue_link) {
-        if (sequence->granted_rows > 0)
+    /* Sequences that share drafts come last. */
+    for (int last = 0; last <= scheduler->options.shares_drafts; last++) {
+        TAILQ_FOREACH(sequence, &scheduler->running, queue_link) {
+            if (sequence->granted_rows == 0 || (!last && scheduler->options.shares_drafts && sequence->slot_has_token))
+                continue;
             plan_rows(scheduler, plan, sequence, sequence->granted_rows);
+            sequence->granted_rows = 0;
+        }
     }
     if (plan->count == 0)
         return NULL;
@@ -219,12 +233,12 @@ const lt_plan *lt_scheduler_plan_with(lt_scheduler *scheduler, int32_t drafts) {
 
 /* ---- Results ---- */
 
-static void settle_drafts(lt_scheduler *scheduler, lt_sequence_state *sequence, int32_t drafts, int32_t accepted) {
+static void settle_drafts(lt_scheduler *scheduler, lt_sequence_state *sequence, const lt_step_sequence *input,
+                          const lt_step_result *result) {
     if (sequence->slot != LT_NO_SLOT)
-        sequence->planned -= drafts - accepted;
-    scheduler->stats.drafted_tokens += drafts;
-    scheduler->stats.accepted_tokens += accepted;
-    lt_draft_policy_note_check(&scheduler->draft_policy, drafts, accepted);
+        sequence->planned -= lt_checked_drafts(input) - *result->accepted;
+    scheduler->stats.drafted_tokens += lt_verified_drafts(input, result);
+    scheduler->stats.accepted_tokens += *result->accepted;
 }
 
 /* Whether the step's time tells what decoding with its number of drafts costs. A few sequences may check fewer. */
@@ -233,7 +247,7 @@ static bool is_steady_decoding(const lt_plan *plan) {
     for (int32_t i = 0; i < plan->count; i++) {
         if (plan->inputs[i].tokens)
             return false;
-        checked += lt_checked_drafts(&plan->inputs[i]);
+        checked += LT_MIN(lt_checked_drafts(&plan->inputs[i]), plan->drafts);
     }
     return 8 * checked >= 7 * plan->count * plan->drafts;
 }
@@ -252,7 +266,7 @@ static void complete_sequence(lt_scheduler *scheduler, lt_sequence_state *sequen
 
     sequence->advanced_step = scheduler->plans_completed;
     if (input->sampling)
-        settle_drafts(scheduler, sequence, lt_checked_drafts(input), *result->accepted);
+        settle_drafts(scheduler, sequence, input, result);
     lt_outcome outcome = lt_sequence_record(sequence, input, result);
     /* A NaN in a page would have reached these logits, so only now are the pages known to be fit for others. */
     if (scheduler->options.prefix_cache && outcome != LT_OUTCOME_NOT_FINITE && sequence->slot != LT_NO_SLOT)
@@ -269,6 +283,7 @@ void lt_scheduler_complete(lt_scheduler *scheduler, const lt_step_result *result
     const lt_plan *plan = &scheduler->plans[scheduler->plans_completed++ % LT_STEPS_IN_FLIGHT];
     for (int32_t i = 0; i < plan->count; i++)
         complete_sequence(scheduler, plan->sequences[i], &plan->inputs[i], &results[i]);
+    lt_draft_policy_note_results(&scheduler->draft_policy, plan->inputs, results, plan->count);
     if (is_steady_decoding(plan))
         lt_draft_policy_note_time(&scheduler->draft_policy, plan->count, plan->drafts, seconds);
 }

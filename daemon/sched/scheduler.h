@@ -22,6 +22,7 @@ typedef struct lt_scheduler_options {
     int32_t attention_parity;        /* as in lt_runner_info; 0 takes attention to be free */
     int32_t page_tokens;             /* as in lt_runner_info; 0 for LT_PAGE_TOKENS */
     int32_t snapshots, snapshot_lag; /* as in lt_runner_info; a model that has them needs them for a prefix cache */
+    bool shares_drafts;              /* as in lt_runner_info */
 } lt_scheduler_options;
 
 /* NULL when memory runs out. Sequences always belong to the caller. */
@@ -47,7 +48,7 @@ typedef struct lt_plan {
     lt_step_sequence *inputs;
     lt_sequence_state **sequences;
     int32_t count;
-    int32_t drafts; /* to make */
+    int32_t drafts; /* as in lt_runner_submit */
     /* Slots to set up before the step is submitted. */
     struct lt_planned_setup {
         int32_t slot;
@@ -67,7 +68,7 @@ static inline int32_t lt_plan_masks(const lt_plan *plan) {
 /* The next step, or NULL if nothing can run before something else happens. Fewer than LT_STEPS_IN_FLIGHT must be in
  * flight. Submit it before the next plan or completion; the other calls leave it and all it points to intact. */
 const lt_plan *lt_scheduler_plan(lt_scheduler *scheduler);
-/* The same, but the caller says how many drafts the step makes: 0 to max_drafts. */
+/* The same, but the caller says the step's `drafts`: 0 to max_drafts. */
 const lt_plan *lt_scheduler_plan_with(lt_scheduler *scheduler, int32_t drafts);
 
 /* Takes in the results of the oldest step in flight, and how long it had the device. */
@@ -86,7 +87,7 @@ typedef struct lt_scheduler_stats {
     int32_t running, waiting, held_pages;
     uint64_t preemptions;
     int32_t drafts;                           /* of the latest step */
-    uint64_t drafted_tokens, accepted_tokens; /* drafts checked so far, and those that were right */
+    uint64_t drafted_tokens, accepted_tokens; /* drafts verified so far, and accepted */
 } lt_scheduler_stats;
 
 lt_scheduler_stats lt_scheduler_describe(const lt_scheduler *scheduler);

@@ -90,8 +90,8 @@ lt_outcome lt_sequence_record(lt_sequence_state *sequence, const lt_step_sequenc
             return LT_OUTCOME_NOT_FINITE;
         size_t top_count = task->sampling.top_logprobs;
         memcpy(sequence->top + progress->generated * top_count, result->sampled[i].top, top_count * sizeof chosen);
-        sequence->origins[progress->generated] =
-            (lt_token_origin){.drafts_checked = i ? 0 : lt_checked_drafts(input), .was_drafted = i < *result->accepted};
+        sequence->origins[progress->generated] = (lt_token_origin){
+            .drafts_checked = i ? 0 : lt_verified_drafts(input, result), .was_drafted = i < *result->accepted};
         sequence->tokens[lt_sequence_length(sequence)] = chosen.token;
         sequence->logprobs[progress->generated++] = chosen.logprob;
         if (is_stop_token(task, chosen.token))

@@ -82,10 +82,26 @@ void lt_answer(const lt_pass *p, const lt_step *step, lt_final_states *final_sta
         sample(p, step, final_states);
 }
 
+/* Divides the step's rows for drafts among its sequences. Returns the most rows that one can then have. */
+static int32_t share_drafts(const lt_model *model, const lt_step *step) {
+    const lt_step_shape *shape = &step->shape;
+    if (!shape->shares_drafts || !shape->checks)
+        return shape->max_sequence_rows;
+    model->backend->ops->share_drafts(model->backend, &(lt_share_drafts_params){.checks = shape->checks,
+                                                                                .offer = step->offer,
+                                                                                .slots = model->buffers.slots,
+                                                                                .check = step->check,
+                                                                                .sequence = step->sequence,
+                                                                                .sample = step->sample,
+                                                                                .sample_source = step->sample_source,
+                                                                                .out = step->share});
+    return LT_MAX(shape->max_sequence_rows, LT_MIN(1 + shape->drafts, shape->rows));
+}
+
 lt_pass lt_begin_main_pass(const lt_model *model, const lt_step *step) {
     const lt_batch batch = {.rows = step->shape.rows,
                             .sequences = step->shape.sequences,
-                            .max_sequence_rows = step->shape.max_sequence_rows,
+                            .max_sequence_rows = share_drafts(model, step),
                             .sequence = step->sequence,
                             .pages = step->pages,
                             .token = step->token};

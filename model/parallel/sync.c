@@ -38,9 +38,9 @@ static lt_step_shape taking_part(lt_step_shape shape, const lt_runner_info *info
     shape.sequences = LT_MAX(shape.sequences, 1);
     shape.rows = LT_MAX(shape.rows, 1);
     shape.max_sequence_rows = LT_MAX(shape.max_sequence_rows, 1);
-    shape.draft_rows = LT_MAX(shape.draft_rows, info->max_drafts > 0);
-    shape.drafts = widest->drafts;
-    shape.checks = LT_MAX(shape.checks, widest->checks && widest->drafts);
+    shape.draft_rows = LT_MAX(shape.draft_rows, info->max_drafts && !info->draft_block);
+    lt_step_ask_for_drafts(&shape, info, widest->asked_drafts);
+    shape.checks = LT_MAX(shape.checks, widest->checks && widest->asked_drafts);
     return shape;
 }
 
@@ -57,7 +57,7 @@ int lt_agree_on_step(lt_group *group, const lt_runner_info *info, lt_step_shape 
         widest->max_sequence_rows = LT_MAX(widest->max_sequence_rows, all[rank].max_sequence_rows);
         widest->checks = LT_MAX(widest->checks, all[rank].checks);
         widest->scores = LT_MAX(widest->scores, all[rank].scores);
-        widest->drafts = LT_MAX(widest->drafts, all[rank].drafts);
+        widest->asked_drafts = LT_MAX(widest->asked_drafts, all[rank].asked_drafts);
     }
     for (int32_t rank = 0; rank < group->ranks; rank++) {
         all[rank] = taking_part(all[rank], info, widest);

@@ -174,7 +174,7 @@ static void check_sampled_row(const sample_case *c, int32_t row) {
         return;
     if (c->drafting)
         want_slot.token[1 + row_of(c, row)->drafts] = token;
-    kt_expect(memcmp(&slot, &want_slot, sizeof slot) == 0, "row %d: its slot has changed", row);
+    kt_expect(memcmp((char *)&slot, (char *)&want_slot, sizeof slot) == 0, "row %d: its slot has changed", row);
     if (c->drafting)
         return;
     check_logprob(c, row, "chosen", got->chosen);

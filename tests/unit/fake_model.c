@@ -34,6 +34,7 @@ typedef struct step_output {
     lt_step_result *results;
     lt_sampled *sampled;
     int32_t *accepted;
+    lt_draft_share *shares;
     lt_scored *scored;
 } step_output;
 
@@ -63,7 +64,8 @@ fake_model *fake_model_new(const lt_runner_info *info) {
     for (int i = 0; i < LT_STEPS_IN_FLIGHT; i++)
         model->outputs[i] =
             (step_output){zeroed(info->slots, sizeof(lt_step_result)), zeroed(info->step_rows, sizeof(lt_sampled)),
-                          zeroed(info->slots, sizeof(int32_t)), zeroed(info->step_rows, sizeof(lt_scored))};
+                          zeroed(info->slots, sizeof(int32_t)), zeroed(info->slots, sizeof(lt_draft_share)),
+                          zeroed(info->step_rows, sizeof(lt_scored))};
     return model;
 }
 
@@ -72,6 +74,7 @@ void fake_model_free(fake_model *model) {
         free(model->outputs[i].results);
         free(model->outputs[i].sampled);
         free(model->outputs[i].accepted);
+        free(model->outputs[i].shares);
         free(model->outputs[i].scored);
     }
     free(model->snapshots);
@@ -143,8 +146,12 @@ static size_t cell_at(const fake_model *model, const lt_step_sequence *input, in
     return (size_t)page * model->info.page_tokens + position % model->info.page_tokens;
 }
 
+static bool has_mtp(const fake_model *model) {
+    return model->info.max_drafts && !model->info.draft_block;
+}
+
 static void store_draft_cell(fake_model *model, const lt_step_sequence *input, int32_t position, uint64_t cell) {
-    if (model->info.max_drafts)
+    if (has_mtp(model))
         model->draft_cells[cell_at(model, input, position)] = cell;
 }
 
@@ -156,8 +163,7 @@ static uint64_t read_prefix(fake_model *model, const lt_step_sequence *input, in
         REQUIRE(!input->follows_shared || position < start - 1 ||
                 model->cells[at] == cell_for(state, input->previous_token));
         state = absorb(state, model->cells[at]);
-        REQUIRE(!model->info.max_drafts || position == 0 || state == NAN_CELL ||
-                model->draft_cells[at] == model->cells[at]);
+        REQUIRE(!has_mtp(model) || position == 0 || state == NAN_CELL || model->draft_cells[at] == model->cells[at]);
     }
     REQUIRE(input->tokens || !input->follows_shared);
     if (input->follows_shared)
@@ -221,7 +227,7 @@ static int32_t run_sequence(fake_model *model, const lt_step_sequence *input, in
 
     uint64_t state = read_prefix(model, input, start), accepted_state = 0;
     REQUIRE(!model->info.snapshots || start == 0 || *ring_state(slot, start - 1) == state);
-    int32_t ahead = model->info.max_drafts ? LT_MAX(drafts, 1) : 0;
+    int32_t ahead = has_mtp(model) ? LT_MAX(drafts, 1) : 0;
     slot->furthest = LT_MAX(slot->furthest, start + input->rows - 1 + ahead);
     int32_t drawn = 0, token = 0;
     bool accepting = input->sampling != NULL;
@@ -252,6 +258,15 @@ static int32_t run_sequence(fake_model *model, const lt_step_sequence *input, in
     return drawn - 1;
 }
 
+/* Verifies any number of the drafts on offer. */
+static lt_draft_share share_drafts(const fake_model *model, lt_step_sequence *input) {
+    lt_draft_share share = {.verified = (int32_t)(lt_mix64(model->submitted * 99 + input->slot) % input->rows)};
+    for (int32_t i = 0; i < input->rows - 1; i++)
+        share.survival[i] = powf(0.75F, (float)i + 1);
+    input->rows = 1 + share.verified;
+    return share;
+}
+
 void fake_model_submit(fake_model *model, const lt_step_sequence *inputs, int32_t count, int32_t drafts) {
     REQUIRE(count >= 1 && count <= model->info.slots && model->submitted - model->collected < LT_STEPS_IN_FLIGHT);
     REQUIRE(drafts >= 0 && drafts <= model->info.max_drafts);
@@ -260,11 +275,18 @@ void fake_model_submit(fake_model *model, const lt_step_sequence *inputs, int32_
         REQUIRE(inputs[i].slot >= 0 && inputs[i].slot < model->info.slots);
         restore(model, &inputs[i]);
     }
+    bool shares = drafts && model->info.shares_drafts;
     for (int32_t i = 0, rows = 0; i < count; rows += inputs[i++].rows) {
         REQUIRE(rows + inputs[i].rows <= model->info.step_rows);
-        output->accepted[i] = run_sequence(model, &inputs[i], drafts, output->sampled + rows, output->scored + rows);
-        output->results[i] = (lt_step_result){inputs[i].sampling ? output->sampled + rows : NULL, &output->accepted[i],
-                                              output->scored + rows, NULL, NULL};
+        lt_step_sequence input = inputs[i];
+        REQUIRE(!shares || !input.tokens || i == 0 || inputs[i - 1].tokens);
+        if (shares && !input.tokens)
+            output->shares[i] = share_drafts(model, &input);
+        output->accepted[i] = run_sequence(model, &input, shares ? model->info.max_drafts : drafts,
+                                           output->sampled + rows, output->scored + rows);
+        output->results[i] =
+            (lt_step_result){inputs[i].sampling ? output->sampled + rows : NULL, &output->accepted[i],
+                             output->scored + rows, .share = shares && !input.tokens ? &output->shares[i] : NULL};
         save(model, &inputs[i]);
     }
 }

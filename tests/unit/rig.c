@@ -16,6 +16,10 @@ uint32_t rig_below(rig *r, uint64_t bound) {
     return (uint32_t)(lt_mix64(++r->random) % bound);
 }
 
+static bool is_dspark(lt_scheduler_options o) {
+    return o.shares_drafts || o.max_drafts > LT_MAX_MTP_DRAFTS;
+}
+
 rig rig_open_with(lt_scheduler_options o) {
     rig r = {.info = {.slots = o.slots,
                       .step_rows = o.step_rows,
@@ -23,6 +27,8 @@ rig rig_open_with(lt_scheduler_options o) {
                       .max_drafts = o.max_drafts,
                       .pages = o.pages,
                       .page_tokens = o.page_tokens ? o.page_tokens : LT_PAGE_TOKENS,
+                      .draft_block = is_dspark(o) ? LT_MAX_DRAFTS : 0,
+                      .shares_drafts = o.shares_drafts,
                       .snapshots = o.snapshots},
              .depth = 1};
     r.info.max_context = LT_MIN(o.pages * r.info.page_tokens, o.snapshots ? MAX_V4_PROMPT : MAX_PROMPT);
@@ -34,7 +40,7 @@ rig rig_open_with(lt_scheduler_options o) {
 rig rig_open_v4(lt_scheduler_options o, int32_t more_snapshots) {
     o.page_tokens = LT_V4_PAGE_TOKENS;
     o.snapshots = 2 * o.slots + more_snapshots;
-    o.snapshot_lag = LT_V4_SLACK - 1 - o.max_drafts;
+    o.snapshot_lag = LT_V4_SLACK - 1 - (is_dspark(o) ? 0 : o.max_drafts);
     return rig_open_with(o);
 }
 

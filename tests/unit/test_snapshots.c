@@ -59,7 +59,7 @@ static void a_conversation_goes_on_from_the_replys_last_page(void **state) {
     (void)state;
     for (int32_t drafts = 0; drafts <= LT_MAX_DRAFTS; drafts++) {
         rig r = open_rig(2, 4096, drafts, ROOMY);
-        for (int32_t length = 3 * PAGE - 5; length < 3 * PAGE + 12; length++) {
+        for (int32_t length = 3 * PAGE - 7; length < 3 * PAGE + 12; length++) {
             const lt_sequence_state *turn = run(&r, length, (lt_task){.prompt_tokens = 50, .max_tokens = length - 50});
             assert_int_equal(cached_after(&r, turn, length), (length - 1) / PAGE * PAGE);
         }
