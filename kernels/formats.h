@@ -14,7 +14,7 @@
 
 /* Memory outlives an upgrade. Raise the first with any change to the bytes that a checkpoint becomes on the device
  * (here, in the loader or in a back end's own order), and the second with any change to what a KV page holds. */
-enum { LT_WEIGHT_LAYOUT_VERSION = 1, LT_KV_LAYOUT_VERSION = 2 };
+enum { LT_WEIGHT_LAYOUT_VERSION = 2, LT_KV_LAYOUT_VERSION = 2 };
 
 /* The two 4-bit types are for weights only. */
 typedef enum lt_dtype {

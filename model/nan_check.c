@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "kernels/mhc.h"
 #include "kernels/numbers.h"
 #include "kernels/v4_attention.h"
 #include "model/weights/load.h"
@@ -17,6 +18,7 @@ struct lt_finite_check {
     bool has_reported;  /* in this step */
     bool is_gathered;   /* whether the rows are some of the batch's, picked for the head */
     int32_t layer;      /* of the latest weights */
+    int32_t rows;       /* of the batch */
     int32_t *cache_row; /* [limits.rows]: a copy of the batch's */
 };
 
@@ -76,69 +78,17 @@ static void inspect(lt_backend *backend, const char *name, view v) {
     free(copy);
 }
 
-typedef struct named {
-    const void *weight;
-    const char *name;
-} named;
-
-static const char *find(const named *table, size_t count, const void *weight) {
-    for (size_t i = 0; i < count; i++)
-        if (table[i].weight == weight)
-            return table[i].name;
-    return NULL;
-}
-
-static const char *find_in_v4_layer(const lt_layer_weights *w, const void *weight) {
-    const named table[] = {
-        {w->attention_norm, "hc_attn and attn_norm"},
-        {w->qkv.data, "attn.wq_a and wkv"},
-        {w->q_norm, "attn.q_norm"},
-        {w->q_b.data, "attn.wq_b"},
-        {w->compress.data, "the compressors' projections"},
-        {w->o_a.data, "attn.wo_a"},
-        {w->o.data, "attn.wo_b"},
-        {w->ffn_norm, "hc_ffn and ffn_norm"},
-        {w->shared_gate_up.data, "ffn.shared_experts.w1 and w3"},
-        {w->shared_down.data, "ffn.shared_experts.w2"},
-    };
-    return find(table, LT_COUNT(table), weight);
-}
-
-/* The name of what `weight` produces. Notes its layer. */
+/* The name of what `weight` produces, from its declaration. Notes its layer. */
 static const char *locate(lt_backend *backend, const void *weight) {
     lt_finite_check *check = check_of(backend);
     const lt_weights *all = &check->model->weights;
-    for (check->layer = 0; check->layer < all->layer_count; check->layer++) {
-        const lt_layer_weights *w = &all->layers[check->layer];
-        const named table[] = {
-            {w->attention_norm, "input_layernorm"},
-            {w->qkv.data, "self_attn's first projections (q, k and v, or q_a and kv_a)"},
-            {w->q_norm, "self_attn.q_a_layernorm"},
-            {w->q_b.data, "self_attn.q_b_proj"},
-            {w->index_weights.data, "self_attn.indexer.weights_proj"},
-            {w->absorb_key.data, "self_attn.kv_b_proj (keys)"},
-            {w->absorb_value.data, "self_attn.kv_b_proj (values)"},
-            {w->o.data, "self_attn.o_proj"},
-            {w->ffn_norm, "post_attention_layernorm"},
-            {w->gate_up.data, "mlp.gate_proj and up_proj"},
-            {w->down.data, "mlp.down_proj"},
-            {w->shared_gate_up.data, "mlp.shared_experts.gate_proj and up_proj"},
-            {w->shared_down.data, "mlp.shared_experts.down_proj"},
-        };
-        const char *name = w->o_a.count ? find_in_v4_layer(w, weight) : find(table, LT_COUNT(table), weight);
-        if (name)
-            return name;
+    for (const lt_weight_label *label = all->labels; label < all->labels + all->label_count; label++) {
+        if (label->data == weight) {
+            check->layer = label->layer;
+            return label->name.text;
+        }
     }
-    check->layer = LT_NO_LAYER;
-    const named table[] = {
-        {all->final_norm, "model.norm"},
-        {all->lm_head.data, "lm_head"},
-        {all->draft.projection.data, "the MTP layer's eh_proj"},
-        {all->draft.embedding_projection.data, "the MTP layer's e_proj"},
-        {all->draft.final_norm, "the MTP layer's shared_head.norm"},
-    };
-    const char *name = find(table, LT_COUNT(table), weight);
-    return name ? name : "an unnamed tensor";
+    return "an unnamed tensor";
 }
 
 /* ---- The operations ---- */
@@ -147,6 +97,7 @@ static void begin_step(lt_backend *backend, const lt_begin_step_params *p) {
     lt_finite_check *check = check_of(backend);
     check->inner->begin_step(backend, p);
     check->is_gathered = false;
+    check->rows = p->batch.rows;
     if (p->repeats) /* which only a step's first pass has */
         check->has_reported = false;
     fetch(backend, check->cache_row, p->batch.cache_row, sizeof *check->cache_row * p->batch.rows);
@@ -183,8 +134,9 @@ static void norm(lt_backend *backend, const lt_norm_params *p) {
 
 static void linear(lt_backend *backend, const lt_linear_params *p) {
     check_of(backend)->inner->linear(backend, p);
-    /* Its rows are streams and not tokens. The hyper-connection that follows shows what it made. */
-    if (p->weight.data == check_of(backend)->model->weights.draft.hidden_projection.data)
+    /* Rows that are not the batch's tokens may hold padding's NaN. The norm that follows shows what was made of them.
+     */
+    if (p->rows != check_of(backend)->rows && !check_of(backend)->is_gathered)
         return;
     inspect(backend, locate(backend, p->weight.data),
             (view){p->out, p->out_f32 ? LT_F32 : backend->act, p->rows, p->weight.rows / (p->gated ? 2 : 1),
@@ -214,7 +166,7 @@ static void route(lt_backend *backend, const lt_route_params *p) {
 static void experts(lt_backend *backend, const lt_experts_params *p) {
     lt_finite_check *check = check_of(backend);
     check->inner->experts(backend, p);
-    /* The picks are then not this batch's, or not all made here. The norm that follows shows their sum. */
+    /* The routed slots are then not this batch's, or not all made here. The norm that follows shows their sum. */
     if (lt_routed_slots_travel(check->model->share.layout))
         return;
     inspect(backend, "mlp.experts", dense(p->out, backend->act, p->rows, p->routing.top_k * p->down.rows));

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "model/arch/arch.h"
 #include "model/memory/resident.h"
 #include "model/nan_check.h"
 #include "model/parallel/sync.h"
@@ -141,14 +142,16 @@ static void queue_step(lt_runner *runner, const lt_step_sequence *sequences, int
     lt_step device = on_device(runner, shape);
     device.ranks = ranks;
     device.host_sequence = host.sequence;
-    lt_copy_snapshots(&resident->model, device.restore, shape.restores);
+    if (shape.restores)
+        resident->model.config.arch->copy_snapshots(&resident->model, device.restore, shape.restores);
     if (between)
         queue_parts(between, &device);
     else if (graph)
         backend->device->launch_graph(backend, graph);
     else
         lt_forward(&resident->model, &device);
-    lt_copy_snapshots(&resident->model, device.save, shape.saves);
+    if (shape.saves)
+        resident->model.config.arch->copy_snapshots(&resident->model, device.save, shape.saves);
     if (shape.masks && shape.drafts)
         copy_drafts_out(runner, staged, sequences, count);
     if (host.output_bytes)

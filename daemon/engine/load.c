@@ -12,6 +12,7 @@
 #include "daemon/log.h"
 #include "daemon/ranks/network.h"
 #include "daemon/startup.h"
+#include "model/parallel/fit.h"
 #include "model/report.h"
 
 /* Long enough that failed starts do not use up systemd's start limit. */

@@ -14,6 +14,7 @@
 #include "daemon/ranks/state.h"
 #include "daemon/ranks/steps.h"
 #include "daemon/startup.h"
+#include "model/parallel/fit.h"
 
 /* How long the ranks have to exit, after an abort and after an orderly stop. */
 enum { ABORT_TIMEOUT_MS = 3000, STOP_TIMEOUT_MS = 20000, LISTENER_TIMEOUT_S = 3 };

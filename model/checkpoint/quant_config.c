@@ -11,6 +11,7 @@
 #include "model/checkpoint/files.h"
 #include "model/checkpoint/source.h"
 #include "model/config/sections.h"
+#include "model/weights/declare.h"
 
 /* ModelOpt writes shell patterns; compressed-tensors writes names, and regular expressions after "re:". */
 static bool matches(const char *pattern, const char *module) {
@@ -59,7 +60,7 @@ int lt_source_assume(lt_model_source *source, const char *model_dir, lt_error *e
     int status = lt_inventory_make(config, &source->inventory, error);
     if (status)
         return status;
-    source->has_drafter = config->num_nextn_predict_layers > 0;
+    source->has_drafter = config->drafter != NULL;
 
     json_t *root = load(model_dir, "config.json");
     json_t *modelopt = load(model_dir, "hf_quant_config.json");

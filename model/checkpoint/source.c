@@ -8,7 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "kernels/formats.h"
+#include "model/arch/arch.h"
+#include "model/weights/declare.h"
 
 typedef struct matcher {
     lt_model_source *source;
@@ -78,7 +79,7 @@ static int claim(matcher *m, lt_tensor_name name, expectation want, const lt_sto
 static int claim_block_scales(matcher *m, lt_tensor *t, int32_t rows, int32_t cols) {
     const char *part = find_part(m->source, t, "weight_scale_inv") ? "weight_scale_inv"
                        : find_part(m->source, t, "weight_scale")   ? "weight_scale"
-                                                                   : lt_block_scale_part(t);
+                                                                   : m->source->config.arch->naming->block_scales;
     const lt_stored *scales = find_part(m->source, t, part);
     lt_stored_type type = scales && scales->type == LT_STORED_E8M0 ? LT_STORED_E8M0 : ANY_FLOAT;
     return claim(m, lt_name_of_part(t, part), (expectation){type, 2, {rows, cols}}, &t->scales);
@@ -120,6 +121,8 @@ static int match_fp4(matcher *m, lt_tensor *t, const fp4_names *names) {
  * scales as well as the values lets a fault name the one tensor that is odd. */
 static int match_tensor(matcher *m, lt_tensor *t) {
     const lt_model_source *source = m->source;
+    if (t->use != LT_NEEDED && !is_stored(source, t))
+        return 0;
     if (lt_is_vector(t))
         return claim(m, lt_name_of(t), (expectation){ANY_FLOAT, 1, {t->cols}}, &t->stored);
     if (t->kind == LT_EXACT_MATRIX || t->kind == LT_ID_TABLE)
@@ -130,9 +133,9 @@ static int match_tensor(matcher *m, lt_tensor *t) {
     lt_stored_type type = weight && t->kind == LT_LINEAR ? weight->type : LT_STORED_OTHER;
     if (find_part(source, t, compressed_tensors.values) || find_part(source, t, compressed_tensors.global_scale))
         return match_fp4(m, t, &compressed_tensors);
-    if (type == LT_STORED_I8 && t->v4_name && t->expert >= 0)
+    if (type == LT_STORED_I8 && source->config.arch->has_fp4_experts && t->expert >= 0)
         return match_mxfp4(m, t);
-    if (find_part(source, t, lt_block_scale_part(t)))
+    if (find_part(source, t, m->source->config.arch->naming->block_scales))
         return match_fp8(m, t);
     if (type == LT_STORED_U8 || find_part(source, t, modelopt.global_scale))
         return match_fp4(m, t, &modelopt);
@@ -141,7 +144,7 @@ static int match_tensor(matcher *m, lt_tensor *t) {
     return claim(m, lt_name_of(t), (expectation){ANY_FLOAT, 2, {t->rows, t->cols}}, &t->stored);
 }
 
-/* Many conversions drop the MTP layers, or just their copies of the embedding and the head. */
+/* Many conversions drop the drafter. */
 static int match_drafter(matcher *m, const lt_reporter *reporter) {
     lt_inventory *inventory = &m->source->inventory;
     size_t present = 0;
@@ -149,13 +152,12 @@ static int match_drafter(matcher *m, const lt_reporter *reporter) {
         present += is_stored(m->source, &inventory->tensors[i]);
     if (!present) {
         if (inventory->count > inventory->main_count)
-            lt_report(reporter, "config.json announces an MTP layer, but the checkpoint has none");
+            lt_report(reporter, "config.json announces its %s, but the checkpoint has none",
+                      m->source->config.drafter->name);
         return 0;
     }
     for (size_t i = inventory->main_count; i < inventory->count; i++) {
         lt_tensor *tensor = &inventory->tensors[i];
-        if ((tensor->role == LT_DRAFT_EMBEDDING || tensor->role == LT_DRAFT_HEAD) && !is_stored(m->source, tensor))
-            continue;
         int status = match_tensor(m, tensor);
         if (status)
             return status;
@@ -193,7 +195,7 @@ static void report_rounding(const lt_inventory *inventory, const lt_reporter *re
     size_t count = 0;
     for (size_t i = 0; i < inventory->main_count; i++) {
         const lt_tensor *tensor = &inventory->tensors[i];
-        lt_stored_type type = tensor->stored->type;
+        lt_stored_type type = tensor->use == LT_NEEDED ? tensor->stored->type : LT_STORED_OTHER;
         if (!lt_is_vector(tensor) && tensor->kind != LT_EXACT_MATRIX &&
             (type == LT_STORED_F16 || type == LT_STORED_F32) && count++ == 0)
             first = tensor->stored;
@@ -207,8 +209,7 @@ int lt_source_match(lt_model_source *source, const char *model_dir, const lt_rep
     int status = lt_checkpoint_open(model_dir, &source->checkpoint, error);
     if (status)
         return status;
-    const lt_tensor head = {
-        .role = LT_LM_HEAD, .layer = LT_NO_LAYER, .expert = LT_NO_EXPERT, .v4_name = lt_is_v4(&source->config)};
+    const lt_tensor head = {.name = source->config.arch->naming->head, .kind = LT_PLAIN_MATRIX, .expert = LT_NO_EXPERT};
     if (is_stored(source, &head))
         source->config.tie_word_embeddings = false;
     status = lt_inventory_make(&source->config, &source->inventory, error);
@@ -228,6 +229,11 @@ int lt_source_match(lt_model_source *source, const char *model_dir, const lt_rep
         report_rounding(&source->inventory, reporter);
     free(m.claimed);
     return status;
+}
+
+int lt_weights_lay_out(lt_weights *weights, const lt_model_source *source, void *memory, lt_error *error) {
+    return lt_weights_place(weights, &source->config, &source->inventory, source->loaded_count, &source->share, memory,
+                            error);
 }
 
 void lt_source_close(lt_model_source *source) {

@@ -3,12 +3,13 @@
 
 #include "model/parallel/shard.h"
 #include "model/report.h"
+#include "model/weights/layout.h"
 
 typedef struct lt_model_source {
     lt_model_config config;
     lt_checkpoint checkpoint;
     lt_inventory inventory;
-    bool has_drafter;    /* whether there is an MTP layer to load */
+    bool has_drafter;    /* whether there is a drafter to load */
     size_t loaded_count; /* the inventory's first so many go to the device; set by lt_source_plan */
     lt_shard_spec share; /* of those tensors; lt_source_plan completes it from its layout and rank */
 } lt_model_source;
@@ -21,5 +22,8 @@ int lt_source_match(lt_model_source *source, const char *model_dir, const lt_rep
 
 /* Fills the inventory from the folder's configuration alone, with the formats that it announces. */
 int lt_source_assume(lt_model_source *source, const char *model_dir, lt_error *error);
+
+/* Lays out the weights of a planned source, as lt_weights_place does. */
+int lt_weights_lay_out(lt_weights *weights, const lt_model_source *source, void *memory, lt_error *error);
 
 void lt_source_close(lt_model_source *source);

@@ -1,125 +1,73 @@
-/* The tensors that a config implies. This one list serves the check of a checkpoint, the loader, the synthetic weights
- * and `latent-model inspect`. */
+/* The record of a tensor that a config implies. An architecture declares each one once (model/weights/declare.h); the
+ * check of a checkpoint, the loader, synthetic weights and `latent-model` all read this list. */
 #pragma once
 
 #include "kernels/formats.h"
 #include "model/checkpoint/safetensors.h"
 #include "model/config/config.h"
 
-typedef enum lt_role {
-    LT_EMBEDDING,
-    LT_FINAL_NORM,
-    LT_LM_HEAD,
-
-    LT_ATTENTION_NORM,
-    LT_Q_PROJ,
-    LT_Q_A_PROJ,
-    LT_Q_A_NORM,
-    LT_Q_B_PROJ,
-    LT_KV_A_PROJ,
-    LT_KV_A_NORM,
-    LT_KV_B_PROJ,
-    LT_K_PROJ,
-    LT_V_PROJ,
-    LT_Q_BIAS,
-    LT_K_BIAS,
-    LT_V_BIAS,
-    LT_Q_NORM,
-    LT_K_NORM,
-    LT_O_PROJ,
-    LT_O_BIAS,
-
-    LT_INDEX_Q_PROJ,
-    LT_INDEX_K_PROJ,
-    LT_INDEX_K_NORM,
-    LT_INDEX_K_BIAS,
-    LT_INDEX_WEIGHTS,
-
-    LT_FFN_NORM,
-    LT_GATE_PROJ,
-    LT_UP_PROJ,
-    LT_DOWN_PROJ,
-    LT_ROUTER,
-    LT_ROUTER_BIAS,
-
-    /* V4 only. A hyper-connection's three tensors keep this order, and so do a compressor's four. */
-    LT_ATTENTION_MHC_FN,
-    LT_ATTENTION_MHC_BASE,
-    LT_ATTENTION_MHC_SCALE,
-    LT_FFN_MHC_FN,
-    LT_FFN_MHC_BASE,
-    LT_FFN_MHC_SCALE,
-    LT_HEAD_MHC_FN,
-    LT_HEAD_MHC_BASE,
-    LT_HEAD_MHC_SCALE,
-    LT_COMPRESS_VALUE,
-    LT_COMPRESS_GATE,
-    LT_COMPRESS_POSITION,
-    LT_COMPRESS_NORM,
-    LT_INDEX_COMPRESS_VALUE,
-    LT_INDEX_COMPRESS_GATE,
-    LT_INDEX_COMPRESS_POSITION,
-    LT_INDEX_COMPRESS_NORM,
-    LT_SINKS,
-    LT_O_A_PROJ,
-    LT_EXPERT_TABLE,
-    LT_DRAFT_EMBEDDING_PROJ,
-    LT_DRAFT_HIDDEN_PROJ,
-
-    LT_DRAFT_EMBEDDING,
-    LT_DRAFT_EMBEDDING_NORM,
-    LT_DRAFT_HIDDEN_NORM,
-    LT_DRAFT_PROJ,
-    LT_DRAFT_FINAL_NORM,
-    LT_DRAFT_HEAD,
-} lt_role;
-
-enum { LT_ROLES = LT_DRAFT_HEAD + 1 };
-
-/* What a tensor is, which settles its published type. */
+/* What a tensor is, which settles its published type and its synthetic values. All but the BF16 matrices and the linear
+ * layers are F32 on the device. */
 typedef enum lt_tensor_kind {
-    LT_NORM_VECTOR,  /* BF16, but F32 in V3.2 */
-    LT_BIAS_VECTOR,  /* BF16, but F32 in a router, an indexer or V4 */
+    LT_NORM_VECTOR,  /* BF16, or F32 with lt_model_config.f32_norms */
+    LT_BIAS_VECTOR,  /* likewise */
+    LT_EXACT_GAIN,   /* an F32 vector that multiplies */
+    LT_EXACT_BIAS,   /* an F32 vector that is added */
+    LT_EMBEDDING,    /* BF16 */
     LT_PLAIN_MATRIX, /* BF16 */
     LT_LINEAR,       /* BF16, or block FP8, NVFP4 or MXFP4, with further tensors of scales */
     LT_EXACT_MATRIX, /* F32 */
-    LT_ID_TABLE,     /* I64; 32-bit integers on the device, which take the place of F32 values */
+    LT_ID_TABLE,     /* expert numbers: I64, and 32-bit integers on the device */
 } lt_tensor_kind;
 
-/* How tensor parallelism divides a tensor among ranks. A vector's entries count as columns. */
-typedef enum lt_split { LT_REPLICATE, LT_SPLIT_ROWS, LT_SPLIT_COLS } lt_split;
+/* How tensor parallelism divides a tensor among ranks. A vector's entries count as whichever the split names. */
+typedef enum lt_split {
+    LT_REPLICATE,
+    LT_FIRST_RANK, /* zeros on the other ranks, because the ranks' results are summed */
+    LT_ROWS_BY_HEAD,
+    LT_COLS_BY_HEAD,
+    LT_ROWS_BY_KV_HEAD,
+    LT_ROWS_BY_VOCAB,
+    LT_ROWS_BY_WIDTH, /* of an FFN */
+    LT_COLS_BY_WIDTH,
+} lt_split;
+
+/* Whether the model needs a tensor. A checkpoint may lack one that it does not need. */
+typedef enum lt_use { LT_NEEDED, LT_UNUSED, LT_UNUSED_AND_UNPUBLISHED } lt_use;
 
 enum { LT_NO_LAYER = -1 };
 enum { LT_NO_EXPERT = -1, LT_SHARED_EXPERTS = -2 };
 
 typedef struct lt_tensor {
-    lt_role role;
+    /* The stored name is: prefix, its number and a dot; group, and a routed expert's number and a dot; name. */
+    const char *prefix, *group, *name; /* the first two may be NULL */
+    int32_t prefix_number;
+
     lt_tensor_kind kind;
     lt_split split;
+    lt_use use;
     int32_t layer, expert;
-    bool v4_name;       /* whether it is named as V4 names its tensors */
-    int32_t draft;      /* 1 in the first MTP layer, and so on; 0 in the main model */
+    int32_t experts;    /* the routed experts of its layer */
     int32_t rows, cols; /* a vector has one row */
     int32_t lead;       /* how far back in the inventory the first part of its stacked matrix is; 0 if this is it */
+    int32_t cut;        /* if it is cut into several matrices, the bitwise OR of their sizes; otherwise 0 */
     lt_dtype format;    /* of a matrix as published; LT_BF16 stands for F16 and F32 too */
     lt_dtype dtype;     /* on the device; set by lt_source_plan */
 
     /* Set by lt_source_match. The two scalars are NVFP4's, and the second may be absent. */
     const lt_stored *stored, *scales, *global_scale, *input_scale;
     bool reciprocal_scales; /* whether the scalars divide instead of multiplying */
-    int32_t id_limit;       /* a table's entries are below this */
 } lt_tensor;
 
 typedef struct lt_inventory {
     lt_tensor *tensors;
     size_t count;
-    size_t main_count; /* the tensors after these belong to the multi-token prediction (MTP) layers */
+    size_t main_count; /* the tensors after these are the drafter's */
 } lt_inventory;
 
-int lt_inventory_make(const lt_model_config *config, lt_inventory *inventory, lt_error *error);
 void lt_inventory_free(lt_inventory *inventory);
 
-/* Of the checkpoint as published, scales and MTP layers included. */
+/* Of the checkpoint as published, scales and drafter included. */
 typedef struct lt_totals {
     uint64_t tensors, bytes;
 } lt_totals;
@@ -131,16 +79,15 @@ typedef struct lt_tensor_name {
 } lt_tensor_name;
 
 lt_tensor_name lt_name_of(const lt_tensor *tensor);
-/* For a matrix: its name without ".weight", and with ".`part`" in its place. */
+/* For a matrix: its name without ".weight", what vLLM calls that module, and its name with ".`part`" for ".weight". */
 lt_tensor_name lt_name_of_module(const lt_tensor *tensor);
 lt_tensor_name lt_alias_of_module(const lt_tensor *tensor);
 lt_tensor_name lt_name_of_part(const lt_tensor *tensor, const char *part);
 
-/* The part that holds block FP8's or MXFP4's scales. */
-static inline const char *lt_block_scale_part(const lt_tensor *tensor) {
-    return tensor->v4_name ? "scale" : "weight_scale_inv";
+static inline bool lt_is_vector(const lt_tensor *tensor) {
+    return tensor->kind <= LT_EXACT_BIAS;
 }
 
-static inline bool lt_is_vector(const lt_tensor *tensor) {
-    return tensor->kind == LT_NORM_VECTOR || tensor->kind == LT_BIAS_VECTOR;
+static inline bool lt_splits_columns(const lt_tensor *tensor) {
+    return lt_is_vector(tensor) || tensor->split == LT_COLS_BY_HEAD || tensor->split == LT_COLS_BY_WIDTH;
 }

@@ -6,23 +6,20 @@
 
 #include "base/error.h"
 #include "kernels/formats.h"
+#include "model/config/own.h"
 #include "model/config/rope.h"
 
-/* LT_COMPRESSED_ATTENTION marks DeepSeek-V4, which has a forward pass of its own. */
-typedef enum lt_attention_kind { LT_LATENT_ATTENTION, LT_GROUPED_ATTENTION, LT_COMPRESSED_ATTENTION } lt_attention_kind;
-
 enum { LT_MAX_LAYERS = 1024, LT_MAX_DRAFT_LAYERS = 8 };
-
-/* V4's compression ratios beside 0. Layers of the first have an indexer, and blocks that overlap. */
-enum { LT_INDEXED_RATIO = 4, LT_HEAVY_RATIO = 128 };
 
 /* Dimensions keep their config.json names. Those that a family lacks are 0. */
 typedef struct lt_model_config {
     const struct lt_arch *arch;
-    const char *model_type; /* a string literal */
-    lt_attention_kind attention;
+    const struct lt_drafter *drafter; /* NULL if the config announces none */
+    const char *model_type;           /* a string literal */
     int32_t vocab_size, hidden_size, intermediate_size;
     int32_t num_hidden_layers, num_nextn_predict_layers;
+    int32_t draft_layers;   /* that the drafter runs; they are numbered on from num_hidden_layers */
+    int32_t omitted_layers; /* that --synthetic-layers has taken off num_hidden_layers */
     int32_t num_attention_heads, max_position_embeddings;
     float rms_norm_eps;
     bool tie_word_embeddings;
@@ -46,28 +43,26 @@ typedef struct lt_model_config {
     bool sigmoid_scores, router_bias, norm_topk_prob;
     float routed_scaling_factor;
 
-    /* V4 only. It also has q_lora_rank, head_dim, qk_rope_head_dim and the indexer's three dimensions. */
-    uint8_t compress_ratios[LT_MAX_LAYERS + 1]; /* 0 for the drafter, which follows the last layer */
-    lt_rope compress_rope;                      /* of the layers that compress; `rope` is that of the others */
+    /* Of V4 and later. They also have q_lora_rank, head_dim, qk_rope_head_dim and the indexer's three dimensions. */
+    uint8_t compress_ratios[LT_MAX_LAYERS]; /* read with lt_compress_ratio */
+    lt_rope compress_rope;                  /* of the layers that compress; `rope` is that of the others */
     int32_t sliding_window, o_groups, o_lora_rank;
     int32_t num_hash_layers, hc_sinkhorn_iters;
     float hc_eps, swiglu_limit;
     bool sqrt_softplus_scores;
     bool fp4_experts; /* announced: routed experts in FP4 with power-of-two scales */
     bool dspark;      /* the checkpoint's drafter is DSpark, which is not used; num_nextn_predict_layers is then 0 */
+
+    lt_own own, draft; /* further keys of the architecture and of its drafter */
 } lt_model_config;
 
 static inline float lt_model_softmax_scale(const lt_model_config *config) {
     return config->softmax_scale;
 }
 
-static inline bool lt_is_v4(const lt_model_config *config) {
-    return config->attention == LT_COMPRESSED_ATTENTION;
-}
-
-/* What a compressor makes of a token, for its values and again for its gates. Overlapping blocks take two sets. */
-static inline int32_t lt_compressor_channels(int32_t ratio, int32_t width) {
-    return ratio == LT_INDEXED_RATIO ? 2 * width : ratio ? width : 0;
+/* The tokens in each entry of a layer's compressed cache, or 0 if it has none. A drafter's layers have none. */
+static inline int32_t lt_compress_ratio(const lt_model_config *config, int32_t layer) {
+    return layer < config->num_hidden_layers ? config->compress_ratios[layer] : 0;
 }
 
 static inline bool lt_layer_has_experts(const lt_model_config *config, int32_t layer) {

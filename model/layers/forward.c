@@ -1,4 +1,5 @@
-/* A step: from tokens through the layers to scores and samples, and on to the drafter. */
+/* A step: its batch before the layers, and after them its scores, its samples and the drafter. */
+#include "model/arch/arch.h"
 #include "model/layers/pass.h"
 
 lt_pass lt_begin_pass(const lt_model *model, lt_batch batch, int32_t first_token, const bool *repeats) {
@@ -16,8 +17,8 @@ lt_pass lt_begin_pass(const lt_model *model, lt_batch batch, int32_t first_token
                                                          .slots = b->slots,
                                                          .first_token = first_token,
                                                          .repeats = repeats,
-                                                         .spare_row = (model->kv.pages - 1) * lt_kv_page_tokens(c),
-                                                         .page_tokens = lt_kv_page_tokens(c)});
+                                                         .spare_row = (model->kv.pages - 1) * model->cache.page_tokens,
+                                                         .page_tokens = model->cache.page_tokens});
     p.ops->rope_angles(p.backend, &(lt_rope_angles_params){.rows = batch.rows,
                                                            .pairs = c->rope.dim / 2,
                                                            .position = b->position,
@@ -80,6 +81,8 @@ void lt_answer(const lt_pass *p, const lt_step *step, lt_final_states *final_sta
     score(p, step, final_states);
     if (step->shape.checks)
         sample(p, step, final_states);
+    if (step->shape.draft_rows)
+        p->config->drafter->run(p, step);
 }
 
 /* Divides the step's rows for drafts among its sequences. Returns the most rows that one can then have. */
@@ -112,22 +115,20 @@ lt_pass lt_begin_main_pass(const lt_model *model, const lt_step *step) {
     return p;
 }
 
-static void normalise_residual(const lt_pass *p, const int32_t *gather, int32_t rows) {
-    lt_add_norm(p, p->model->weights.final_norm, gather, rows);
-}
-
-static void forward(const lt_model *model, const lt_step *step) {
-    lt_pass p = lt_begin_main_pass(model, step);
-    if (!lt_run_solo(&p)) {
-        lt_plan_attention(&p);
-        for (int32_t layer = 0; layer < model->config.num_hidden_layers; layer++)
-            lt_run_layer(&p, layer);
-    }
-    lt_answer(&p, step, normalise_residual);
-    if (step->shape.draft_rows)
-        lt_run_drafter(&p, step);
+lt_pass lt_begin_draft_pass(const lt_model *model, const lt_step *step, int32_t index) {
+    const lt_step_shape *shape = &step->shape;
+    const lt_batch batch = {.rows = index ? shape->checks : shape->draft_rows,
+                            .sequences = index ? shape->checks : shape->sequences,
+                            .max_sequence_rows = index ? 1 : shape->max_sequence_rows,
+                            .sequence = step->draft[index].sequence,
+                            .pages = step->pages,
+                            .token = step->draft[index].token};
+    lt_pass p = lt_begin_pass(model, batch, index, NULL);
+    if (step->ranks)
+        p.rank_rows = index ? &step->ranks->checks : &step->ranks->draft_rows;
+    return p;
 }
 
 void lt_forward(const lt_model *model, const lt_step *step) {
-    (lt_is_v4(&model->config) ? lt_v4_forward : forward)(model, step);
+    model->config.arch->forward(model, step);
 }

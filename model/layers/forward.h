@@ -2,9 +2,9 @@
 #pragma once
 
 #include "kernels/backend.h"
-#include "model/arch/deepseek_v4/forward.h"
 #include "model/memory/bump.h"
 #include "model/memory/kv_pool.h"
+#include "model/parallel/shard.h"
 #include "model/step.h"
 #include "model/weights/layout.h"
 
@@ -34,18 +34,17 @@ typedef struct lt_buffers {
     void *normed;    /* act [hidden]: a sublayer's input */
     void *delta;     /* act [hidden]: its output, unless it has experts and one rank */
 
-    /* Attention's buffers, the FFN's and `joined` are the same memory. */
-    void *joined;   /* act [2][hidden]: the drafter's input */
+    /* Attention's buffers and the FFN's are the same memory. */
     void *qkv;      /* act [qkv.rows] */
     void *query;    /* act [q_b.rows] */
     void *absorbed; /* act [heads][latent]: the queries */
     void *mixed;    /* act [heads][latent]: attention's result */
     void *heads;    /* act [o.cols]; shares `absorbed` */
-    void *inner;    /* act [down.cols] of a dense FFN, or [picks][hidden] from experts */
+    void *inner;    /* act [down.cols] of a dense FFN, or [top_k][hidden] from experts */
     lt_routing routing;
     lt_index_buffers index;
-    lt_v4_buffers v4;
     lt_exchange_buffers exchange;
+    lt_own own, draft; /* the architecture's and the drafter's */
 
     float *logits;   /* [limits.logit_rows][vocab] */
     uint32_t *masks; /* one for each sample of the largest step: see lt_sample_params */
@@ -65,6 +64,7 @@ typedef struct lt_model {
     lt_weights weights;
     lt_op_limits limits;
     lt_buffers buffers;
+    lt_cache_spec cache;
     lt_kv_pool kv;
 } lt_model;
 
@@ -75,19 +75,18 @@ void lt_forward(const lt_model *model, const lt_step *step);
 int32_t lt_expert_rows(const lt_model *model);
 
 lt_routing lt_take_routing(lt_bump *bump, size_t rows, int32_t experts, int32_t top_k);
-/* Take buffers.inner, and buffers.logits, with what ranks need beside each. */
-void lt_ffn_lay_out(lt_model *model, lt_bump *bump);
+/* `width` act values for each of the model's rows. */
+static inline void *lt_take_rows(const lt_model *model, lt_bump *bump, int64_t width) {
+    return lt_bump_take(bump, (size_t)model->limits.rows * (size_t)width * lt_dtype_bytes(model->backend->act));
+}
+
+/* Takes buffers.logits, with what ranks need beside it. */
 void lt_vocabulary_lay_out(lt_model *model, lt_bump *bump);
 
+/* Lays the FFN's buffers, and those of a drafter that shares their memory, over whatever is taken next from the bump.
+ * Returns where they end. */
+size_t lt_ffn_lay_out(lt_model *model, const lt_bump *bump);
+
 /* Takes buffers.index.choice from the bump, and lays the indexer's other buffers over whatever is taken next. Returns
- * where they end. */
-size_t lt_indexer_lay_out(lt_model *model, lt_bump *bump);
-
-lt_mla_cache lt_latent_cache(const lt_model *model, int32_t layer);
-lt_index_cache lt_indexer_cache(const lt_model *model, int32_t layer);
-lt_gqa_cache lt_grouped_cache(const lt_model *model, int32_t layer);
-/* Until the pool is allocated, it gives only the shape. */
-lt_v4_cache lt_compressed_cache(const lt_model *model, int32_t layer);
-
-/* Queues copies between slots and snapshots, from a list in device memory. */
-void lt_copy_snapshots(const lt_model *model, const lt_v4_copy *copy, int32_t copies);
+ * where they end. `ratio` is as in lt_index_window. */
+size_t lt_indexer_lay_out(lt_model *model, int32_t ratio, lt_bump *bump);

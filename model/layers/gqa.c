@@ -1,11 +1,24 @@
 /* Grouped-query attention (GQA) over the paged KV cache, for the dense Llama and Qwen models. */
-#include "model/layers/pass.h"
+#include "model/layers/decoder.h"
 
-void lt_store_gqa(const lt_pass *p, const lt_layer_weights *w, int32_t layer) {
+static lt_gqa_cache format_of(const lt_model_config *c, lt_dtype dtype, void *pages) {
+    return (lt_gqa_cache){pages, dtype, c->num_key_value_heads, c->head_dim};
+}
+
+void lt_declare_gqa_cache(const lt_model_config *config, lt_cache_spec *spec) {
+    for (int32_t layer = 0; layer < spec->layers; layer++)
+        spec->region[layer][0].bytes.page = lt_gqa_page_bytes(format_of(config, spec->dtype, NULL));
+}
+
+static lt_gqa_cache cache_of(const lt_model *model, int32_t layer) {
+    return format_of(&model->config, model->cache.dtype, lt_kv_region(&model->kv, layer, 0));
+}
+
+static void store(const lt_pass *p, const lt_layer_weights *w, int32_t layer) {
     const lt_model_config *c = p->config;
     const lt_buffers *b = p->buffers;
     p->ops->gqa_store(p->backend, &(lt_gqa_store_params){.batch = p->batch,
-                                                         .cache = lt_grouped_cache(p->model, layer),
+                                                         .cache = cache_of(p->model, layer),
                                                          .heads = c->num_attention_heads,
                                                          .q = b->qkv,
                                                          .k = lt_advance(p, b->qkv, p->model->weights.key_row),
@@ -17,14 +30,24 @@ void lt_store_gqa(const lt_pass *p, const lt_layer_weights *w, int32_t layer) {
                                                          .angles = b->angles});
 }
 
-void lt_attend_gqa(const lt_pass *p, const lt_layer_weights *w, int32_t layer) {
+static void attend(const lt_pass *p, const lt_layer_weights *w, int32_t layer) {
     const lt_model_config *c = p->config;
     const lt_buffers *b = p->buffers;
     p->ops->gqa_attention(p->backend, &(lt_gqa_attention_params){.batch = p->batch,
-                                                                 .cache = lt_grouped_cache(p->model, layer),
+                                                                 .cache = cache_of(p->model, layer),
                                                                  .heads = c->num_attention_heads,
                                                                  .scale = lt_model_softmax_scale(c),
                                                                  .q = b->qkv,
                                                                  .q_stride = w->qkv.rows,
                                                                  .out = b->heads});
+}
+
+const lt_attention_sublayer lt_gqa_sublayer = {.store = store, .attend = attend};
+
+/* The cost of prefill goes by multiplications in a layer: a token's own, over those for each token before it. */
+void lt_assess_gqa(const lt_model *model, lt_runner_info *info) {
+    const lt_model_config *c = &model->config;
+    int64_t heads = c->num_attention_heads;
+    int64_t own = lt_ffn_multiplications(model) + 2 * (heads + c->num_key_value_heads) * c->head_dim * c->hidden_size;
+    info->attention_parity = (int32_t)LT_MIN(LT_CEIL_DIV(own, 2 * heads * c->head_dim), INT32_MAX);
 }

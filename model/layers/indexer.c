@@ -1,22 +1,22 @@
 /* DeepSeek-V3.2's indexer, which chooses the positions that each row attends to. V4's shares its buffers and the
  * choosing. */
-#include "model/layers/pass.h"
+#include "model/layers/decoder.h"
 
 #define KEY_NORM_EPS 1e-6F
 
 /* Rows that are scored at a time. On a GPU they fill the card, and take 320 MiB at V3.2's longest context. */
 enum { GPU_WINDOW_ROWS = 512, CPU_WINDOW_ROWS = 32 };
 
-size_t lt_indexer_lay_out(lt_model *model, lt_bump *bump) {
+size_t lt_indexer_lay_out(lt_model *model, int32_t ratio, lt_bump *bump) {
     const lt_model_config *c = &model->config;
     const lt_op_limits *limits = &model->limits;
     lt_index_buffers *b = &model->buffers.index;
     *b = (lt_index_buffers){0};
-    int32_t ratio = lt_is_v4(c) ? LT_INDEXED_RATIO : 0, keys = lt_keys_seen(limits->context_tokens - 1, ratio);
+    int32_t keys = lt_keys_seen(limits->context_tokens - 1, ratio);
     if (c->index_topk == 0 || keys <= c->index_topk)
         return 0;
     size_t rows = (size_t)limits->rows;
-    lt_index_cache format = {.dtype = model->kv.dtype, .dim = c->index_head_dim};
+    lt_index_cache format = {.dtype = model->cache.dtype, .dim = c->index_head_dim};
     b->choice = (lt_sparse_indices){c->index_topk, lt_bump_take(bump, rows * c->index_topk * sizeof(int32_t))};
     lt_bump passing = *bump;
     b->head_weight = lt_bump_take(&passing, rows * c->index_n_heads * sizeof(float));
@@ -29,7 +29,8 @@ size_t lt_indexer_lay_out(lt_model *model, lt_bump *bump) {
 }
 
 static lt_indexer indexer_of(const lt_pass *p, int32_t layer) {
-    return (lt_indexer){.cache = lt_indexer_cache(p->model, layer),
+    void *pages = lt_kv_region(&p->model->kv, layer, LT_INDEXER_REGION);
+    return (lt_indexer){.cache = {pages, p->model->cache.dtype, p->config->index_head_dim},
                         .heads = p->config->index_n_heads,
                         .top_k = p->config->index_topk,
                         .queries = p->buffers->index.queries};

@@ -1,4 +1,4 @@
-/* A layer with its dense FFN, and the products and norms that every part of a pass uses. */
+/* The dense FFN, and the GEMMs and norms that every part of a pass uses. */
 #include "model/layers/pass.h"
 
 void lt_project(const lt_pass *p, lt_matrix weight, const float *bias, const void *x, int64_t x_stride, void *out) {
@@ -44,18 +44,4 @@ void lt_run_dense(lt_pass *p, lt_matrix gate_up, lt_matrix down) {
                                                    .out = p->buffers->inner,
                                                    .out_stride = down.cols});
     lt_project_to_residual(p, down, NULL, p->buffers->inner);
-}
-
-void lt_run_layer(lt_pass *p, int32_t layer) {
-    const lt_layer_weights *w = &p->model->weights.layers[layer];
-    lt_store_keys(p, layer);
-    lt_attend(p, layer);
-
-    lt_add_norm(p, w->ffn_norm, NULL, p->batch.rows);
-    if (lt_layer_has_experts(p->config, layer)) {
-        lt_run_experts(p, w);
-    } else {
-        lt_run_dense(p, w->gate_up, w->down);
-        lt_sum_over_ranks(p);
-    }
 }

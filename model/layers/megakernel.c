@@ -1,13 +1,13 @@
 /* Offers a step of one token to the back end as a single operation. */
 #include "kernels/solo.h"
 
-#include "model/layers/pass.h"
+#include "model/layers/decoder.h"
 
 bool lt_run_solo(const lt_pass *p) {
     const lt_model_config *c = p->config;
     const lt_weights *weights = &p->model->weights;
-    if (!p->ops->solo || p->batch.rows != 1 || p->model->group || c->attention != LT_LATENT_ATTENTION ||
-        lt_is_sparse(p) || c->num_hidden_layers > LT_SOLO_LAYERS)
+    if (!p->ops->solo || p->batch.rows != 1 || p->model->group || lt_is_sparse(p) ||
+        c->num_hidden_layers > LT_SOLO_LAYERS)
         return false;
     lt_solo_params solo = {.batch = p->batch,
                            .residual = p->buffers->residual,
@@ -17,7 +17,7 @@ bool lt_run_solo(const lt_pass *p) {
                            .eps = c->rms_norm_eps,
                            .latent_eps = LT_LATENT_NORM_EPS,
                            .scale = lt_model_softmax_scale(c),
-                           .route = lt_route_of(p, &weights->layers[0]),
+                           .route = lt_route_of(p, &weights->layers[c->num_hidden_layers - 1]),
                            .layer_count = c->num_hidden_layers};
     for (int32_t i = 0; i < c->num_hidden_layers; i++) {
         const lt_layer_weights *w = &weights->layers[i];

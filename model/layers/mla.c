@@ -2,7 +2,23 @@
  * the absorbed form, in which all heads share one key; long prefill chunks expand the latents to keys and values per
  * head. */
 #include "kernels/expanded.h"
-#include "model/layers/pass.h"
+#include "model/layers/decoder.h"
+
+static lt_mla_cache format_of(const lt_model_config *c, lt_dtype dtype, void *pages) {
+    return (lt_mla_cache){pages, dtype, c->kv_lora_rank, c->qk_rope_head_dim};
+}
+
+void lt_declare_mla_cache(const lt_model_config *config, lt_cache_spec *spec) {
+    const lt_index_cache keys = {.dtype = spec->dtype, .dim = config->index_head_dim};
+    for (int32_t layer = 0; layer < spec->layers; layer++) {
+        spec->region[layer][LT_LATENT_REGION].bytes.page = lt_mla_page_bytes(format_of(config, spec->dtype, NULL));
+        spec->region[layer][LT_INDEXER_REGION].bytes.page = keys.dim ? lt_index_page_bytes(keys) : 0;
+    }
+}
+
+lt_mla_cache lt_latent_cache(const lt_model *model, int32_t layer) {
+    return format_of(&model->config, model->cache.dtype, lt_kv_region(&model->kv, layer, LT_LATENT_REGION));
+}
 
 /* The fewest query rows for which a sequence takes the expanded form; below that the absorbed form is quicker. */
 static int32_t expanded_rows(const lt_pass *p) {
@@ -64,7 +80,7 @@ static latent_queries queries_of(const lt_pass *p, const lt_layer_weights *w) {
                             .head_stride = c->qk_nope_head_dim + c->qk_rope_head_dim};
 }
 
-void lt_store_mla(const lt_pass *p, const lt_layer_weights *w, int32_t layer) {
+static void store(const lt_pass *p, const lt_layer_weights *w, int32_t layer) {
     const lt_model_config *c = p->config;
     const lt_buffers *b = p->buffers;
     if (c->q_lora_rank) {
@@ -132,7 +148,7 @@ static void attend_expanded(const lt_pass *p, const lt_layer_weights *w, int32_t
                                          .work_rows = p->model->limits.rows});
 }
 
-void lt_attend_mla(const lt_pass *p, const lt_layer_weights *w, int32_t layer) {
+static void attend(const lt_pass *p, const lt_layer_weights *w, int32_t layer) {
     lt_batch absorbed = absorbed_batch(p);
     if (absorbed.max_sequence_rows > 0)
         attend_absorbed(p, w, layer, absorbed);
@@ -141,9 +157,28 @@ void lt_attend_mla(const lt_pass *p, const lt_layer_weights *w, int32_t layer) {
             attend_expanded(p, w, layer, &p->host_sequence[i]);
 }
 
-void lt_plan_mla(const lt_pass *p) {
+static void plan(const lt_pass *p) {
     p->ops->mla_plan(p->backend, &(lt_mla_plan_params){.batch = absorbed_batch(p),
                                                        .cache = lt_latent_cache(p->model, 0),
                                                        .heads = p->config->num_attention_heads,
                                                        .top_k = p->buffers->index.choice.top_k});
+}
+
+const lt_attention_sublayer lt_mla_sublayer = {plan, store, attend, lt_run_solo};
+
+/* The cost of prefill goes by multiplications in a layer: a token's own, over those for each token before it. */
+void lt_assess_mla(const lt_model *model, lt_runner_info *info) {
+    const lt_model_config *c = &model->config;
+    int64_t hidden = c->hidden_size, heads = c->num_attention_heads;
+    int64_t queries = heads * (c->qk_nope_head_dim + c->qk_rope_head_dim);
+    int64_t own = lt_ffn_multiplications(model) + hidden * heads * c->v_head_dim +
+                  (c->q_lora_rank ? c->q_lora_rank * (hidden + queries) : hidden * queries) +
+                  c->kv_lora_rank * (hidden + heads * (c->qk_nope_head_dim + c->v_head_dim));
+    int64_t pair = heads * (2 * c->kv_lora_rank + c->qk_rope_head_dim);
+    if (c->index_topk) {
+        own += pair * c->index_topk;
+        pair = (int64_t)c->index_n_heads * c->index_head_dim;
+    }
+    info->attention_parity = (int32_t)LT_MIN(LT_CEIL_DIV(own, pair), INT32_MAX);
+    info->tuned_attention = model->backend->device->mla_is_tuned(model->backend, lt_latent_cache(model, 0));
 }

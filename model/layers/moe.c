@@ -1,4 +1,5 @@
 /* A layer's experts: on one rank, divided by width, or held whole by ranks that may each bring rows of their own. */
+#include "model/arch/arch.h"
 #include "model/layers/pass.h"
 
 /* All ranks' rows go through the experts so many at a time, which bounds the results' buffer. */
@@ -24,7 +25,7 @@ lt_routing lt_take_routing(lt_bump *bump, size_t rows, int32_t experts, int32_t 
     return routing;
 }
 
-void lt_ffn_lay_out(lt_model *model, lt_bump *bump) {
+static void lay_out_ffn(lt_model *model, lt_bump *bump) {
     const lt_op_limits *limits = &model->limits;
     const lt_layout layout = model->share.layout;
     lt_buffers *b = &model->buffers;
@@ -33,7 +34,8 @@ void lt_ffn_lay_out(lt_model *model, lt_bump *bump) {
     b->inner = lt_bump_take(bump, LT_MAX(rows * act * (limits->gated_rows / 2), window * limits->top_k * row_bytes));
     if (!lt_routed_slots_travel(layout))
         return;
-    b->exchange.held = lt_take_routing(bump, window, model->share.experts.count, limits->top_k);
+    b->exchange.held = lt_take_routing(
+        bump, window, lt_held_experts(&model->share, model->config.n_routed_experts).count, limits->top_k);
     b->exchange.held.ep_size = layout.expert_parallel ? layout.ranks : 0;
     if (!layout.dp_attention)
         return;
@@ -41,6 +43,30 @@ void lt_ffn_lay_out(lt_model *model, lt_bump *bump) {
         lt_bump_take(bump, layout.ranks * rows * lt_packet_bytes(packet_of(model, model->backend->act)));
     b->exchange.received = lt_bump_take(bump, window * row_bytes);
     b->exchange.combined = lt_bump_take(bump, layout.ranks * rows * row_bytes);
+}
+
+size_t lt_ffn_lay_out(lt_model *model, const lt_bump *bump) {
+    lt_bump ffn = *bump;
+    lay_out_ffn(model, &ffn);
+    if (model->weights.drafter && model->config.drafter->shares_ffn_memory)
+        model->config.drafter->lay_out_buffers(model, &ffn);
+    return ffn.used;
+}
+
+int64_t lt_ffn_multiplications(const lt_model *model) {
+    const lt_model_config *c = &model->config;
+    int64_t experts = (int64_t)c->moe_intermediate_size * (c->num_experts_per_tok + c->n_shared_experts);
+    int32_t parts = lt_divides_attention(model->share.layout) ? model->share.layout.ranks : 1;
+    return 3 * (c->n_routed_experts ? experts : c->intermediate_size) / parts * c->hidden_size;
+}
+
+/* A drafter's layers may have fewer experts than the buffers are sized for, and route to fewer. */
+static lt_routing routing_of(const lt_pass *p, const lt_layer_weights *w) {
+    lt_routing routing = p->buffers->routing;
+    routing.shared = lt_routed_slots_travel(p->model->share.layout) ? 0 : p->config->n_shared_experts;
+    routing.experts = w->router.rows + routing.shared;
+    routing.top_k = w->routed_top_k + routing.shared;
+    return routing;
 }
 
 lt_route_params lt_route_of(const lt_pass *p, const lt_layer_weights *w) {
@@ -56,7 +82,7 @@ lt_route_params lt_route_of(const lt_pass *p, const lt_layer_weights *w) {
                              .groups = c->n_group,
                              .top_groups = c->topk_group,
                              .scale = c->routed_scaling_factor,
-                             .routing = b->routing,
+                             .routing = routing_of(p, w),
                              .sqrt_softplus = c->sqrt_softplus_scores,
                              .table = w->expert_table,
                              .token = p->batch.token};
@@ -67,12 +93,11 @@ static void route(const lt_pass *p, const lt_layer_weights *w) {
     p->ops->route(p->backend, &params);
 }
 
-/* ---- Every pick is this rank's ---- */
+/* ---- Every routed slot is this rank's ---- */
 
 static void run_all(lt_pass *p, const lt_layer_weights *w) {
     const lt_buffers *b = p->buffers;
-    lt_routing routing = b->routing;
-    routing.shared = p->config->n_shared_experts;
+    lt_routing routing = routing_of(p, w);
     p->ops->experts(p->backend, &(lt_experts_params){.rows = p->batch.rows,
                                                      .x = b->normed,
                                                      .routing = routing,
@@ -83,25 +108,28 @@ static void run_all(lt_pass *p, const lt_layer_weights *w) {
                                                      .shared_down = w->shared_down});
     if (p->model->share.layout.ranks == 1) {
         p->addends = b->inner;
-        p->addend_count = b->routing.top_k;
+        p->addend_count = routing.top_k;
         return;
     }
     p->model->group->ops->combine(p->backend, &(lt_combine_params){.rows = p->batch.rows,
                                                                    .dim = p->config->hidden_size,
-                                                                   .routing = b->routing,
+                                                                   .routing = routing,
                                                                    .results = b->inner,
                                                                    .out = b->delta});
 }
 
-/* ---- Picks travel ---- */
+/* ---- Routed slots travel ---- */
 
-/* Runs this rank's experts on the picks that are theirs. `arrival` says where the picks are, and `result` where the
+/* Runs this rank's experts on the slots routed to them. `arrival` says where those are, and `result` where the
  * sums go and which rows are this rank's own; those take the shared experts' result from buffers->delta. */
 static void run_held(const lt_pass *p, const lt_layer_weights *w, lt_receive_params arrival, lt_combine_params result) {
     const lt_exchange_ops *exchange = p->model->group->ops;
     const lt_buffers *b = p->buffers;
-    arrival.first_expert = p->model->share.experts.first;
-    arrival.held = result.routing = b->exchange.held;
+    arrival.first_expert = lt_held_experts(&p->model->share, w->router.rows).first;
+    arrival.held = b->exchange.held;
+    arrival.held.experts = w->down.count;
+    arrival.held.top_k = w->routed_top_k;
+    result.routing = arrival.held;
     exchange->receive(p->backend, &arrival);
     p->ops->experts(p->backend, &(lt_experts_params){.rows = arrival.rows,
                                                      .x = arrival.x,
@@ -131,13 +159,14 @@ static lt_dtype payload_type(const lt_backend *backend, lt_dtype weights) {
     return rounds && weights != LT_BF16 ? LT_FP8 : backend->act;
 }
 
-/* No count comes back to the host: every rank gets every row, and finds its own picks among them. */
+/* No count comes back to the host: every rank gets every row, and finds its own routed slots among them. */
 static void run_for_all_ranks(lt_pass *p, const lt_layer_weights *w) {
     lt_group *group = p->model->group;
     const lt_exchange_buffers *b = &p->buffers->exchange;
     const lt_rank_rows rows = p->rank_rows ? *p->rank_rows : lt_rows_alike(p->batch.rows);
     int32_t own = lt_rows_before(&rows, group->rank), total = lt_rows_before(&rows, group->ranks);
     lt_packet packet = packet_of(p->model, payload_type(p->backend, w->gate_up.dtype));
+    packet.top_k = w->routed_top_k;
     /* As the product's will be, so that rounding the rows again leaves them as they are. */
     packet.binary_scales = w->gate_up.dtype == LT_MXFP4 && p->backend->options.activations != LT_ACTIVATIONS_FP8;
     size_t packet_bytes = (size_t)lt_packet_bytes(packet);
@@ -146,7 +175,7 @@ static void run_for_all_ranks(lt_pass *p, const lt_layer_weights *w) {
     group->ops->dispatch(p->backend,
                          &(lt_dispatch_params){.rows = p->batch.rows,
                                                .x = p->buffers->normed,
-                                               .routing = p->buffers->routing,
+                                               .routing = routing_of(p, w),
                                                .packet = packet,
                                                .packets = b->packets + (group->is_alone ? 0 : own * packet_bytes),
                                                .copies = group->is_alone ? group->ranks : 1});
@@ -175,7 +204,7 @@ void lt_run_experts(lt_pass *p, const lt_layer_weights *w) {
         run_for_all_ranks(p, w);
     } else if (layout.expert_parallel) {
         run_shared(p, w);
-        run_held(p, w, (lt_receive_params){.rows = p->batch.rows, .all = b->routing, .x = b->normed},
+        run_held(p, w, (lt_receive_params){.rows = p->batch.rows, .all = routing_of(p, w), .x = b->normed},
                  (lt_combine_params){.out = b->delta});
     } else {
         run_all(p, w);

@@ -1,6 +1,5 @@
-/* What the files of the forward pass share: forward.c runs a step, vocabulary.c its embeddings and logits, layer.c a
- * layer, attention.c its attention, indexer.c what makes that sparse, experts.c its experts, and drafter.c the
- * multi-token prediction layer. */
+/* The parts from which an architecture builds its forward pass: forward.c has a step's two ends, embed_head.c its
+ * embeddings and logits, layer.c GEMMs and norms, indexer.c the top-k of sparse attention, and moe.c the experts. */
 #pragma once
 
 #include "model/layers/forward.h"
@@ -57,7 +56,7 @@ void lt_add_norm(const lt_pass *p, const float *weight, const int32_t *gather, i
 /* Puts the final states of some of the batch's rows into buffers->normed. */
 typedef void lt_final_states(const lt_pass *p, const int32_t *gather, int32_t rows);
 
-/* After the last layer: the step's scores and samples, and the acceptance of its drafts. */
+/* After the last layer: the step's scores and samples, the acceptance of its drafts, and the drafter. */
 void lt_answer(const lt_pass *p, const lt_step *step, lt_final_states *final_states);
 
 /* Of ranks that work on the same rows, only the first scores and samples. */
@@ -70,29 +69,11 @@ void lt_run_head(const lt_pass *p, int32_t rows);
 /* From buffers->logits. `out` is as in lt_sample_params. */
 void lt_draw(const lt_pass *p, const lt_sample_row *row, int32_t rows, lt_sampled *out);
 
-/* Once for a pass, before any layer attends or stores indexer keys. */
-void lt_plan_attention(const lt_pass *p);
-/* The attention sublayer's first half, from the residual stream to the layer's cache. */
-void lt_store_keys(const lt_pass *p, int32_t layer);
-/* Its second half, which must follow the first at once. */
-void lt_attend(lt_pass *p, int32_t layer);
-
-/* The parts of those three that differ between MLA and GQA: from buffers->qkv to the cache, and on to buffers->heads.
- */
-void lt_plan_mla(const lt_pass *p);
-void lt_store_mla(const lt_pass *p, const lt_layer_weights *w, int32_t layer);
-void lt_attend_mla(const lt_pass *p, const lt_layer_weights *w, int32_t layer);
-void lt_store_gqa(const lt_pass *p, const lt_layer_weights *w, int32_t layer);
-void lt_attend_gqa(const lt_pass *p, const lt_layer_weights *w, int32_t layer);
-
 static inline bool lt_is_sparse(const lt_pass *p) {
     return p->buffers->index.choice.top_k > 0;
 }
 
-/* The indexer's parts of the two halves: from buffers->normed, qkv and query to its cache, and on to its choice. */
-void lt_store_index(const lt_pass *p, int32_t layer);
-void lt_choose_positions(const lt_pass *p, int32_t layer);
-/* The same for any indexer whose queries have been stored. */
+/* Fills buffers->index.choice from an indexer whose queries have been stored. */
 void lt_choose_with(const lt_pass *p, lt_indexer indexer);
 
 /* From buffers->normed to the pass's addends. The first leaves the sum over ranks to its caller. */
@@ -101,9 +82,5 @@ void lt_run_experts(lt_pass *p, const lt_layer_weights *w);
 
 lt_route_params lt_route_of(const lt_pass *p, const lt_layer_weights *w);
 
-void lt_run_layer(lt_pass *p, int32_t layer);
-/* Runs all the layers at once instead, if the back end can. */
-bool lt_run_solo(const lt_pass *p);
-
-/* After the main pass `p` and its acceptance: fills the drafter's cache, and leaves the step's drafts in the slots. */
-void lt_run_drafter(const lt_pass *p, const lt_step *step);
+/* The multiplications of a token's FFN in one layer, on one rank. */
+int64_t lt_ffn_multiplications(const lt_model *model);

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <inttypes.h>
 
+#include "model/arch/arch.h"
 #include "model/parallel/sync.h"
 #include "model/report.h"
 
@@ -33,21 +34,19 @@ static lt_op_limits find_limits(const lt_model *model, const lt_runner_info *inf
     lt_op_limits limits = {.rows = lt_step_largest(info).rows,
                            .sequences = info->slots,
                            .context_tokens = info->max_context + info->max_drafts,
-                           .matrix_cols = (info->max_drafts ? 2 : 1) * c->hidden_size,
+                           .matrix_cols = model->weights.widest_cols,
                            .heads = c->num_attention_heads,
-                           .value_dim = c->attention == LT_LATENT_ATTENTION ? c->kv_lora_rank : c->head_dim,
+                           .value_dim = c->kv_lora_rank ? c->kv_lora_rank : c->head_dim,
                            .hidden_dim = c->hidden_size,
                            .vocab = c->vocab_size};
     limits.logit_rows = LT_MIN(LT_MAX(info->slots, defaults_of(model)->logit_rows), info->step_rows);
     for (int32_t i = 0; i < model->weights.layer_count; i++) {
         const lt_layer_weights *w = &model->weights.layers[i];
-        int32_t attention_cols = LT_MAX(LT_MAX(w->q_b.cols, w->o.cols), LT_MAX(w->absorb_key.cols, c->kv_lora_rank));
-        limits.matrix_cols = LT_MAX(limits.matrix_cols, LT_MAX(attention_cols, w->o_a.cols));
-        bool has_experts = lt_layer_has_experts(c, i), shared_apart = lt_routed_slots_travel(model->share.layout);
+        bool has_experts = w->router.rows > 0, shared_apart = lt_routed_slots_travel(model->share.layout);
         if (has_experts) {
             int32_t shared = shared_apart ? 0 : c->n_shared_experts;
-            limits.experts = c->n_routed_experts + shared;
-            limits.top_k = c->num_experts_per_tok + shared;
+            limits.experts = LT_MAX(limits.experts, w->router.rows + shared);
+            limits.top_k = LT_MAX(limits.top_k, w->routed_top_k + shared);
             limits.expert_dim = w->down.cols;
         }
         int32_t dense_width = !has_experts ? w->down.cols : shared_apart ? w->shared_down.cols : 0;
@@ -61,24 +60,6 @@ lt_op_limits lt_backend_limits(const lt_model *model) {
     lt_op_limits limits = model->limits;
     limits.rows = lt_expert_rows(model);
     return limits;
-}
-
-static void lay_out_sublayers(lt_model *model, lt_bump *bump) {
-    const lt_op_limits *limits = &model->limits;
-    const lt_layer_weights *w = &model->weights.layers[0];
-    lt_buffers *b = &model->buffers;
-    size_t column = (size_t)limits->rows * lt_dtype_bytes(model->backend->act);
-    int32_t latents = limits->heads * model->config.kv_lora_rank;
-
-    lt_bump ffn = *bump, drafter = *bump;
-    b->joined = lt_bump_take(&drafter, column * model->weights.draft.projection.cols);
-    lt_ffn_lay_out(model, &ffn);
-    b->qkv = lt_bump_take(bump, column * w->qkv.rows);
-    b->query = lt_bump_take(bump, column * w->q_b.rows);
-    size_t indexer_end = lt_indexer_lay_out(model, bump);
-    b->heads = b->absorbed = lt_bump_take(bump, column * LT_MAX(latents, w->o.cols));
-    b->mixed = lt_bump_take(bump, column * latents);
-    bump->used = LT_MAX(LT_MAX(bump->used, indexer_end), LT_MAX(ffn.used, drafter.used));
 }
 
 lt_work_extras lt_work_lay_out(lt_model *model, const lt_runner_info *info, void *memory) {
@@ -102,7 +83,9 @@ lt_work_extras lt_work_lay_out(lt_model *model, const lt_runner_info *info, void
     b->residual = lt_bump_take(&bump, rows * limits->hidden_dim * sizeof(float));
     b->normed = lt_bump_take(&bump, rows * limits->hidden_dim * lt_dtype_bytes(backend->act));
     b->delta = lt_bump_take(&bump, rows * limits->hidden_dim * lt_dtype_bytes(backend->act));
-    (lt_is_v4(&model->config) ? lt_v4_lay_out : lay_out_sublayers)(model, &bump);
+    if (model->weights.drafter && !model->config.drafter->shares_ffn_memory)
+        model->config.drafter->lay_out_buffers(model, &bump);
+    model->config.arch->lay_out_buffers(model, &bump);
 
     b->routing = lt_take_routing(&bump, rows, limits->experts, limits->top_k);
     lt_vocabulary_lay_out(model, &bump);
@@ -124,58 +107,13 @@ static void set_chunk(lt_model *model, lt_runner_info *info, int32_t chunk) {
     info->work_bytes = lt_work_lay_out(model, info, NULL).bytes;
 }
 
-/* As attention_parity, over all of V4's layers. Only the indexer and the layers of the heavy ratio see more and more.
- */
-static int32_t compressed_parity(const lt_model_config *c) {
-    int64_t hidden = c->hidden_size, queries = (int64_t)c->num_attention_heads * c->head_dim;
-    int64_t layer = 3 * hidden * c->moe_intermediate_size * (c->num_experts_per_tok + c->n_shared_experts) +
-                    c->q_lora_rank * (hidden + queries) + c->o_lora_rank * (queries + c->o_groups * hidden) +
-                    2 * queries * c->sliding_window;
-    int64_t products = 0, page = 0; /* the latter for a page of earlier tokens */
-    for (int32_t i = 0; i < c->num_hidden_layers; i++) {
-        int32_t ratio = c->compress_ratios[i];
-        int64_t pair = ratio == LT_INDEXED_RATIO ? (int64_t)c->index_n_heads * c->index_head_dim : 2 * queries;
-        products += layer + (ratio == LT_INDEXED_RATIO ? 2 * queries * c->index_topk : 0);
-        page += ratio ? LT_V4_PAGE_TOKENS / ratio * pair : 0;
-    }
-    return page ? (int32_t)LT_MIN(LT_CEIL_DIV(products * LT_V4_PAGE_TOKENS, page), INT32_MAX) : INT32_MAX;
-}
-
-/* By multiplications in a layer: those of a token's products, over those for each earlier token that it attends to. */
-static int32_t attention_parity(const lt_shard_spec *share) {
-    lt_model_config own = share->config; /* as wide as this rank's work on a row is */
-    int32_t parts = lt_divides_attention(share->layout) ? share->layout.ranks : 1;
-    own.intermediate_size /= parts;
-    own.moe_intermediate_size /= parts;
-    const lt_model_config *c = &own;
-    if (lt_is_v4(c))
-        return compressed_parity(c);
-    int64_t hidden = c->hidden_size, heads = c->num_attention_heads;
-    int64_t inner = (int64_t)c->moe_intermediate_size * (c->num_experts_per_tok + c->n_shared_experts);
-    int64_t products = 3 * hidden * (c->n_routed_experts ? inner : c->intermediate_size);
-    int64_t pair = 2 * heads * c->head_dim;
-    if (c->attention == LT_GROUPED_ATTENTION) {
-        products += 2 * hidden * c->head_dim * (heads + c->num_key_value_heads);
-    } else {
-        int64_t queries = heads * (c->qk_nope_head_dim + c->qk_rope_head_dim);
-        products += c->q_lora_rank ? c->q_lora_rank * (hidden + queries) : hidden * queries;
-        products += c->kv_lora_rank * (hidden + heads * (c->qk_nope_head_dim + c->v_head_dim));
-        products += hidden * heads * c->v_head_dim;
-        pair = heads * (2 * c->kv_lora_rank + c->qk_rope_head_dim);
-    }
-    if (c->index_topk) {
-        products += pair * c->index_topk;
-        pair = (int64_t)c->index_n_heads * c->index_head_dim;
-    }
-    return (int32_t)LT_MIN(LT_CEIL_DIV(products, pair), INT32_MAX);
-}
-
 static int check_options(const lt_model *model, const lt_runner_options *o, lt_error *error) {
-    int32_t page_tokens = lt_kv_page_tokens(&model->config), most_tokens = (INT32_MAX / page_tokens - 1) * page_tokens;
+    int32_t page_tokens = model->cache.page_tokens, most_tokens = (INT32_MAX / page_tokens - 1) * page_tokens;
     if (o->kv_dtype == LT_F32 && model->backend->is_gpu)
         return lt_fail(error, -EINVAL, "--kv-dtype f32 works only on the CPU");
-    if (o->fixed_drafts < 0 || o->fixed_drafts > LT_MAX_MTP_DRAFTS)
-        return lt_fail(error, -EINVAL, "--mtp must be from 0 to %d", LT_MAX_MTP_DRAFTS);
+    int32_t most_drafts = model->weights.drafter ? model->config.drafter->max_drafts : LT_MAX_DRAFTS;
+    if (o->fixed_drafts < 0 || o->fixed_drafts > most_drafts)
+        return lt_fail(error, -EINVAL, "--mtp must be from 0 to %d for this model", most_drafts);
     if (o->fixed_drafts && !model->weights.drafter)
         return lt_fail(error, -EINVAL, "--mtp %d needs an MTP layer, and this checkpoint has none", o->fixed_drafts);
     if (o->max_batch < 0 || o->max_batch > LT_MAX_BATCH)
@@ -198,7 +136,7 @@ static uint64_t left_of(uint64_t have, uint64_t spend) {
 }
 
 static int64_t choose_pages(const lt_model *model, const lt_runner_options *options, uint64_t affordable) {
-    int32_t page_tokens = lt_kv_page_tokens(&model->config);
+    int32_t page_tokens = model->cache.page_tokens;
     if (options->kv_tokens)
         return LT_CEIL_DIV(options->kv_tokens, page_tokens);
     int64_t share = (int64_t)(model->backend->is_gpu ? affordable : affordable / 2);
@@ -206,8 +144,8 @@ static int64_t choose_pages(const lt_model *model, const lt_runner_options *opti
     return LT_MAX(pages, LT_CEIL_DIV(LT_MAX(options->max_context, 1), page_tokens));
 }
 
-/* V4's slots take memory, and on a tight device many of them are worth less than the pages that they would displace.
- * An adopted pool keeps the number that it was made for. */
+/* Slots that hold windows take memory, and on a tight device many of them are worth less than the pages that they would
+ * displace. An adopted pool keeps the number that it was made for. */
 static int32_t choose_slots(const lt_model *model, const lt_runner_options *options, uint64_t spare) {
     if (options->max_batch)
         return options->max_batch;
@@ -216,7 +154,7 @@ static int32_t choose_slots(const lt_model *model, const lt_runner_options *opti
     pool.pages = has_pool ? options->persistent->pool.pages + (model->weights.drafter ? 1 : 0) : 0;
     pool.slots = defaults_of(model)->slots;
     uint64_t limit = has_pool ? options->persistent->pool.bytes : spare / 4;
-    while (pool.slots > FEWEST_SLOTS && lt_kv_pool_bytes(&model->config, pool) > limit)
+    while (pool.slots > FEWEST_SLOTS && lt_kv_pool_bytes(&pool) > limit)
         pool.slots /= 2;
     return pool.slots;
 }
@@ -255,6 +193,7 @@ static int refuse(const lt_model *model, const lt_runner_info *info, uint64_t re
 }
 
 int lt_budget(lt_model *model, const lt_runner_options *options, lt_runner_info *info, lt_error *error) {
+    lt_cache_spec_make(&model->config, options->kv_dtype, model->weights.layer_count, &model->cache);
     int status = check_options(model, options, error);
     if (status)
         return status;
@@ -270,8 +209,7 @@ int lt_budget(lt_model *model, const lt_runner_options *options, lt_runner_info 
     uint64_t reserve = model->backend->is_gpu ? lt_gpu_reserve_bytes(layout) : 0;
     uint64_t spare = left_of(free_bytes, model->weights.bytes + reserve);
 
-    model->kv = (lt_kv_pool){
-        .dtype = options->kv_dtype, .layers = model->weights.layer_count, .has_snapshots = !options->no_snapshots};
+    model->kv = (lt_kv_pool){.spec = &model->cache, .has_snapshots = !options->no_snapshots};
     int64_t slots = choose_slots(model, options, spare);
     if ((status = lt_agree_on_least(model->group, &slots, error)))
         return status;
@@ -280,29 +218,29 @@ int lt_budget(lt_model *model, const lt_runner_options *options, lt_runner_info 
                              .vocab = c->vocab_size,
                              .max_context = options->max_context ? options->max_context : c->max_position_embeddings,
                              .slots = model->kv.slots,
-                             .page_tokens = lt_kv_page_tokens(c),
-                             .attention_parity = attention_parity(&model->share),
+                             .page_tokens = model->cache.page_tokens,
                              .weight_bytes = model->weights.bytes};
     if (model->weights.drafter)
-        info->max_drafts = options->fixed_drafts ? options->fixed_drafts : LT_MAX_MTP_DRAFTS;
+        info->max_drafts = options->fixed_drafts ? options->fixed_drafts : c->drafter->max_drafts;
     if ((status = choose_chunk(model, options, spare, info, error)))
         return status;
 
     int32_t spare_pages = info->max_drafts > 0;
-    uint64_t affordable = left_of(lt_kv_pages_within(c, model->kv, left_of(spare, info->work_bytes)), spare_pages);
+    uint64_t affordable = left_of(lt_kv_pages_within(model->kv, left_of(spare, info->work_bytes)), spare_pages);
     int64_t pages = has_pool ? persistent->pool.pages : choose_pages(model, options, affordable);
     if ((status = lt_agree_on_least(model->group, &pages, error)))
         return status;
     info->pages = (int32_t)pages;
     model->kv.pages = info->pages + spare_pages;
-    info->kv_bytes = lt_kv_pool_bytes(c, model->kv);
+    info->kv_bytes = lt_kv_pool_bytes(&model->kv);
     if (!has_pool && (uint64_t)info->pages > affordable)
         return refuse(model, info, reserve, free_bytes, error);
 
     info->max_context = LT_MIN(info->max_context, info->pages * info->page_tokens);
-    info->snapshots = lt_kv_snapshots(c, model->kv);
+    info->snapshots = lt_kv_snapshots(&model->kv);
     /* The drafter stores up to max_drafts positions beyond the step's last row. */
-    info->snapshot_lag = info->snapshots ? LT_V4_SLACK - 1 - info->max_drafts : 0;
+    info->snapshot_lag = info->snapshots ? model->cache.slot_slack - 1 - info->max_drafts : 0;
     set_chunk(model, info, info->prefill_chunk); /* last, since the work buffers' size depends on all of that */
+    c->arch->assess_attention(model, info);
     return 0;
 }

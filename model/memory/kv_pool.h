@@ -1,35 +1,37 @@
-/* The KV pool: one allocation in which each layer has pages of its own. V4's also holds a state for each slot, and
- * snapshots of such states for the prefix cache. */
+/* The KV pool: one allocation with the regions of a cache spec, and after them the snapshots of slots that the prefix
+ * cache keeps. */
 #pragma once
 
-#include "kernels/formats.h"
-#include "model/config/config.h"
+#include "model/memory/cache_spec.h"
 
 /* With a drafter, the last page is a spare one that no sequence owns. It takes the rows whose stored values do not
  * matter. */
 typedef struct lt_kv_pool {
     char *memory;
-    lt_dtype dtype;
-    int32_t layers; /* the drafter's included */
+    const lt_cache_spec *spec;
     int32_t pages;
     int32_t slots;
     bool has_snapshots; /* for a model that needs them */
 } lt_kv_pool;
 
-int32_t lt_kv_page_tokens(const lt_model_config *config);
-
 /* Two for each slot, which are a prompt's end and a reply's, and more in proportion to the pages. */
-int32_t lt_kv_snapshots(const lt_model_config *config, lt_kv_pool pool);
-
-/* Of one page, one slot and one snapshot, in all layers together. */
-typedef struct lt_kv_costs {
-    uint64_t page, slot, snapshot;
-} lt_kv_costs;
-
-lt_kv_costs lt_kv_costs_of(const lt_model_config *config, lt_dtype dtype, int32_t layers);
+int32_t lt_kv_snapshots(const lt_kv_pool *pool);
 
 /* Of the whole allocation. */
-uint64_t lt_kv_pool_bytes(const lt_model_config *config, lt_kv_pool pool);
+uint64_t lt_kv_pool_bytes(const lt_kv_pool *pool);
 
 /* The most pages, up to a bound that keeps cache rows within 32 bits, with which such a pool takes at most `bytes`. */
-int32_t lt_kv_pages_within(const lt_model_config *config, lt_kv_pool pool, uint64_t bytes);
+int32_t lt_kv_pages_within(lt_kv_pool pool, uint64_t bytes);
+
+/* Both are NULL until the pool is allocated. Snapshot i starts i * spec->total.snapshot bytes into the second. */
+char *lt_kv_region(const lt_kv_pool *pool, int32_t layer, int32_t region);
+char *lt_kv_snapshot_memory(const lt_kv_pool *pool);
+
+/* A contiguous part of every page. Page p has it at pool.memory + offset + p / group * stride + p % group * bytes. */
+typedef struct lt_page_run {
+    uint64_t offset, stride;
+    uint32_t bytes, group;
+} lt_page_run;
+
+/* Lists the runs that make up a page, and returns their number. With NULL it only counts them. */
+int32_t lt_kv_page_runs(const lt_kv_pool *pool, lt_page_run *out);

@@ -56,12 +56,11 @@ static uint64_t weights_fingerprint(const lt_model *model, const lt_model_source
 
 /* The limits are part of it because the pool was sized to fit beside the work buffers that they need. */
 static uint64_t pool_fingerprint(uint64_t weights, const lt_model *model, const lt_runner_options *options) {
-    uint64_t hash = MIX(weights, LT_KV_LAYOUT_VERSION, options->kv_dtype,
-                        (int64_t)lt_kv_costs_of(&model->config, options->kv_dtype, 1).page, options->kv_tokens,
-                        options->max_context, options->max_batch, options->prefill_chunk, options->fixed_drafts);
-    lt_kv_costs all = lt_kv_costs_of(&model->config, options->kv_dtype, model->weights.layer_count);
-    return all.slot ? MIX(hash, (int64_t)all.page, (int64_t)all.slot, (int64_t)all.snapshot, options->no_snapshots)
-                    : hash;
+    lt_cache_spec spec;
+    lt_cache_spec_make(&model->config, options->kv_dtype, model->weights.layer_count, &spec);
+    return MIX(weights, LT_KV_LAYOUT_VERSION, options->kv_dtype, (int64_t)spec.total.page, (int64_t)spec.total.slot,
+               (int64_t)spec.total.snapshot, spec.total.snapshot && options->no_snapshots, options->kv_tokens,
+               options->max_context, options->max_batch, options->prefill_chunk, options->fixed_drafts);
 }
 
 /* Adds the size of a dropped allocation to `*dropped_bytes`; 1 if that is not known. */

@@ -24,17 +24,6 @@ static int allocate(lt_backend *backend, uint64_t bytes, const char *purpose, lt
     return 0;
 }
 
-/* V4 shares the tuned kernel of latent attention, at the same sizes. */
-static bool attention_is_tuned(const lt_model *model) {
-    if (model->config.attention == LT_GROUPED_ATTENTION)
-        return false;
-    if (!lt_is_v4(&model->config))
-        return model->backend->device->mla_is_tuned(model->backend, lt_latent_cache(model, 0));
-    lt_v4_cache cache = lt_compressed_cache(model, 0);
-    return model->backend->device->mla_is_tuned(model->backend,
-                                                (lt_mla_cache){NULL, cache.dtype, cache.head_dim, cache.rope_dim});
-}
-
 static int allocate_all(lt_resident *r, const lt_model_source *source, lt_persistent_memory *persistent,
                         lt_error *error) {
     lt_model *model = &r->model;
@@ -54,18 +43,18 @@ static int allocate_all(lt_resident *r, const lt_model_source *source, lt_persis
     r->work = lt_work_lay_out(model, &r->info, r->work_memory);
     lt_op_limits limits = lt_backend_limits(model);
     backend->device->bind_workspace(backend, &limits, r->work.workspace);
-    r->info.tuned_attention = attention_is_tuned(model);
     return lt_weights_lay_out(&model->weights, source, r->weight_memory, error);
 }
 
-static int upload_frequencies(lt_backend *backend, const lt_rope *rope, float *to, lt_error *error) {
+static int upload_frequencies(lt_backend *backend, const lt_frequencies *wanted, lt_error *error) {
+    const lt_rope *rope = &wanted->rope;
     int32_t pairs = rope->dim / 2;
     float *frequency = malloc(sizeof *frequency * pairs);
     if (!frequency)
         return lt_fail(error, -ENOMEM, "out of memory");
     for (int32_t i = 0; i < pairs; i++)
         frequency[i] = lt_rope_frequency(rope, i);
-    int status = backend->device->upload(backend, to, frequency, sizeof *frequency * pairs, error);
+    int status = backend->device->upload(backend, wanted->to, frequency, sizeof *frequency * pairs, error);
     free(frequency);
     return status;
 }
@@ -101,9 +90,8 @@ static int bring_up(lt_resident *r, const lt_model_source *source, const lt_runn
     if (options->persistent && options->persistent->weights.was_adopted)
         return backend->device->seal(backend, r->weight_memory, error);
     lt_begin_stage(options, "loading the weights");
-    status = upload_frequencies(backend, &model->config.rope, model->weights.rope_frequency, error);
-    if (!status && lt_is_v4(&model->config))
-        status = upload_frequencies(backend, &model->config.compress_rope, model->weights.compress_frequency, error);
+    for (size_t i = 0; i < model->weights.frequency_count && !status; i++)
+        status = upload_frequencies(backend, &model->weights.frequencies[i], error);
     if (!status)
         status = options->synthetic_weights ? lt_synthesise_weights(backend, source, &model->weights, options, error)
                                             : lt_load_weights(backend, source, &model->weights, options, error);

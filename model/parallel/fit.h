@@ -16,3 +16,11 @@ typedef struct lt_fit {
 /* Plans an opened source anew. It fails, with the reason, if the layout cannot work. */
 int lt_layout_fit(lt_model_source *source, const lt_runner_options *options, lt_layout layout, uint64_t device_bytes,
                   lt_fit *fit, lt_error *error);
+
+/* Refuses, with the reason, a layout that cannot work for the model in options->model_dir. It reads no weights. */
+int lt_layout_check_folder(const lt_runner_options *options, lt_layout layout, lt_error *error);
+
+/* The best layout for so many devices with `device_bytes` free on each, or -ENOMEM and the figures if none fits.
+ * options->layout and options->group are not looked at. */
+int lt_layout_choose(const lt_runner_options *options, int32_t ranks, uint64_t device_bytes, lt_layout *layout,
+                     lt_error *error);

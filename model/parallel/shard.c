@@ -8,11 +8,11 @@ enum { COLUMN_UNIT = 16 };
 
 static int check_heads(const lt_model_config *c, int32_t ranks, lt_error *error) {
     const char *advice = c->n_routed_experts ? "; --dp-attention divides no heads" : "";
-    int32_t kv_heads = c->attention == LT_GROUPED_ATTENTION ? c->num_key_value_heads : 1;
+    int32_t kv_heads = LT_MAX(c->num_key_value_heads, 1);
     if (c->num_attention_heads % ranks)
         return lt_fail(error, -EINVAL, "--tp %d does not divide the model's %d attention heads%s", ranks,
                        c->num_attention_heads, advice);
-    if (lt_is_v4(c) && c->o_groups % ranks)
+    if (c->o_groups % ranks)
         return lt_fail(error, -EINVAL, "--tp %d does not divide the model's %d groups of heads (o_groups)%s", ranks,
                        c->o_groups, advice);
     if (kv_heads % ranks && ranks % kv_heads)
@@ -59,7 +59,7 @@ static void divide_attention(lt_shard_spec *share, int32_t rank, int32_t ranks) 
     c->num_attention_heads /= ranks;
     c->o_groups /= ranks;
     share->all_kv_heads = c->num_key_value_heads;
-    if (c->attention == LT_GROUPED_ATTENTION) {
+    if (c->num_key_value_heads) {
         share->kv_heads = (lt_part){rank * c->num_key_value_heads / ranks, LT_MAX(c->num_key_value_heads / ranks, 1)};
         c->num_key_value_heads = share->kv_heads.count;
     }
@@ -83,42 +83,38 @@ void lt_shard_divide(lt_shard_spec *share, const lt_model_config *config, const 
     share->dense_width = cut_width(config->intermediate_size, narrowest, rank, ranks);
     share->shared_width =
         cut_width(lt_routed_slots_travel(layout) ? config->n_shared_experts * width : width, narrowest, rank, ranks);
-    if (layout.expert_parallel) {
-        share->experts = cut(config->n_routed_experts, 1, share->rank, layout.ranks);
-        share->expert_width = (lt_part){0, width};
-    } else {
-        share->experts = (lt_part){0, config->n_routed_experts};
-        share->expert_width = cut_width(width, narrowest, share->rank, layout.ranks);
-    }
+    share->expert_width =
+        layout.expert_parallel ? (lt_part){0, width} : cut_width(width, narrowest, share->rank, layout.ranks);
 }
 
-static lt_part ffn_part(const lt_shard_spec *share, int32_t expert) {
-    if (expert < 0)
-        return expert == LT_SHARED_EXPERTS ? share->shared_width : share->dense_width;
-    bool is_held = expert >= share->experts.first && expert < share->experts.first + share->experts.count;
-    return is_held ? share->expert_width : (lt_part){0};
+lt_part lt_held_experts(const lt_shard_spec *share, int32_t routed) {
+    return share->layout.expert_parallel ? cut(routed, 1, share->rank, share->layout.ranks) : (lt_part){0, routed};
+}
+
+static lt_part ffn_part(const lt_shard_spec *share, const lt_tensor *tensor) {
+    if (tensor->expert < 0)
+        return tensor->expert == LT_SHARED_EXPERTS ? share->shared_width : share->dense_width;
+    lt_part held = lt_held_experts(share, tensor->experts);
+    return tensor->expert >= held.first && tensor->expert < held.first + held.count ? share->expert_width
+                                                                                    : (lt_part){0};
 }
 
 lt_part lt_part_of(const lt_shard_spec *share, const lt_tensor *tensor) {
-    int32_t length = tensor->split == LT_SPLIT_COLS ? tensor->cols : tensor->rows;
-    switch (tensor->role) {
-    case LT_GATE_PROJ:
-    case LT_UP_PROJ:
-    case LT_DOWN_PROJ:
-        return ffn_part(share, tensor->expert);
-    case LT_EMBEDDING:
-    case LT_LM_HEAD:
+    int32_t length = lt_splits_columns(tensor) ? tensor->cols : tensor->rows;
+    bool is_divided = lt_divides_attention(share->layout);
+    switch (tensor->split) {
+    case LT_ROWS_BY_WIDTH:
+    case LT_COLS_BY_WIDTH:
+        return ffn_part(share, tensor);
+    case LT_ROWS_BY_VOCAB:
         return share->vocab;
-    case LT_K_PROJ:
-    case LT_V_PROJ:
-    case LT_K_BIAS:
-    case LT_V_BIAS:
+    case LT_ROWS_BY_KV_HEAD:
         length /= share->all_kv_heads;
         return (lt_part){share->kv_heads.first * length, share->kv_heads.count * length};
-    case LT_O_BIAS: /* the ranks' results are added up */
-        return (lt_part){0, share->rank && lt_divides_attention(share->layout) ? 0 : length};
+    case LT_FIRST_RANK:
+        return (lt_part){0, share->rank && is_divided ? 0 : length};
     default:
-        if (tensor->split == LT_REPLICATE || !lt_divides_attention(share->layout))
+        if (tensor->split == LT_REPLICATE || !is_divided)
             return (lt_part){0, length};
         return cut(length, length / share->layout.ranks, share->rank, share->layout.ranks);
     }

@@ -17,9 +17,9 @@ typedef struct lt_shard_spec {
     lt_part vocab;
     int32_t vocab_rows; /* of the embedding and the head on the device; the same on every rank */
     lt_part dense_width;
-    lt_part experts, expert_width; /* of the routed experts */
-    lt_part shared_width;          /* of each shared expert, or of all as one FFN: see lt_routed_slots_travel */
-    lt_part kv_heads;              /* in grouped attention, of the whole model's `all_kv_heads` */
+    lt_part expert_width; /* of the routed experts that it holds */
+    lt_part shared_width; /* of each shared expert, or of all as one FFN: see lt_routed_slots_travel */
+    lt_part kv_heads;     /* in grouped attention, of the whole model's `all_kv_heads` */
     int32_t all_kv_heads;
 } lt_shard_spec;
 
@@ -28,8 +28,8 @@ static inline bool lt_divides_attention(lt_layout layout) {
     return layout.ranks > 1 && !layout.dp_attention;
 }
 
-/* Whether a rank's experts work on other picks than the ones that it makes. The shared experts then take no part in
- * routing, and are one dense FFN. */
+/* Whether a rank's experts work on other routed slots than those of its own rows. The shared experts then take no part
+ * in routing, and are one dense FFN. */
 static inline bool lt_routed_slots_travel(lt_layout layout) {
     return layout.expert_parallel || layout.dp_attention;
 }
@@ -39,6 +39,9 @@ int lt_layout_check(const lt_model_config *config, lt_layout layout, lt_error *e
 
 /* Given `layout` and `rank`, fills in the rest. The tensors' types must be planned. */
 void lt_shard_divide(lt_shard_spec *share, const lt_model_config *config, const lt_tensor *tensors, size_t count);
+
+/* Which of a layer's `routed` experts the rank holds, whole or in part. */
+lt_part lt_held_experts(const lt_shard_spec *share, int32_t routed);
 
 /* The rank's rows or columns of a tensor, whichever its `split` names; rows if it names neither. */
 lt_part lt_part_of(const lt_shard_spec *share, const lt_tensor *tensor);

@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "kernels/numbers.h"
+#include "model/arch/arch.h"
 #include "model/weights/dtypes.h"
 #include "model/weights/repack.h"
 
@@ -48,7 +49,7 @@ static void add_new(parts *p, lt_tensor_name name, lt_stored_type type, int64_t 
     p->bytes += bytes;
 }
 
-static parts parts_of(const lt_tensor *t) {
+static parts parts_of(const lt_model_source *source, const lt_tensor *t) {
     parts p = {0};
     if (!t->stored || !lt_is_rounded(t)) {
         add_copy(&p, t->stored);
@@ -57,8 +58,8 @@ static parts parts_of(const lt_tensor *t) {
         add_copy(&p, t->input_scale);
     } else if (t->dtype == LT_FP8) {
         add_new(&p, lt_name_of(t), LT_STORED_FP8, t->rows, t->cols);
-        add_new(&p, lt_name_of_part(t, lt_block_scale_part(t)), LT_STORED_F32, lt_scale_rows(t->rows),
-                lt_scale_rows(t->cols));
+        add_new(&p, lt_name_of_part(t, source->config.arch->naming->block_scales), LT_STORED_F32,
+                lt_scale_rows(t->rows), lt_scale_rows(t->cols));
     } else {
         add_new(&p, lt_name_of(t), LT_STORED_U8, t->rows, t->cols / 2);
         add_new(&p, lt_name_of_part(t, "weight_scale"), LT_STORED_FP8, t->rows, t->cols / LT_NVFP4_GROUP);
@@ -71,7 +72,7 @@ static parts parts_of(const lt_tensor *t) {
 uint64_t lt_converted_bytes(const lt_model_source *source) {
     uint64_t bytes = 0;
     for (size_t i = 0; i < source->inventory.count; i++)
-        bytes += parts_of(&source->inventory.tensors[i]).bytes;
+        bytes += parts_of(source, &source->inventory.tensors[i]).bytes;
     return bytes;
 }
 
@@ -188,7 +189,7 @@ static void *work(void *argument) {
     pthread_mutex_lock(&c->lock);
     while (!c->status && c->next < c->end) {
         const lt_tensor *t = c->next++;
-        parts p = parts_of(t);
+        parts p = parts_of(c->conversion->source, t);
         uint64_t offset = c->next_offset;
         c->next_offset += p.bytes;
         pthread_mutex_unlock(&c->lock);
@@ -246,7 +247,7 @@ static char *header_text(const converter *c, json_t *weight_map) {
     uint64_t offset = 0;
     int failed = 0;
     for (const lt_tensor *t = c->next; t < c->end; t++) {
-        parts p = parts_of(t);
+        parts p = parts_of(c->conversion->source, t);
         for (const part *each = p.part; each < p.part + p.count; each++) {
             failed |= json_object_set_new(header, each->name.text, describe(&each->shape, offset));
             failed |= json_object_set_new(weight_map, each->name.text, json_string(c->shard_name));
@@ -288,9 +289,9 @@ static int write_shard(converter *c, json_t *weight_map) {
     return status;
 }
 
-static const lt_tensor *end_of_shard(const lt_tensor *at, const lt_tensor *end) {
+static const lt_tensor *end_of_shard(const lt_model_source *source, const lt_tensor *at, const lt_tensor *end) {
     for (uint64_t bytes = 0; at < end && (bytes < SHARD_BYTES || !at->stored); at++)
-        bytes += parts_of(at).bytes;
+        bytes += parts_of(source, at).bytes;
     return at;
 }
 
@@ -311,13 +312,13 @@ int lt_convert(const lt_conversion *conversion, json_t *weight_map, lt_error *er
         c.buffer_bytes = LT_MAX(c.buffer_bytes, LT_ROUND_UP(bytes, 256));
     }
     int shards = 0;
-    for (const lt_tensor *t = first; t < end; t = end_of_shard(t, end))
+    for (const lt_tensor *t = first; t < end; t = end_of_shard(conversion->source, t, end))
         shards++;
 
     int status = 0;
     for (int number = 1; number <= shards && !status; number++) {
         snprintf(c.shard_name, sizeof c.shard_name, "model-%05d-of-%05d.safetensors", number, shards);
-        c.end = end_of_shard(c.next, end);
+        c.end = end_of_shard(conversion->source, c.next, end);
         status = write_shard(&c, weight_map);
     }
     return status;

@@ -8,6 +8,7 @@
 
 #include "hub/listing.h"
 #include "hub/models.h"
+#include "model/arch/arch.h"
 #include "model/arch/registry.h"
 #include "model/config/keys.h"
 #include "model/memory/budget.h"
@@ -89,21 +90,22 @@ static int examine(const char *dir, findings *f, lt_error *error) {
 }
 
 static uint64_t kv_bytes_per_token(const lt_model_config *config, lt_dtype dtype) {
-    return lt_kv_costs_of(config, dtype, config->num_hidden_layers).page / lt_kv_page_tokens(config);
+    lt_cache_spec spec;
+    lt_cache_spec_make(config, dtype, config->num_hidden_layers, &spec);
+    return spec.total.page / spec.page_tokens;
 }
 
-static lt_kv_pool default_pool(const lt_model_config *config, lt_dtype dtype) {
-    return (lt_kv_pool){
-        .dtype = dtype, .layers = config->num_hidden_layers, .slots = LT_GPU_SLOTS, .has_snapshots = true};
+static void make_default_spec(const lt_model_source *source, lt_dtype dtype, lt_cache_spec *spec) {
+    const lt_model_config *c = &source->config;
+    lt_cache_spec_make(c, dtype, c->num_hidden_layers + (source->has_drafter ? c->draft_layers : 0), spec);
 }
 
 /* Of the pool that a daemon with default flags needs on a GPU for the model's whole context. */
 static uint64_t full_pool_bytes(const lt_model_source *source, lt_dtype dtype) {
-    const lt_model_config *c = &source->config;
-    lt_kv_pool pool = default_pool(c, dtype);
-    pool.layers += source->has_drafter;
-    pool.pages = LT_CEIL_DIV(c->max_position_embeddings, lt_kv_page_tokens(c)) + source->has_drafter;
-    return lt_kv_pool_bytes(c, pool);
+    lt_cache_spec spec;
+    make_default_spec(source, dtype, &spec);
+    int32_t pages = LT_CEIL_DIV(source->config.max_position_embeddings, spec.page_tokens) + source->has_drafter;
+    return lt_kv_pool_bytes(&(lt_kv_pool){.spec = &spec, .pages = pages, .slots = LT_GPU_SLOTS, .has_snapshots = true});
 }
 
 static uint64_t full_device_bytes(const findings *f) {
@@ -128,21 +130,15 @@ static int print_json(findings *f, lt_error *error) {
     return 0;
 }
 
-static void print_compressed_attention(const lt_model_config *c) {
-    int32_t layers[LT_HEAVY_RATIO + 1] = {0};
-    for (int32_t i = 0; i < c->num_hidden_layers; i++)
-        layers[c->compress_ratios[i]]++;
-    printf("Attention  a window of %d; %d layers add the best %d entries of %d tokens, and %d all entries of %d\n",
-           c->sliding_window, layers[LT_INDEXED_RATIO], c->index_topk, LT_INDEXED_RATIO, layers[LT_HEAVY_RATIO],
-           LT_HEAVY_RATIO);
-}
-
-/* V4's cache has parts that do not grow with the context. */
+/* For a cache with parts that do not grow with the context. */
 static void print_full_context(const findings *f) {
     const lt_model_config *c = &f->source.config;
-    lt_kv_costs costs = lt_kv_costs_of(c, LT_FP8, c->num_hidden_layers + f->source.has_drafter);
+    lt_cache_spec spec;
+    make_default_spec(&f->source, LT_FP8, &spec);
+    if (!spec.total.slot)
+        return;
     printf("           and %s for each of %d sequences, and %s for each snapshot of the prefix cache\n",
-           lt_size(costs.slot).text, LT_GPU_SLOTS, lt_size(costs.snapshot).text);
+           lt_size(spec.total.slot).text, LT_GPU_SLOTS, lt_size(spec.total.snapshot).text);
     printf("           %d tokens: %s, in a pool of %s (%s in BF16); %s with weights and working memory\n",
            c->max_position_embeddings, lt_size(kv_bytes_per_token(c, LT_FP8) * c->max_position_embeddings).text,
            lt_size(full_pool_bytes(&f->source, LT_FP8)).text, lt_size(full_pool_bytes(&f->source, LT_BF16)).text,
@@ -156,13 +152,10 @@ static void print_words(findings *f) {
     if (c->n_routed_experts)
         printf("Experts    %d of %d for each token, and %d shared\n", c->num_experts_per_tok, c->n_routed_experts,
                c->n_shared_experts);
-    if (lt_is_v4(c))
-        print_compressed_attention(c);
-    else if (c->index_topk)
-        printf("Attention  sparse: the best %d positions, chosen by %d indexer heads\n", c->index_topk,
-               c->index_n_heads);
+    if (c->arch->describe)
+        c->arch->describe(c);
     if (f->source.has_drafter)
-        puts("Drafting   with its MTP layer");
+        printf("Drafting   with its %s\n", c->drafter->name);
     if (c->dspark)
         puts("Drafting   none: the checkpoint's DSpark drafter is not supported");
     printf("Context    %d tokens\n", c->max_position_embeddings);
@@ -175,8 +168,7 @@ static void print_words(findings *f) {
             printf(", %s%s", lt_size(f->loaded_bytes[quantize]).text, lt_with_quantize(quantize));
     printf("\nKV cache   %" PRIu64 " bytes a token in FP8, %" PRIu64 " in BF16\n", kv_bytes_per_token(c, LT_FP8),
            kv_bytes_per_token(c, LT_BF16));
-    if (lt_is_v4(c))
-        print_full_context(f);
+    print_full_context(f);
     lt_print_cards(&f->source, f->asked);
 }
 

@@ -17,6 +17,7 @@
 
 #include "base/file.h"
 #include "base/version.h"
+#include "model/arch/arch.h"
 #include "model/tool/commands.h"
 #include "model/tool/convert.h"
 #include "model/weights/dtypes.h"
@@ -84,7 +85,8 @@ static int write_json(const task *t, const char *name, json_t *document, lt_erro
 
 /* The head, and the linear layers that are written in a format from `low` to `high`. */
 static json_t *modules_in(const lt_model_source *source, lt_dtype low, lt_dtype high) {
-    json_t *names = json_pack("[s]", lt_is_v4(&source->config) ? "head" : "lm_head");
+    const lt_tensor head = {.name = source->config.arch->naming->head, .expert = LT_NO_EXPERT};
+    json_t *names = json_pack("[s]", lt_name_of_module(&head).text);
     for (size_t i = 0; i < source->inventory.count; i++) {
         const lt_tensor *tensor = &source->inventory.tensors[i];
         lt_dtype format = LT_MAX(tensor->format, tensor->dtype);
@@ -108,7 +110,7 @@ static int write_config(const task *t, lt_error *error) {
                                "activation_scheme", "dynamic", "weight_block_size", LT_SCALE_BLOCK, LT_SCALE_BLOCK,
                                "modules_to_not_convert", modules_in(&t->source, LT_BF16, LT_BF16));
     if (json_object_set_new(config, "quantization_config", blocks) ||
-        (lt_is_v4(&t->source.config) && json_object_set_new(config, "expert_dtype", json_string("fp8")))) {
+        (t->source.config.arch->has_fp4_experts && json_object_set_new(config, "expert_dtype", json_string("fp8")))) {
         json_decref(config);
         config = NULL;
     }

@@ -3,27 +3,23 @@
 
 #include <errno.h>
 
+#include "model/arch/arch.h"
 #include "model/arch/registry.h"
 
 /* Heads, their groups and shared experts are cut out of one stored matrix. Where a cut would cross a scale block, or,
  * for the heads that are transposed, run along NVFP4's groups, the parts could keep the format only by being rounded
  * again. */
 static bool can_be_cut(const lt_model_config *c, const lt_tensor *tensor, lt_dtype dtype) {
-    if (tensor->role == LT_KV_B_PROJ)
-        return dtype == LT_FP8 && c->qk_nope_head_dim % LT_SCALE_BLOCK == 0 && c->v_head_dim % LT_SCALE_BLOCK == 0;
-    if (tensor->role == LT_O_A_PROJ)
-        return dtype == LT_FP8 && c->o_lora_rank % LT_SCALE_BLOCK == 0;
-    if (tensor->expert == LT_SHARED_EXPERTS && c->n_shared_experts > 1)
-        return dtype == LT_NVFP4 || c->moe_intermediate_size % LT_SCALE_BLOCK == 0;
-    return true;
+    if (dtype == LT_NVFP4)
+        return !tensor->cut || tensor->expert == LT_SHARED_EXPERTS;
+    return tensor->cut % c->scale_block == 0;
 }
 
 static lt_dtype device_dtype(const lt_model_config *config, const lt_tensor *tensor, lt_quantize quantize) {
     if (tensor->kind != LT_LINEAR)
-        return tensor->kind == LT_PLAIN_MATRIX ? LT_BF16 : LT_F32;
+        return tensor->kind == LT_PLAIN_MATRIX || tensor->kind == LT_EMBEDDING ? LT_BF16 : LT_F32;
     lt_dtype dtype = tensor->format;
-    /* V4 was trained with FP4 in its routed experts alone. */
-    bool takes_fp4 = tensor->expert >= 0 || (tensor->expert == LT_SHARED_EXPERTS && !lt_is_v4(config));
+    bool takes_fp4 = tensor->expert >= 0 || (tensor->expert == LT_SHARED_EXPERTS && !config->arch->has_fp4_experts);
     if (quantize != LT_QUANTIZE_OFF && !lt_is_4bit(dtype))
         dtype = quantize == LT_QUANTIZE_NVFP4 && takes_fp4 ? LT_NVFP4 : LT_FP8;
     return can_be_cut(config, tensor, dtype) ? dtype : LT_BF16;
@@ -34,7 +30,7 @@ static lt_dtype device_dtype(const lt_model_config *config, const lt_tensor *ten
 static const lt_tensor *partner_of(const lt_tensor *tensor) {
     if (tensor->expert == LT_NO_EXPERT)
         return tensor - tensor->lead;
-    return tensor->role == LT_GATE_PROJ && tensor->expert <= 0 ? tensor : tensor - 1;
+    return tensor->split == LT_ROWS_BY_WIDTH && !tensor->lead && tensor->expert <= 0 ? tensor : tensor - 1;
 }
 
 static int check_partners(const lt_model_source *source, lt_error *error) {
@@ -79,7 +75,8 @@ int lt_source_plan(lt_model_source *source, lt_quantize quantize, bool drafter, 
     for (size_t i = 0; i < inventory->count; i++)
         inventory->tensors[i].dtype = device_dtype(&source->config, &inventory->tensors[i], quantize);
     size_t count = inventory->main_count;
-    while (drafter && count < inventory->count && inventory->tensors[count].layer == source->config.num_hidden_layers)
+    int32_t layers = source->config.num_hidden_layers + source->config.draft_layers;
+    while (drafter && count < inventory->count && inventory->tensors[count].layer < layers)
         count++;
     source->loaded_count = count;
     int status = check_partners(source, error);
@@ -123,26 +120,12 @@ const char *lt_source_formats(const lt_model_source *source) {
     return names[found];
 }
 
-/* The MTP layers move down to follow the layers that are kept, and keep their experts. */
-static void keep_layers(lt_model_source *source, int32_t layers) {
-    lt_model_config *config = &source->config;
-    lt_inventory *inventory = &source->inventory;
-    size_t kept = 0;
-    size_t main_count = inventory->main_count;
-    for (size_t i = 0; i < inventory->count; i++) {
-        lt_tensor tensor = inventory->tensors[i];
-        if (i >= main_count)
-            tensor.layer -= config->num_hidden_layers - layers;
-        if (i < main_count && tensor.layer >= layers)
-            inventory->main_count--;
-        else
-            inventory->tensors[kept++] = tensor;
-    }
-    inventory->count = kept;
+/* The drafter's layers move down to follow the layers that are kept, and keep their experts. */
+static void keep_layers(lt_model_config *config, int32_t layers) {
     if (lt_layer_has_experts(config, config->num_hidden_layers))
         config->first_k_dense_replace = LT_MIN(config->first_k_dense_replace, layers);
     config->num_hash_layers = LT_MIN(config->num_hash_layers, layers);
-    config->compress_ratios[layers] = 0;
+    config->omitted_layers = config->num_hidden_layers - layers;
     config->num_hidden_layers = layers;
 }
 
@@ -152,11 +135,11 @@ static int imagine(lt_model_source *source, const lt_runner_options *options, co
     if (options->synthetic_layers < 0 || options->synthetic_layers > config->num_hidden_layers)
         return lt_fail(error, -EINVAL, "--synthetic-layers must be from 1 to the model's %d",
                        config->num_hidden_layers);
+    if (options->synthetic_layers)
+        keep_layers(&source->config, options->synthetic_layers);
     int status = lt_source_assume(source, options->model_dir, error);
     if (status)
         return status;
-    if (options->synthetic_layers)
-        keep_layers(source, options->synthetic_layers);
     lt_report(reporter, "the weights are synthetic (%d layers): answers will be noise", config->num_hidden_layers);
     return 0;
 }
@@ -175,7 +158,7 @@ int lt_source_open(lt_model_source *source, const lt_runner_options *options, co
         lt_report(reporter,
                   "the checkpoint's DSpark drafter stays unloaded: it is not supported, so nothing is drafted");
     if (source->has_drafter && !options->drafter)
-        lt_report(reporter, "the MTP layer stays unloaded: drafting is off");
+        lt_report(reporter, "the %s stays unloaded: drafting is off", source->config.drafter->name);
     source->share.layout = options->layout;
     source->share.rank = options->group ? options->group->rank : 0;
     status = lt_source_plan(source, options->quantize, source->has_drafter && options->drafter, error);

@@ -20,5 +20,5 @@ bool lt_source_is_rounded(const lt_model_source *source);
 const char *lt_source_formats(const lt_model_source *source);
 
 /* Sets loaded_count, the share and each tensor's dtype; may be repeated. With `drafter`, which needs has_drafter, the
- * first MTP layer is loaded too. */
+ * drafter is loaded too. */
 int lt_source_plan(lt_model_source *source, lt_quantize quantize, bool drafter, lt_error *error);

@@ -1,17 +1,9 @@
-/* How a model's weights lie on the device, and where each stored tensor goes. */
+/* A model's weights on the device, and the pieces of stored tensors that fill them. */
 #pragma once
 
-#include "kernels/mhc.h"
-#include "model/checkpoint/source.h"
+#include "model/checkpoint/tensors.h"
 
-/* One of V4's compressors. Its two projections lie in its layer's `compress`. */
-typedef struct lt_compressor_weights {
-    int32_t value_row, gate_row;
-    float *position_bias; /* ape: [ratio][lt_compressor_channels] */
-    float *norm;
-} lt_compressor_weights;
-
-/* Whatever a model lacks is zeroed. */
+/* What the shared sublayers read of a layer. Whatever a model lacks is zeroed. */
 typedef struct lt_layer_weights {
     float *attention_norm, *ffn_norm;
 
@@ -27,74 +19,71 @@ typedef struct lt_layer_weights {
     float *index_norm, *index_norm_bias; /* of the indexer's key */
     lt_matrix index_weights;             /* weights_proj, BF16 [index_n_heads][hidden] */
 
-    lt_matrix router;
+    lt_matrix router; /* a row for each routed expert */
+    int32_t routed_top_k;
     float *router_bias;
+    int32_t *expert_table;   /* as in lt_route_params */
     lt_matrix gate_up, down; /* one FFN, or the routed experts and then the shared ones */
     /* The shared experts instead, if their type is not the routed ones'. With lt_routed_slots_travel, always, as one
      * FFN. */
     lt_matrix shared_gate_up, shared_down;
 
-    /* V4 only. Its wq_a and wkv are in `qkv`, both wq_b in `q_b`, and wo_b is `o`. */
-    lt_mhc_weights attention_mhc, ffn_mhc;
-    lt_matrix compress; /* BF16: the compressors' projections, and from index_weight_row on weights_proj */
-    lt_compressor_weights compressor, index_compressor;
-    int32_t index_weight_row;
-    float *sinks;          /* one for each head */
-    lt_matrix o_a;         /* one matrix for each group of heads */
-    int32_t *expert_table; /* as in lt_route_params */
+    lt_own own; /* the architecture's */
 } lt_layer_weights;
 
-/* What the MTP layer has beyond an ordinary one. It shares the model's embedding and head. */
-typedef struct lt_draft_weights {
-    float *embedding_norm, *hidden_norm; /* enorm and hnorm */
-    lt_matrix projection;                /* eh_proj, BF16 [hidden][2 * hidden]: the embedding's columns come first */
-    float *final_norm;                   /* shared_head.norm */
-
-    lt_matrix embedding_projection, hidden_projection; /* V4's e_proj and h_proj, in place of `projection` */
-    lt_mhc_weights head_mhc;
-} lt_draft_weights;
-
-typedef struct lt_weights {
-    lt_matrix embedding, lm_head;
-    float *final_norm;
-    float *rope_frequency;
-    float *compress_frequency; /* V4: of compress_rope */
-    lt_mhc_weights head_mhc;   /* V4 */
-    lt_layer_weights *layers;  /* [layer_count], on the host */
-    int32_t layer_count;       /* num_hidden_layers, and one more with a drafter */
-    bool drafter;              /* whether the last layer is the MTP layer */
-    lt_draft_weights draft;
-
-    /* In `qkv` the queries (or their latent) come first; then, from these rows, the keys (or the KV latent with its
-     * rotary key) and the values. They are the same in every layer, as are, except in V4, the shapes of the matrices.
-     */
-    int32_t key_row, value_row;
-    int32_t index_key_row, index_query_row; /* where the indexer's wk starts in `qkv`, and its wq_b in `q_b` */
-    size_t bytes;
-} lt_weights;
-
-/* Lays out the weights of a planned source in `memory`; with NULL, it gives only shapes and the size.
- * Padding relies on the memory being zeroed. `weights` starts zeroed and may be laid out repeatedly. */
-int lt_weights_lay_out(lt_weights *weights, const lt_model_source *source, void *memory, lt_error *error);
-void lt_weights_free(lt_weights *weights);
-
 /* A rectangle of a stored tensor and its place on the device: matrix `index` of `to`, from `first_row` on. `to` may be
- * wider, and is an F32 row for a vector. In a quantised matrix a piece starts on a band, and between FP8 tensors it
- * starts on a scale block of both or lies within one. */
+ * wider, and is an F32 row for a vector. In a quantised matrix a piece starts on a multiple of 128 rows, and between
+ * FP8 tensors it starts on a scale block of both or lies within one. */
 typedef struct lt_piece {
+    size_t tensor; /* its number in the inventory */
     int32_t row, col, rows, cols;
     bool transposed;
     lt_matrix to;
     int32_t index, first_row;
 } lt_piece;
 
-/* Pieces cover the rank's share and no more, so a tensor may have none. */
-int32_t lt_piece_count(const lt_shard_spec *share, const lt_tensor *tensor);
-lt_piece lt_piece_of(const lt_weights *weights, const lt_shard_spec *share, const lt_tensor *tensor, int32_t index);
+/* What --check-finite calls the output of the weights at an address. */
+typedef struct lt_weight_label {
+    const void *data;
+    int32_t layer;
+    lt_tensor_name name;
+} lt_weight_label;
+
+/* RoPE frequencies, which come from the config and not from a tensor. */
+typedef struct lt_frequencies {
+    lt_rope rope;
+    float *to;
+} lt_frequencies;
+
+typedef struct lt_weights {
+    lt_matrix embedding, lm_head;
+    float *final_norm;
+    float *rope_frequency;
+    lt_layer_weights *layers; /* [layer_count], on the host */
+    int32_t layer_count;      /* num_hidden_layers, and then the drafter's */
+    bool drafter;             /* whether the drafter is loaded */
+    lt_own own, draft;        /* the architecture's and the drafter's */
+
+    /* In `qkv` the queries (or their latent) come first; then, from these rows, the keys (or the KV latent with its
+     * rotary key) and the values. They are the same in every layer. */
+    int32_t key_row, value_row;
+    int32_t index_key_row, index_query_row; /* where the indexer's wk starts in `qkv`, and its wq_b in `q_b` */
+    int32_t widest_cols;                    /* of any matrix but the experts' */
+    size_t bytes;
+
+    /* Listed once the weights have memory. The pieces cover the rank's share and no more, in the inventory's order. */
+    lt_piece *pieces;
+    lt_weight_label *labels;
+    lt_frequencies frequencies[2];
+    size_t piece_count, label_count, frequency_count;
+} lt_weights;
+
+void lt_weights_free(lt_weights *weights);
 
 static inline int32_t lt_target_rows(const lt_piece *piece) {
     return piece->transposed ? piece->cols : piece->rows;
 }
 
-/* The rows that a piece fills, as a matrix of their own. Not for NVFP4, whose order only the back end knows. */
+/* The rows that a piece fills, as a matrix of their own. Not for the 4-bit types, whose order only the back end knows.
+ */
 lt_matrix lt_target_of(const lt_piece *piece);

@@ -20,8 +20,8 @@ typedef struct job {
 } job;
 
 typedef struct cursor {
-    size_t tensor;
-    int32_t piece, row;
+    size_t piece;
+    int32_t row;
 } cursor;
 
 typedef struct loader {
@@ -65,19 +65,15 @@ static bool needs_global_scale(const lt_tensor *tensor) {
  * transposed one, which is one head's, and one that is rounded to NVFP4, whose global scale takes a pass over the
  * tensor. */
 static bool next_job(const loader *l, cursor *at, job *out) {
-    const lt_model_source *source = l->source;
-    while (at->tensor < source->loaded_count &&
-           at->piece == lt_piece_count(&source->share, &source->inventory.tensors[at->tensor]))
-        *at = (cursor){.tensor = at->tensor + 1};
-    if (at->tensor == source->loaded_count)
+    if (at->piece == l->weights->piece_count)
         return false;
-    const lt_tensor *tensor = &source->inventory.tensors[at->tensor];
-    lt_piece piece = lt_piece_of(l->weights, &source->share, tensor, at->piece);
+    lt_piece piece = l->weights->pieces[at->piece];
+    const lt_tensor *tensor = &l->source->inventory.tensors[piece.tensor];
     bool whole = piece.transposed || needs_global_scale(tensor);
     *out = (job){tensor, whole ? piece : some_rows(piece, at->row, lt_chunk_rows(piece.to.cols))};
     at->row += out->piece.rows;
     if (at->row == piece.rows)
-        *at = (cursor){.tensor = at->tensor, .piece = at->piece + 1};
+        *at = (cursor){.piece = at->piece + 1};
     return true;
 }
 
@@ -187,7 +183,7 @@ static int upload_fp4(worker *w, const lt_tensor *tensor, const lt_piece *piece,
         lt_piece chunk = some_rows(*piece, row, lt_chunk_rows(piece->to.cols));
         status = upload_fp4_chunk(w, tensor, &chunk, global_scale, error);
     }
-    float *largest = &l->input_scales[tensor - tensor->lead - l->source->inventory.tensors];
+    float *largest = &l->input_scales[piece->tensor - (size_t)tensor->lead];
     pthread_mutex_lock(&l->lock);
     *largest = LT_MAX(*largest, input_scale);
     pthread_mutex_unlock(&l->lock);
@@ -246,23 +242,20 @@ static void report_input_scales(const loader *l, size_t matrices, size_t uncalib
 }
 
 static int add_input_scales(loader *l) {
-    const lt_model_source *source = l->source;
     size_t matrices = 0;
     size_t uncalibrated = 0;
-    for (size_t i = 0; i < source->loaded_count; i++) {
-        const lt_tensor *tensor = &source->inventory.tensors[i];
-        if (tensor->dtype != LT_NVFP4 || tensor->lead || !lt_piece_count(&source->share, tensor))
+    for (const lt_piece *piece = l->weights->pieces; piece < l->weights->pieces + l->weights->piece_count; piece++) {
+        const lt_tensor *tensor = &l->source->inventory.tensors[piece->tensor];
+        if (tensor->dtype != LT_NVFP4 || tensor->lead)
             continue;
+        float scale = l->input_scales[piece->tensor];
         matrices++;
-        uncalibrated += l->input_scales[i] == 0;
-        float scale = l->input_scales[i] == 0 ? LT_DEFAULT_INPUT_SCALE : l->input_scales[i];
-        for (int32_t index = 0; index < lt_piece_count(&source->share, tensor); index++) {
-            lt_piece piece = lt_piece_of(l->weights, &source->share, tensor, index);
-            int status =
-                lt_small_uploads_add(&l->scales, piece.to.input_scales + piece.index, &scale, sizeof scale, l->error);
-            if (status)
-                return status;
-        }
+        uncalibrated += scale == 0;
+        scale = scale == 0 ? LT_DEFAULT_INPUT_SCALE : scale;
+        int status =
+            lt_small_uploads_add(&l->scales, piece->to.input_scales + piece->index, &scale, sizeof scale, l->error);
+        if (status)
+            return status;
     }
     report_input_scales(l, matrices, uncalibrated);
     return 0;

@@ -188,9 +188,9 @@ static int narrow_ids(const raw_piece *s, const lt_piece *piece, int32_t *out, l
     const lt_tensor *tensor = s->tensor;
     for (size_t i = 0; i < (size_t)piece->rows * piece->cols; i++) {
         int64_t id = ((const int64_t *)s->values)[i];
-        if (id < 0 || id >= tensor->id_limit)
+        if (id < 0 || id >= tensor->experts)
             return lt_fail(error, -EINVAL, "tensor %s in %s names expert %" PRId64 ", but there are %d",
-                           tensor->stored->name, tensor->stored->shard->name, id, tensor->id_limit);
+                           tensor->stored->name, tensor->stored->shard->name, id, tensor->experts);
         out[i] = (int32_t)id;
     }
     return 0;

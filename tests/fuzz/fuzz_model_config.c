@@ -3,6 +3,7 @@
 
 #include "model/arch/registry.h"
 #include "model/checkpoint/source.h"
+#include "model/weights/declare.h"
 #include "tests/fuzz/fuzz.h"
 
 size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t max_size, unsigned seed) {

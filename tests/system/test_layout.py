@@ -1,5 +1,6 @@
 """Includes run one way between the top-level folders."""
 
+import graphlib
 import re
 from pathlib import Path
 
@@ -46,3 +47,17 @@ def test_only_the_models_tool_knows_the_hub():
 
 def test_the_model_knows_no_socket():
     assert [(file, header) for file, header in includes("model") if header in ("sys/socket.h", "sys/un.h")] == []
+
+
+def test_no_files_include_each_other():
+    graph = graphlib.TopologicalSorter()
+    for folder in MAY_INCLUDE:
+        for file, header in includes(folder):
+            graph.add(file, header)
+    assert len(list(graph.static_order())) > 100  # it raises CycleError with the files
+
+
+def test_shared_code_names_no_architecture():
+    is_inside = re.compile(r"model/arch/\w+/").match
+    uses = [(file, header) for folder in MAY_INCLUDE for file, header in includes(folder) if is_inside(header)]
+    assert [(file, header) for file, header in uses if not is_inside(file)] == []

@@ -2,12 +2,11 @@
 #include <errno.h>
 #include <math.h>
 
-#include "model/arch/arch.h"
+#include "model/arch/deepseek_v3/deepseek_v3.h"
 #include "model/config/sections.h"
 
 /* head_dim and num_key_value_heads mean nothing to MLA, and tools write various values for them. */
 static void read_mla(lt_key_reader *r, const json_t *root, lt_model_config *c) {
-    c->attention = LT_LATENT_ATTENTION;
     c->q_lora_rank = lt_key_dim(r, root, "q_lora_rank", 0, LT_MAX_WIDTH);
     c->kv_lora_rank = lt_key_dim(r, root, "kv_lora_rank", LT_REQUIRED, LT_MAX_HEAD_DIM);
     c->qk_nope_head_dim = lt_key_dim(r, root, "qk_nope_head_dim", LT_REQUIRED, LT_MAX_HEAD_DIM);
@@ -27,6 +26,8 @@ static void read_deepseek(lt_key_reader *r, const json_t *root, const lt_moe_def
     lt_expect_layers(r, root, "layer_types", c->num_hidden_layers, layer_types);
     int32_t mtp_layers = lt_key_int(r, root, "num_mtp_layers", 0, 0, LT_MAX_DRAFT_LAYERS);
     c->num_nextn_predict_layers = lt_key_int(r, root, "num_nextn_predict_layers", mtp_layers, 0, LT_MAX_DRAFT_LAYERS);
+    c->drafter = c->num_nextn_predict_layers ? &lt_v3_mtp : NULL;
+    c->draft_layers = 1;
     lt_read_moe(r, root, defaults, c);
     if (lt_key(root, "mlp_layer_types"))
         c->first_k_dense_replace =
@@ -63,4 +64,3 @@ static void read_v32(lt_key_reader *r, const json_t *root, lt_model_config *c) {
 
 const lt_family lt_v3_families[] = {
     {"deepseek_v2", read_v2}, {"deepseek_v3", read_v3}, {"deepseek_v32", read_v32}, {0}};
-const lt_arch lt_arch_deepseek_v3 = {.families = lt_v3_families};

@@ -1,10 +1,10 @@
 /* V4's attention sublayer: a window of keys, the compressed entries of what came before, and an output projection in
  * groups of heads. The counts of heads and groups are those of the weights in hand. */
-#include "kernels/v4_attention.h"
-#include "model/arch/deepseek_v4/pass.h"
+#include "model/arch/deepseek_v4/deepseek_v4.h"
 
 static int32_t heads_of(const lt_pass *p, const lt_layer_weights *w) {
-    return w->o_a.count * w->o_a.cols / p->config->head_dim;
+    const lt_matrix *o_a = &lt_v4_layer_of(w)->o_a;
+    return o_a->count * o_a->cols / p->config->head_dim;
 }
 
 void lt_v4_plan_attention(const lt_pass *p) {
@@ -14,8 +14,8 @@ void lt_v4_plan_attention(const lt_pass *p) {
                                                      .top_k = p->buffers->index.choice.top_k});
 }
 
-static lt_v4_compressor compressor_of(const lt_pass *p, const lt_layer_weights *w, const lt_compressor_weights *own) {
-    const float *input = p->buffers->v4.compressor_input;
+static lt_v4_compressor compressor_of(const lt_pass *p, const lt_v4_layer *w, const lt_compressor_weights *own) {
+    const float *input = lt_v4_buffers_of(p)->compressor_input;
     return (lt_v4_compressor){.value = input + own->value_row,
                               .gate = input + own->gate_row,
                               .stride = w->compress.rows,
@@ -27,6 +27,7 @@ static lt_v4_store_params describe_store(const lt_pass *p, int32_t layer) {
     const lt_weights *weights = &p->model->weights;
     const lt_layer_weights *w = &weights->layers[layer];
     const lt_buffers *b = p->buffers;
+    const lt_v4_layer *own = lt_v4_layer_of(w);
     lt_v4_cache cache = lt_compressed_cache(p->model, layer);
     lt_v4_store_params store = {.batch = p->batch,
                                 .cache = cache,
@@ -34,21 +35,22 @@ static lt_v4_store_params describe_store(const lt_pass *p, int32_t layer) {
                                 .key_stride = w->qkv.rows,
                                 .norm_weight = w->k_norm,
                                 .eps = p->config->rms_norm_eps,
-                                .angles = cache.ratio ? b->v4.compress_angles : b->angles,
-                                .frequency = cache.ratio ? weights->compress_frequency : weights->rope_frequency,
-                                .spilled = b->v4.spilled};
+                                .angles = cache.ratio ? lt_v4_buffers_of(p)->compress_angles : b->angles,
+                                .frequency = cache.ratio ? LT_OWN(const lt_v4_weights, weights->own)->compress_frequency
+                                                         : weights->rope_frequency,
+                                .spilled = lt_v4_buffers_of(p)->spilled};
     if (cache.ratio)
-        store.compressor = compressor_of(p, w, &w->compressor);
+        store.compressor = compressor_of(p, own, &own->compressor);
     if (cache.ratio == LT_INDEXED_RATIO) {
-        store.index_compressor = compressor_of(p, w, &w->index_compressor);
+        store.index_compressor = compressor_of(p, own, &own->index_compressor);
         store.indexer = (lt_indexer){.cache = lt_v4_index_cache(cache),
                                      .heads = p->config->index_n_heads,
                                      .top_k = p->config->index_topk,
                                      .queries = b->index.queries};
         store.index_query = lt_advance(p, b->query, weights->index_query_row);
         store.index_query_stride = w->q_b.rows;
-        store.head_weight = b->v4.compressor_input + w->index_weight_row;
-        store.head_weight_stride = w->compress.rows;
+        store.head_weight = lt_v4_buffers_of(p)->compressor_input + own->index_weight_row;
+        store.head_weight_stride = own->compress.rows;
     }
     return store;
 }
@@ -70,18 +72,19 @@ static void project_input(const lt_pass *p, const lt_layer_weights *w) {
                                                .weight = w->q_norm,
                                                .eps = p->config->rms_norm_eps});
     lt_project(p, w->q_b, NULL, b->qkv, w->qkv.rows, b->query);
-    if (w->compress.rows)
+    lt_matrix compress = lt_v4_layer_of(w)->compress;
+    if (compress.rows)
         p->ops->linear(p->backend, &(lt_linear_params){.rows = p->batch.rows,
-                                                       .weight = w->compress,
+                                                       .weight = compress,
                                                        .x = b->normed,
-                                                       .x_stride = w->compress.cols,
-                                                       .out = b->v4.compressor_input,
-                                                       .out_stride = w->compress.rows,
+                                                       .x_stride = compress.cols,
+                                                       .out = lt_v4_buffers_of(p)->compressor_input,
+                                                       .out_stride = compress.rows,
                                                        .out_f32 = true});
 }
 
-/* Many rows are faster as a plain product for each group, which a GPU may give to its library. Where every plain
- * product must round its input, wo_a stays batched, so that a row's result does not depend on its chunk. */
+/* Many rows are faster as a dense GEMM for each group, which a GPU may give to cuBLASLt. Where every dense
+ * GEMM must round its input, wo_a stays batched, so that a row's result does not depend on its chunk. */
 static bool takes_groups_singly(const lt_pass *p, lt_matrix o_a) {
     enum { MANY_BF16_ROWS = 65, MANY_FP8_ROWS = 1536 };
     if (o_a.dtype == LT_BF16)
@@ -90,14 +93,15 @@ static bool takes_groups_singly(const lt_pass *p, lt_matrix o_a) {
 }
 
 static void project_output(lt_pass *p, const lt_layer_weights *w) {
-    int32_t at_once = takes_groups_singly(p, w->o_a) ? 1 : w->o_a.count;
-    for (int32_t group = 0; group < w->o_a.count; group += at_once) {
-        lt_matrix some = lt_target_of(&(lt_piece){.to = w->o_a, .index = group, .rows = w->o_a.rows});
+    lt_matrix o_a = lt_v4_layer_of(w)->o_a;
+    int32_t at_once = takes_groups_singly(p, o_a) ? 1 : o_a.count;
+    for (int32_t group = 0; group < o_a.count; group += at_once) {
+        lt_matrix some = lt_target_of(&(lt_piece){.to = o_a, .index = group, .rows = o_a.rows});
         some.count = at_once;
         p->ops->linear(p->backend, &(lt_linear_params){.rows = p->batch.rows,
                                                        .weight = some,
                                                        .x = lt_advance(p, p->buffers->mixed, group * some.cols),
-                                                       .x_stride = (int64_t)w->o_a.count * some.cols,
+                                                       .x_stride = (int64_t)o_a.count * some.cols,
                                                        .x_matrix_stride = some.cols,
                                                        .out = lt_advance(p, p->buffers->heads, group * some.rows),
                                                        .out_stride = w->o.cols,
@@ -124,7 +128,7 @@ void lt_v4_attend(lt_pass *p, int32_t layer) {
                                                    .eps = p->config->rms_norm_eps,
                                                    .q = b->query,
                                                    .q_stride = w->q_b.rows,
-                                                   .sinks = w->sinks,
+                                                   .sinks = lt_v4_layer_of(w)->sinks,
                                                    .angles = store.angles,
                                                    .spilled = store.spilled,
                                                    .choice = chooses ? b->index.choice : (lt_sparse_indices){0},

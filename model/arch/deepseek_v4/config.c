@@ -4,8 +4,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "kernels/mhc.h"
-#include "model/arch/arch.h"
+#include "model/arch/deepseek_v4/deepseek_v4.h"
 #include "model/config/sections.h"
 
 enum { MAX_HEAD_DIM = 512, ROPE_DIM = 64, USUAL_HASH_LAYERS = 3 };
@@ -119,10 +118,11 @@ static void read_experts(lt_key_reader *r, const json_t *root, lt_model_config *
 }
 
 static void read_with(lt_key_reader *r, const json_t *root, const char *usual_expert_dtype, lt_model_config *c) {
-    c->attention = LT_COMPRESSED_ATTENTION;
     c->dspark = lt_key_int(r, root, "dspark_block_size", 0, 0, LT_MAX_POSITIONS) > 0;
     c->num_nextn_predict_layers =
         c->dspark ? 0 : lt_key_int(r, root, "num_nextn_predict_layers", 0, 0, LT_MAX_DRAFT_LAYERS);
+    c->drafter = c->num_nextn_predict_layers ? &lt_v4_mtp : NULL;
+    c->draft_layers = 1;
     read_attention(r, root, c);
     lt_expect_number(r, root, "hc_mult", LT_STREAMS);
     c->hc_sinkhorn_iters = lt_key_int(r, root, "hc_sinkhorn_iters", 20, 1, 1000);
@@ -146,4 +146,3 @@ static void read_repack(lt_key_reader *r, const json_t *root, lt_model_config *c
 }
 
 const lt_family lt_v4_families[] = {{"deepseek_v4", read_v4}, {"deepseek_ref", read_repack}, {0}};
-const lt_arch lt_arch_deepseek_v4 = {.families = lt_v4_families};

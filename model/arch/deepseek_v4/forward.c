@@ -1,42 +1,36 @@
 /* V4's step: four streams go through the layers, with a hyper-connection around each sublayer. */
-#include "model/arch/deepseek_v4/pass.h"
+#include "model/arch/deepseek_v4/deepseek_v4.h"
 
 void lt_v4_lay_out(lt_model *model, lt_bump *bump) {
-    const lt_op_limits *limits = &model->limits;
     const lt_weights *weights = &model->weights;
     const lt_layer_weights *first = &weights->layers[0];
     lt_buffers *b = &model->buffers;
-    size_t rows = (size_t)limits->rows, column = rows * lt_dtype_bytes(model->backend->act);
-    size_t stream = column * limits->hidden_dim;
-    b->v4.streams = lt_bump_take(bump, LT_STREAMS * stream);
-    for (size_t i = 0; i < LT_COUNT(b->v4.update); i++)
-        b->v4.update[i] = lt_bump_take(bump, rows * sizeof(lt_mhc_update));
-    b->v4.compress_angles = lt_bump_take(bump, rows * model->config.compress_rope.dim * sizeof(float));
-
-    /* The drafter's input is made from the experts' output. */
-    lt_bump ffn = *bump;
-    lt_ffn_lay_out(model, &ffn);
-    b->v4.draft_embedding = lt_bump_take(&ffn, weights->drafter * stream);
-    b->v4.draft_streams = lt_bump_take(&ffn, weights->drafter * LT_STREAMS * stream);
+    lt_v4_buffers *own = LT_OWN(lt_v4_buffers, b->own);
+    size_t rows = (size_t)model->limits.rows;
+    own->streams = lt_take_rows(model, bump, LT_STREAMS * model->config.hidden_size);
+    for (size_t i = 0; i < LT_COUNT(own->update); i++)
+        own->update[i] = lt_bump_take(bump, rows * sizeof(lt_mhc_update));
+    own->compress_angles = lt_bump_take(bump, rows * model->config.compress_rope.dim * sizeof(float));
+    size_t ffn_end = lt_ffn_lay_out(model, bump);
 
     int32_t query_rows = 0, compress_rows = 0;
     for (int32_t i = 0; i < weights->layer_count; i++) {
         query_rows = LT_MAX(query_rows, weights->layers[i].q_b.rows);
-        compress_rows = LT_MAX(compress_rows, weights->layers[i].compress.rows);
+        compress_rows = LT_MAX(compress_rows, lt_v4_layer_of(&weights->layers[i])->compress.rows);
     }
-    b->qkv = lt_bump_take(bump, column * first->qkv.rows);
-    b->heads = b->query = lt_bump_take(bump, column * LT_MAX(query_rows, first->o.cols));
-    b->v4.spilled = lt_bump_take(bump, rows * lt_v4_key_bytes(lt_compressed_cache(model, 0)));
-    b->v4.compressor_input = lt_bump_take(bump, rows * compress_rows * sizeof(float));
-    size_t indexer_end = lt_indexer_lay_out(model, bump);
-    b->mixed = lt_bump_take(bump, column * first->o_a.count * first->o_a.cols);
-    bump->used = LT_MAX(LT_MAX(bump->used, indexer_end), ffn.used);
+    b->qkv = lt_take_rows(model, bump, first->qkv.rows);
+    b->heads = b->query = lt_take_rows(model, bump, LT_MAX(query_rows, first->o.cols));
+    own->spilled = lt_bump_take(bump, rows * lt_v4_key_bytes(lt_compressed_cache(model, 0)));
+    own->compressor_input = lt_bump_take(bump, rows * compress_rows * sizeof(float));
+    size_t indexer_end = lt_indexer_lay_out(model, LT_INDEXED_RATIO, bump);
+    b->mixed = lt_take_rows(model, bump, model->limits.heads * model->config.head_dim);
+    bump->used = LT_MAX(LT_MAX(bump->used, indexer_end), ffn_end);
 }
 
 lt_mhc_state lt_v4_state(const lt_v4_pass *v) {
     const lt_pass *p = &v->common;
     return (lt_mhc_state){.dim = p->config->hidden_size,
-                          .streams = p->buffers->v4.streams,
+                          .streams = lt_v4_buffers_of(p)->streams,
                           .addends = p->addends,
                           .addend_count = p->addend_count,
                           .update = v->update};
@@ -44,7 +38,7 @@ lt_mhc_state lt_v4_state(const lt_v4_pass *v) {
 
 void lt_v4_mix(lt_v4_pass *v, const lt_mhc_weights *weights, const float *norm_weight) {
     const lt_pass *p = &v->common;
-    lt_mhc_update *const *updates = p->buffers->v4.update;
+    lt_mhc_update *const *updates = lt_v4_buffers_of(p)->update;
     lt_mhc_update *next = updates[v->update == updates[0]];
     p->ops->mhc_mix(p->backend, &(lt_mhc_mix_params){.rows = p->batch.rows,
                                                      .state = lt_v4_state(v),
@@ -73,15 +67,16 @@ void lt_v4_collapse(const lt_v4_pass *v, const lt_mhc_weights *weights, const fl
 
 void lt_v4_run_layer(lt_v4_pass *v, int32_t layer) {
     const lt_layer_weights *w = &v->common.model->weights.layers[layer];
-    lt_v4_mix(v, &w->attention_mhc, w->attention_norm);
+    lt_v4_mix(v, &lt_v4_layer_of(w)->attention_mhc, w->attention_norm);
     lt_v4_attend(&v->common, layer);
-    lt_v4_mix(v, &w->ffn_mhc, w->ffn_norm);
+    lt_v4_mix(v, &lt_v4_layer_of(w)->ffn_mhc, w->ffn_norm);
     lt_run_experts(&v->common, w);
 }
 
 static void final_states(const lt_pass *p, const int32_t *gather, int32_t rows) {
     const lt_weights *weights = &p->model->weights;
-    lt_v4_collapse((const lt_v4_pass *)p, &weights->head_mhc, weights->final_norm, gather, rows);
+    lt_v4_collapse((const lt_v4_pass *)p, &LT_OWN(const lt_v4_weights, weights->own)->head_mhc, weights->final_norm,
+                   gather, rows);
 }
 
 void lt_v4_forward(const lt_model *model, const lt_step *step) {
@@ -89,17 +84,18 @@ void lt_v4_forward(const lt_model *model, const lt_step *step) {
     const lt_buffers *b = &model->buffers;
     lt_v4_pass v = {.common = lt_begin_main_pass(model, step)};
     const lt_pass *p = &v.common;
-    p->ops->rope_angles(p->backend, &(lt_rope_angles_params){.rows = p->batch.rows,
-                                                             .pairs = c->compress_rope.dim / 2,
-                                                             .position = b->position,
-                                                             .frequency = model->weights.compress_frequency,
-                                                             .factor = 1,
-                                                             .angles = b->v4.compress_angles});
-    p->ops->mhc_start(p->backend, &(lt_mhc_start_params){p->batch.rows, c->hidden_size, b->residual, b->v4.streams});
+    p->ops->rope_angles(
+        p->backend,
+        &(lt_rope_angles_params){.rows = p->batch.rows,
+                                 .pairs = c->compress_rope.dim / 2,
+                                 .position = b->position,
+                                 .frequency = LT_OWN(const lt_v4_weights, model->weights.own)->compress_frequency,
+                                 .factor = 1,
+                                 .angles = lt_v4_buffers_of(p)->compress_angles});
+    p->ops->mhc_start(p->backend,
+                      &(lt_mhc_start_params){p->batch.rows, c->hidden_size, b->residual, lt_v4_buffers_of(p)->streams});
     lt_v4_plan_attention(p);
     for (int32_t layer = 0; layer < c->num_hidden_layers; layer++)
         lt_v4_run_layer(&v, layer);
     lt_answer(p, step, final_states);
-    if (step->shape.draft_rows)
-        lt_v4_run_drafter(&v, step);
 }

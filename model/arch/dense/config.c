@@ -9,7 +9,6 @@
 enum { MAX_HEAD_DIM = 256 };
 
 static void read_dense(lt_key_reader *r, const json_t *root, int32_t default_head_dim, lt_model_config *c) {
-    c->attention = LT_GROUPED_ATTENTION;
     c->intermediate_size = lt_key_dim(r, root, "intermediate_size", LT_REQUIRED, LT_MAX_WIDTH);
     c->head_dim = lt_key_dim(r, root, "head_dim", default_head_dim, MAX_HEAD_DIM);
     c->num_key_value_heads = lt_key_int(r, root, "num_key_value_heads", c->num_attention_heads, 1, LT_MAX_HEADS);
@@ -56,4 +55,3 @@ static void read_qwen3(lt_key_reader *r, const json_t *root, lt_model_config *c)
 }
 
 const lt_family lt_dense_families[] = {{"llama", read_llama}, {"qwen2", read_qwen2}, {"qwen3", read_qwen3}, {0}};
-const lt_arch lt_arch_dense = {.families = lt_dense_families};

@@ -1,0 +1,103 @@
+/* What the files of DeepSeek-V4 share: config.c reads its keys, weights.c declares its tensors, cache.c its KV cache,
+ * forward.c runs a step and its layers, attention.c a layer's attention, and mtp.c the multi-token prediction block. */
+#pragma once
+
+#include "kernels/mhc.h"
+#include "kernels/v4_attention.h"
+#include "model/arch/arch.h"
+#include "model/layers/pass.h"
+#include "model/weights/declare.h"
+
+extern const lt_family lt_v4_families[];
+extern const lt_naming lt_v4_naming;
+extern const lt_drafter lt_v4_mtp;
+
+/* The compression ratios beside 0. Layers of the first have an indexer, and blocks that overlap. */
+enum { LT_INDEXED_RATIO = 4, LT_HEAVY_RATIO = 128 };
+
+/* ---- Weights ---- */
+
+/* A compressor. Its two projections lie in its layer's `compress`. */
+typedef struct lt_compressor_weights {
+    int32_t value_row, gate_row;
+    float *position_bias; /* ape: [ratio][channels] */
+    float *norm;
+} lt_compressor_weights;
+
+/* lt_layer_weights.own. Of the common part, wq_a and wkv are in `qkv`, both wq_b in `q_b`, and wo_b is `o`. */
+typedef struct lt_v4_layer {
+    lt_mhc_weights attention_mhc, ffn_mhc;
+    lt_matrix compress; /* BF16: the compressors' projections, and from index_weight_row on weights_proj */
+    lt_compressor_weights compressor, index_compressor;
+    int32_t index_weight_row;
+    float *sinks;  /* one for each head */
+    lt_matrix o_a; /* one matrix for each group of heads */
+} lt_v4_layer;
+
+/* lt_weights.own */
+typedef struct lt_v4_weights {
+    float *compress_frequency; /* of compress_rope */
+    lt_mhc_weights head_mhc;
+} lt_v4_weights;
+
+static inline const lt_v4_layer *lt_v4_layer_of(const lt_layer_weights *w) {
+    return LT_OWN(const lt_v4_layer, w->own);
+}
+
+void lt_v4_declare_weights(lt_weight_builder *b);
+/* One layer of the model or of a drafter, as for lt_begin_layer. */
+void lt_v4_declare_layer(lt_weight_builder *b, int32_t layer, const char *prefix, int32_t number);
+/* hc_head_fn, hc_head_base and hc_head_scale. */
+void lt_v4_declare_head_mhc(lt_weight_builder *b, lt_mhc_weights *to);
+
+/* ---- The cache ---- */
+
+void lt_v4_declare_cache(const lt_model_config *config, lt_cache_spec *spec);
+/* Until the pool is allocated, it gives only the shape. */
+lt_v4_cache lt_compressed_cache(const lt_model *model, int32_t layer);
+void lt_v4_copy_snapshots(const lt_model *model, const lt_v4_copy *copy, int32_t copies);
+
+/* ---- The forward pass ---- */
+
+/* lt_buffers.own, with types and shapes per row. Of the common part, `residual` has the embeddings, `mixed` attention's
+ * result and `heads` that of wo_a. */
+typedef struct lt_v4_buffers {
+    void *streams;            /* act [LT_STREAMS][hidden] */
+    lt_mhc_update *update[2]; /* sublayers take turns */
+    float *compress_angles;   /* as lt_buffers.angles, for the layers that compress */
+
+    /* These share memory with the FFN's. */
+    float *compressor_input; /* [compress.rows] */
+    void *spilled;           /* see lt_v4_store_params */
+} lt_v4_buffers;
+
+static inline const lt_v4_buffers *lt_v4_buffers_of(const lt_pass *p) {
+    return LT_OWN(const lt_v4_buffers, p->buffers->own);
+}
+
+void lt_v4_lay_out(lt_model *model, lt_bump *bump);
+void lt_v4_forward(const lt_model *model, const lt_step *step);
+
+/* A sublayer's output, which is the common part's addends, goes into the streams when the next sublayer begins. */
+typedef struct lt_v4_pass {
+    lt_pass common;
+    const lt_mhc_update *update; /* as in lt_mhc_state */
+} lt_v4_pass;
+
+lt_mhc_state lt_v4_state(const lt_v4_pass *v);
+
+/* Begins a sublayer: leaves its input in buffers->normed. */
+void lt_v4_mix(lt_v4_pass *v, const lt_mhc_weights *weights, const float *norm_weight);
+
+/* Collapses the streams of some rows into buffers->normed, for the head. */
+void lt_v4_collapse(const lt_v4_pass *v, const lt_mhc_weights *weights, const float *norm_weight, const int32_t *gather,
+                    int32_t rows);
+
+/* Once for a pass, before any layer attends. */
+void lt_v4_plan_attention(const lt_pass *p);
+/* From buffers->normed to the layer's cache, and to the pass's addends. */
+void lt_v4_attend(lt_pass *p, int32_t layer);
+/* Only as far as the cache, in a layer that does not compress. */
+void lt_v4_store_window(const lt_pass *p, int32_t layer);
+
+void lt_v4_run_layer(lt_v4_pass *v, int32_t layer);
