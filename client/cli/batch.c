@@ -68,15 +68,26 @@ static int on_event(const latent_event *event, void *user) {
     return 0;
 }
 
-static void submit(entry *item, json_t *json, size_t line_number) {
+/* A line gets one reply, without its prompt's text. */
+static int refuse_other_replies(const lt_request_keys *keys, lt_error *error) {
+    for (lt_key key = LT_KEY_N; key <= LT_KEY_ECHO; key++)
+        if (json_number_value(keys->settings[key].value) != 1 && lt_request_keys_refuse(keys, key, error) < 0)
+            return -ENOTSUP;
+    return 0;
+}
+
+/* `result` and `problem` are those of lt_request_keys_read. */
+static void submit(entry *item, const lt_request_keys *keys, int result, lt_error problem, size_t line_number) {
     latent_request *request = latent_request_new();
-    lt_error problem;
     latent_error error;
     latent_request_set_echo_prompt(request, true);
-    int result = lt_request_json_fill(request, json, LT_REFUSE_UNKNOWN_KEYS, &problem);
+    if (result == 0)
+        result = refuse_other_replies(keys, &problem);
+    if (result == 0)
+        result = lt_request_json_fill(request, keys, &problem);
     if (result < 0) {
         lt_error_set(&problem, "line %zu: %s", line_number, problem.message);
-        const char *code = result == -ENOMEM ? "out_of_memory" : "invalid_request";
+        const char *code = result == -ENOMEM ? "out_of_memory" : result == -ENOTSUP ? "unsupported" : "invalid_request";
         fail_entry(item, code, problem.message);
     } else if (latent_submit(item->owner->client, request, on_event, item, NULL, &error) < 0) {
         fail_entry(item, error.code, error.message);
@@ -91,9 +102,12 @@ static void start_request(batch *job, const lt_line *line) {
     bool id_is_rounded = fabs(json_real_value(json_object_get(json, "id"))) >= 0x1p63;
     if (id_is_rounded)
         json_object_del(json, "id");
+    lt_request_keys keys = {0};
+    int result = json ? lt_request_keys_read(json, (lt_key_options){0}, &keys, &problem) : -EINVAL;
     entry *item = calloc(1, sizeof *item);
-    if (!item || !(item->reply = lt_batch_reply_new(json))) {
+    if (!item || !(item->reply = lt_batch_reply_new(json_object_get(json, "id"), &keys))) {
         job->out_of_memory = true;
+        lt_request_keys_release(&keys);
         json_decref(json);
         free(item);
         return;
@@ -113,8 +127,9 @@ static void start_request(batch *job, const lt_line *line) {
         lt_error_set(&problem, "line %zu: id does not fit 64 bits; write it as a string", line->number);
         fail_entry(item, "invalid_request", problem.message);
     } else {
-        submit(item, json, line->number);
+        submit(item, &keys, result, problem, line->number);
     }
+    lt_request_keys_release(&keys);
     json_decref(json);
 }
 

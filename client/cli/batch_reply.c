@@ -38,24 +38,24 @@ struct lt_batch_reply {
     field fields[FIELD_COUNT];
 };
 
-static bool is_due(int index, const json_t *request) {
+static bool is_due(int index, const lt_setting *settings) {
     if (index == LOGPROBS)
-        return json_is_true(json_object_get(request, "logprobs"));
+        return json_is_true(settings[LT_KEY_LOGPROBS].value);
     if (index == TOP_LOGPROBS)
-        return json_number_value(json_object_get(request, "top_logprobs")) > 0;
+        return json_number_value(settings[LT_KEY_TOP_LOGPROBS].value) > 0;
     if (index == PROMPT_LOGPROBS || index == PROMPT_ARGMAX)
-        return json_is_true(json_object_get(request, "prompt_logprobs"));
+        return json_is_true(settings[LT_KEY_PROMPT_LOGPROBS].value);
     return true;
 }
 
-lt_batch_reply *lt_batch_reply_new(const json_t *request) {
+lt_batch_reply *lt_batch_reply_new(json_t *id, const lt_request_keys *keys) {
     lt_batch_reply *reply = calloc(1, sizeof *reply);
     if (!reply)
         return NULL;
-    reply->id = json_incref(json_object_get(request, "id"));
+    reply->id = json_incref(id);
     for (int i = 0; i < FIELD_COUNT; i++) {
         field *item = &reply->fields[i];
-        if (is_due(i, request) && !(item->stream = open_memstream(&item->bytes, &item->size))) {
+        if (is_due(i, keys->settings) && !(item->stream = open_memstream(&item->bytes, &item->size))) {
             lt_batch_reply_free(reply);
             return NULL;
         }

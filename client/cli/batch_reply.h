@@ -1,13 +1,14 @@
 /* Gathers a request's events into its line of `latent batch` output. */
 #pragma once
 
-#include <jansson.h>
+#include "client/common/request_keys.h"
+
 #include <latent/client.h>
 
 typedef struct lt_batch_reply lt_batch_reply;
 
-/* `request` gives the id and which log-probabilities are due; it may be NULL or any JSON. NULL if out of memory. */
-lt_batch_reply *lt_batch_reply_new(const json_t *request);
+/* `id` may be NULL, and `keys` say which log-probabilities are due. NULL if out of memory. */
+lt_batch_reply *lt_batch_reply_new(json_t *id, const lt_request_keys *keys);
 void lt_batch_reply_free(lt_batch_reply *reply);
 
 void lt_batch_reply_add(lt_batch_reply *reply, const latent_event *event);

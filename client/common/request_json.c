@@ -12,13 +12,10 @@
 /* A key's reader. The value is never null: null means that the key is absent. */
 typedef int key_reader(latent_request *request, const char *key, json_t *value, lt_error *error);
 
+static const char any_object[] = "{\"type\":\"object\"}";
+
 static int wrong_type(const char *key, const char *wanted, lt_error *error) {
     return lt_fail(error, -EINVAL, "%s must be %s", key, wanted);
-}
-
-static bool is_word(const json_t *value, const char *word) {
-    return json_is_string(value) && json_string_length(value) == strlen(word) &&
-           !strcmp(json_string_value(value), word);
 }
 
 static int to_int32(const char *key, const json_t *value, int32_t *result, lt_error *error) {
@@ -40,24 +37,36 @@ static int to_float(const char *key, const json_t *value, float *result, lt_erro
     return 0;
 }
 
-static int read_ids(latent_request *request, const char *key, json_t *value, lt_error *error) {
+int lt_json_read_ids(const char *key, const json_t *value, int32_t **ids, size_t *count, lt_error *error) {
     if (!json_is_array(value))
         return wrong_type(key, "a list of token ids", error);
-    size_t count = json_array_size(value);
-    int32_t *ids = calloc(count + 1, sizeof *ids);
-    if (!ids)
+    if (!(*ids = calloc(json_array_size(value) + 1, sizeof **ids)))
         return lt_fail(error, -ENOMEM, "out of memory");
-    int result = 0;
-    for (size_t i = 0; i < count && result == 0; i++)
-        if ((result = to_int32("", json_array_get(value, i), &ids[i], error)) < 0)
-            lt_error_set(error, "%s[%zu]%s", key, i, error->message);
-    if (!strcmp(key, "tokens"))
+    *count = json_array_size(value);
+    for (size_t i = 0; i < *count; i++)
+        if (to_int32("", json_array_get(value, i), *ids + i, error) < 0)
+            return lt_fail(error, -EINVAL, "%s[%zu]%s", key, i, error->message);
+    return 0;
+}
+
+static int read_ids(latent_request *request, const char *key, json_t *value, bool is_input, lt_error *error) {
+    int32_t *ids = NULL;
+    size_t count = 0;
+    int result = lt_json_read_ids(key, value, &ids, &count, error);
+    if (is_input && result == 0)
         latent_request_set_tokens(request, ids, count);
-    else
-        for (size_t i = 0; i < count; i++)
-            latent_request_add_stop_token(request, ids[i]);
+    for (size_t i = 0; !is_input && i < count; i++)
+        latent_request_add_stop_token(request, ids[i]);
     free(ids);
     return result;
+}
+
+static int read_tokens(latent_request *request, const char *key, json_t *value, lt_error *error) {
+    return read_ids(request, key, value, true, error);
+}
+
+static int read_stop_tokens(latent_request *request, const char *key, json_t *value, lt_error *error) {
+    return read_ids(request, key, value, false, error);
 }
 
 static int read_stop(latent_request *request, const char *key, json_t *value, lt_error *error) {
@@ -96,9 +105,9 @@ static int read_seed(latent_request *request, const char *key, json_t *value, lt
 }
 
 static int read_priority(latent_request *request, const char *key, json_t *value, lt_error *error) {
-    if (!is_word(value, "interactive") && !is_word(value, "background"))
+    if (!lt_json_is_word(value, "interactive") && !lt_json_is_word(value, "background"))
         return wrong_type(key, "\"interactive\" or \"background\"", error);
-    latent_request_set_priority(request, is_word(value, "background") ? LATENT_BACKGROUND : LATENT_INTERACTIVE);
+    latent_request_set_priority(request, lt_json_is_word(value, "background") ? LATENT_BACKGROUND : LATENT_INTERACTIVE);
     return 0;
 }
 
@@ -119,72 +128,83 @@ static int read_schema(latent_request *request, const char *key, json_t *value, 
 
 static int read_response_format(latent_request *request, const char *key, json_t *value, lt_error *error) {
     const json_t *type = lt_json_member(value, "type");
-    if (is_word(type, "json_schema"))
+    if (lt_json_is_word(type, "json_schema"))
         return read_schema(request, "response_format.json_schema.schema",
                            lt_json_member(lt_json_member(value, "json_schema"), "schema"), error);
-    if (is_word(type, "json_object") && lt_json_member(value, "schema")) /* as llama.cpp takes it */
+    if (lt_json_is_word(type, "json_object") && lt_json_member(value, "schema")) /* as llama.cpp takes it */
         return read_schema(request, "response_format.schema", lt_json_member(value, "schema"), error);
-    if (is_word(type, "json_object"))
-        latent_request_set_json_schema(request, "{\"type\":\"object\"}", LATENT_STRLEN);
-    else if (!is_word(type, "text"))
+    if (lt_json_is_word(type, "json_object"))
+        latent_request_set_json_schema(request, any_object, LATENT_STRLEN);
+    else if (!lt_json_is_word(type, "text"))
         return wrong_type(key, "an object whose type is \"text\", \"json_object\" or \"json_schema\"", error);
     return 0;
 }
 
-/* A key has either the setter for its type or a reader of its own. */
-static const struct request_key {
-    const char *name;
-    bool is_input;
+/* Ollama's: "json", or a schema. */
+static int read_format(latent_request *request, const char *key, json_t *value, lt_error *error) {
+    if (json_is_object(value))
+        return read_schema(request, key, value, error);
+    if (lt_json_is_word(value, "json"))
+        latent_request_set_json_schema(request, any_object, LATENT_STRLEN);
+    else if (!lt_json_is_word(value, ""))
+        return wrong_type(key, "\"json\" or a JSON schema", error);
+    return 0;
+}
+
+/* A key that concerns the daemon has either the setter for its type or a reader of its own. */
+static const struct key_handler {
     key_reader *read;
     void (*set_bool)(latent_request *, bool);
     void (*set_int)(latent_request *, int32_t);
     void (*set_float)(latent_request *, float);
     void (*set_text)(latent_request *, const char *, size_t);
-} keys[] = {
-    {"tokens", .is_input = true, .read = read_ids},
-    {"prompt", .is_input = true, .set_text = latent_request_set_prompt},
-    {"text", .is_input = true, .set_text = latent_request_set_text},
-    {"max_tokens", .set_int = latent_request_set_max_tokens},
-    {"max_completion_tokens", .set_int = latent_request_set_max_tokens},
-    {"temperature", .set_float = latent_request_set_temperature},
-    {"top_p", .set_float = latent_request_set_top_p},
-    {"top_k", .set_int = latent_request_set_top_k},
-    {"min_p", .set_float = latent_request_set_min_p},
-    {"repetition_penalty", .set_float = latent_request_set_repetition_penalty},
-    {"frequency_penalty", .set_float = latent_request_set_frequency_penalty},
-    {"presence_penalty", .set_float = latent_request_set_presence_penalty},
-    {"seed", .read = read_seed},
-    {"logit_bias", .read = read_logit_bias},
-    {"stop", .read = read_stop},
-    {"stop_tokens", .read = read_ids},
-    {"ignore_eos", .set_bool = latent_request_set_ignore_eos},
-    {"logprobs", .set_bool = latent_request_set_logprobs},
-    {"top_logprobs", .set_int = latent_request_set_top_logprobs},
-    {"prompt_logprobs", .set_bool = latent_request_set_prompt_logprobs},
-    {"priority", .read = read_priority},
-    {"tenant", .set_text = latent_request_set_tenant},
-    {"json_schema", .read = read_schema},
-    {"response_format", .read = read_response_format},
+} handlers[LT_KEYS] = {
+    [LT_KEY_TOKENS] = {.read = read_tokens},
+    [LT_KEY_PROMPT] = {.set_text = latent_request_set_prompt},
+    [LT_KEY_TEXT] = {.set_text = latent_request_set_text},
+    [LT_KEY_MAX_TOKENS] = {.set_int = latent_request_set_max_tokens},
+    [LT_KEY_TEMPERATURE] = {.set_float = latent_request_set_temperature},
+    [LT_KEY_TOP_P] = {.set_float = latent_request_set_top_p},
+    [LT_KEY_TOP_K] = {.set_int = latent_request_set_top_k},
+    [LT_KEY_MIN_P] = {.set_float = latent_request_set_min_p},
+    [LT_KEY_REPETITION_PENALTY] = {.set_float = latent_request_set_repetition_penalty},
+    [LT_KEY_FREQUENCY_PENALTY] = {.set_float = latent_request_set_frequency_penalty},
+    [LT_KEY_PRESENCE_PENALTY] = {.set_float = latent_request_set_presence_penalty},
+    [LT_KEY_SEED] = {.read = read_seed},
+    [LT_KEY_LOGIT_BIAS] = {.read = read_logit_bias},
+    [LT_KEY_STOP] = {.read = read_stop},
+    [LT_KEY_STOP_TOKENS] = {.read = read_stop_tokens},
+    [LT_KEY_IGNORE_EOS] = {.set_bool = latent_request_set_ignore_eos},
+    [LT_KEY_LOGPROBS] = {.set_bool = latent_request_set_logprobs},
+    [LT_KEY_TOP_LOGPROBS] = {.set_int = latent_request_set_top_logprobs},
+    [LT_KEY_PROMPT_LOGPROBS] = {.set_bool = latent_request_set_prompt_logprobs},
+    [LT_KEY_PRIORITY] = {.read = read_priority},
+    [LT_KEY_TENANT] = {.set_text = latent_request_set_tenant},
+    [LT_KEY_CACHE_SALT] = {.set_text = latent_request_set_cache_salt},
+    [LT_KEY_JSON_SCHEMA] = {.read = read_schema},
+    [LT_KEY_RESPONSE_FORMAT] = {.read = read_response_format},
+    [LT_KEY_FORMAT] = {.read = read_format},
 };
 
-static int apply(latent_request *request, const struct request_key *key, json_t *value, lt_error *error) {
+static int apply(latent_request *request, const struct key_handler *key, lt_setting setting, lt_error *error) {
+    json_t *value = setting.value;
     if (key->read)
-        return key->read(request, key->name, value, error);
+        return key->read(request, setting.name, value, error);
     int result = 0;
     if (key->set_int) {
         int32_t integer;
-        if ((result = to_int32(key->name, value, &integer, error)) == 0)
+        if ((result = to_int32(setting.name, value, &integer, error)) == 0)
             key->set_int(request, integer);
     } else if (key->set_float) {
         float number;
-        if ((result = to_float(key->name, value, &number, error)) == 0)
+        if ((result = to_float(setting.name, value, &number, error)) == 0)
             key->set_float(request, number);
     } else if (key->set_bool && json_is_boolean(value)) {
         key->set_bool(request, json_is_true(value));
     } else if (key->set_text && json_is_string(value)) {
         key->set_text(request, json_string_value(value), json_string_length(value));
-    } else {
-        result = wrong_type(key->name, key->set_bool ? "true or false" : "a string", error);
+    } else if (key->set_bool || key->set_text) {
+        result = wrong_type(setting.name, key->set_bool ? "true or false" : "a string", error);
     }
     return result;
 }
@@ -206,7 +226,7 @@ static void add_message(latent_request *request, const lt_message *message) {
     }
 }
 
-static void add_chat(latent_request *request, const lt_chat *chat) {
+void lt_request_set_chat(latent_request *request, const lt_chat *chat) {
     for (size_t i = 0; i < chat->message_count; i++)
         add_message(request, &chat->messages[i]);
     for (size_t i = 0; i < chat->tools.count; i++)
@@ -231,34 +251,47 @@ static int fill_chat(latent_request *request, const json_t *object, lt_unknown_k
     lt_chat chat;
     int result = lt_chat_from_json(object, unknown, &arena, &chat, error);
     if (result == 0 && chat.message_count > 0)
-        add_chat(request, &chat);
+        lt_request_set_chat(request, &chat);
     lt_arena_release(&arena);
     return result;
 }
 
-int lt_request_json_fill(latent_request *request, json_t *object, lt_unknown_keys unknown, lt_error *error) {
-    if (!json_is_object(object))
-        return wrong_type("a request", "a JSON object", error);
-    const char *name, *input = lt_json_member(object, "messages") ? "messages" : NULL;
-    json_t *value;
-    json_object_foreach(object, name, value) {
-        if (!strcmp(name, "id") || lt_is_chat_key(name))
-            continue;
-        size_t i = 0;
-        while (i < LT_COUNT(keys) && strcmp(keys[i].name, name) != 0)
-            i++;
-        if (i == LT_COUNT(keys) && unknown == LT_REFUSE_UNKNOWN_KEYS)
-            return lt_fail(error, -EINVAL, "unknown key \"%.100s\"", name);
-        if (i == LT_COUNT(keys) || json_is_null(value))
-            continue;
-        if (keys[i].is_input && input)
-            return lt_fail(error, -EINVAL, "a request has one input, not both %s and %s", input, name);
-        input = keys[i].is_input ? name : input;
-        int result = apply(request, &keys[i], value, error);
-        if (result < 0)
-            return result;
+static int check_one_input(const lt_request_keys *keys, lt_error *error) {
+    const char *input = lt_json_member(keys->chat, "messages") ? "messages" : NULL;
+    for (lt_key key = LT_KEY_TOKENS; key <= LT_KEY_TEXT; key++) {
+        const lt_setting *setting = &keys->settings[key];
+        if (setting->value && input)
+            return lt_fail(error, -EINVAL, "a request has one input, not both %s and %s", input, setting->name);
+        input = setting->value ? setting->name : input;
     }
-    if (!input)
-        return lt_fail(error, -EINVAL, "a request needs tokens, prompt or messages");
-    return fill_chat(request, object, unknown, error);
+    return input ? 0 : lt_fail(error, -EINVAL, "a request needs tokens, prompt or messages");
+}
+
+/* A second schema would replace the first. Clients add {"type": "json_object"} to one, which a schema narrows. */
+static int check_one_schema(const lt_setting *settings, lt_error *error) {
+    const json_t *format = settings[LT_KEY_RESPONSE_FORMAT].value;
+    int schemas = (settings[LT_KEY_JSON_SCHEMA].value != NULL) +
+                  !lt_json_asks_for_nothing(settings[LT_KEY_FORMAT].value) +
+                  (lt_json_member(format, "json_schema") || lt_json_member(format, "schema"));
+    return schemas <= 1
+               ? 0
+               : lt_fail(error, -EINVAL, "a request has one schema, in response_format, json_schema or format");
+}
+
+int lt_request_json_apply(latent_request *request, const lt_request_keys *keys, lt_error *error) {
+    int result = check_one_schema(keys->settings, error);
+    bool adds_bos = !json_is_false(keys->settings[LT_KEY_ADD_SPECIAL_TOKENS].value);
+    for (lt_key key = 0; key < LT_KEYS && result == 0; key++)
+        if (keys->settings[key].value)
+            result = apply(request, &handlers[key == LT_KEY_PROMPT && !adds_bos ? LT_KEY_TEXT : key],
+                           keys->settings[key], error);
+    return result;
+}
+
+int lt_request_json_fill(latent_request *request, const lt_request_keys *keys, lt_error *error) {
+    int result = check_one_input(keys, error);
+    if (result == 0)
+        result = lt_request_json_apply(request, keys, error);
+    lt_unknown_keys unknown = keys->options.on_unknown ? LT_IGNORE_UNKNOWN_KEYS : LT_REFUSE_UNKNOWN_KEYS;
+    return result < 0 ? result : fill_chat(request, keys->chat, unknown, error);
 }

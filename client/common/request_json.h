@@ -2,9 +2,19 @@
  * that depend on the model are the daemon's to check. */
 #pragma once
 
-#include "base/chat_json.h"
+#include "client/common/request_keys.h"
 
 #include <latent/client.h>
 
-/* Returns -EINVAL, with a message that starts with the key at fault, or -ENOMEM. A null stands for an absent key. */
-int lt_request_json_fill(latent_request *request, json_t *object, lt_unknown_keys unknown, lt_error *error);
+/* Applies the settings that concern the daemon, and the chat. Returns -EINVAL
+ * or -ENOTSUP, with a message that starts with the key at fault, or -ENOMEM. */
+int lt_request_json_fill(latent_request *request, const lt_request_keys *keys, lt_error *error);
+
+/* Applies the settings alone, for a caller that sets the chat itself. */
+int lt_request_json_apply(latent_request *request, const lt_request_keys *keys, lt_error *error);
+
+/* Sets the messages, the tools and all else that a chat has. */
+void lt_request_set_chat(latent_request *request, const lt_chat *chat);
+
+/* Reads a list of token ids. Free *ids whatever the result. */
+int lt_json_read_ids(const char *key, const json_t *value, int32_t **ids, size_t *count, lt_error *error);

@@ -1,9 +1,12 @@
 /* `latent http`: the gateway's settings, its start and its stop. */
+#include "base/integer.h"
 #include "client/common/arguments.h"
 #include "client/common/commands.h"
 #include "client/common/terminal.h"
+#include "client/http/body.h"
 #include "client/http/listener.h"
 #include "client/http/server.h"
+#include "client/lib/connect.h"
 
 #include <errno.h>
 #include <limits.h>
@@ -14,7 +17,10 @@
 #include <systemd/sd-daemon.h>
 #include <unistd.h>
 
-enum { DRAIN_POLL_NS = 20 * 1000 * 1000 };
+enum { LEAST_KEEP_ALIVE_MS = 10, DRAIN_POLL_NS = 20 * 1000 * 1000 };
+
+/* In multiples of --max-body, or of its default if that is more: one parsed body, and all requests' memory. */
+enum { DEFAULT_BODY_MIB = 16, BODIES_PER_TREE = 8, BODIES_IN_MEMORY = 64 };
 
 /* Without a named file, the unit's credential `api-keys` is used if it has one. */
 static int read_keys(const char *path, lt_keys *keys, lt_error *error) {
@@ -50,13 +56,15 @@ static int serve(lt_gateway *gateway, const lt_http_listener *listener, double d
     pthread_sigmask(SIG_BLOCK, &signals, NULL);
     signal(SIGPIPE, SIG_IGN);
     allow_many_descriptors();
+    lt_body_tune_malloc();
+    gateway->listens_on_unix_socket = listener->is_unix;
     struct MHD_Daemon *server = lt_http_start(gateway, listener->fd);
     if (!server) {
         lt_complain("cannot serve on %s: %s", listener->name, strerror(errno));
         return LT_CLI_FAILED;
     }
     if (!listener->is_local && gateway->keys.count == 0)
-        lt_complain("anyone who can reach this address may use the model; see --api-keys");
+        lt_complain("anyone on another host who can reach this address may use the model; see --api-keys");
     lt_complain("listening on %s; API keys: %zu", listener->name, gateway->keys.count);
     sd_notify(false, "READY=1");
 
@@ -70,13 +78,13 @@ static int serve(lt_gateway *gateway, const lt_http_listener *listener, double d
     return LT_CLI_OK;
 }
 
-static int run(lt_gateway *gateway, const char *address, const char *keys_path, double drain_seconds) {
+static int run(lt_gateway *gateway, const char *keys_path, double drain_seconds) {
     lt_error error;
     lt_http_listener listener;
     /* A mistake in the keys is one in the configuration, which the unit does not try again. */
     if (read_keys(keys_path, &gateway->keys, &error) < 0)
         return lt_cli_wrong_call("http", "%s", error.message);
-    int result = lt_http_listen(address, &listener, &error);
+    int result = lt_http_listen(gateway->address, &listener, &error);
     if (result == -EINVAL)
         return lt_cli_wrong_call("http", "%s", error.message);
     if (result < 0) {
@@ -89,18 +97,23 @@ static int run(lt_gateway *gateway, const char *address, const char *keys_path, 
 }
 
 int lt_command_http(int argc, char **argv) {
-    lt_gateway gateway = {.vocabularies.lock = PTHREAD_MUTEX_INITIALIZER};
-    const char *address = "127.0.0.1:8000", *keys_path = NULL;
-    int64_t body_mib = 16, connections = 2048;
-    double drain_seconds = 30;
+    lt_gateway gateway = {.address = "127.0.0.1:8000", .vocabularies.lock = PTHREAD_MUTEX_INITIALIZER};
+    const char *keys_path = NULL;
+    int64_t body_mib = DEFAULT_BODY_MIB, connections = 4096;
+    double drain_seconds = 30, keep_alive_seconds = 5;
     const lt_cli_option options[] = {
-        {"listen", "ADDR:PORT", "or the path of a Unix socket (default 127.0.0.1:8000)", .text = &address},
+        {"listen", "ADDR:PORT", "or the path of a Unix socket (default 127.0.0.1:8000)", .text = &gateway.address},
         {"api-keys", "FILE", "admit only these keys, one a line; each is a tenant", .text = &keys_path},
         {"model-name", "NAME", "serve by this name alone (default: the folder's, and any other)",
          .text = &gateway.model_name},
         {"allow-origin", "ORIGIN", "let web pages from there call it; * for all", .text = &gateway.allowed_origin},
+        {"allow-host", "NAME,...", "further names that clients may call it by; * for all",
+         .text = &gateway.allowed_hosts},
+        {"keep-alive", "SECONDS", "the longest silence of a stream (default 5)", .number = &keep_alive_seconds,
+         .max = 3600},
         {"max-body", "MIB", "the largest request (default 16)", .integer = &body_mib, .min = 1, .max = 256},
-        {"max-connections", "N", "open at once (default 2048)", .integer = &connections, .min = 1, .max = 1 << 16},
+        {"max-connections", "N", "open at once, half for one tenant (default 4096)", .integer = &connections, .min = 1,
+         .max = 1 << 16},
         {"drain-timeout", "SECONDS", "how long requests may go on after SIGTERM (default 30)", .number = &drain_seconds,
          .max = 86400},
         LT_CLI_SOCKET_OPTION(&gateway.socket_path),
@@ -116,8 +129,12 @@ int lt_command_http(int argc, char **argv) {
     if (status != LT_CLI_GO_ON)
         return status;
     gateway.max_body_bytes = (size_t)body_mib << 20;
-    gateway.max_connections = (unsigned)connections;
-    status = run(&gateway, address, keys_path, drain_seconds);
+    size_t unit = (size_t)LT_MAX(body_mib, DEFAULT_BODY_MIB) << 20;
+    gateway.max_tree_bytes = BODIES_PER_TREE * unit;
+    lt_http_quota_init(&gateway.quota, (size_t)connections, BODIES_IN_MEMORY * unit);
+    gateway.keep_alive_ms = LT_MAX((int)(1000 * keep_alive_seconds), LEAST_KEEP_ALIVE_MS);
+    gateway.socket_path = lt_client_socket_path(&(latent_options){.socket_path = gateway.socket_path});
+    status = run(&gateway, keys_path, drain_seconds);
     lt_keys_release(&gateway.keys);
     return status;
 }

@@ -3,14 +3,13 @@
 #include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
-#include <string.h>
 
-bool lt_problem_set(lt_problem *problem, unsigned status, const char *code, const char *format, ...) {
-    *problem = (lt_problem){.status = status};
-    snprintf(problem->code, sizeof problem->code, "%s", code);
+bool lt_http_fail(lt_http_error *error, unsigned status, const char *code, const char *format, ...) {
+    *error = (lt_http_error){.status = status};
+    snprintf(error->code, sizeof error->code, "%s", code);
     va_list args;
     va_start(args, format);
-    vsnprintf(problem->message, sizeof problem->message, format, args);
+    vsnprintf(error->message, sizeof error->message, format, args);
     va_end(args);
     return false;
 }
@@ -36,26 +35,17 @@ static unsigned status_for(int number) {
     }
 }
 
-bool lt_problem_from(lt_problem *problem, const latent_error *error) {
-    /* Agent frameworks shorten their history when they see OpenAI's name for this. */
-    const char *code = error->number == -E2BIG ? "context_length_exceeded" : error->code;
-    return lt_problem_set(problem, status_for(error->number), code, "%s", error->message);
+bool lt_http_fail_from_daemon(lt_http_error *error, const latent_error *cause) {
+    return lt_http_fail(error, status_for(cause->number), cause->code, "%s", cause->message);
 }
 
-bool lt_problem_no_memory(lt_problem *problem) {
-    return lt_problem_set(problem, 503, "out_of_memory", "the gateway is out of memory");
+bool lt_http_fail_no_memory(lt_http_error *error) {
+    return lt_http_fail(error, 503, "out_of_memory", "the gateway is out of memory");
 }
 
-void lt_problem_write(lt_buffer *out, const lt_problem *problem) {
-    const char *type = problem->status == 429   ? "rate_limit_error"
-                       : problem->status >= 500 ? "server_error"
-                                                : "invalid_request_error";
-    lt_buffer_put(out, "{\"error\":{\"message\":");
-    lt_buffer_quote(out, problem->message, strlen(problem->message));
-    lt_buffer_print(out, ",\"type\":\"%s\",\"code\":\"%s\",\"param\":", type, problem->code);
-    if (problem->param[0])
-        lt_buffer_quote(out, problem->param, strlen(problem->param));
-    else
-        lt_buffer_put(out, "null");
-    lt_buffer_put(out, "}}");
+bool lt_http_check_parsed(lt_http_error *error, int status, const lt_error *cause) {
+    if (status == -ENOMEM)
+        return lt_http_fail_no_memory(error);
+    const char *code = status == -ENOTSUP ? "unsupported" : status == -EMSGSIZE ? "too_large" : "invalid_request";
+    return status >= 0 || lt_http_fail(error, status_for(status), code, "%s", cause->message);
 }

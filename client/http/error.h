@@ -1,19 +1,24 @@
-/* A failure as OpenAI's API reports one. */
+/* Why a request failed, in no API's words yet. */
 #pragma once
 
-#include "base/buffer.h"
+#include "base/error.h"
 
 #include <latent/client.h>
 
-typedef struct lt_problem {
-    unsigned status; /* HTTP's; 0 while there is no problem */
-    char code[32], param[64], message[512];
-} lt_problem;
+typedef struct lt_http_error {
+    unsigned status; /* HTTP's; 0 while nothing has failed */
+    char code[32], message[512];
+
+    /* For a prompt that does not fit the context, and otherwise 0. */
+    uint32_t prompt_tokens, context_tokens;
+    bool prompt_is_longer; /* it was not tokenized to its end */
+} lt_http_error;
 
 /* These return false, for the caller to pass on. */
-bool lt_problem_set(lt_problem *problem, unsigned status, const char *code, const char *format, ...)
+bool lt_http_fail(lt_http_error *error, unsigned status, const char *code, const char *format, ...)
     __attribute__((format(printf, 4, 5)));
-bool lt_problem_from(lt_problem *problem, const latent_error *error);
-bool lt_problem_no_memory(lt_problem *problem);
+bool lt_http_fail_from_daemon(lt_http_error *error, const latent_error *cause);
+bool lt_http_fail_no_memory(lt_http_error *error);
 
-void lt_problem_write(lt_buffer *out, const lt_problem *problem);
+/* For what a parser returned: true if `status` is not negative. */
+bool lt_http_check_parsed(lt_http_error *error, int status, const lt_error *cause);

@@ -9,47 +9,48 @@
 /* A probe wants a prompt answer more than it wants to outlast a restart. */
 enum { PROBE_TIMEOUT_MS = 5000 };
 
-latent_client *lt_gateway_connect(const lt_gateway *gateway, int timeout_ms, const latent_status **status,
-                                  lt_problem *problem) {
+latent_client *lt_gateway_connect(const lt_gateway *gateway, const lt_tenant *tenant, int timeout_ms,
+                                  const latent_status **status, lt_http_error *error) {
     const latent_options options = {
-        .size = sizeof options, .socket_path = gateway->socket_path, .timeout_ms = timeout_ms};
+        .size = sizeof options, .socket_path = gateway->socket_path, .timeout_ms = timeout_ms, .tenant = tenant->name};
     latent_client *client = NULL;
-    latent_error error;
-    if (latent_connect(&options, &client, &error) == 0 && latent_get_status(client, status, &error) == 0)
+    latent_error cause;
+    if (latent_connect(&options, &client, &cause) == 0 && latent_get_status(client, status, &cause) == 0)
         return client;
     latent_close(client);
-    lt_problem_from(problem, &error);
+    lt_http_fail_from_daemon(error, &cause);
     return NULL;
 }
 
 bool lt_gateway_model(const lt_gateway *gateway, const latent_status *status, const char *asked,
-                      char name[LT_MODEL_NAME_BYTES], lt_problem *problem) {
+                      char name[LT_MODEL_NAME_BYTES], lt_http_error *error) {
     if (!gateway->model_name) {
         lt_model_name(status->model, name);
         return true;
     }
     snprintf(name, LT_MODEL_NAME_BYTES, "%s", gateway->model_name);
     return !asked || !strcmp(asked, name) ||
-           lt_problem_set(problem, 404, "model_not_found", "the model here is '%s', not '%.100s'", name, asked);
+           lt_http_fail(error, 404, "model_not_found", "the model here is '%s', not '%.100s'", name, asked);
 }
 
-bool lt_gateway_health(const lt_gateway *gateway, lt_buffer *out, lt_problem *problem) {
+bool lt_gateway_health(const lt_gateway *gateway, lt_buffer *out, lt_http_error *error) {
     const latent_status *status;
-    latent_client *client = lt_gateway_connect(gateway, PROBE_TIMEOUT_MS, &status, problem);
+    latent_client *client = lt_gateway_connect(gateway, &(lt_tenant){"health"}, PROBE_TIMEOUT_MS, &status, error);
     if (!client) /* this route takes no key, so it does not tell the daemon's path */
-        return lt_problem_set(problem, 503, "unavailable", "latentd cannot be reached");
-    bool is_ready = status->ready || lt_problem_set(problem, 503, "unavailable", "the model is %.0f%% loaded",
-                                                    100 * status->load_progress);
+        return lt_http_fail(error, 503, "unavailable", "latentd cannot be reached");
+    bool is_ready = status->ready ||
+                    lt_http_fail(error, 503, "unavailable", "the model is %.0f%% loaded", 100 * status->load_progress);
     latent_close(client);
     lt_buffer_put(out, "{\"status\":\"ok\"}");
     return is_ready;
 }
 
-bool lt_gateway_models(const lt_gateway *gateway, const char *id, lt_buffer *out, lt_problem *problem) {
+bool lt_gateway_models(const lt_gateway *gateway, const lt_tenant *tenant, const char *id, lt_buffer *out,
+                       lt_http_error *error) {
     const latent_status *status;
-    latent_client *client = lt_gateway_connect(gateway, 0, &status, problem);
+    latent_client *client = lt_gateway_connect(gateway, tenant, 0, &status, error);
     char name[LT_MODEL_NAME_BYTES];
-    bool is_found = client && lt_gateway_model(gateway, status, id, name, problem);
+    bool is_found = client && lt_gateway_model(gateway, status, id, name, error);
     if (is_found) {
         lt_buffer_put(out, id ? "{\"id\":" : "{\"object\":\"list\",\"data\":[{\"id\":");
         lt_buffer_quote(out, name, strlen(name));
@@ -82,9 +83,9 @@ static void add_metric(lt_buffer *out, const char *name, const char *type, const
     lt_buffer_print(out, "latent_http_%s %" PRIu64 "\n", name, value);
 }
 
-void lt_gateway_metrics(const lt_gateway *gateway, lt_buffer *out) {
+void lt_gateway_metrics(const lt_gateway *gateway, const lt_tenant *tenant, lt_buffer *out) {
     const latent_status *status;
-    latent_client *client = lt_gateway_connect(gateway, PROBE_TIMEOUT_MS, &status, &(lt_problem){0});
+    latent_client *client = lt_gateway_connect(gateway, tenant, PROBE_TIMEOUT_MS, &status, &(lt_http_error){0});
     add_metric(out, "daemon_up", "gauge", "Whether latentd answers.", client != NULL);
     add_metric(out, "requests_active", "gauge", "Requests being served, this one included.", gateway->active_requests);
     add_metric(out, "abandoned_requests_total", "counter", "Requests whose client went away.",

@@ -73,7 +73,7 @@ static void describe(lt_http_listener *listener) {
     getsockname(listener->fd, &address.any, &size);
     if (address.any.sa_family == AF_UNIX) {
         snprintf(listener->name, sizeof listener->name, "%.108s", address.local.sun_path);
-        listener->is_local = true;
+        listener->is_unix = listener->is_local = true;
         return;
     }
     char host[64] = "", port[8] = "";

@@ -1,11 +1,9 @@
 /* What the gateway knows of the daemon's model: a name for it, and its tokens' texts. */
 #pragma once
 
-#include "client/http/error.h"
+#include "client/http/api.h"
 
 #include <pthread.h>
-
-enum { LT_MODEL_NAME_BYTES = 256 };
 
 /* The folder's name, or OWNER/NAME for a snapshot in the hub's cache. */
 void lt_model_name(const char *folder, char name[LT_MODEL_NAME_BYTES]);
@@ -22,9 +20,9 @@ typedef struct lt_vocabulary_cache {
     lt_shared_vocabulary *latest;
 } lt_vocabulary_cache;
 
-/* Fetches it through `client` unless the cache has it. NULL after a problem. */
+/* Fetches it through `client` unless the cache has it. NULL on failure. */
 lt_shared_vocabulary *lt_vocabulary_hold(lt_vocabulary_cache *cache, latent_client *client, const latent_status *status,
-                                         lt_problem *problem);
+                                         lt_http_error *error);
 
 /* Accepts NULL. */
 void lt_vocabulary_drop(lt_shared_vocabulary *vocabulary);

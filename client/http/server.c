@@ -1,7 +1,11 @@
 #include "client/http/server.h"
 
 #include "base/integer.h"
+#include "client/http/access.h"
+#include "client/http/api/openai/error.h"
 #include "client/http/api/openai/response.h"
+#include "client/http/body.h"
+#include "client/http/driver.h"
 
 #include <microhttpd.h>
 #include <stdlib.h>
@@ -9,34 +13,35 @@
 
 enum { IDLE_SECONDS = 75, STREAM_BLOCK_BYTES = 16 << 10 };
 
-/* Of the largest size; together they bound the memory that requests take before they reach the daemon. */
-enum { BODIES_AT_ONCE = 16, LEAST_BODY_BUDGET = 256 << 20 };
+/* Connections that were evicted count for libmicrohttpd until their threads have ended. */
+enum { CLOSING_CONNECTIONS = 256 };
 
-typedef enum route { HEALTH, METRICS, MODELS, MODEL, CHAT, COMPLETIONS, PREFLIGHT } route;
+static const lt_api *const apis[] = {&lt_openai_chat, &lt_openai_completions};
 
-static const char model_prefix[] = "/v1/models/";
+/* API is a POST to one of `apis`. The rest, but for PREFLIGHT, are a GET. */
+typedef enum route { HEALTH, METRICS, MODELS, API, PREFLIGHT } route;
 
-static const struct {
-    const char *path, *method;
-} routes[] = {
-    [HEALTH] = {"/health", "GET"},
-    [METRICS] = {"/metrics", "GET"},
-    [MODELS] = {"/v1/models", "GET"},
-    [MODEL] = {model_prefix, "GET"},
-    [CHAT] = {"/v1/chat/completions", "POST"},
-    [COMPLETIONS] = {"/v1/completions", "POST"},
-};
+static const char models_path[] = "/v1/models";
+
+typedef struct connection_state {
+    lt_caller caller;
+    lt_http_lease lease;
+} connection_state;
 
 /* A request and its response. */
 typedef struct exchange {
     lt_gateway *gateway;
     struct MHD_Connection *connection;
+    connection_state *shared; /* with the connection's other requests */
     route route;
+    const lt_api *api; /* with the route API */
     lt_tenant tenant;
-    lt_problem refusal; /* sent once the body has gone by, since many clients read nothing before that */
+    lt_http_error refusal; /* sent once the body has gone by, since many clients read nothing before that */
+    bool closes_connection;
     lt_buffer body, out;
-    size_t received, held, sent;
-    lt_completion completion;
+    size_t received, sent;
+    lt_driver driver;
+    lt_driver_state state;
 } exchange;
 
 static const char *header(const exchange *self, const char *name) {
@@ -44,8 +49,11 @@ static const char *header(const exchange *self, const char *name) {
 }
 
 static bool is_origin_allowed(const exchange *self) {
-    const char *origin = header(self, "Origin"), *allowed = self->gateway->allowed_origin;
-    return origin && allowed && (!strcmp(allowed, "*") || !strcmp(allowed, origin));
+    return lt_access_allows_origin(self->gateway, header(self, "Origin"));
+}
+
+static const char *method_of(const exchange *self) {
+    return self->route == API ? "POST" : "GET";
 }
 
 /* Responses */
@@ -56,9 +64,10 @@ static enum MHD_Result respond(exchange *self, unsigned status, const char *type
     const char *const headers[][2] = {
         {"Content-Type", type},
         {"Cache-Control", "no-store"},
-        {"Connection", self->gateway->is_stopping ? "close" : NULL},
+        {"X-Accel-Buffering", self->driver.request.streams ? "no" : NULL}, /* or nginx holds events and comments back */
+        {"Connection", self->gateway->is_stopping || self->closes_connection ? "close" : NULL},
         {"WWW-Authenticate", status == 401 ? "Bearer" : NULL},
-        {"Allow", status == 405 ? routes[self->route].method : NULL},
+        {"Allow", status == 405 ? method_of(self) : NULL},
         {"Retry-After", status == 429 || status == 503 ? "1" : NULL},
         {"Access-Control-Allow-Origin", is_origin_allowed(self) ? self->gateway->allowed_origin : NULL},
         {"Access-Control-Allow-Headers",
@@ -80,10 +89,10 @@ static enum MHD_Result respond_with_buffer(exchange *self, unsigned status, cons
                    MHD_create_response_from_buffer(self->out.size, self->out.bytes, MHD_RESPMEM_PERSISTENT));
 }
 
-static enum MHD_Result respond_with_problem(exchange *self, const lt_problem *problem) {
+static enum MHD_Result respond_with_error(exchange *self, const lt_http_error *error) {
     lt_buffer_release(&self->out);
-    lt_problem_write(&self->out, problem);
-    return respond_with_buffer(self, problem->status, "application/json");
+    (self->api ? self->api->write_error : lt_openai_write_error)(error, false, &self->out);
+    return respond_with_buffer(self, error->status, "application/json");
 }
 
 /* Time spent waiting for the daemon is not the caller's idleness. Setting a timeout anew also restarts its clock. */
@@ -92,24 +101,23 @@ static void restart_idle_clock(const exchange *self) {
     MHD_set_connection_option(self->connection, MHD_CONNECTION_OPTION_TIMEOUT, (unsigned)IDLE_SECONDS);
 }
 
-static bool wait_for_output(exchange *self) {
-    int caller = MHD_get_connection_info(self->connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
-    bool has_output = lt_completion_wait(&self->completion, caller);
+static void wait_for_output(exchange *self) {
+    self->sent = self->out.size = 0;
+    self->state = lt_driver_wait(&self->driver);
     restart_idle_clock(self);
-    return has_output;
 }
 
 static ssize_t read_stream(void *user, uint64_t position, char *into, size_t room) {
     (void)position;
     exchange *self = user;
-    if (self->sent == self->out.size) {
-        if (self->completion.has_ended)
+    if (self->sent == self->out.size && !self->out.failed) {
+        if (self->state != LT_DRIVER_RUNNING)
             return MHD_CONTENT_READER_END_OF_STREAM;
-        self->sent = self->out.size = 0;
         wait_for_output(self);
-        lt_completion_write_events(&self->completion, &self->out);
+        if (self->state == LT_DRIVER_FAILED)
+            self->api->write_error(&self->driver.error, true, &self->out);
     }
-    if (self->completion.is_abandoned || self->out.failed)
+    if (self->state == LT_DRIVER_ABANDONED || self->out.failed)
         return MHD_CONTENT_READER_END_WITH_ERROR;
     size_t size = LT_MIN(room, self->out.size - self->sent);
     memcpy(into, self->out.bytes + self->sent, size);
@@ -117,78 +125,94 @@ static ssize_t read_stream(void *user, uint64_t position, char *into, size_t roo
     return (ssize_t)size;
 }
 
-static void drop_body(exchange *self) {
-    self->gateway->held_body_bytes -= self->held;
-    self->held = 0;
-    lt_buffer_release(&self->body);
-}
-
-/* Even a stream's status waits for its first token, so that a refusal by the daemon is an HTTP error. */
-static enum MHD_Result complete(exchange *self) {
-    lt_completion *completion = &self->completion;
-    bool has_started = lt_completion_start(completion, self->gateway, &self->tenant, self->route == CHAT, &self->body);
-    drop_body(self);
-    if (!has_started || !wait_for_output(self))
-        return completion->is_abandoned ? MHD_NO : respond_with_problem(self, &completion->problem);
-    if (completion->order.streams)
-        return respond(
-            self, 200, "text/event-stream; charset=utf-8",
-            MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, STREAM_BLOCK_BYTES, read_stream, self, NULL));
-    lt_completion_write_whole(completion, &self->out);
-    return respond_with_buffer(self, 200, "application/json");
+/* A stream's status waits for its first event or keep-alive comment, so that the daemon's refusal is an HTTP error. */
+static enum MHD_Result answer_api(exchange *self) {
+    self->driver = (lt_driver){.gateway = self->gateway,
+                               .api = self->api,
+                               .tenant = &self->tenant,
+                               .lease = &self->shared->lease,
+                               .out = &self->out};
+    if (!lt_driver_start(&self->driver, &self->body))
+        return respond_with_error(self, &self->driver.error);
+    wait_for_output(self);
+    if (self->state == LT_DRIVER_ABANDONED)
+        return MHD_NO;
+    if (self->state == LT_DRIVER_FAILED)
+        return respond_with_error(self, &self->driver.error);
+    if (!self->driver.request.streams)
+        return respond_with_buffer(self, 200, "application/json");
+    return respond(self, 200, "text/event-stream; charset=utf-8",
+                   MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, STREAM_BLOCK_BYTES, read_stream, self, NULL));
 }
 
 static enum MHD_Result answer(exchange *self, const char *path) {
     if (self->refusal.status)
-        return respond_with_problem(self, &self->refusal);
-    if (self->route == CHAT || self->route == COMPLETIONS)
-        return complete(self);
+        return respond_with_error(self, &self->refusal);
+    if (self->route == API)
+        return answer_api(self);
     if (self->route == PREFLIGHT)
         return respond_with_buffer(self, 204, NULL);
     if (self->route == METRICS) {
-        lt_gateway_metrics(self->gateway, &self->out);
+        lt_gateway_metrics(self->gateway, &self->tenant, &self->out);
         return respond_with_buffer(self, 200, "text/plain; version=0.0.4; charset=utf-8");
     }
-    const char *id = self->route == MODEL && strcmp(path, model_prefix) != 0 ? path + strlen(model_prefix) : NULL;
-    bool is_fine = self->route == HEALTH ? lt_gateway_health(self->gateway, &self->out, &self->refusal)
-                                         : lt_gateway_models(self->gateway, id, &self->out, &self->refusal);
-    return is_fine ? respond_with_buffer(self, 200, "application/json") : respond_with_problem(self, &self->refusal);
+    const char *id = strlen(path) > sizeof models_path ? path + sizeof models_path : NULL; /* after the slash */
+    bool is_fine = self->route == HEALTH
+                       ? lt_gateway_health(self->gateway, &self->out, &self->refusal)
+                       : lt_gateway_models(self->gateway, &self->tenant, id, &self->out, &self->refusal);
+    return is_fine ? respond_with_buffer(self, 200, "application/json") : respond_with_error(self, &self->refusal);
 }
 
 /* Requests */
 
-static bool find_route(exchange *self, const char *path, const char *method) {
-    for (size_t i = 0; i < LT_COUNT(routes); i++) {
-        if (i == MODEL ? strncmp(path, model_prefix, strlen(model_prefix)) != 0 : strcmp(path, routes[i].path) != 0)
-            continue;
-        self->route = (route)i;
-        if (!strcmp(!strcmp(method, "HEAD") ? "GET" : method, routes[i].method))
-            return true;
-        return lt_problem_set(&self->refusal, 405, "method_not_allowed", "this route takes %s", routes[i].method);
-    }
-    return lt_problem_set(&self->refusal, 404, "not_found", "there is no route %.200s", path);
+static bool find_route(exchange *self, const char *path) {
+    for (size_t i = 0; i < LT_COUNT(apis); i++)
+        if (!strcmp(path, apis[i]->route))
+            self->api = apis[i];
+    size_t length = strlen(models_path);
+    if (self->api)
+        self->route = API;
+    else if (!strcmp(path, "/health"))
+        self->route = HEALTH;
+    else if (!strcmp(path, "/metrics"))
+        self->route = METRICS;
+    else if (!strncmp(path, models_path, length) && (!path[length] || path[length] == '/'))
+        self->route = MODELS;
+    else
+        return false;
+    return true;
 }
 
 static bool admit(exchange *self, const char *path, const char *method) {
-    const lt_keys *keys = &self->gateway->keys;
+    lt_http_error *refusal = &self->refusal;
+    bool has_route = find_route(self, path);
+    if (!lt_access_check_site(self->gateway, header(self, "Host"), header(self, "Origin"), refusal))
+        return false;
     if (is_origin_allowed(self) && !strcmp(method, "OPTIONS")) {
         self->route = PREFLIGHT;
         return true;
     }
-    /* Any web page can make a browser post to loopback. */
-    if (keys->count == 0 && header(self, "Origin") && !is_origin_allowed(self))
-        return lt_problem_set(&self->refusal, 403, "origin_not_allowed", "requests from web pages need --allow-origin");
-    if (!find_route(self, path, method))
+    if (!has_route)
+        return lt_http_fail(refusal, 404, "not_found", "there is no route %.200s", path);
+    if (strcmp(!strcmp(method, "HEAD") ? "GET" : method, method_of(self)) != 0)
+        return lt_http_fail(refusal, 405, "method_not_allowed", "this route takes %s", method_of(self));
+    if (self->route == HEALTH)
+        return true;
+    if (!lt_access_admit(self->gateway, &self->shared->caller, header(self, "Authorization"), &self->tenant, refusal))
         return false;
-    return self->route == HEALTH || lt_keys_admit(keys, header(self, "Authorization"), &self->tenant) ||
-           lt_problem_set(&self->refusal, 401, "invalid_api_key",
-                          "send a valid API key as 'Authorization: Bearer KEY'");
+    self->closes_connection = !lt_lease_claim(&self->shared->lease, self->tenant.name, refusal);
+    return !self->closes_connection;
+}
+
+static void drop_body(exchange *self) {
+    lt_buffer_release(&self->body);
+    lt_lease_resize(&self->shared->lease, 0, &self->refusal);
 }
 
 static void check_size(exchange *self, size_t size) {
     size_t limit = self->gateway->max_body_bytes;
     if (!self->refusal.status && size > limit)
-        lt_problem_set(&self->refusal, 413, "too_large", "the body is over the limit of %zu MiB", limit >> 20);
+        lt_http_fail(&self->refusal, 413, "too_large", "the body is over the limit of %zu MiB", limit >> 20);
 }
 
 static bool is_too_much_to_skip(const exchange *self, size_t size) {
@@ -201,22 +225,18 @@ static enum MHD_Result receive_headers(exchange *self, const char *path, const c
     if (admit(self, path, method))
         check_size(self, size);
     if (self->refusal.status && (is_too_much_to_skip(self, size) || header(self, "Expect")))
-        return respond_with_problem(self, &self->refusal);
+        return respond_with_error(self, &self->refusal);
     return MHD_YES;
 }
 
 static enum MHD_Result receive_body(exchange *self, const char *bytes, size_t size) {
-    lt_gateway *gateway = self->gateway;
     self->received += size;
     check_size(self, self->received);
-    if (!self->refusal.status && (self->route == CHAT || self->route == COMPLETIONS)) {
-        self->held += size;
-        gateway->held_body_bytes += size;
-        if (gateway->held_body_bytes > LT_MAX(BODIES_AT_ONCE * gateway->max_body_bytes, LEAST_BODY_BUDGET))
-            lt_problem_set(&self->refusal, 429, "overloaded", "too many large requests are arriving at once");
+    if (!self->refusal.status && self->route == API &&
+        lt_lease_resize(&self->shared->lease, self->received, &self->refusal)) {
         lt_buffer_add(&self->body, bytes, size);
         if (self->body.failed)
-            lt_problem_no_memory(&self->refusal);
+            lt_http_fail_no_memory(&self->refusal);
     }
     if (self->refusal.status)
         drop_body(self);
@@ -229,8 +249,11 @@ static enum MHD_Result on_request(void *user, struct MHD_Connection *connection,
     (void)version;
     exchange *self = *state;
     if (!self) {
-        if (!(*state = self = calloc(1, sizeof *self)))
+        connection_state *shared =
+            MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
+        if (!shared || !(*state = self = calloc(1, sizeof *self)))
             return MHD_NO;
+        self->shared = shared;
         self->gateway = user;
         self->connection = connection;
         self->gateway->active_requests++;
@@ -248,21 +271,39 @@ static void on_end(void *user, struct MHD_Connection *connection, void **state, 
     if (!self)
         return;
     /* Clients often hang up as soon as they have read the stream's last event. */
-    gateway->abandoned_requests += how != MHD_REQUEST_TERMINATED_COMPLETED_OK && self->completion.client &&
-                                   latent_in_flight(self->completion.client) > 0;
-    lt_completion_release(&self->completion);
-    drop_body(self);
+    gateway->abandoned_requests += how != MHD_REQUEST_TERMINATED_COMPLETED_OK && lt_driver_is_in_flight(&self->driver);
+    size_t held_bytes = self->shared->lease.bytes;
+    lt_driver_release(&self->driver);
     lt_buffer_release(&self->out);
+    drop_body(self);
     free(self);
+    lt_body_return_memory(held_bytes);
     *state = NULL;
     gateway->active_requests--;
 }
 
+/* Called before a connection's thread starts, and after it has ended but before the socket is closed. */
+static void on_connection(void *user, struct MHD_Connection *connection, void **state,
+                          enum MHD_ConnectionNotificationCode what) {
+    lt_gateway *gateway = user;
+    connection_state *shared = *state;
+    if (what == MHD_CONNECTION_NOTIFY_STARTED && (*state = shared = calloc(1, sizeof *shared))) {
+        shared->caller.fd = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+        lt_lease_begin(&shared->lease, &gateway->quota, shared->caller.fd);
+    } else if (what == MHD_CONNECTION_NOTIFY_CLOSED && shared) {
+        lt_lease_end(&shared->lease);
+        lt_peer_release(&shared->caller.peer);
+        free(shared);
+    }
+}
+
 struct MHD_Daemon *lt_http_start(lt_gateway *gateway, int listener) {
+    unsigned connections = (unsigned)gateway->quota.max_connections + LT_SPARE_CONNECTIONS + CLOSING_CONNECTIONS;
     return MHD_start_daemon(MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL,
                             on_request, gateway, MHD_OPTION_LISTEN_SOCKET, listener, MHD_OPTION_NOTIFY_COMPLETED,
-                            on_end, gateway, MHD_OPTION_CONNECTION_LIMIT, gateway->max_connections,
-                            MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)IDLE_SECONDS, MHD_OPTION_END);
+                            on_end, gateway, MHD_OPTION_NOTIFY_CONNECTION, on_connection, gateway,
+                            MHD_OPTION_CONNECTION_LIMIT, connections, MHD_OPTION_CONNECTION_TIMEOUT,
+                            (unsigned)IDLE_SECONDS, MHD_OPTION_END);
 }
 
 void lt_http_quiesce(struct MHD_Daemon *server) {

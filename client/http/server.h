@@ -1,4 +1,4 @@
-/* HTTP itself, through libmicrohttpd: who is admitted, the routes, and bodies in and out. */
+/* HTTP itself, through libmicrohttpd: connections, the routes, and bodies in and out. */
 #pragma once
 
 #include "client/http/gateway.h"

@@ -11,10 +11,13 @@ from pathlib import Path
 import openai
 from harness import PATIENCE_SECONDS, command, wait_until
 
+KEYS = ["3f9c1d0b7a5e4c28", "sk-Zq81xT0pLm4vB7nR2w", "0b9d6e7c-41aa-4c1e-9d0f-5a2b7c3e8f10"]
+
 
 class Gateway:
-    def __init__(self, process, address):
+    def __init__(self, process, address, log):
         self.process = process
+        self.log = log
         self.address = address
 
     def client(self, key="none"):
@@ -47,7 +50,7 @@ def serve_http(socket, *flags, wrapper=(), **options):
             return re.search(r"listening on (\S+);", said())
 
         try:
-            yield Gateway(process, wait_until(address, "the gateway listens")[1])
+            yield Gateway(process, wait_until(address, "the gateway listens")[1], said)
             process.terminate()
             assert process.wait(PATIENCE_SECONDS) == 0, said()
         finally:

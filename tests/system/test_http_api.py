@@ -72,6 +72,10 @@ def test_the_stream_on_the_wire(speaker):
         {"thinking": {"type": "enabled"}},
         {"chat_template_kwargs": {"thinking": True}},
         {"reasoning_effort": "high"},
+        {"enable_thinking": True},
+        {"think": True},
+        {"reasoning": {"enabled": True}},
+        {"reasoning": {"effort": "low"}},
     ],
 )
 def test_reasoning_is_apart_from_the_answer(speaker, switch):
@@ -88,6 +92,10 @@ def test_limits_and_stops(speaker):
         return reply.choices[0].finish_reason, reply.usage.completion_tokens
 
     assert ending(max_completion_tokens=2) == ("length", 2)
+    for limit in {"max_new_tokens": 2}, {"n_predict": 2}, {"options": {"num_predict": 2}, "max_tokens": 3}:
+        assert ending(extra_body=limit) == ("length", 2)
+    assert ending(extra_body={"n_predict": -1, "seed": -1, "typical_p": 1.0}) == ("stop", 5)
+    assert ending(extra_body={"stop_sequences": ["é"]}) == ("stop", 2)
     assert ending(stop="é") == ("stop", 2)
     assert ending(extra_body={"stop_token_ids": [256 + len(parrot.MARKERS) + 2]}) == ("stop", 1)
     assert ending(max_tokens=9, extra_body={"ignore_eos": True}) == ("length", 9)
@@ -113,9 +121,31 @@ def test_tool_calls_whole_streamed_and_sent_back(tmp_path):
 
 
 def test_a_response_format_reaches_the_daemon(client):
-    shape = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"enum": ["yes"]}}}
-    reply = client.chat.completions.create(**HELLO, response_format=shape, max_tokens=30)
-    assert json.loads(reply.choices[0].message.content) == "yes"
+    schema = {"enum": ["yes"]}
+    for spelling in (
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}},
+        {"response_format": {"type": "json_object", "schema": schema}},
+        {"guided_json": schema},
+        {"structured_outputs": {"json": json.dumps(schema)}},
+        {"format": schema},
+    ):
+        reply = client.chat.completions.create(**HELLO, extra_body=spelling, max_tokens=30)
+        assert json.loads(reply.choices[0].message.content) == "yes"
+
+
+def test_an_unknown_key_is_logged_once_and_a_text_in_its_place_never(speaker):
+    for _ in range(2):
+        body = {"wit": 3, "my secret 4711": 1, "user": "ann", "chat_template_kwargs": {"tone": "dry"}}
+        speaker.client().chat.completions.create(**HELLO, extra_body=body)
+    assert [speaker.log().count(word) for word in ("key wit", "key tone", "4711", "key user")] == [1, 1, 0, 0]
+
+
+@pytest.mark.parametrize(("size", "told"), [(20_000, "20000 tokens."), (1_000_000, "98304 tokens or more.")])
+def test_an_overflow_has_openais_words_and_both_lengths(speaker, size, told):
+    with pytest.raises(openai.BadRequestError) as caught:
+        speaker.client().completions.create(model="any", prompt="a" * size, extra_body={"add_special_tokens": False})
+    wording = f"This model's maximum context length is 16384 tokens. However, your messages resulted in {told}"
+    assert caught.value.body["message"].startswith(wording)
 
 
 def test_a_chats_logprobs_are_the_daemons(client, daemon):
@@ -157,6 +187,17 @@ def test_an_echo_scores_the_prompt_as_harnesses_expect(speaker):
         mine == max(top.values()) for mine, top in zip(scores.token_logprobs[3:], scores.top_logprobs[3:], strict=True)
     ]
     assert was_likeliest == [True, False, True]
+
+
+def test_echoed_top_logprobs_are_those_of_a_draw_at_each_position(client):
+    def top(prompt, **more):
+        reply = client.completions.create(model="any", prompt=prompt, logprobs=4, temperature=0, **more)
+        return reply.choices[-1].logprobs.top_logprobs
+
+    prompt = [5, 60, 70, 80, 90]
+    for position, echoed in enumerate(top(prompt, echo=True, max_tokens=0, n=2)[1:], 1):
+        (drawn,) = top(prompt[:position], max_tokens=1)
+        assert {token: echoed[token] for token in drawn} == pytest.approx(drawn, abs=0.05)
 
 
 def test_the_list_of_models_may_have_a_trailing_slash(speaker):
@@ -205,6 +246,11 @@ def test_an_echoed_text_has_no_bos(client):
         ("chat/completions", {"guided_regex": "a+"}, "unsupported", "guided_regex"),
         ("chat/completions", {"bad_words": ["a"]}, "unsupported", "bad_words"),
         ("chat/completions", {"add_generation_prompt": False}, "invalid_request", "add_generation_prompt"),
+        ("chat/completions", {"options": {"mirostat": 2}}, "unsupported", "mirostat"),
+        ("chat/completions", {"typical_p": 0.9}, "unsupported", "typical_p"),
+        ("chat/completions", {"repeat_penalty": 1.1, "repeat_last_n": 64}, "unsupported", "repeat_last_n"),
+        ("chat/completions", {"thinking": {"type": "enabled", "budget_tokens": 9}}, "unsupported", "thinking"),
+        ("chat/completions", {"thinking": True, "think": False}, "invalid_request", "think"),
         ("chat/completions", {"seed": 2**63}, "invalid_request", "seed"),
         ("completions", {"prompt": []}, "invalid_request", "prompt"),
         ("completions", {"prompt": [[1], [-1]]}, "invalid_request", ...),
@@ -216,7 +262,8 @@ def test_an_echoed_text_has_no_bos(client):
 def test_a_bad_request_has_openais_shape(speaker, route, body, code, param, stream):
     stream = stream and body.get("prompt") != [[1], [-1]]  # its good prompt may have begun the stream
     with pytest.raises(openai.BadRequestError) as caught:
-        speaker.client().post(f"/{route}", body={**HELLO, **body, "stream": stream}, cast_to=object)
+        given = {**(HELLO if route.startswith("chat") else {}), **body, "stream": stream}
+        speaker.client().post(f"/{route}", body=given, cast_to=object)
     assert (caught.value.type, caught.value.code) == ("invalid_request_error", code)
     assert param in (caught.value.param, ...)
 

@@ -1,8 +1,7 @@
-"""`latent http` as a service: keys, limits, clients that leave, a daemon that does, and its socket."""
+"""`latent http` as a service: limits, clients that leave, a daemon that does, and its socket."""
 
 import contextlib
 import json
-import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -43,33 +42,6 @@ def begin(gateway, **more):
     return connection
 
 
-def test_each_key_is_a_tenant_and_cannot_pose_as_another(talker, tmp_path):
-    (tmp_path / "api-keys").write_bytes("\ufeff# the team\r\nfirst  Ann's\r\n\r\nsecond".encode())
-    with serve_http(talker.socket, env={**os.environ, "CREDENTIALS_DIRECTORY": str(tmp_path)}) as gateway:
-
-        def cached(key, **more):
-            reply = gateway.client(key).completions.create(model="any", prompt="a" * 200, max_tokens=1, extra_body=more)
-            return reply.usage.prompt_tokens_details.cached_tokens
-
-        assert [cached("first", tenant="x"), cached("first"), cached("second", tenant="x")] == [0, 192, 0]
-        for key in ("firs", "Ann's", "#"):
-            with pytest.raises(openai.AuthenticationError, match="valid API key"):
-                cached(key)
-        assert [gateway.ask(path).status for path in ("/health", "/metrics", "/v1/models")] == [200, 401, 401]
-    missing = call("latent", "http", "--listen", "127.0.0.1:0", "--api-keys", tmp_path / "none")
-    assert (missing.returncode, "cannot read" in missing.stderr) == (2, True)
-
-
-def test_web_pages_are_kept_out_unless_allowed(gateway, talker):
-    page = "https://chat.example"
-    assert gateway.ask(ROUTE, SHORT, Origin=page).status == 403
-    with serve_http(talker.socket, "--allow-origin", page) as open_one:
-        check = open_one.ask(ROUTE, method="OPTIONS", Origin=page, Access_Control_Request_Headers="authorization")
-        assert (check.status, check.getheader("Access-Control-Allow-Headers")) == (204, "authorization")
-        assert open_one.ask(ROUTE, SHORT, Origin=page).getheader("Access-Control-Allow-Origin") == page
-        assert open_one.ask(ROUTE, SHORT, Origin=page + ".net").status == 403
-
-
 def test_a_body_over_the_limit_is_refused(gateway):
     fits = json.dumps(SHORT).encode().ljust(1 << 20)
     assert gateway.ask(ROUTE, fits).status == gateway.ask(ROUTE, iter([fits])).status == 200
@@ -91,6 +63,13 @@ def test_a_client_that_leaves_is_cancelled_whether_queued_waiting_or_streaming(g
         each.close()
     talker.wait_for_status(running=0, kv_tokens_held=0, clients=1)
     wait_until(lambda: "\nlatent_http_abandoned_requests_total 3\n" in gateway.ask("/metrics").text, "all are counted")
+
+
+def test_a_stream_that_waits_gets_its_headers_and_comments(talker):
+    with serve_http(talker.socket, "--keep-alive", 0.05) as gateway, contextlib.closing(begin(gateway, n=16)):
+        talker.wait_for_status(running=2)
+        with contextlib.closing(begin(gateway, stream=True)) as waiting, waiting.getresponse() as response:
+            assert (response.status, response.readline()) == (200, b": keep-alive\n")
 
 
 def test_a_client_that_does_not_read_holds_up_nobody(gateway, talker):

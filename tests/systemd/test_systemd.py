@@ -159,7 +159,8 @@ def test_the_sandbox_forbids_what_the_user_could_do_outside_it(guest):
     pid = guest.show("latentd", "MainPID")
     status = dict(re.findall(r"(\w+):\t(\w+)", guest.run(f"cat /proc/{pid}/status")))
     assert (status["NoNewPrivs"], status["Seccomp"], int(status["CapBnd"], 16)) == ("1", "2", 0)
-    assert guest.run(f"readlink /proc/{pid}/ns/net") != guest.run("readlink /proc/1/ns/net")
+    outsider = "exec 3<>/dev/tcp/127.0.0.1/8000; printf 'GET /v1/models HTTP/1.0\\r\\n\\r\\n' >&3; cat <&3"
+    assert guest.run(f'runuser -u nobody -- bash -c "{outsider}"').split()[1] == "403"
     assert chat(guest) == ANSWER
 
 
@@ -329,14 +330,14 @@ def test_the_gateway_starts_on_demand_in_its_sandbox_and_takes_keys(guest):
     assert guest.run(f"readlink /proc/{pid}/ns/net") != guest.run("readlink /proc/1/ns/net")
 
     guest.run("""
-        (umask 077; echo secret >/etc/latent/api-keys)
+        (umask 077; echo 3f9c1d0b7a5e4c28 >/etc/latent/api-keys)
         mkdir /run/systemd/system/latent-http.service.d
         printf '[Service]\\nLoadCredential=api-keys:/etc/latent/api-keys\\n' \\
             >/run/systemd/system/latent-http.service.d/keys.conf
         systemctl daemon-reload
         systemctl restart latent-http latentd
     """)
-    assert [ask_gateway(guest, key).split()[1] for key in ("any", "secret")] == ["401", "200"]
+    assert [ask_gateway(guest, key).split()[1] for key in ("any", "3f9c1d0b7a5e4c28")] == ["401", "200"]
     guest.run("systemctl disable --now latent-http.socket; systemctl stop latent-http")
     assert guest.show("latent-http", "Result") == "success"
 

@@ -13,7 +13,7 @@ static void next_item(lt_buffer *list) {
         lt_buffer_put(list, ",");
 }
 
-static lt_string token_bytes(const lt_choice *self, int32_t token) {
+static lt_string token_bytes(const lt_openai_choice *self, int32_t token) {
     lt_string bytes = {0};
     bytes.data = latent_vocabulary_token(self->vocabulary, token, &bytes.size);
     return bytes.size ? bytes : lt_string_of("");
@@ -38,7 +38,7 @@ static void write_logprob(lt_buffer *out, const char *before, double logprob) {
 }
 
 /* Leaves the object open. */
-static void write_chat_entry(lt_choice *self, int32_t token, float logprob) {
+static void write_chat_entry(lt_openai_choice *self, int32_t token, float logprob) {
     lt_buffer *out = &self->lists.tokens;
     lt_string bytes = token_bytes(self, token);
     lt_buffer_put(out, "{\"token\":");
@@ -50,7 +50,7 @@ static void write_chat_entry(lt_choice *self, int32_t token, float logprob) {
     lt_buffer_put(out, "]");
 }
 
-static void add_chat_logprobs(lt_choice *self, const latent_event *event, size_t at) {
+static void add_chat_logprobs(lt_openai_choice *self, const latent_event *event, size_t at) {
     lt_buffer *out = &self->lists.tokens;
     next_item(out);
     write_chat_entry(self, event->tokens[at], event->logprobs[at]);
@@ -64,7 +64,7 @@ static void add_chat_logprobs(lt_choice *self, const latent_event *event, size_t
 }
 
 /* Begins an entry in each list, and leaves the log-probabilities to the caller. */
-static void begin_completion_entry(lt_choice *self, lt_string bytes, bool is_in_text) {
+static void begin_completion_entry(lt_openai_choice *self, lt_string bytes, bool is_in_text) {
     lt_logprob_lists *lists = &self->lists;
     next_item(&lists->tokens);
     next_item(&lists->logprobs);
@@ -76,67 +76,61 @@ static void begin_completion_entry(lt_choice *self, lt_string bytes, bool is_in_
         lists->offset += (bytes.data[i] & 0xc0) != 0x80;
 }
 
-/* The token itself is always among the alternatives. */
-static void add_completion_logprobs(lt_choice *self, int32_t token, float logprob, const int32_t *top_tokens,
-                                    const float *top_logprobs, size_t top_count) {
+/* For the token that entry `at` of the event's log-probabilities scores. It is always among the alternatives. */
+static void add_completion_logprobs(lt_openai_choice *self, int32_t token, const latent_event *event, size_t at) {
     lt_buffer *top = &self->lists.top;
     begin_completion_entry(self, token_bytes(self, token), true);
-    write_logprob(&self->lists.logprobs, "", logprob);
+    write_logprob(&self->lists.logprobs, "", event->logprobs[at]);
     bool is_listed = false;
-    for (size_t rank = 0; rank < top_count + !is_listed; rank++) {
+    for (size_t rank = 0; rank < event->top_count + !is_listed; rank++) {
+        bool is_ranked = rank < event->top_count;
+        size_t entry = at * event->top_count + rank;
         lt_buffer_put(top, rank ? "," : "{");
-        write_token(top, token_bytes(self, rank < top_count ? top_tokens[rank] : token));
-        write_logprob(top, ":", rank < top_count ? top_logprobs[rank] : logprob);
-        is_listed |= rank < top_count && top_tokens[rank] == token;
+        write_token(top, token_bytes(self, is_ranked ? event->top_tokens[entry] : token));
+        write_logprob(top, ":", is_ranked ? event->top_logprobs[entry] : event->logprobs[at]);
+        is_listed |= is_ranked && event->top_tokens[entry] == token;
     }
     lt_buffer_put(top, "}");
 }
 
-static void add_prompt_logprobs(lt_choice *self, const latent_event *event) {
+static void add_prompt_logprobs(lt_openai_choice *self, const latent_event *event) {
     /* A BOS that the daemon put there is not in the echoed text. */
     lt_string first = token_bytes(self, event->tokens[0]);
     begin_completion_entry(
         self, first, self->text.size >= first.size && first.size && !memcmp(self->text.bytes, first.data, first.size));
     lt_buffer_put(&self->lists.logprobs, "null");
     lt_buffer_put(&self->lists.top, "null");
-    for (size_t i = 0; i < event->logprob_count && i + 1 < event->token_count; i++) {
-        /* The daemon says which token was likeliest, but not how likely. Harnesses look here to tell whether the
-         * prompt's own token was, so a likelier one is listed with its upper bound: all the remaining probability. */
-        float logprob = event->logprobs[i], bound = fmaxf(log1pf(-expf(logprob)), nextafterf(logprob, 0));
-        bool was_beaten = event->prompt_argmax[i] != event->tokens[i + 1];
-        add_completion_logprobs(self, event->tokens[i + 1], logprob, &event->prompt_argmax[i], &bound, was_beaten);
-    }
+    for (size_t i = 0; i < event->logprob_count && i + 1 < event->token_count; i++)
+        add_completion_logprobs(self, event->tokens[i + 1], event, i);
 }
 
-static void add_echo(lt_choice *self, const latent_event *event) {
+static void add_echo(lt_openai_choice *self, const latent_event *event) {
     lt_buffer_add(&self->text, json_string_value(self->prompt), json_string_length(self->prompt));
     for (size_t i = 0; !json_is_string(self->prompt) && i < event->token_count; i++) {
         lt_string bytes = token_bytes(self, event->tokens[i]);
         lt_buffer_add(&self->text, bytes.data, bytes.size);
     }
-    if (self->order->wants_logprobs && event->token_count > 0)
+    if (self->request->wants_logprobs && event->token_count > 0)
         add_prompt_logprobs(self, event);
 }
 
-static void add_tokens(lt_choice *self, const latent_event *event) {
-    lt_buffer_add(self->order->is_chat ? &self->reasoning : &self->text, event->reasoning, event->reasoning_size);
+static void add_tokens(lt_openai_choice *self, const latent_event *event) {
+    if (!self->request->hides_reasoning)
+        lt_buffer_add(self->request->is_chat ? &self->reasoning : &self->text, event->reasoning, event->reasoning_size);
     lt_buffer_add(&self->text, event->text, event->text_size);
-    for (size_t i = 0; self->order->wants_logprobs && i < event->logprob_count; i++) {
-        size_t top = i * event->top_count;
-        if (self->order->is_chat)
+    for (size_t i = 0; self->request->wants_logprobs && i < event->logprob_count; i++) {
+        if (self->request->is_chat)
             add_chat_logprobs(self, event, i);
         else
-            add_completion_logprobs(self, event->tokens[i], event->logprobs[i],
-                                    top ? event->top_tokens + top : event->top_tokens,
-                                    top ? event->top_logprobs + top : event->top_logprobs, event->top_count);
+            add_completion_logprobs(self, event->tokens[i], event, i);
     }
 }
 
-static void add_call(lt_choice *self, const latent_tool_call *call) {
+static void add_call(lt_openai_choice *self, const latent_tool_call *call) {
     lt_buffer *out = &self->calls;
     next_item(out);
     lt_buffer_put(out, "{");
-    if (self->order->streams)
+    if (self->request->streams)
         lt_buffer_print(out, "\"index\":%zu,", self->call_count);
     self->call_count++;
     lt_buffer_put(out, "\"id\":");
@@ -148,7 +142,7 @@ static void add_call(lt_choice *self, const latent_tool_call *call) {
     lt_buffer_put(out, "}}");
 }
 
-void lt_choice_add(lt_choice *choice, const latent_event *event) {
+bool lt_openai_choice_add(lt_openai_choice *choice, const latent_event *event) {
     if (event->type == LATENT_EVENT_PROMPT)
         add_echo(choice, event);
     else if (event->type == LATENT_EVENT_TOKENS)
@@ -158,8 +152,8 @@ void lt_choice_add(lt_choice *choice, const latent_event *event) {
     else if (event->type == LATENT_EVENT_FINISH)
         snprintf(choice->finish_reason, sizeof choice->finish_reason, "%s", event->finish_reason);
     else
-        return;
-    choice->has_news = true;
+        return false;
+    return true;
 }
 
 static void write_text(lt_buffer *out, const char *before, lt_buffer *text) {
@@ -176,12 +170,12 @@ static void write_list(lt_buffer *out, const char *before, lt_buffer *list) {
     lt_buffer_put(out, "]");
 }
 
-static void write_message(lt_choice *self, lt_buffer *out) {
-    lt_buffer_put(out, self->order->streams ? "\"delta\":{" : "\"message\":{");
+static void write_message(lt_openai_choice *self, lt_buffer *out) {
+    lt_buffer_put(out, self->request->streams ? "\"delta\":{" : "\"message\":{");
     if (!self->was_written)
         lt_buffer_put(out, "\"role\":\"assistant\",");
     /* Clients take a null for "no text in this piece", and some end the reasoning at the first string. */
-    bool is_null = self->calls.size > 0 || (self->order->streams && (self->was_written || self->reasoning.size > 0));
+    bool is_null = self->calls.size > 0 || (self->request->streams && (self->was_written || self->reasoning.size > 0));
     if (self->text.size == 0 && !self->text.failed && is_null)
         lt_buffer_put(out, "\"content\":null");
     else
@@ -193,8 +187,8 @@ static void write_message(lt_choice *self, lt_buffer *out) {
     lt_buffer_put(out, "}");
 }
 
-static void write_logprobs(lt_choice *self, lt_buffer *out) {
-    if (self->order->is_chat) {
+static void write_logprobs(lt_openai_choice *self, lt_buffer *out) {
+    if (self->request->is_chat) {
         write_list(out, "{\"content\":", &self->lists.tokens);
     } else {
         write_list(out, "{\"tokens\":", &self->lists.tokens);
@@ -205,14 +199,14 @@ static void write_logprobs(lt_choice *self, lt_buffer *out) {
     lt_buffer_put(out, "}");
 }
 
-void lt_choice_write(lt_choice *choice, lt_buffer *out) {
+void lt_openai_choice_write(lt_openai_choice *choice, lt_buffer *out) {
     lt_buffer_print(out, "{\"index\":%zu,", choice->index);
-    if (choice->order->is_chat)
+    if (choice->request->is_chat)
         write_message(choice, out);
     else
         write_text(out, "\"text\":", &choice->text);
     lt_buffer_put(out, ",\"logprobs\":");
-    if (choice->order->wants_logprobs)
+    if (choice->request->wants_logprobs)
         write_logprobs(choice, out);
     else
         lt_buffer_put(out, "null");
@@ -220,11 +214,10 @@ void lt_choice_write(lt_choice *choice, lt_buffer *out) {
         lt_buffer_print(out, ",\"finish_reason\":\"%s\"}", choice->finish_reason);
     else
         lt_buffer_put(out, ",\"finish_reason\":null}");
-    choice->has_news = false;
     choice->was_written = true;
 }
 
-void lt_choice_release(lt_choice *choice) {
+void lt_openai_choice_release(lt_openai_choice *choice) {
     lt_buffer *buffers[] = {&choice->text,           &choice->reasoning, &choice->calls,        &choice->lists.tokens,
                             &choice->lists.logprobs, &choice->lists.top, &choice->lists.offsets};
     for (size_t i = 0; i < LT_COUNT(buffers); i++)

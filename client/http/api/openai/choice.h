@@ -9,9 +9,9 @@ typedef struct lt_logprob_lists {
     size_t offset; /* of the next token, in characters */
 } lt_logprob_lists;
 
-/* Set the first four fields and zero the rest. */
-typedef struct lt_choice {
-    const lt_order *order;
+/* Set the first four fields before the first event, and zero the rest. */
+typedef struct lt_openai_choice {
+    const lt_openai_request *request;
     const latent_vocabulary *vocabulary; /* for log-probabilities and echoes */
     size_t index;
     const json_t *prompt; /* for an echo */
@@ -20,12 +20,13 @@ typedef struct lt_choice {
     lt_logprob_lists lists;
     size_t call_count;
     char finish_reason[16];
-    bool has_news, was_written;
-} lt_choice;
+    bool was_written;
+} lt_openai_choice;
 
-void lt_choice_add(lt_choice *choice, const latent_event *event);
+/* False for an event of a kind that it has no use for. */
+bool lt_openai_choice_add(lt_openai_choice *choice, const latent_event *event);
 
 /* Writes what has come since the last call: a stream's next piece, or the whole choice. */
-void lt_choice_write(lt_choice *choice, lt_buffer *out);
+void lt_openai_choice_write(lt_openai_choice *choice, lt_buffer *out);
 
-void lt_choice_release(lt_choice *choice);
+void lt_openai_choice_release(lt_openai_choice *choice);

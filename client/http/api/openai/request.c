@@ -1,199 +1,113 @@
 #include "client/http/api/openai/request.h"
 
-#include "base/integer.h"
-#include "base/json_text.h"
 #include "client/common/request_json.h"
+#include "client/http/api/settings.h"
 
 #include <errno.h>
 
-enum { MAX_CHOICES = 256, USUAL_COMPLETION_TOKENS = 16 };
+enum { DEFAULT_COMPLETION_TOKENS = 16 };
 
-/* Each of a prompt's choices gets a copy of it. */
-enum { MAX_COPIED_BYTES = 256 << 20 };
+/* Each prompt of a list gets a copy of the settings. */
+enum { MAX_COPIED_SETTINGS_BYTES = 4 << 20 };
 
-/* Unknown keys are ignored, but ignoring these would give another answer than the one asked for. */
-static const char *const unsupported_keys[] = {
-    "suffix",
-    "functions",
-    "function_call",
-    "audio",
-    "min_tokens",
-    "use_beam_search",
-    "prompt_logprobs",
-    "cache_salt",
-    "chat_template",
-    "guided_json",
-    "guided_regex",
-    "guided_choice",
-    "guided_grammar",
-    "structured_outputs",
-    "regex",
-    "ebnf",
-    "grammar",
-    "bad_words",
-    "allowed_token_ids",
-    "truncate_prompt_tokens",
-    "include_stop_str_in_output",
-    "no_stop_trim",
-    "stop_regex",
-    "lora_path",
-};
-
-/* Keys of `latent batch` that are not for the caller to set. */
-static const char *const private_keys[] = {"tenant", "text", "tokens", "prompt_logprobs"};
-
-bool lt_order_blame(const lt_order *order, lt_problem *problem) {
-    size_t size = strspn(problem->message, "abcdefghijklmnopqrstuvwxyz_");
-    if (json_object_getn(order->body, problem->message, size))
-        snprintf(problem->param, sizeof problem->param, "%.*s", (int)size, problem->message);
-    return false;
+static int add_prompt(lt_api_request *request, const lt_request_keys *keys, latent_request **prompt, lt_error *error) {
+    *prompt = request->prompts[request->prompt_count++] = latent_request_new();
+    return lt_request_json_fill(*prompt, keys, error);
 }
 
-static bool refuse(lt_problem *problem, const char *key, const char *wanted) {
-    lt_problem_set(problem, 400, "invalid_request", "%s must be %s", key, wanted);
-    snprintf(problem->param, sizeof problem->param, "%s", key);
-    return false;
+static int read_chat(lt_openai_request *own, lt_request_keys *keys, lt_api_request *request, lt_error *error) {
+    const lt_setting *settings = keys->settings;
+    if (!lt_json_member(keys->chat, "messages"))
+        return lt_api_must_be("messages", "given", error);
+    if (lt_request_keys_refuse(keys, LT_KEY_PROMPT, error) < 0 || lt_request_keys_refuse(keys, LT_KEY_ECHO, error) < 0)
+        return -ENOTSUP;
+    lt_api_take(keys, LT_KEY_PROMPT);
+    if (lt_api_read_flag(settings[LT_KEY_LOGPROBS], &own->wants_logprobs, error) < 0)
+        return -EINVAL;
+    if (!own->wants_logprobs && !lt_json_asks_for_nothing(settings[LT_KEY_TOP_LOGPROBS].value))
+        return lt_api_must_be("logprobs", "true for top_logprobs", error);
+    own->hides_reasoning = json_is_false(settings[LT_KEY_INCLUDE_REASONING].value);
+    return add_prompt(request, keys, &(latent_request *){NULL}, error);
 }
 
-static bool asks_for_nothing(const json_t *value) {
-    return !value || json_is_false(value) || (json_is_number(value) && json_number_value(value) == 0) ||
-           (json_is_string(value) && json_string_length(value) == 0) ||
-           (json_is_array(value) && json_array_size(value) == 0);
+static size_t settings_bytes(const lt_request_keys *keys) {
+    size_t bytes = 0;
+    for (lt_key key = 0; key < LT_KEYS; key++)
+        if (keys->settings[key].value)
+            bytes += json_dumpb(keys->settings[key].value, NULL, 0, JSON_COMPACT | JSON_ENCODE_ANY);
+    return bytes;
 }
 
-static bool read_flag(const json_t *object, const char *key, bool *flag, lt_problem *problem) {
-    const json_t *value = lt_json_member(object, key);
-    *flag = json_is_true(value);
-    return !value || json_is_boolean(value) || refuse(problem, key, "true or false");
+/* `input` is a text or a list of token ids. */
+static int add_completion(lt_openai_request *own, lt_request_keys *keys, json_t *input, int32_t top_count,
+                          lt_api_request *request, lt_error *error) {
+    keys->settings[LT_KEY_PROMPT] = (lt_setting){"prompt", json_is_string(input) ? input : NULL};
+    keys->settings[LT_KEY_TOKENS] = (lt_setting){"prompt", json_is_array(input) ? input : NULL};
+    latent_request *prompt;
+    int status = add_prompt(request, keys, &prompt, error);
+    if (status < 0)
+        return status;
+    if (!keys->settings[LT_KEY_MAX_TOKENS].name)
+        latent_request_set_max_tokens(prompt, DEFAULT_COMPLETION_TOKENS);
+    latent_request_set_logprobs(prompt, own->wants_logprobs);
+    latent_request_set_top_logprobs(prompt, top_count);
+    if (!own->echoed_texts)
+        return 0;
+    latent_request_set_echo_prompt(prompt, true);
+    latent_request_set_prompt_logprobs(prompt, own->wants_logprobs);
+    latent_request_set_prompt_top_logprobs(prompt, top_count);
+    bool is_kept = json_array_append(own->echoed_texts, json_is_string(input) ? input : json_null()) == 0;
+    return is_kept ? 0 : lt_fail(error, -ENOMEM, "out of memory");
 }
 
-static bool read_common(lt_order *order, lt_problem *problem) {
-    json_t *body = order->body;
-    for (size_t i = 0; i < LT_COUNT(unsupported_keys); i++) {
-        if (!asks_for_nothing(lt_json_member(body, unsupported_keys[i]))) {
-            lt_problem_set(problem, 400, "unsupported", "%s is not supported", unsupported_keys[i]);
-            return lt_order_blame(order, problem);
-        }
-    }
-    for (size_t i = 0; i < LT_COUNT(private_keys); i++)
-        json_object_del(body, private_keys[i]);
-    json_object_set(body, "stop_tokens", lt_json_member(body, "stop_token_ids"));
-    /* Clients spell out defaults: vLLM's priority is 0, and an empty field of a form gives an empty stop string. */
-    if (asks_for_nothing(lt_json_member(body, "priority")))
-        json_object_del(body, "priority");
-    if (asks_for_nothing(lt_json_member(body, "stop")))
-        json_object_del(body, "stop");
-
-    const json_t *n = lt_json_member(body, "n"), *best_of = lt_json_member(body, "best_of");
-    json_int_t choices = n ? json_integer_value(n) : 1;
-    if (choices < 1 || choices > MAX_CHOICES)
-        return refuse(problem, "n", "a whole number from 1 to 256");
-    if (best_of && json_integer_value(best_of) != choices)
-        return refuse(problem, "best_of", "equal to n");
-    order->choices_per_prompt = (size_t)choices;
-    return read_flag(body, "stream", &order->streams, problem) &&
-           read_flag(lt_json_member(body, "stream_options"), "include_usage", &order->streams_usage, problem);
-}
-
-/* DeepSeek's API has {"type": "enabled"} for thinking. */
-static bool read_thinking(json_t *body, lt_problem *problem) {
-    const json_t *thinking = lt_json_member(body, "thinking");
-    if (json_is_object(thinking)) {
-        const char *type = json_string_value(lt_json_member(thinking, "type"));
-        if (!type || (strcmp(type, "enabled") != 0 && strcmp(type, "disabled") != 0))
-            return refuse(problem, "thinking", "true, false, or an object whose type is \"enabled\" or \"disabled\"");
-        json_object_set_new(body, "thinking", json_boolean(!strcmp(type, "enabled")));
-    }
-    return true;
-}
-
-static bool read_chat(lt_order *order, lt_problem *problem) {
-    json_t *body = order->body;
-    if (!lt_json_member(body, "messages"))
-        return refuse(problem, "messages", "given");
-    if (!read_flag(body, "logprobs", &order->wants_logprobs, problem))
-        return false;
-    if (!order->wants_logprobs && !asks_for_nothing(lt_json_member(body, "top_logprobs")))
-        return refuse(problem, "logprobs", "true for top_logprobs");
-    const json_t *messages = lt_json_member(body, "messages");
-    const json_t *last = json_array_get(messages, json_array_size(messages) - 1);
-    const char *role = json_string_value(lt_json_member(last, "role"));
-    if (json_is_false(lt_json_member(body, "add_generation_prompt")) && role && strcmp(role, "assistant") != 0)
-        return refuse(problem, "add_generation_prompt", "true, unless the last message is the assistant's");
-    json_object_del(body, "prompt");
-    order->prompts = json_pack("[n]");
-    return read_thinking(body, problem);
-}
-
-static bool read_completion(lt_order *order, lt_problem *problem) {
-    json_t *body = order->body, *prompt = lt_json_member(body, "prompt"), *logprobs = lt_json_member(body, "logprobs");
-    bool is_one = json_is_string(prompt) || json_is_number(json_array_get(prompt, 0));
-    order->prompts = is_one ? json_pack("[O]", prompt) : json_incref(prompt);
-    bool is_valid = json_array_size(order->prompts) > 0;
-    for (size_t i = 0; i < json_array_size(order->prompts); i++)
-        is_valid &=
-            json_is_string(json_array_get(order->prompts, i)) || json_is_array(json_array_get(order->prompts, i));
+static int read_completion(lt_openai_request *own, lt_request_keys *keys, lt_api_request *request, lt_error *error) {
+    json_t *prompt = lt_api_take(keys, LT_KEY_PROMPT).value, *logprobs = lt_api_take(keys, LT_KEY_LOGPROBS).value;
+    bool is_one = json_is_string(prompt) || json_is_number(json_array_get(prompt, 0)), echoes;
+    size_t count = is_one ? 1 : json_array_size(prompt);
+    bool is_valid = count > 0;
+    for (size_t i = 0; !is_one && i < count; i++)
+        is_valid &= json_is_string(json_array_get(prompt, i)) || json_is_array(json_array_get(prompt, i));
     if (!is_valid)
-        return refuse(problem, "prompt", "a text, a list of token ids, or a list of either");
-    if (json_array_size(order->prompts) * order->choices_per_prompt > MAX_CHOICES)
-        return refuse(problem, "prompt", "a shorter list: one request may have 256 choices");
-    if (logprobs && !json_is_integer(logprobs))
-        return refuse(problem, "logprobs", "a whole number");
-    if (!read_flag(body, "echo", &order->echoes, problem))
-        return false;
-
-    order->wants_logprobs = logprobs;
-    json_object_del(body, "messages");
-    json_object_set(body, "top_logprobs", logprobs ? logprobs : json_null());
-    json_object_set_new(body, "logprobs", json_boolean(order->wants_logprobs));
-    json_object_set_new(body, "prompt_logprobs", json_boolean(order->wants_logprobs && order->echoes));
-    if (!json_object_get(body, "max_tokens") && !lt_json_member(body, "max_completion_tokens"))
-        json_object_set_new(body, "max_tokens", json_integer(USUAL_COMPLETION_TOKENS));
-    return true;
+        return lt_api_must_be("prompt", "a text, a list of token ids, or a list of either", error);
+    if (count * request->choices > LT_API_MAX_CHOICES)
+        return lt_api_must_be("prompt", "a shorter list: one request may have 256 choices", error);
+    if (count > 1 && count * settings_bytes(keys) > MAX_COPIED_SETTINGS_BYTES)
+        return lt_fail(error, -EMSGSIZE, "the number of prompts times the size of the other keys may be %d MiB at most",
+                       MAX_COPIED_SETTINGS_BYTES >> 20);
+    json_int_t top_count = json_integer_value(logprobs);
+    if (logprobs && (!json_is_integer(logprobs) || top_count < 0 || top_count > INT32_MAX))
+        return lt_api_must_be("logprobs", "a whole number", error);
+    if (!lt_json_asks_for_nothing(keys->settings[LT_KEY_TOP_LOGPROBS].value))
+        return lt_api_must_be("top_logprobs", "left out of a completion, whose logprobs is that number", error);
+    if (lt_api_read_flag(keys->settings[LT_KEY_ECHO], &echoes, error) < 0)
+        return -EINVAL;
+    if (echoes && !(own->echoed_texts = json_array()))
+        return lt_fail(error, -ENOMEM, "out of memory");
+    own->wants_logprobs = logprobs != NULL;
+    int status = 0;
+    for (size_t i = 0; i < count && status == 0; i++)
+        status =
+            add_completion(own, keys, is_one ? prompt : json_array_get(prompt, i), (int32_t)top_count, request, error);
+    return status;
 }
 
-bool lt_order_read(lt_order *order, bool is_chat, const lt_buffer *body, lt_problem *problem) {
-    json_error_t syntax;
-    lt_string text = lt_without_byte_order_mark((lt_string){body->size ? body->bytes : "", body->size});
-    *order = (lt_order){.is_chat = is_chat, .body = lt_json_load(text, JSON_ALLOW_NUL, &syntax)};
-    if (!order->body)
-        return lt_problem_set(problem, 400, "invalid_request", "the body is not valid JSON: %s at byte %d", syntax.text,
-                              syntax.position);
-    if (!json_is_object(order->body))
-        return lt_problem_set(problem, 400, "invalid_request", "the body must be a JSON object");
-    if (!read_common(order, problem))
-        return false;
-    if (order->choices_per_prompt > 1 && order->choices_per_prompt * body->size > MAX_COPIED_BYTES)
-        return lt_problem_set(problem, 413, "too_large", "n times the body's size may be %d MiB at most",
-                              MAX_COPIED_BYTES >> 20);
-    if (!(is_chat ? read_chat(order, problem) : read_completion(order, problem)))
-        return false;
-    return order->prompts || lt_problem_no_memory(problem);
+bool lt_openai_request_parse(lt_openai_request *own, json_t *body, lt_api_request *request, lt_http_error *error) {
+    lt_request_keys keys;
+    lt_error cause;
+    int status = lt_api_read_keys(body, NULL, &keys, request, &cause);
+    own->streams = request->streams;
+    lt_setting usage = {"stream_options.include_usage",
+                        lt_json_member(keys.settings[LT_KEY_STREAM_OPTIONS].value, "include_usage")};
+    if (status == 0)
+        status = lt_api_read_flag(usage, &own->streams_usage, &cause);
+    if (status == 0)
+        status = (own->is_chat ? read_chat : read_completion)(own, &keys, request, &cause);
+    lt_request_keys_release(&keys);
+    request->needs_vocabulary = own->wants_logprobs || own->echoed_texts;
+    return lt_http_check_parsed(error, status, &cause);
 }
 
-latent_request *lt_order_request(lt_order *order, size_t prompt, lt_problem *problem) {
-    json_t *input = json_array_get(order->prompts, prompt);
-    bool adds_bos = !json_is_false(lt_json_member(order->body, "add_special_tokens"));
-    json_object_set(order->body, adds_bos ? "prompt" : "text", json_is_string(input) ? input : json_null());
-    json_object_set(order->body, adds_bos ? "text" : "prompt", json_null());
-    json_object_set(order->body, "tokens", json_is_array(input) ? input : json_null());
-    latent_request *request = latent_request_new();
-    latent_request_set_echo_prompt(request, order->echoes);
-    lt_error error;
-    int result = lt_request_json_fill(request, order->body, LT_IGNORE_UNKNOWN_KEYS, &error);
-    if (result == 0)
-        return request;
-    latent_request_free(request);
-    if (result == -ENOMEM)
-        lt_problem_no_memory(problem);
-    else
-        lt_problem_set(problem, 400, result == -ENOTSUP ? "unsupported" : "invalid_request", "%s", error.message);
-    lt_order_blame(order, problem);
-    return NULL;
-}
-
-void lt_order_release(lt_order *order) {
-    json_decref(order->prompts);
-    json_decref(order->body);
-    order->prompts = order->body = NULL;
+void lt_openai_request_release(lt_openai_request *own) {
+    json_decref(own->echoed_texts);
+    own->echoed_texts = NULL;
 }

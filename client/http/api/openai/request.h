@@ -1,23 +1,14 @@
-/* The body of a completion request: what the gateway itself acts on, and the libclient requests that it stands for. */
+/* Reads the body of a chat completion or a completion. */
 #pragma once
 
-#include "client/http/error.h"
+#include "client/http/api.h"
 
-#include <jansson.h>
+/* How the reply is to be written. */
+typedef struct lt_openai_request {
+    bool is_chat, streams, streams_usage, wants_logprobs, hides_reasoning;
+    json_t *echoed_texts; /* with `echo`, a list: each prompt's text, or null for token ids */
+} lt_openai_request;
 
-typedef struct lt_order {
-    bool is_chat, streams, streams_usage, echoes, wants_logprobs;
-    size_t choices_per_prompt;
-    json_t *prompts; /* a list of texts or lists of ids; for a chat, one null */
-    json_t *body;    /* rewritten for lt_request_json_fill */
-} lt_order;
-
-/* Release the order whatever the result. */
-bool lt_order_read(lt_order *order, bool is_chat, const lt_buffer *body, lt_problem *problem);
-void lt_order_release(lt_order *order);
-
-/* The request for one of the prompts, for the caller to free, or NULL. */
-latent_request *lt_order_request(lt_order *order, size_t prompt, lt_problem *problem);
-
-/* If the message begins with one of the body's keys, makes that the problem's `param`. Returns false. */
-bool lt_order_blame(const lt_order *order, lt_problem *problem);
+/* Set `is_chat` and zero the rest first. Release `own` whatever the result. */
+bool lt_openai_request_parse(lt_openai_request *own, json_t *body, lt_api_request *request, lt_http_error *error);
+void lt_openai_request_release(lt_openai_request *own);
