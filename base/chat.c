@@ -4,6 +4,7 @@
 
 #include <errno.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 static const char *const role_names[] = {"user", "assistant", "system", "tool", "developer", "latest_reminder"};
 static const char *const task_names[] = {"", "action", "query", "authority", "domain", "title", "read_url"};
@@ -37,9 +38,26 @@ int lt_task_parse(lt_string name, lt_chat_task *task, lt_error *error) {
 }
 
 int lt_effort_parse(lt_string name, lt_effort *effort, lt_error *error) {
-    int index = find("reasoning_effort", name, effort_names, LT_COUNT(effort_names), error);
-    *effort = (lt_effort)LT_MAX(index, 0);
-    return LT_MIN(index, 0);
+    if (name.size == 0 || lt_string_trim_start(name, "-0123456789").size > 0) {
+        int index = find("reasoning_effort", name, effort_names, LT_COUNT(effort_names), error);
+        *effort = (lt_effort){.name = (lt_effort_name)LT_MAX(index, 0)};
+        return LT_MIN(index, 0);
+    }
+    char digits[8], *end;
+    snprintf(digits, sizeof digits, "%.*s", (int)LT_MIN(name.size, sizeof digits), name.data);
+    long number = strtol(digits, &end, 10);
+    if (number < 1 || number > 100 || (size_t)(end - digits) != name.size)
+        return lt_fail(error, -EINVAL, "reasoning_effort must be a name, or a number from 1 to 100");
+    /* V4.1 has 50 for low, 75 for high and 100 for max. */
+    *effort = (lt_effort){number < 63 ? LT_EFFORT_LOW : number < 88 ? LT_EFFORT_HIGH : LT_EFFORT_MAX, (int)number};
+    return 0;
+}
+
+int lt_chat_set_effort(lt_chat *chat, lt_string effort, lt_error *error) {
+    int status = lt_effort_parse(effort, &chat->effort, error);
+    if (status == 0 && chat->effort.name == LT_EFFORT_NONE && chat->thinking == LT_THINKING_DEFAULT)
+        chat->thinking = LT_THINKING_OFF;
+    return status;
 }
 
 const char *lt_chat_role_name(lt_chat_role role) {
@@ -50,8 +68,13 @@ const char *lt_chat_task_name(lt_chat_task task) {
     return task_names[task];
 }
 
-const char *lt_effort_name(lt_effort effort) {
-    return effort_names[effort];
+lt_effort_text lt_effort_spell(lt_effort effort) {
+    lt_effort_text spelled;
+    if (effort.number > 0)
+        snprintf(spelled.text, sizeof spelled.text, "%d", effort.number);
+    else
+        snprintf(spelled.text, sizeof spelled.text, "%s", effort_names[effort.name]);
+    return spelled;
 }
 
 lt_tools lt_chat_tools(const lt_chat *chat, size_t index) {

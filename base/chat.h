@@ -28,7 +28,7 @@ typedef enum lt_chat_task {
     LT_TASK_READ_URL,
 } lt_chat_task;
 
-typedef enum lt_effort {
+typedef enum lt_effort_name {
     LT_EFFORT_NONE,
     LT_EFFORT_MINIMAL,
     LT_EFFORT_LOW,
@@ -36,7 +36,16 @@ typedef enum lt_effort {
     LT_EFFORT_HIGH,
     LT_EFFORT_XHIGH,
     LT_EFFORT_MAX,
+} lt_effort_name;
+
+typedef struct lt_effort {
+    lt_effort_name name; /* for a number, the nearest */
+    int number;          /* 1 to 100 if it was given as one, and otherwise 0 */
 } lt_effort;
+
+typedef struct lt_effort_text {
+    char text[12];
+} lt_effort_text;
 
 /* The parsers fail with -EINVAL, and list the names. */
 int lt_role_parse(lt_string name, lt_chat_role *role, lt_error *error);
@@ -44,13 +53,21 @@ int lt_task_parse(lt_string name, lt_chat_task *task, lt_error *error);
 int lt_effort_parse(lt_string name, lt_effort *effort, lt_error *error);
 const char *lt_chat_role_name(lt_chat_role role);
 const char *lt_chat_task_name(lt_chat_task task);
-const char *lt_effort_name(lt_effort effort);
+lt_effort_text lt_effort_spell(lt_effort effort);
+
+/* A member that a tool's schema names. */
+typedef struct lt_property {
+    lt_string name;
+    bool is_string;
+} lt_property;
 
 /* JSON is as Python writes it, since that is what the models were trained on. */
 typedef struct lt_tool {
     lt_string name, description;
     lt_string parameters, function; /* JSON: the schema, and the whole declaration */
     bool strict;                    /* its arguments must satisfy the schema even where no call is forced */
+    const lt_property *properties;
+    size_t property_count;
 } lt_tool;
 
 typedef struct lt_tools {
@@ -105,6 +122,9 @@ typedef struct lt_chat {
     size_t allowed_tool_count;
     bool one_call; /* the reply ends at its first */
 } lt_chat;
+
+/* Parses the effort. Unless thinking is set, "none" turns it off. */
+int lt_chat_set_effort(lt_chat *chat, lt_string effort, lt_error *error);
 
 /* The lists of tools that the model is told of: for `index` up to message_count, a message's own and then the chat's.
  */

@@ -75,6 +75,23 @@ static bool write_json(const json_t *value, lt_arena *arena, lt_string *text) {
     return kept;
 }
 
+static bool read_properties(json_t *object, lt_arena *arena, lt_tool *tool) {
+    lt_property *properties = lt_arena_new(arena, json_object_size(object), sizeof *properties);
+    if (!properties)
+        return false;
+    tool->properties = properties;
+    tool->property_count = 0;
+    const char *key;
+    json_t *schema;
+    json_object_foreach(object, key, schema) {
+        lt_property *property = &properties[tool->property_count++];
+        *property = (lt_property){lt_string_of(key), is_word(lt_json_member(schema, "type"), "string")};
+        if (!lt_arena_keep(arena, &property->name))
+            return false;
+    }
+    return true;
+}
+
 int lt_tool_from_json(const json_t *function, lt_arena *arena, lt_tool *tool, lt_error *error) {
     const json_t *parameters = lt_json_member(function, "parameters");
     if (!read_name(function, &tool->name))
@@ -89,6 +106,7 @@ int lt_tool_from_json(const json_t *function, lt_arena *arena, lt_tool *tool, lt
     tool->parameters = lt_string_of("{}");
     bool kept = lt_arena_keep(arena, &tool->name) && lt_arena_keep(arena, &tool->description) &&
                 write_json(function, arena, &tool->function) &&
+                read_properties(lt_json_member(parameters, "properties"), arena, tool) &&
                 (!parameters || write_json(parameters, arena, &tool->parameters));
     return kept ? 0 : lt_fail(error, -ENOMEM, "needs more memory than is left");
 }
@@ -284,7 +302,10 @@ static int read_thinking(const json_t *request, lt_chat *chat, lt_error *error) 
         return wrong_type("thinking", "true or false", error);
     if (thinking)
         chat->thinking = json_is_true(thinking) ? LT_THINKING_ON : LT_THINKING_OFF;
-    return effort ? lt_effort_parse(text_of(effort), &chat->effort, error) : 0;
+    char digits[24];
+    snprintf(digits, sizeof digits, "%lld", json_integer_value(effort));
+    return effort ? lt_chat_set_effort(chat, json_is_integer(effort) ? lt_string_of(digits) : text_of(effort), error)
+                  : 0;
 }
 
 /* vLLM takes a template's switches both as keys of the request and among chat_template_kwargs. */
@@ -320,7 +341,7 @@ int lt_chat_from_json(const json_t *request, lt_unknown_keys unknown, lt_arena *
     const char *asked = chat->thinking == LT_THINKING_ON                                ? "thinking"
                         : json_array_size(tools) > 0                                    ? "tools"
                         : chat->tool_choice == LT_TOOLS_REQUIRED || chat->allowed_tools ? "tool_choice"
-                        : chat->effort                                                  ? "reasoning_effort"
+                        : chat->effort.name                                             ? "reasoning_effort"
                                                                                         : NULL;
     if (!messages && asked)
         return lt_fail(error, -EINVAL, "%s needs messages", asked);

@@ -6,6 +6,7 @@
 #include <getopt.h>
 #include <grp.h>
 #include <ini.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -26,6 +27,7 @@ struct setting {
     size_t offset;
     const char *help;
     const char *const *words; /* for parse_word, indexed by their values */
+    float lowest, highest;    /* for parse_real */
 };
 
 static void *field_of(const setting *self, lt_config *config) {
@@ -80,6 +82,22 @@ static int parse_word(const setting *self, const char *value, lt_config *config,
         }
     }
     return lt_fail(error, -EINVAL, "'%s' is not one of %s", value, self->argument ? self->argument : "on|off");
+}
+
+static int parse_real(const setting *self, const char *value, lt_config *config, lt_error *error) {
+    char *end;
+    float *real = field_of(self, config), number = strtof(value, &end);
+    bool is_whole = strcmp(self->argument, "N") == 0, is_auto = strcmp(value, "auto") == 0;
+    if (!is_auto && (end == value || *end || !(number >= self->lowest && number <= self->highest) ||
+                     (is_whole && number != floorf(number))))
+        return lt_fail(error, -EINVAL, "'%s' is not auto or a %snumber from %g to %.8g", value,
+                       is_whole ? "whole " : "", self->lowest, self->highest);
+    *real = is_auto ? NAN : number;
+    return 0;
+}
+
+static int parse_effort(const setting *self, const char *value, lt_config *config, lt_error *error) {
+    return lt_effort_parse(lt_string_of(strcmp(value, "auto") == 0 ? "none" : value), field_of(self, config), error);
 }
 
 static bool read_gpus(const char *list, lt_config *config) {
@@ -166,6 +184,19 @@ static const setting settings[] = {
      .words = off_on},
     {"chat-format", "NAME", "auto", parse_chat_format, AT(chat_format),
      .help = "v2, v3, r1, v3.1, v3.2, v4, v4-0731 or chatml"},
+    {"default-temperature", "X", "auto", parse_real, AT(defaults.temperature),
+     "for requests that give none; auto is the model's", .highest = 100},
+    {"default-top-p", "X", "auto", parse_real, AT(defaults.top_p), "likewise", .highest = 1},
+    {"default-top-k", "N", "auto", parse_real, AT(defaults.top_k), "likewise; 0 is off", .highest = 1 << 24},
+    {"default-min-p", "X", "auto", parse_real, AT(defaults.min_p), "likewise", .highest = 1},
+    {"default-repetition-penalty", "X", "auto", parse_real, AT(defaults.repetition_penalty), "likewise",
+     .lowest = 0.01F, .highest = 100},
+    {"default-max-tokens", "N", "auto", parse_size, AT(defaults.max_tokens),
+     .help = "likewise; auto is the context limit"},
+    {"default-thinking", "on|off", "off", parse_word, AT(defaults.thinking), "where the model has the choice",
+     .words = off_on},
+    {"default-reasoning-effort", "NAME|N", "auto", parse_effort, AT(defaults.effort),
+     .help = "for requests that think and give none"},
     {"stall-timeout", "SECONDS", "300", parse_count, AT(stall_timeout_s),
      .help = "how long a client may leave its replies unread"},
     {"drain-timeout", "SECONDS", "10", parse_number, AT(drain_timeout_s), .help = "how long a stop waits for requests"},
@@ -182,7 +213,7 @@ static const setting settings[] = {
     {"shared-cache-group", "GROUP", "off", parse_cache_group, .help = "its members share one prefix cache"},
     {"poller", "auto|io_uring|epoll", "auto", parse_word, AT(poller), "how to wait for clients", .words = pollers},
     {"mtp", "auto|0|1|2|3|4|5", "auto", parse_word, AT(mtp), "tokens drafted in each step, by the MTP layer or DSpark",
-     draft_counts},
+     .words = draft_counts},
     {"tp", "N", "auto", parse_size, AT(tp), .help = "ranks in all; auto is one for each GPU named"},
     {"ep", "N", "auto", parse_size, AT(ep), .help = "1, or as --tp to give each rank whole experts"},
     {"dp-attention", NULL, "off", parse_word, AT(dp_attention), "each rank has its own requests and KV pool",

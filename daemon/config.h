@@ -4,6 +4,7 @@
 #include <limits.h>
 #include <stdio.h>
 
+#include "base/chat.h"
 #include "daemon/io/server.h"
 #include "model/runner.h"
 
@@ -13,6 +14,14 @@ typedef enum lt_action { LT_ACTION_SERVE, LT_ACTION_HELP, LT_ACTION_VERSION } lt
 
 /* The values of `mtp` below it are numbers of drafts. */
 enum { LT_MTP_AUTO = LT_MAX_DRAFTS + 1 };
+
+/* For what a request leaves out. */
+typedef struct lt_request_defaults {
+    float temperature, top_p, top_k, min_p, repetition_penalty; /* NaN for the model's own */
+    int max_tokens;                                             /* 0 for the context limit */
+    int thinking;                                               /* 0 or 1 */
+    lt_effort effort;                                           /* while thinking */
+} lt_request_defaults;
 
 /* Settings chosen from a list of words are ints that hold the enum named beside them. A size of 0 is "auto". */
 typedef struct lt_config {
@@ -29,6 +38,7 @@ typedef struct lt_config {
     int mtp;
     int stall_timeout_s, step_timeout_s, drain_timeout_s, crash_reuses;
     int user_connections, user_memory_mib, user_requests, user_request_mib;
+    lt_request_defaults defaults;
     bool shares_cache;
     gid_t cache_group; /* with shares_cache */
 

@@ -177,6 +177,7 @@ static const struct key_handler {
     [LT_KEY_IGNORE_EOS] = {.set_bool = latent_request_set_ignore_eos},
     [LT_KEY_LOGPROBS] = {.set_bool = latent_request_set_logprobs},
     [LT_KEY_TOP_LOGPROBS] = {.set_int = latent_request_set_top_logprobs},
+    [LT_KEY_SUFFIX] = {.set_text = latent_request_set_suffix},
     [LT_KEY_PROMPT_LOGPROBS] = {.set_bool = latent_request_set_prompt_logprobs},
     [LT_KEY_PRIORITY] = {.read = read_priority},
     [LT_KEY_TENANT] = {.set_text = latent_request_set_tenant},
@@ -242,8 +243,8 @@ void lt_request_set_chat(latent_request *request, const lt_chat *chat) {
         latent_request_set_parallel_tool_calls(request, false);
     if (chat->thinking)
         latent_request_set_thinking(request, chat->thinking == LT_THINKING_ON);
-    if (chat->effort)
-        latent_request_set_reasoning_effort(request, lt_effort_name(chat->effort));
+    if (chat->effort.name)
+        latent_request_set_reasoning_effort(request, lt_effort_spell(chat->effort).text);
 }
 
 static int fill_chat(latent_request *request, const json_t *object, lt_unknown_keys unknown, lt_error *error) {

@@ -12,6 +12,7 @@ static const char *const spellings[LT_KEYS] = {
     [LT_KEY_TOKENS] = " tokens ",
     [LT_KEY_PROMPT] = " prompt ",
     [LT_KEY_TEXT] = " text ",
+    [LT_KEY_SUFFIX] = " suffix ",
     [LT_KEY_MAX_TOKENS] = " max_tokens max_completion_tokens max_new_tokens max_output_tokens n_predict num_predict ",
     [LT_KEY_TEMPERATURE] = " temperature ",
     [LT_KEY_TOP_P] = " top_p ",
@@ -61,7 +62,7 @@ static const struct {
     const char *names;
 } unsupported[] = {
     {NULL, /* other inputs, and changes to the prompt */
-     " suffix audio images documents input_ids prompt_token_ids prompt_embeds system template context task"
+     " audio images documents input_ids prompt_token_ids prompt_embeds system template context task"
      " chat_template truncate_prompt_tokens lora lora_path session_params functions function_call plugins transforms "},
     {NULL, /* constraints other than a JSON schema */
      " regex ebnf grammar structural_tag guided_regex guided_choice guided_grammar guided_whitespace_pattern"

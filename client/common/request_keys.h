@@ -10,6 +10,7 @@ typedef enum lt_key {
     LT_KEY_PROMPT,
     LT_KEY_TEXT,
 
+    LT_KEY_SUFFIX,
     LT_KEY_MAX_TOKENS,
     LT_KEY_TEMPERATURE,
     LT_KEY_TOP_P,

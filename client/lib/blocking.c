@@ -4,10 +4,9 @@
 #include <string.h>
 
 #include "client/lib/client.h"
-#include "client/lib/conversation.h"
 #include "client/lib/error.h"
 #include "client/lib/event.h"
-#include "client/lib/request.h"
+#include "client/lib/tokenize.h"
 #include "ipc/message.h"
 
 struct latent_vocabulary {
@@ -58,44 +57,42 @@ int latent_generate(latent_client *client, const latent_request *request, latent
     return result;
 }
 
-static int ask_for_tokens(latent_client *client, const latent_request *request, Lt__Event **reply,
-                          latent_error *error) {
-    Lt__Generate *generate;
-    int result = lt_client_request_message(request, &generate, error);
-    if (result || (result = get_ready(client, error)))
-        return result;
-    const latent_conversation *conversation = lt_client_request_conversation(request);
-    Lt__Input input = *generate->input;
-    Lt__Chat whole = LT__CHAT__INIT;
-    if (conversation) {
-        if ((result = lt_conversation_join(conversation, input.chat, 0, &whole, error)))
-            return result;
-        input.chat = &whole;
-    }
-    Lt__Tokenize tokenize = LT__TOKENIZE__INIT;
-    tokenize.input = &input;
-    Lt__Request wire = LT__REQUEST__INIT;
-    wire.kind_case = LT__REQUEST__KIND_TOKENIZE;
-    wire.tokenize = &tokenize;
-    result = round_trip(client, &wire, LT__EVENT__KIND_TOKENIZED, reply, error);
-    free(whole.messages);
-    return result;
+/* A copy with a zero item after it; NULL if memory runs out. */
+static void *copy_items(const void *items, size_t count, size_t item_bytes) {
+    void *copy = calloc(count + 1, item_bytes);
+    return copy && count > 0 ? memcpy(copy, items, count * item_bytes) : copy;
 }
 
 int latent_tokenize(latent_client *client, const latent_request *request, int32_t **tokens, size_t *count,
                     latent_error *error) {
+    lt_client_outcome outcome = {0};
     Lt__Event *reply = NULL;
-    int result = ask_for_tokens(client, request, &reply, error);
-    if (!reply)
+    int result = get_ready(client, error);
+    if (result || (result = lt_client_tokenize(client, request, (lt_client_call){.outcome = &outcome}, NULL, error)) ||
+        (result = await(client, &outcome, LT__EVENT__KIND_TOKENIZED, &reply, error)))
         return result;
-
-    const Lt__TokenList *list = reply->tokenized;
-    int32_t *copy = calloc(list->n_ids + 1, sizeof *copy);
+    int32_t *copy = copy_items(reply->tokenized->ids, reply->tokenized->n_ids, sizeof *copy);
     if (copy) {
-        if (list->n_ids > 0)
-            memcpy(copy, list->ids, list->n_ids * sizeof *copy);
         *tokens = copy;
-        *count = list->n_ids;
+        *count = reply->tokenized->n_ids;
+    }
+    lt_message_free(reply);
+    return copy ? 0 : lt_client_fail(error, -ENOMEM, "out of memory");
+}
+
+int latent_detokenize(latent_client *client, const int32_t *tokens, size_t count, char **text, size_t *size,
+                      latent_error *error) {
+    lt_client_outcome outcome = {0};
+    lt_client_call call = {.outcome = &outcome};
+    Lt__Event *reply = NULL;
+    int result = get_ready(client, error);
+    if (result || (result = lt_client_detokenize(client, tokens, count, call, NULL, error)) ||
+        (result = await(client, &outcome, LT__EVENT__KIND_TOKENIZED, &reply, error)))
+        return result;
+    char *copy = copy_items(reply->tokenized->text.data, reply->tokenized->text.len, 1);
+    if (copy) {
+        *text = copy;
+        *size = reply->tokenized->text.len;
     }
     lt_message_free(reply);
     return copy ? 0 : lt_client_fail(error, -ENOMEM, "out of memory");

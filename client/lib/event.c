@@ -79,6 +79,23 @@ static int view_finish(lt_client_event *view, const Lt__Finish *finish) {
     return 1;
 }
 
+static int view_tokenized(lt_client_event *view, const Lt__TokenList *list) {
+    view->usage = (latent_usage){.prompt_tokens = (uint32_t)list->n_ids};
+    view->event.usage = &view->usage;
+    view->event.finish_reason = finish_reason_name(LT__FINISH_REASON__STOP);
+    view->event.tokens = list->ids;
+    view->event.token_count = list->n_ids;
+    view->event.text = text_of(list->text);
+    view->event.text_size = list->text.len;
+    return 1;
+}
+
+static const latent_tool_call *view_call(lt_client_event *view, const Lt__ToolCall *call) {
+    view->tool_call = (latent_tool_call){text_of(call->id), text_of(call->name), text_of(call->arguments),
+                                         call->arguments.len, call->index};
+    return &view->tool_call;
+}
+
 static int view_kind(lt_client_event *view, const Lt__Event *wire) {
     switch (wire->kind_case) {
     case LT__EVENT__KIND_PROMPT:
@@ -89,10 +106,15 @@ static int view_kind(lt_client_event *view, const Lt__Event *wire) {
         return view_tokens(&view->event, wire->tokens);
     case LT__EVENT__KIND_TOOL_CALL:
         view->event = blank_event(LATENT_EVENT_TOOL_CALL, wire->id);
-        view->tool_call = (latent_tool_call){text_of(wire->tool_call->id), text_of(wire->tool_call->name),
-                                             text_of(wire->tool_call->arguments), wire->tool_call->arguments.len};
-        view->event.tool_call = &view->tool_call;
+        view->event.tool_call = view_call(view, wire->tool_call);
         return 1;
+    case LT__EVENT__KIND_TOOL_DELTA:
+        view->event = blank_event(LATENT_EVENT_TOOL_DELTA, wire->id);
+        view->event.tool_delta = view_call(view, wire->tool_delta);
+        return 1;
+    case LT__EVENT__KIND_TOKENIZED:
+        view->event = blank_event(LATENT_EVENT_FINISH, wire->id);
+        return view_tokenized(view, wire->tokenized);
     case LT__EVENT__KIND_FINISH:
         view->event = blank_event(LATENT_EVENT_FINISH, wire->id);
         return view_finish(view, wire->finish);

@@ -274,6 +274,13 @@ void latent_request_set_prompt(latent_request *request, const char *prompt, size
         set_bytes(request, "prompt", &input->prompt, prompt, size);
 }
 
+void latent_request_set_suffix(latent_request *request, const char *suffix, size_t size) {
+    if (!usable(request))
+        return;
+    request->generate->input->has_suffix = true;
+    set_bytes(request, "suffix", &request->generate->input->suffix, suffix, size);
+}
+
 void latent_request_set_text(latent_request *request, const char *text, size_t size) {
     Lt__Input *input = choose_input(request, LT__INPUT__KIND_TEXT);
     if (input)

@@ -50,11 +50,11 @@ int lt_eval_settle(lt_eval *job, char **operands, const char *command) {
         return lt_cli_wrong_call(command,
                                  "--threshold takes one number for each task, from 0 to 1 or a perplexity, not '%s'",
                                  job->thresholds);
-    lt_effort effort = LT_EFFORT_NONE;
+    lt_effort effort = {0};
     lt_error error;
     if (job->effort && lt_effort_parse(lt_string_of(job->effort), &effort, &error) < 0)
         return lt_cli_wrong_call(command, "%s", error.message);
-    job->thinking |= effort != LT_EFFORT_NONE;
+    job->thinking |= effort.name != LT_EFFORT_NONE;
     bool takes_examples = false;
     for (size_t i = 0; i < job->set_count; i++)
         takes_examples |= job->sets[i].task->takes_examples;

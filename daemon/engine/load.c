@@ -70,8 +70,12 @@ static void name_device(lt_served *served, const lt_config *config) {
     }
 }
 
+/* The ids of some 30 million tokens of messages. */
+enum { TOKEN_CACHE_BYTES = 128 << 20 };
+
 static int open_text(lt_served *served, const lt_config *config, lt_error *error) {
     lt_startup_stage("reading the tokenizer");
+    served->defaults = config->defaults;
     char tokenizer[PATH_MAX + sizeof "/tokenizer.json"];
     snprintf(tokenizer, sizeof tokenizer, "%s/tokenizer.json", config->model);
     if (config->synthetic_weights && access(tokenizer, F_OK) < 0) {
@@ -79,9 +83,12 @@ static int open_text(lt_served *served, const lt_config *config, lt_error *error
         return lt_generation_load(config->model, &served->generation, error);
     }
     int status = lt_text_open(config->model, config->chat_format, &served->text, error);
-    if (status == 0)
-        served->generation = *lt_text_generation(served->text);
-    return status;
+    if (status < 0)
+        return status;
+    served->generation = *lt_text_generation(served->text);
+    if (config->prefix_cache && !(served->token_cache = lt_token_cache_new(TOKEN_CACHE_BYTES)))
+        return lt_fail(error, -ENOMEM, "out of memory");
+    return 0;
 }
 
 static void log_runner_line(void *context, const char *line) {
@@ -241,6 +248,7 @@ void lt_served_close(lt_served *served) {
     if (served->backend)
         served->backend->device->close(served->backend);
     lt_grammars_free(served->grammars);
+    lt_token_cache_free(served->token_cache);
     if (served->text)
         lt_text_close(served->text);
     *served = (lt_served){0};

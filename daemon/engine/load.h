@@ -13,7 +13,9 @@ typedef struct lt_served {
     lt_runner *runner;
     lt_text *text;         /* NULL for synthetic weights from a folder without a tokenizer, and on ranks other than 0 */
     lt_grammars *grammars; /* NULL without `text` */
+    lt_token_cache *token_cache; /* NULL without `text`, or with --prefix-cache off */
     lt_generation generation;
+    lt_request_defaults defaults; /* they override `generation` */
     lt_layout layout;
     lt_runner_info info;           /* of one rank; max_context is no more than its pool holds */
     int32_t pools;                 /* KV pools: one, or with --dp-attention one for each rank */

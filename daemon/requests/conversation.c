@@ -3,8 +3,8 @@
 #include <errno.h>
 #include <stdlib.h>
 
+#include "base/buffer.h"
 #include "daemon/requests/quota.h"
-#include "model/tokenizer/buffer.h"
 
 /* Beyond this many, a connection's conversations are sent whole with each turn. */
 enum { MAX_CONVERSATIONS = 1024 };
@@ -12,7 +12,6 @@ enum { MAX_CONVERSATIONS = 1024 };
 typedef struct lt_conversation {
     uint64_t id;
     lt_transcript transcript;
-    lt_memo memo;
     /* Between turns. */
     lt_account *quota;
     size_t charged_bytes;
@@ -24,8 +23,8 @@ struct lt_turn {
     lt_conversation *conversation; /* NULL once it is given back */
 
     /* The reply. */
-    lt_bytes answer, reasoning;
-    lt_bytes calls; /* pointers to Lt__ToolCall, in `arena` */
+    lt_buffer answer, reasoning;
+    lt_buffer calls; /* pointers to Lt__ToolCall, in `arena` */
     lt_arena arena;
     Lt__ChatMessage message;
     Lt__MessageDetails details;
@@ -36,7 +35,6 @@ static void free_conversation(lt_conversation *conversation) {
     if (!conversation)
         return;
     lt_transcript_release(&conversation->transcript);
-    lt_memo_release(&conversation->memo);
     free(conversation);
 }
 
@@ -85,7 +83,6 @@ static int resume(lt_conversations *conversations, const Lt__Turn *given, lt_req
     if (!(conversation = calloc(1, sizeof *conversation)))
         return lt_fail(&request->error, -ENOMEM, "out of memory");
     conversation->id = given->conversation;
-    conversation->transcript.memo = &conversation->memo;
     request->turn->conversation = conversation;
     return 0;
 }
@@ -107,9 +104,9 @@ void lt_turn_free(lt_turn *turn) {
     if (!turn)
         return;
     free_conversation(turn->conversation);
-    free(turn->answer.data);
-    free(turn->reasoning.data);
-    free(turn->calls.data);
+    free(turn->answer.bytes);
+    free(turn->reasoning.bytes);
+    free(turn->calls.bytes);
     lt_arena_release(&turn->arena);
     free(turn);
 }
@@ -120,13 +117,13 @@ lt_transcript *lt_turn_transcript(lt_turn *turn) {
 
 size_t lt_turn_bytes(const lt_turn *turn) {
     const lt_conversation *conversation = turn->conversation;
-    return sizeof *conversation + conversation->memo.bytes + conversation->transcript.arena.bytes +
+    return sizeof *conversation + conversation->transcript.arena.bytes +
            conversation->transcript.capacity * sizeof(lt_message);
 }
 
 bool lt_turn_note_text(lt_turn *turn, const lt_reply_chunk *chunk) {
-    return lt_bytes_append(&turn->answer, chunk->answer) == 0 &&
-           lt_bytes_append(&turn->reasoning, chunk->reasoning) == 0;
+    return lt_buffer_append(&turn->answer, chunk->answer) == 0 &&
+           lt_buffer_append(&turn->reasoning, chunk->reasoning) == 0;
 }
 
 static bool keep_bytes(lt_arena *arena, ProtobufCBinaryData *bytes) {
@@ -143,19 +140,19 @@ bool lt_turn_note_call(lt_turn *turn, const Lt__ToolCall *call) {
     *copy = *call;
     return keep_bytes(&turn->arena, &copy->id) && keep_bytes(&turn->arena, &copy->name) &&
            keep_bytes(&turn->arena, &copy->arguments) &&
-           lt_bytes_append(&turn->calls, (lt_string){(const char *)&copy, sizeof(void *)}) == 0;
+           lt_buffer_append(&turn->calls, (lt_string){(const char *)&copy, sizeof(void *)}) == 0;
 }
 
 static Lt__ChatMessage *write_reply(lt_turn *turn, const lt_request *request) {
     Lt__ChatMessage *message = &turn->message;
     lt__chat_message__init(message);
     message->role = lt_wire_bytes(lt_string_of(lt_chat_role_name(LT_ROLE_ASSISTANT)));
-    message->content = lt_wire_bytes(lt_bytes_view(&turn->answer));
+    message->content = lt_wire_bytes(lt_buffer_view(&turn->answer));
     message->has_reasoning_content = turn->reasoning.size > 0;
-    message->reasoning_content = lt_wire_bytes(lt_bytes_view(&turn->reasoning));
+    message->reasoning_content = lt_wire_bytes(lt_buffer_view(&turn->reasoning));
     message->details = &turn->details;
     lt__message_details__init(&turn->details);
-    turn->details.tool_calls = (Lt__ToolCall **)turn->calls.data;
+    turn->details.tool_calls = (Lt__ToolCall **)turn->calls.bytes;
     turn->details.n_tool_calls = turn->calls.size / sizeof(void *);
     lt_sampled_reply sampled;
     if (lt_reply_is_verbatim(request->reply, &sampled)) {

@@ -6,10 +6,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/buffer.h"
 #include "daemon/log.h"
 #include "daemon/requests/conversation.h"
 #include "model/grammar/constraint.h"
-#include "model/tokenizer/buffer.h"
 
 static Lt__Event event_for(const lt_request *request, Lt__Event__KindCase kind) {
     Lt__Event event = LT__EVENT__INIT;
@@ -52,7 +52,9 @@ void lt_send_refusal(lt_connection *connection, const lt_request *request) {
 void lt_send_tokenized(lt_connection *connection, const lt_request *request) {
     Lt__TokenList list = LT__TOKEN_LIST__INIT;
     list.ids = request->tokenized.ids;
-    list.n_ids = request->tokenized.count;
+    list.n_ids = request->detokenized ? 0 : request->tokenized.count;
+    list.has_text = request->detokenized != NULL;
+    list.text = lt_wire_bytes((lt_string){request->detokenized, request->detokenized_size});
     Lt__Event event = event_for(request, LT__EVENT__KIND_TOKENIZED);
     event.tokenized = &list;
     lt_connection_send(connection, &event);
@@ -66,13 +68,13 @@ void lt_send_vocabulary(lt_connection *connection, uint64_t id, const lt_served 
     Lt__Vocabulary vocabulary = LT__VOCABULARY__INIT;
     vocabulary.n_ends = served->text ? lt_text_vocab(served->text) : 0;
     vocabulary.ends = calloc(vocabulary.n_ends + 1, sizeof *vocabulary.ends);
-    lt_bytes text = {0};
+    lt_buffer text = {0};
     bool has_memory = vocabulary.ends != NULL;
     for (size_t i = 0; i < vocabulary.n_ends && has_memory; i++) {
-        has_memory = lt_bytes_append(&text, lt_text_token(served->text, (int32_t)i)) == 0;
+        has_memory = lt_buffer_append(&text, lt_text_token(served->text, (int32_t)i)) == 0;
         vocabulary.ends[i] = (uint32_t)text.size;
     }
-    vocabulary.text = lt_wire_bytes(lt_bytes_view(&text));
+    vocabulary.text = lt_wire_bytes(lt_buffer_view(&text));
     Lt__Event event = LT__EVENT__INIT;
     event.id = id;
     event.kind_case = LT__EVENT__KIND_VOCABULARY;
@@ -82,7 +84,7 @@ void lt_send_vocabulary(lt_connection *connection, uint64_t id, const lt_served 
     else
         lt_connection_send_error(connection, id, LT__ERROR_CODE__OVERLOADED, "out of memory");
     free(vocabulary.ends);
-    free(text.data);
+    free(text.bytes);
 }
 
 static void unzip_top(const lt_token_logprob *top, size_t count, int32_t *ids, float *logprobs) {
@@ -124,19 +126,29 @@ static bool send_prompt(lt_connection *connection, const lt_request *request) {
     return has_memory;
 }
 
-static bool send_call(lt_connection *connection, lt_request *request, const lt_tool_call *found) {
+/* Sends the fragment, and then the whole call if it has closed. False when memory runs out. */
+static bool send_call_delta(lt_connection *connection, lt_request *request, const lt_call_delta *delta) {
+    if (!request->first_call_id)
+        arc4random_buf(&request->first_call_id, sizeof request->first_call_id);
     char id[32];
-    uint64_t random;
-    arc4random_buf(&random, sizeof random);
-    snprintf(id, sizeof id, "call_%016" PRIx64, random);
+    snprintf(id, sizeof id, "call_%016" PRIx64, request->first_call_id + delta->index);
     Lt__ToolCall call = LT__TOOL_CALL__INIT;
     call.id = lt_wire_bytes(lt_string_of(id));
-    call.name = lt_wire_bytes(found->name);
-    call.arguments = lt_wire_bytes(found->arguments);
-    Lt__Event event = event_for(request, LT__EVENT__KIND_TOOL_CALL);
+    call.name = lt_wire_bytes(delta->name);
+    call.arguments = lt_wire_bytes(delta->fragment);
+    call.has_index = true;
+    call.index = (uint32_t)delta->index;
+    Lt__Event event = event_for(request, LT__EVENT__KIND_TOOL_DELTA);
+    event.tool_delta = &call;
+    lt_connection_send(connection, &event);
+    if (delta->arguments.size == 0)
+        return true;
+    call.arguments = lt_wire_bytes(delta->arguments);
+    event.kind_case = LT__EVENT__KIND_TOOL_CALL;
     event.tool_call = &call;
     lt_connection_send(connection, &event);
     request->sent_call = true;
+    call.has_index = false; /* it belongs to events, not to messages */
     return !request->turn || lt_turn_note_call(request->turn, &call);
 }
 
@@ -151,8 +163,8 @@ static bool send_with_text(lt_connection *connection, lt_request *request, Lt__T
     if (tokens.n_ids || tokens.has_text || tokens.has_reasoning)
         lt_connection_send(connection, &event);
     bool has_memory = !chunk.out_of_memory && (!request->turn || lt_turn_note_text(request->turn, &chunk));
-    for (size_t i = 0; i < chunk.call_count && has_memory; i++)
-        has_memory = send_call(connection, request, &chunk.calls[i]);
+    for (size_t i = 0; i < chunk.delta_count && has_memory; i++)
+        has_memory = send_call_delta(connection, request, &chunk.deltas[i]);
     return has_memory;
 }
 

@@ -5,14 +5,14 @@
 #include <stdlib.h>
 
 #include "daemon/requests/conversation.h"
+#include "daemon/requests/input.h"
 #include "daemon/requests/validate.h"
 
 enum {
     SMALL_TEXT_BYTES = 512,
     SMALL_LIST_ENTRIES = 16384,
     SMALL_BIAS_ENTRIES = 256,
-    MAX_TOKENIZED = 1 << 22,          /* keeps the answer to a tokenize request within one message */
-    MAX_PROMPT_TOP_ENTRIES = 2 << 20, /* likewise a prompt's top log-probabilities */
+    MAX_PROMPT_TOP_ENTRIES = 2 << 20, /* keeps a prompt's top log-probabilities within one message */
     MAX_CHOICE_TOKENS = 64 << 20,     /* of all choices' copies of the prompt */
     /* A prompt that does not fit is still counted, up to twice the context and so many more tokens. */
     OVERFLOW_SLACK_TOKENS = 1 << 16,
@@ -30,8 +30,9 @@ lt_request *lt_request_new(Lt__Request *message, uid_t uid) {
     request->message = message;
     /* Values out of range are refused when the request is prepared. */
     const Lt__Generate *given = message->kind_case == LT__REQUEST__KIND_GENERATE ? message->generate : NULL;
-    if (given && given->tenant.len <= LT_MAX_TENANT_BYTES)
-        request->tenant = lt_wire_string(given->tenant);
+    ProtobufCBinaryData tenant = given ? given->tenant : message->tokenize->tenant;
+    if (tenant.len <= LT_MAX_TENANT_BYTES)
+        request->tenant = lt_wire_string(tenant);
     if (given && given->choices > 1 && given->choices <= LT_MAX_CHOICES)
         request->choices = given->choices;
     return request;
@@ -45,6 +46,7 @@ static void free_choice(lt_request *request) {
     lt_constraint_free(request->constraint);
     lt_turn_free(request->turn);
     free(request->tokenized.ids);
+    free(request->detokenized);
     free(request->biases);
     free(request);
 }
@@ -62,7 +64,7 @@ static bool is_small_input(const Lt__Input *input) {
     case LT__INPUT__KIND_TOKENS:
         return input->tokens->n_ids <= SMALL_LIST_ENTRIES;
     case LT__INPUT__KIND_PROMPT:
-        return input->prompt.len <= SMALL_TEXT_BYTES;
+        return input->prompt.len + input->suffix.len <= SMALL_TEXT_BYTES;
     case LT__INPUT__KIND_TEXT:
         return input->text.len <= SMALL_TEXT_BYTES;
     case LT__INPUT__KIND_CHAT: {
@@ -83,7 +85,7 @@ static bool is_small_input(const Lt__Input *input) {
 bool lt_request_is_small(const lt_request *request) {
     const Lt__Request *message = request->message;
     if (message->kind_case == LT__REQUEST__KIND_TOKENIZE)
-        return is_small_input(message->tokenize->input);
+        return !message->tokenize->decode && is_small_input(message->tokenize->input);
     if (message->generate->has_json_schema || (message->generate->turn && message->generate->turn->kept > 0))
         return false;
     return request->choices == 1 && is_small_input(message->generate->input) &&
@@ -98,51 +100,9 @@ bool lt_request_compiles(const lt_request *request) {
                                       given->input->chat->tool_choice == LT__TOOL_CHOICE__REQUIRED);
 }
 
-static int encode_chat(const Lt__Chat *given, const lt_text *text, size_t limit, lt_transcript *transcript,
-                       lt_prompt *prompt, lt_error *error) {
-    int status = lt_transcript_read(transcript, given, lt_text_fingerprint(text), error);
-    if (status < 0)
-        return status;
-    const lt_chat *chat = &transcript->chat;
-    if (transcript->memo && chat->message_count > 0 &&
-        chat->messages[chat->message_count - 1].role == LT_ROLE_ASSISTANT)
-        return lt_fail(error, -EINVAL, "a conversation's turn cannot end with a message from the assistant");
-    return lt_text_encode_turn(text, chat, transcript->memo, limit, prompt, error);
-}
-
-static int copy_ids(const Lt__TokenList *given, size_t limit, lt_prompt *prompt, lt_error *error) {
-    if (given->n_ids > limit)
-        return lt_fail(error, -E2BIG, "tokens has %zu ids, but at most %zu fit", given->n_ids, limit);
-    int32_t *ids = calloc(given->n_ids + 1, sizeof *ids);
-    if (!ids)
-        return lt_fail(error, -ENOMEM, "out of memory");
-    if (given->n_ids)
-        memcpy(ids, given->ids, given->n_ids * sizeof *ids);
-    *prompt = (lt_prompt){.tokens = {ids, given->n_ids, given->n_ids}, .reply_start = LT_REPLY_PLAIN};
-    return 0;
-}
-
-/* A chat's messages are added to `transcript`. */
-static int encode(const Lt__Input *input, const lt_text *text, size_t limit, lt_transcript *transcript,
-                  lt_prompt *prompt, lt_error *error) {
-    int status = lt_validate_known(&input->base, error);
-    if (status < 0)
-        return status;
-    if (input->kind_case == LT__INPUT__KIND__NOT_SET)
-        return lt_fail(error, -EINVAL, "the request has none of tokens, prompt and messages");
-    if (input->kind_case == LT__INPUT__KIND_TOKENS)
-        return copy_ids(input->tokens, limit, prompt, error);
-    if (!text)
-        return lt_fail(error, -ENOTSUP, "this model has no tokenizer, so the request must give tokens");
-    if (input->kind_case == LT__INPUT__KIND_CHAT)
-        return encode_chat(input->chat, text, limit, transcript, prompt, error);
-    if (input->kind_case == LT__INPUT__KIND_PROMPT)
-        return lt_text_encode_raw(text, lt_wire_string(input->prompt), limit, prompt, error);
-    return lt_text_encode(text, lt_wire_string(input->text), limit, prompt, error);
-}
-
-static int open_reply(const Lt__Generate *given, const lt_text *text, lt_reply_start start, const lt_chat *chat,
-                      lt_reply **reply, lt_error *error) {
+static int open_reply(lt_request *request, const lt_text *text, lt_reply_start start, const lt_chat *chat) {
+    const Lt__Generate *given = request->message->generate;
+    lt_error *error = &request->error;
     if (!text)
         return given->n_stop ? lt_fail(error, -ENOTSUP, "stop needs a tokenizer, and this model has none") : 0;
     lt_string stops[LT_MAX_STOP_STRINGS];
@@ -150,7 +110,10 @@ static int open_reply(const Lt__Generate *given, const lt_text *text, lt_reply_s
         return lt_fail(error, -EINVAL, "stop has %zu strings; the limit is %d", given->n_stop, LT_MAX_STOP_STRINGS);
     for (size_t i = 0; i < given->n_stop; i++)
         stops[i] = lt_wire_string(given->stop[i]);
-    return lt_reply_new(text, &(lt_reply_options){start, stops, given->n_stop, chat}, reply, error);
+    lt_reply_options options = {.start = start, .stops = stops, .stop_count = given->n_stop, .chat = chat};
+    /* Strict tools alone leave the text around calls free. */
+    options.is_constrained = request->constraint && (given->has_json_schema || !lt_chat_has_tools(chat));
+    return lt_reply_new(text, &options, &request->reply, error);
 }
 
 static int make_sequence(lt_request *request, lt_task *task, const lt_prompt *prompt, const lt_chat *chat,
@@ -161,8 +124,7 @@ static int make_sequence(lt_request *request, lt_task *task, const lt_prompt *pr
     /* Encoded text is checked too: a tokenizer may know ids that its model does not. */
     int status = lt_validate_ids("tokens", prompt->tokens.ids, prompt->tokens.count, served->info.vocab, error);
     if (status == 0)
-        status =
-            open_reply(request->message->generate, served->text, prompt->reply_start, chat, &request->reply, error);
+        status = open_reply(request, served->text, prompt->reply_start, chat);
     if (status < 0)
         return status;
     task->prompt = prompt->tokens.ids;
@@ -193,7 +155,7 @@ static int encode_prompt(lt_request *request, const lt_task *task, const lt_serv
     const Lt__Input *input = request->message->generate->input;
     int32_t context = served->info.max_context;
     size_t limit = 2 * (size_t)context + OVERFLOW_SLACK_TOKENS;
-    int status = encode(input, served->text, limit, transcript, prompt, &request->error);
+    int status = lt_input_encode(request, served, limit, transcript, prompt);
     bool is_listed = input->kind_case == LT__INPUT__KIND_TOKENS;
     size_t count = is_listed ? input->tokens->n_ids : status == -E2BIG ? limit : prompt->tokens.count;
     request->overflow_tokens = (uint32_t)count;
@@ -260,23 +222,9 @@ static int prepare_generate(lt_request *request, const lt_served *served) {
     return status;
 }
 
-static int prepare_tokenize(lt_request *request, const lt_served *served) {
-    const Lt__Tokenize *given = request->message->tokenize;
-    lt_prompt prompt = {0};
-    lt_transcript transcript = {0};
-    int status = lt_validate_known(&given->base, &request->error);
-    if (status == 0)
-        status = encode(given->input, served->text, MAX_TOKENIZED, &transcript, &prompt, &request->error);
-    lt_transcript_release(&transcript);
-    if (status == -E2BIG)
-        return lt_fail(&request->error, -EMSGSIZE, "the input has more than %d tokens", MAX_TOKENIZED);
-    request->tokenized = prompt.tokens;
-    return status;
-}
-
 void lt_request_prepare(lt_request *request, const lt_served *served) {
     bool generates = request->message->kind_case == LT__REQUEST__KIND_GENERATE;
-    request->refusal = generates ? prepare_generate(request, served) : prepare_tokenize(request, served);
+    request->refusal = generates ? prepare_generate(request, served) : lt_input_tokenize(request, served);
     lt_message_free(request->message);
     request->message = NULL;
 }

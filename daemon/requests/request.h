@@ -32,6 +32,8 @@ typedef struct lt_request {
     struct lt_request_queue other_choices; /* prepared, and owned by this one until they are split off */
     lt_sequence_state *sequence;
     lt_token_list tokenized;
+    char *detokenized; /* NULL unless their text was asked for */
+    size_t detokenized_size;
     lt_reply *reply;           /* NULL without a tokenizer */
     lt_constraint *constraint; /* NULL if the reply is free */
     lt_logit_bias *biases;
@@ -40,6 +42,7 @@ typedef struct lt_request {
 
     /* How far the client has been told. */
     bool sent_prompt, sent_call;
+    uint64_t first_call_id; /* random; the others count up from it */
     int32_t sent_tokens, cached_tokens, drafted_tokens, accepted_tokens;
 
     /* What it counts for in its tenant's account, and how far the metrics have followed it. */

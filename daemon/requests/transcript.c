@@ -151,9 +151,8 @@ static int read_settings(const Lt__Chat *given, lt_arena *arena, lt_chat *chat, 
     chat->one_call = given->has_parallel_tool_calls && !given->parallel_tool_calls;
     chat->thinking = !given->has_thinking ? LT_THINKING_DEFAULT : given->thinking ? LT_THINKING_ON : LT_THINKING_OFF;
     chat->new_turn = given->new_turn;
-    chat->effort = LT_EFFORT_NONE;
-    return given->has_reasoning_effort ? lt_effort_parse(lt_wire_string(given->reasoning_effort), &chat->effort, error)
-                                       : 0;
+    chat->effort = (lt_effort){0};
+    return given->has_reasoning_effort ? lt_chat_set_effort(chat, lt_wire_string(given->reasoning_effort), error) : 0;
 }
 
 int lt_transcript_read(lt_transcript *transcript, const Lt__Chat *given, uint64_t fingerprint, lt_error *error) {

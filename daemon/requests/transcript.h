@@ -12,7 +12,6 @@ typedef struct lt_transcript {
     size_t capacity;
     lt_arena arena;
     uint64_t fingerprint;
-    lt_memo *memo; /* a conversation's; otherwise NULL */
 } lt_transcript;
 
 void lt_transcript_release(lt_transcript *transcript);

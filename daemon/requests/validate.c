@@ -2,6 +2,7 @@
 #include "daemon/requests/validate.h"
 
 #include <errno.h>
+#include <math.h>
 #include <openssl/sha.h>
 #include <stdlib.h>
 
@@ -59,15 +60,20 @@ static int check_top_count(const char *field, int32_t count, const lt_served *se
                : lt_fail(error, -EINVAL, "%s is %d, but must be from 0 to %d", field, count, most);
 }
 
+static float configured_or(float configured, float models) {
+    return isnan(configured) ? models : configured;
+}
+
 static int read_sampling(const Lt__Generate *given, const lt_served *served, lt_sampling *sampling, lt_error *error) {
-    const lt_generation *defaults = &served->generation;
+    const lt_request_defaults *defaults = &served->defaults;
+    const lt_generation *model = &served->generation;
     *sampling = (lt_sampling){
         .seed = given->seed,
-        .temperature = defaults->temperature,
-        .top_p = defaults->top_p,
-        .min_p = defaults->min_p,
-        .top_k = given->has_top_k ? given->top_k : defaults->top_k,
-        .repetition_penalty = defaults->repetition_penalty,
+        .temperature = configured_or(defaults->temperature, model->temperature),
+        .top_p = configured_or(defaults->top_p, model->top_p),
+        .min_p = configured_or(defaults->min_p, model->min_p),
+        .top_k = given->has_top_k ? given->top_k : (int32_t)configured_or(defaults->top_k, (float)model->top_k),
+        .repetition_penalty = configured_or(defaults->repetition_penalty, model->repetition_penalty),
         .top_logprobs = given->top_logprobs,
         .has_bias = given->n_logit_bias > 0,
     };
@@ -135,14 +141,18 @@ static int read_stop_tokens(lt_request *request, const lt_served *served, lt_tas
 }
 
 /* Whose cached prefixes the request may use. */
+int lt_validate_tenant(ProtobufCBinaryData tenant, ProtobufCBinaryData salt, lt_error *error) {
+    if (tenant.len > LT_MAX_TENANT_BYTES)
+        return lt_fail(error, -EINVAL, "tenant has %zu bytes; the limit is %d", tenant.len, LT_MAX_TENANT_BYTES);
+    if (salt.len > MAX_SALT_BYTES)
+        return lt_fail(error, -EINVAL, "cache_salt has %zu bytes; the limit is %d", salt.len, MAX_SALT_BYTES);
+    return 0;
+}
+
 static int read_scope(lt_request *request, lt_scope *scope) {
     const Lt__Generate *given = request->message->generate;
-    if (given->tenant.len > LT_MAX_TENANT_BYTES)
-        return lt_fail(&request->error, -EINVAL, "tenant has %zu bytes; the limit is %d", given->tenant.len,
-                       LT_MAX_TENANT_BYTES);
-    if (given->cache_salt.len > MAX_SALT_BYTES)
-        return lt_fail(&request->error, -EINVAL, "cache_salt has %zu bytes; the limit is %d", given->cache_salt.len,
-                       MAX_SALT_BYTES);
+    if (lt_validate_tenant(given->tenant, given->cache_salt, &request->error) < 0)
+        return -EINVAL;
     *scope = (lt_scope){.uid = request->shares_cache ? request->cache_group : request->uid,
                         .tenant_bytes = (uint16_t)request->tenant.size,
                         .is_group = request->shares_cache};
@@ -170,7 +180,9 @@ int lt_validate_generate(lt_request *request, const lt_served *served, lt_task *
         return lt_fail(error, -EINVAL, "prompt_top_logprobs needs prompt_logprobs");
 
     *task = (lt_task){
-        .max_tokens = given->has_max_tokens ? given->max_tokens : INT32_MAX,
+        .max_tokens = given->has_max_tokens         ? given->max_tokens
+                      : served->defaults.max_tokens ? served->defaults.max_tokens
+                                                    : INT32_MAX,
         .score_prompt = given->prompt_logprobs,
         .prompt_top_logprobs = given->prompt_top_logprobs,
         .background = given->priority == LT__PRIORITY__BACKGROUND,

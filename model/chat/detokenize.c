@@ -1,6 +1,7 @@
 /* Bytes become whole characters, and each character goes to the reasoning or the answer. Both hold back a tail that
- * may yet become what ends them: the closing tag, or a stop string. With tools, the answer passes calls.c first. */
+ * may yet become what ends them: the closing tag, or a stop string. With tools, both pass the tool-call parser. */
 #include "base/integer.h"
+#include "model/chat/code_spans.h"
 #include "model/chat/parts.h"
 #include "model/chat/tool_parser.h"
 #include "model/tokenizer/unicode.h"
@@ -34,8 +35,13 @@ struct lt_reply {
     size_t partial_size;
     channel reasoning, answer;
     lt_call_parser *parser; /* NULL without tools */
-    size_t max_calls, reported_calls;
     bool out_of_memory;
+
+    /* For think tags within the answer. */
+    bool reads_think_tags;
+    bool at_line_start;
+    bool quoted_opening; /* an opening tag stayed text, so the next closing one does too */
+    lt_code_spans spans;
 
     /* For lt_reply_is_verbatim. */
     bool tags_on_own_lines, is_verbatim;
@@ -84,7 +90,7 @@ static void channel_release(channel *c) {
     free(c->text.bytes);
 }
 
-/* True if the character completes an ending, which is then cut off. The channel takes nothing after that. */
+/* True if the character completes an ending, which is then cut off. */
 static bool channel_put(channel *c, lt_string character) {
     memcpy(c->text.bytes + c->text.size, character.data, character.size);
     c->text.size += character.size;
@@ -96,6 +102,8 @@ static bool channel_put(channel *c, lt_string character) {
             cut = LT_MAX(cut, s->size);
     }
     c->text.size -= cut;
+    for (size_t i = 0; i < c->ending_count && cut > 0; i++)
+        c->endings[i].matched = 0;
     return cut > 0;
 }
 
@@ -127,6 +135,11 @@ static int check_stops(const lt_reply_options *options, lt_error *error) {
     return 0;
 }
 
+static bool continues_answer(const lt_chat *chat) {
+    const lt_message *last = chat->message_count > 0 ? &chat->messages[chat->message_count - 1] : NULL;
+    return last && last->role == LT_ROLE_ASSISTANT && !chat->new_turn && last->content.size > 0;
+}
+
 int lt_reply_new(const lt_text *text, const lt_reply_options *options, lt_reply **reply, lt_error *error) {
     if (check_stops(options, error) < 0)
         return -EINVAL;
@@ -141,7 +154,8 @@ int lt_reply_new(const lt_text *text, const lt_reply_options *options, lt_reply 
     r->fresh = r->is_verbatim = true;
     r->tags_on_own_lines = !(text->format.spec && text->format.spec->has_think_switch);
     bool has_tools = options->chat && text->format.spec && text->format.spec->calls && lt_chat_has_tools(options->chat);
-    r->max_calls = has_tools && options->chat->one_call ? 1 : LT_MAX_TOOL_CALLS;
+    r->reads_think_tags = options->chat && options->chat->message_count > 0 && !options->is_constrained;
+    r->at_line_start = r->reads_think_tags && !continues_answer(options->chat);
     /* Where the closing tag is a token, the same letters spelled out are the model quoting it. */
     if (channel_init(&r->reasoning, &closing, r->think_close < 0, r->vocabulary->longest_bytes) < 0 ||
         channel_init(&r->answer, options->stops, options->stop_count, r->vocabulary->longest_bytes) < 0 ||
@@ -149,6 +163,8 @@ int lt_reply_new(const lt_text *text, const lt_reply_options *options, lt_reply 
         lt_reply_free(r);
         return lt_fail(error, -ENOMEM, "out of memory");
     }
+    if (r->parser && r->state == LT_REPLY_THINKING)
+        lt_call_parser_begin_reasoning(r->parser);
     *reply = r;
     return 0;
 }
@@ -162,9 +178,22 @@ void lt_reply_free(lt_reply *reply) {
     free(reply);
 }
 
+/* Gives the parser the reasoning that cannot be part of the closing tag. */
+static void parse_reasoning(lt_reply *reply, bool ended) {
+    reply->out_of_memory |= lt_call_parser_feed(reply->parser, channel_take(&reply->reasoning, ended)) < 0;
+    channel_drop_released(&reply->reasoning);
+}
+
 static void enter(lt_reply *reply, lt_reply_start state) {
+    bool was_thinking = reply->state == LT_REPLY_THINKING, thinks = state == LT_REPLY_THINKING;
+    if (reply->parser && thinks && !was_thinking)
+        lt_call_parser_begin_reasoning(reply->parser);
+    if (reply->parser && !thinks) {
+        parse_reasoning(reply, true);
+        lt_call_parser_end_reasoning(reply->parser);
+    }
     reply->state = state;
-    reply->skip_newlines = true;
+    reply->skip_newlines = reply->at_line_start = true;
     reply->fresh = false;
 }
 
@@ -178,13 +207,13 @@ static void take_parsed(lt_reply *reply, int status) {
         size = lt_utf8_next(lt_string_slice(text, at, text.size), &kind);
         reply->stopped = channel_put(&reply->answer, (lt_string){text.data + at, size});
     }
-    size_t count;
-    lt_call_parser_calls(reply->parser, &count);
-    reply->stopped |= count >= reply->max_calls;
+    reply->stopped |= lt_call_parser_is_full(reply->parser);
 }
 
 static void put_answer(lt_reply *reply, lt_string character) {
     reply->token_answers = true;
+    reply->at_line_start = character.data[0] == '\n' || (reply->at_line_start && character.data[0] == ' ');
+    lt_code_spans_add(&reply->spans, character);
     if (reply->parser)
         take_parsed(reply, lt_call_parser_feed(reply->parser, character));
     else
@@ -223,44 +252,53 @@ static void abandon_partial(lt_reply *reply) {
     reply->partial_size = 0;
 }
 
-bool lt_is_call_markup(lt_string token) {
-    static const char *const markup[] = {LT_DSML,     LT_CALLS_BEGIN,    LT_CALLS_END,        LT_CALL_BEGIN,
-                                         LT_CALL_END, LT_CALL_SEPARATOR, LT_CHATML_CALL_OPEN, LT_CHATML_CALL_CLOSE};
-    for (size_t i = 0; i < LT_COUNT(markup); i++)
-        if (lt_string_equal(token, lt_string_of(markup[i])))
-            return true;
-    return false;
+/* Returns whether the tag was markup. In a chat's answer, an opening tag at the start of a line begins a thought that
+ * the prompt did not ask for, and a lone closing tag is dropped. Within code or a call, both are text. */
+static bool obey_think_tag(lt_reply *reply, bool opens) {
+    if (opens ? reply->state != LT_REPLY_PLAIN && reply->fresh && reply->partial_size == 0
+              : reply->state == LT_REPLY_THINKING) {
+        abandon_partial(reply);
+        enter(reply, opens ? LT_REPLY_THINKING : LT_REPLY_PLAIN);
+        return true;
+    }
+    if (!reply->reads_think_tags || reply->state == LT_REPLY_THINKING || reply->partial_size > 0 ||
+        (reply->parser && lt_call_parser_is_in_call(reply->parser)))
+        return false;
+    bool may_think = reply->at_line_start && !(reply->parser && lt_call_parser_has_begun(reply->parser));
+    if (lt_is_quoted(&reply->spans) || (opens ? !may_think : reply->quoted_opening)) {
+        reply->quoted_opening = opens;
+        return false;
+    }
+    reply->is_verbatim = false;
+    reply->skip_newlines |= reply->fresh;
+    if (opens)
+        enter(reply, LT_REPLY_THINKING);
+    return true;
 }
 
 static void put_token(lt_reply *reply, int32_t token) {
     lt_string bytes = lt_vocabulary_text(reply->vocabulary, token);
-    if (bytes.size == 0 || reply->stopped)
+    bool is_think_tag = token == reply->think_open || token == reply->think_close;
+    if (bytes.size == 0 || reply->stopped || (is_think_tag && obey_think_tag(reply, token == reply->think_open)))
         return;
-    if (token == reply->think_open && reply->state != LT_REPLY_PLAIN && reply->fresh && reply->partial_size == 0) {
-        enter(reply, LT_REPLY_THINKING);
-    } else if (token == reply->think_close && reply->state == LT_REPLY_THINKING) {
-        abandon_partial(reply);
-        enter(reply, LT_REPLY_PLAIN);
-    } else if (!reply->vocabulary->tokens[token].special || lt_is_call_markup(bytes)) {
+    if (!reply->vocabulary->tokens[token].special || lt_is_call_markup(bytes))
         for (size_t i = 0; i < bytes.size; i++)
             put_byte(reply, bytes.data[i]);
-    }
 }
 
 static lt_reply_chunk take_chunk(lt_reply *reply, bool ended) {
-    lt_reply_chunk chunk = {
-        .reasoning = channel_take(&reply->reasoning, ended || reply->state != LT_REPLY_THINKING),
-        .answer = channel_take(&reply->answer, ended || reply->stopped),
-        .out_of_memory = reply->out_of_memory,
-        .stopped = reply->stopped,
-    };
-    size_t count = 0;
-    const lt_tool_call *calls = reply->parser ? lt_call_parser_calls(reply->parser, &count) : NULL;
-    if (count > reply->reported_calls) {
-        chunk.calls = calls + reply->reported_calls;
-        chunk.call_count = count - reply->reported_calls;
-        reply->reported_calls = count;
+    lt_reply_chunk chunk = {0};
+    if (reply->parser) {
+        if (reply->state == LT_REPLY_THINKING && !ended)
+            parse_reasoning(reply, false);
+        chunk.reasoning = lt_call_parser_take_reasoning(reply->parser);
+        reply->out_of_memory |= lt_call_parser_take_deltas(reply->parser, &chunk.deltas, &chunk.delta_count) < 0;
+    } else {
+        chunk.reasoning = channel_take(&reply->reasoning, ended || reply->state != LT_REPLY_THINKING);
     }
+    chunk.answer = channel_take(&reply->answer, ended || reply->stopped);
+    chunk.out_of_memory = reply->out_of_memory;
+    chunk.stopped = reply->stopped;
     return chunk;
 }
 
@@ -284,8 +322,9 @@ static lt_reply_chunk end(lt_reply *reply, bool is_cut) {
     reply->is_verbatim &= reply->partial_size == 0 && reply->state != LT_REPLY_THINKING;
     abandon_partial(reply);
     if (reply->parser && !reply->stopped) {
+        parse_reasoning(reply, true);
         take_parsed(reply, lt_call_parser_end(reply->parser, is_cut));
-        reply->is_verbatim &= !reply->stopped && !lt_call_parser_dropped_any(reply->parser);
+        reply->is_verbatim &= !reply->stopped && !lt_call_parser_altered_any(reply->parser);
     }
     lt_reply_chunk chunk = take_chunk(reply, true);
     reply->stopped = true;

@@ -13,7 +13,7 @@ enum { LT_MAX_STOP_STRINGS = 64, LT_MAX_STOP_BYTES = 1024 };
 
 /* Where the prompt leaves the model. */
 typedef enum lt_reply_start {
-    LT_REPLY_PLAIN,     /* everything is answer, think tags included: raw prompts, ids, a continued answer */
+    LT_REPLY_PLAIN,     /* in the answer; without a chat, think tags are text too */
     LT_REPLY_MAY_THINK, /* reasoning only if the reply opens with <think> */
     LT_REPLY_THINKING,  /* inside the reasoning, until </think> */
 } lt_reply_start;
@@ -23,13 +23,22 @@ typedef struct lt_reply_options {
     const lt_string *stops; /* copied; they are looked for in the answer, not in reasoning or calls */
     size_t stop_count;
     const lt_chat *chat; /* may be NULL; calls are looked for if it has tools, whose names are copied */
+    bool is_constrained; /* a grammar shapes the answer, so think tags within it stay text */
 } lt_reply_options;
+
+/* News of a tool call. A call's fragments join to its arguments. One that is cut off, or proves unreadable and so comes
+ * as text, never gets `arguments`. */
+typedef struct lt_call_delta {
+    size_t index; /* among the calls that the reply has begun */
+    lt_string name, fragment;
+    lt_string arguments; /* empty until the call closes; then the whole JSON object */
+} lt_call_delta;
 
 /* The strings last until the next call on the decoder. If both have text, the reasoning came first. */
 typedef struct lt_reply_chunk {
     lt_string reasoning, answer;
-    const lt_tool_call *calls; /* that this token completed, after its text; they have no ids */
-    size_t call_count;
+    const lt_call_delta *deltas; /* they follow the text */
+    size_t delta_count;
     bool out_of_memory; /* the reply is of no more use */
     /* This token completed a stop string, or the last call allowed. It is the reply's last: drop the ids and logprobs
      * of any later ones. The stop string itself is in no chunk. */

@@ -231,7 +231,7 @@ static bool decide_thinking(const lt_format *format, const lt_turns *turns, type
         return true;
     if (turns->chat.thinking != LT_THINKING_DEFAULT)
         return turns->chat.thinking == LT_THINKING_ON;
-    return has_reasoning || turns->chat.effort > LT_EFFORT_NONE;
+    return has_reasoning || turns->chat.effort.name > LT_EFFORT_NONE;
 }
 
 int lt_chat_normalize(const lt_format *format, const lt_chat *chat, lt_arena *arena, lt_turns *turns, lt_error *error) {

@@ -1,3 +1,4 @@
+#include "base/integer.h"
 #include "model/chat/check.h"
 #include "model/chat/parts.h"
 #include "model/chat/render.h"
@@ -102,6 +103,10 @@ const char *lt_text_format_name(const lt_text *text) {
     return text->format.spec ? text->format.spec->name : "none";
 }
 
+bool lt_text_can_think(const lt_text *text) {
+    return text->format.thinks != LT_THINKS_NEVER;
+}
+
 const lt_generation *lt_text_generation(const lt_text *text) {
     return &text->generation;
 }
@@ -120,16 +125,22 @@ lt_string lt_text_token(const lt_text *text, int32_t token) {
 
 static int finish_prompt(lt_encoder *encoder, lt_reply_start start, lt_prompt *prompt, lt_error *error) {
     int status = lt_encoder_finish(encoder, &prompt->tokens, error);
-    if (status == 0)
+    if (status == 0) {
         prompt->reply_start = start;
+        prompt->tokenized_bytes = encoder->tokenized_bytes;
+    }
     return status;
+}
+
+static int check_utf8(const char *what, lt_string input, lt_error *error) {
+    size_t valid = lt_utf8_valid_prefix(input);
+    return valid == input.size ? 0 : lt_fail(error, -EINVAL, "the %s is not valid UTF-8 at byte %zu", what, valid);
 }
 
 static int encode_after(const lt_text *text, int32_t bos, lt_string input, size_t max_tokens, lt_prompt *prompt,
                         lt_error *error) {
-    size_t valid = lt_utf8_valid_prefix(input);
-    if (valid != input.size)
-        return lt_fail(error, -EINVAL, "the text is not valid UTF-8 at byte %zu", valid);
+    if (check_utf8("text", input, error) < 0)
+        return -EINVAL;
     lt_encoder encoder;
     lt_encoder_start(&encoder, &text->tokenizer, max_tokens);
     if (bos >= 0)
@@ -148,19 +159,56 @@ int lt_text_encode_raw(const lt_text *text, lt_string input, size_t max_tokens, 
     return encode_after(text, present ? -1 : text->raw_bos, input, max_tokens, prompt, error);
 }
 
-int lt_text_encode_chat(const lt_text *text, const lt_chat *chat, size_t max_tokens, lt_prompt *prompt,
-                        lt_error *error) {
-    return lt_text_encode_turn(text, chat, NULL, max_tokens, prompt, error);
+/* The tokens before the prefix, before the suffix and before the middle; NULL if the model has no such three. */
+static const char *const *find_fim_markers(const lt_text *text) {
+    static const char *const spellings[][3] = {{"<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"},
+                                               {"<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"}};
+    for (size_t i = 0; i < LT_COUNT(spellings); i++) {
+        size_t found = 0;
+        while (found < 3 && lt_vocabulary_marker(&text->tokenizer.vocabulary, lt_string_of(spellings[i][found])) >= 0)
+            found++;
+        if (found == 3)
+            return spellings[i];
+    }
+    return NULL;
 }
 
-int lt_text_encode_turn(const lt_text *text, const lt_chat *chat, lt_memo *memo, size_t max_tokens, lt_prompt *prompt,
+int lt_text_encode_fim(const lt_text *text, lt_string prefix, lt_string suffix, size_t max_tokens, lt_prompt *prompt,
+                       lt_error *error) {
+    const char *const *markers = find_fim_markers(text);
+    if (!markers && suffix.size == 0)
+        return lt_text_encode_raw(text, prefix, max_tokens, prompt, error);
+    if (!markers)
+        return lt_fail(error, -ENOTSUP, "suffix needs fill-in-the-middle tokens, and this model has none");
+    if (check_utf8("prompt", prefix, error) < 0 || check_utf8("suffix", suffix, error) < 0)
+        return -EINVAL;
+    lt_encoder encoder;
+    lt_encoder_start(&encoder, &text->tokenizer, max_tokens);
+    /* V4's tokenizer adds no BOS, since its chat format writes it. */
+    int32_t bos = text->format.spec && text->format.bos >= 0 ? text->format.bos : text->raw_bos;
+    if (bos >= 0)
+        lt_encoder_token(&encoder, bos);
+    lt_encoder_markup(&encoder, lt_string_of(markers[0]));
+    lt_encoder_text(&encoder, prefix);
+    lt_encoder_markup(&encoder, lt_string_of(markers[1]));
+    lt_encoder_text(&encoder, suffix);
+    lt_encoder_markup(&encoder, lt_string_of(markers[2]));
+    return finish_prompt(&encoder, LT_REPLY_PLAIN, prompt, error);
+}
+
+int lt_text_encode_chat(const lt_text *text, const lt_chat *chat, size_t max_tokens, lt_prompt *prompt,
                         lt_error *error) {
+    return lt_text_encode_cached(text, chat, NULL, max_tokens, prompt, error);
+}
+
+int lt_text_encode_cached(const lt_text *text, const lt_chat *chat, const lt_cache_user *cache, size_t max_tokens,
+                          lt_prompt *prompt, lt_error *error) {
     int status = lt_format_check(&text->format, chat, error);
     if (status < 0)
         return status;
     lt_encoder encoder;
     lt_encoder_start(&encoder, &text->tokenizer, max_tokens);
-    encoder.memo = memo;
+    encoder.cache = cache;
     lt_reply_start start;
     if ((status = lt_format_render(&text->format, chat, &encoder, &start, error)) < 0) {
         lt_encoder_release(&encoder);

@@ -5,7 +5,7 @@
 #include "base/chat.h"
 #include "model/chat/detokenize.h"
 #include "model/chat/generation.h"
-#include "model/tokenizer/memo.h"
+#include "model/tokenizer/cache.h"
 
 /* `chat_format` overrides the folder's own; NULL or "auto" for none. A folder with no known format opens, and refuses
  * only lt_text_encode_chat. */
@@ -17,6 +17,9 @@ int lt_text_check_format(const char *chat_format, lt_error *error);
 
 /* "v2", "v3", "r1", "v3.1", "v3.2", "v4", "v4-0731", "chatml" or "none". */
 const char *lt_text_format_name(const lt_text *text);
+
+/* Whether a chat may turn thinking on. */
+bool lt_text_can_think(const lt_text *text);
 
 /* Its end-of-sequence ids are those of config.json, generation_config.json and the format's end of turn. */
 const lt_generation *lt_text_generation(const lt_text *text);
@@ -33,9 +36,10 @@ lt_string lt_text_token(const lt_text *text, int32_t token);
 typedef struct lt_prompt {
     lt_token_list tokens;       /* the caller frees tokens.ids */
     lt_reply_start reply_start; /* for lt_reply_options */
+    size_t tokenized_bytes;     /* of the text that no cache had */
 } lt_prompt;
 
-/* The three encoders fill `prompt` only on success. They fail with -E2BIG as soon as it is certain that there are more
+/* The encoders fill `prompt` only on success. They fail with -E2BIG as soon as it is certain that there are more
  * than `max_tokens` ids (SIZE_MAX for no limit), and with -EINVAL for text that is not UTF-8 or messages that the
  * format cannot express. */
 
@@ -45,13 +49,18 @@ int lt_text_encode(const lt_text *text, lt_string input, size_t max_tokens, lt_p
 /* The same, with a BOS first if the model wants one and it is not there. */
 int lt_text_encode_raw(const lt_text *text, lt_string input, size_t max_tokens, lt_prompt *prompt, lt_error *error);
 
+/* A fill-in-the-middle prompt, in which markers stay text. A model without the tokens for it gives -ENOTSUP, or takes
+ * an empty suffix as none. */
+int lt_text_encode_fim(const lt_text *text, lt_string prefix, lt_string suffix, size_t max_tokens, lt_prompt *prompt,
+                       lt_error *error);
+
 /* Through the model's format. A marker typed into a message stays text. */
 int lt_text_encode_chat(const lt_text *text, const lt_chat *chat, size_t max_tokens, lt_prompt *prompt,
                         lt_error *error);
 
-/* The same, but text that was in the prompt that `memo` last saw is not tokenized again. `memo` may be NULL. */
-int lt_text_encode_turn(const lt_text *text, const lt_chat *chat, lt_memo *memo, size_t max_tokens, lt_prompt *prompt,
-                        lt_error *error);
+/* The same, but what is in the user's cache is not rendered and tokenized again. `cache` may be NULL. */
+int lt_text_encode_cached(const lt_text *text, const lt_chat *chat, const lt_cache_user *cache, size_t max_tokens,
+                          lt_prompt *prompt, lt_error *error);
 
 /* All the ids' text, control tokens included, as valid UTF-8 with a final NUL that `*size` leaves out. The caller
  * frees `*output`. */

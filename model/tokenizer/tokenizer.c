@@ -5,6 +5,9 @@
 #include <errno.h>
 #include <stdlib.h>
 
+/* Shorter text takes no longer to tokenize than to look up. */
+enum { MIN_CACHED_BYTES = 16 };
+
 static bool has_type(const json_t *component, const char *type) {
     return strcmp(lt_json_name(component, "type"), type) == 0;
 }
@@ -130,37 +133,34 @@ static int append_tokens(lt_encoder *encoder, const int32_t *ids, size_t count) 
     return fits ? lt_token_list_extend(&encoder->tokens, ids, count) : -E2BIG;
 }
 
-bool lt_encoder_recall(lt_encoder *encoder, lt_memo_run *part) {
-    /* Text that is pending would merge with the part's own. */
-    bool stands_alone = encoder->memo && encoder->pending.size == 0 && encoder->status == 0;
-    const lt_memo_run *known = stands_alone ? lt_memo_find(encoder->memo, part) : NULL;
-    part->start = stands_alone ? encoder->tokens.count : SIZE_MAX;
-    if (known) {
-        encoder->status = append_tokens(encoder, encoder->memo->ids + known->start, known->count);
-        lt_encoder_remember(encoder, *part);
-    }
-    return known != NULL;
+bool lt_encoder_add_cached(lt_encoder *encoder, lt_segment *segment) {
+    /* Text that is pending would merge with the segment's own. */
+    bool stands_alone = encoder->cache && encoder->pending.size == 0 && encoder->status == 0;
+    segment->start = stands_alone ? encoder->tokens.count : SIZE_MAX;
+    int found = stands_alone ? lt_token_cache_find(encoder->cache, segment->key, &encoder->tokens) : 0;
+    if (found != 0)
+        encoder->status = found < 0 ? found : encoder->tokens.count > encoder->max_tokens ? -E2BIG : 0;
+    return found != 0;
 }
 
-void lt_encoder_remember(lt_encoder *encoder, lt_memo_run part) {
-    part.count = encoder->tokens.count - part.start;
-    if (encoder->status == 0 && part.start != SIZE_MAX)
-        encoder->status = lt_buffer_append(&encoder->runs, (lt_string){(const char *)&part, sizeof part});
+void lt_encoder_cache(lt_encoder *encoder, const lt_segment *segment) {
+    if (encoder->status == 0 && segment->start < encoder->tokens.count)
+        lt_token_cache_store(encoder->cache, segment->key, encoder->tokens.ids + segment->start,
+                             encoder->tokens.count - segment->start);
 }
 
 static int encode_pending(lt_encoder *encoder) {
     lt_string text = lt_buffer_view(&encoder->pending);
     encoder->pending.size = 0;
-    if (text.size == 0)
-        return 0;
-    if (!encoder->memo)
-        return encode_run(encoder, text);
-    lt_memo_run run = lt_memo_key(text);
-    if (!lt_encoder_recall(encoder, &run) && encoder->status == 0) {
-        encoder->status = encode_run(encoder, text);
-        encoder->memo->tokenized_bytes += text.size;
-        lt_encoder_remember(encoder, run);
+    lt_segment segment = {.start = SIZE_MAX};
+    if (encoder->cache && text.size >= MIN_CACHED_BYTES) {
+        segment.key = lt_segment_key_of(text);
+        if (lt_encoder_add_cached(encoder, &segment))
+            return encoder->status;
     }
+    encoder->status = encode_run(encoder, text);
+    encoder->tokenized_bytes += text.size;
+    lt_encoder_cache(encoder, &segment);
     return encoder->status;
 }
 
@@ -193,7 +193,6 @@ void lt_encoder_markup(lt_encoder *encoder, lt_string markup) {
 
 void lt_encoder_release(lt_encoder *encoder) {
     free(encoder->tokens.ids);
-    free(encoder->runs.bytes);
     free(encoder->pending.bytes);
     free(encoder->normalized.bytes);
     lt_bpe_scratch_release(&encoder->scratch);
@@ -202,9 +201,6 @@ void lt_encoder_release(lt_encoder *encoder) {
 
 int lt_encoder_finish(lt_encoder *encoder, lt_token_list *tokens, lt_error *error) {
     int status = encoder->status < 0 ? encoder->status : encode_pending(encoder);
-    if (status == 0 && encoder->memo)
-        status = lt_memo_renew(encoder->memo, &encoder->tokens, (const lt_memo_run *)encoder->runs.bytes,
-                               encoder->runs.size / sizeof(lt_memo_run));
     if (status == 0) {
         *tokens = encoder->tokens;
         encoder->tokens.ids = NULL;

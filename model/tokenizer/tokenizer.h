@@ -3,7 +3,7 @@
 #pragma once
 
 #include "model/tokenizer/bpe.h"
-#include "model/tokenizer/memo.h"
+#include "model/tokenizer/cache.h"
 #include "model/tokenizer/splitter.h"
 
 typedef struct lt_tokenizer {
@@ -28,8 +28,8 @@ typedef struct lt_encoder {
     lt_buffer pending, normalized;
     lt_bpe_scratch scratch;
     pcre2_match_data *match;
-    lt_memo *memo;  /* may be set after the start; a finish that succeeds renews it */
-    lt_buffer runs; /* for it: an lt_memo_run for each stretch of text so far */
+    const lt_cache_user *cache; /* may be set after the start */
+    size_t tokenized_bytes;     /* of the text that was not cached */
 } lt_encoder;
 
 void lt_encoder_start(lt_encoder *encoder, const lt_tokenizer *tokenizer, size_t max_tokens);
@@ -40,10 +40,15 @@ void lt_encoder_text(lt_encoder *encoder, lt_string text);
 void lt_encoder_token(lt_encoder *encoder, int32_t token);
 void lt_encoder_tokens(lt_encoder *encoder, const int32_t *ids, size_t count);
 
-/* These spare writing a costly part of a prompt again. The part must end with a marker, and `part` starts as a key made
- * of all that it depends on. Unless the first has added its ids, write it and call the second. */
-bool lt_encoder_recall(lt_encoder *encoder, lt_memo_run *part);
-void lt_encoder_remember(lt_encoder *encoder, lt_memo_run part);
+/* A part of a prompt that is costly to render, and ends with a marker. */
+typedef struct lt_segment {
+    lt_segment_key key;
+    size_t start; /* of its ids; SIZE_MAX if it cannot be cached */
+} lt_segment;
+
+/* The first adds the segment's ids if they are cached. If it returns false, write the segment and call the second. */
+bool lt_encoder_add_cached(lt_encoder *encoder, lt_segment *segment);
+void lt_encoder_cache(lt_encoder *encoder, const lt_segment *segment);
 
 void lt_encoder_release(lt_encoder *encoder);
 

@@ -8,7 +8,7 @@
 
 /* Words with a space on either side. */
 #define OTHER_KEYS                                                                                                     \
-    " id tokens prompt text json_schema response_format max_completion_tokens"                                         \
+    " id tokens prompt suffix text json_schema response_format max_completion_tokens"                                  \
     " max_tokens temperature top_p top_k min_p seed logit_bias repetition_penalty frequency_penalty presence_penalty"  \
     " stop stop_tokens ignore_eos logprobs top_logprobs prompt_logprobs priority tenant "
 
@@ -42,6 +42,11 @@ static int encode_input(const lt_text *text, const json_t *request, const lt_cha
     const json_t *plain = lt_json_member(request, "text");
     if (!!tokens + !!raw + !!plain + (chat->message_count > 0) != 1)
         return lt_fail(error, -EINVAL, "a request needs exactly one of tokens, prompt, text and messages");
+    const json_t *suffix = lt_json_member(request, "suffix");
+    if (suffix && !(json_is_string(suffix) && json_is_string(raw)))
+        return lt_fail(error, -EINVAL, "suffix must be a string, and needs a prompt");
+    if (suffix)
+        return lt_text_encode_fim(text, lt_json_text(raw), lt_json_text(suffix), SIZE_MAX, prompt, error);
     if (chat->message_count > 0)
         return lt_text_encode_chat(text, chat, SIZE_MAX, prompt, error);
     if (tokens)

@@ -18,7 +18,7 @@ static const char usage[] =
     "A request has one of these keys:\n"
     "  messages   a conversation, written in the model's prompt format (`thinking`,\n"
     "             `reasoning_effort` and `tools` apply)\n"
-    "  prompt     raw text, with a BOS first if the model wants one\n"
+    "  prompt     raw text, with a BOS first if the model wants one (`suffix` applies)\n"
     "  text       raw text, with no BOS\n"
     "  tokens     ids to decode\n"
     "\n"

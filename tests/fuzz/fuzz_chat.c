@@ -1,4 +1,4 @@
-/* A chat in JSON, through every prompt format. A conversation's memo changes no id. */
+/* A chat in JSON, through every prompt format. The token cache changes no id. */
 #include "base/chat_json.h"
 #include "model/chat/text.h"
 #include "tests/fuzz/fuzz.h"
@@ -10,19 +10,19 @@ size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t max_size, unsi
 }
 
 static void render(const lt_text *text, lt_chat chat) {
-    lt_memo memo = {0};
+    lt_cache_user user = {.cache = lt_token_cache_new(1 << 12)};
     size_t count = chat.message_count;
     for (chat.message_count = count > 2 ? count - 2 : count; chat.message_count <= count; chat.message_count++) {
         lt_prompt plain, turn;
         if (lt_text_encode_chat(text, &chat, SIZE_MAX, &plain, NULL) < 0)
             continue;
-        REQUIRE(lt_text_encode_turn(text, &chat, &memo, SIZE_MAX, &turn, NULL) == 0);
+        REQUIRE(lt_text_encode_cached(text, &chat, &user, SIZE_MAX, &turn, NULL) == 0);
         REQUIRE(turn.tokens.count == plain.tokens.count &&
                 memcmp(turn.tokens.ids, plain.tokens.ids, plain.tokens.count * sizeof(int32_t)) == 0);
         free(plain.tokens.ids);
         free(turn.tokens.ids);
     }
-    lt_memo_release(&memo);
+    lt_token_cache_free(user.cache);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {

@@ -16,8 +16,8 @@ static void read_event(const latent_event *event) {
     touch(event->top_logprobs, event->token_count * event->top_count * sizeof *event->top_logprobs);
     if (event->type == LATENT_EVENT_PROMPT)
         touch(event->prompt_argmax, event->logprob_count * sizeof *event->prompt_argmax);
-    if (event->type == LATENT_EVENT_TOOL_CALL) {
-        const latent_tool_call *call = event->tool_call;
+    if (event->type == LATENT_EVENT_TOOL_CALL || event->type == LATENT_EVENT_TOOL_DELTA) {
+        const latent_tool_call *call = event->type == LATENT_EVENT_TOOL_CALL ? event->tool_call : event->tool_delta;
         REQUIRE(call->id && call->name && call->arguments[call->arguments_size] == 0);
     }
     if (event->type == LATENT_EVENT_FINISH)

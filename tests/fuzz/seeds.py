@@ -130,7 +130,10 @@ def call_streams() -> Iterator[bytes]:
         f"\n\n<｜DSML｜{block}>\n{invoke}</｜DSML｜{block}>{invoke}" for block in ("function_calls", "tool_calls")
     ]
     streams += ['<tool_call>\n{"name": "run", "arguments": {"a": "\\""}}\n</tool_call>']
-    return (bytes([number, 0]) + f"So `a` ```b``` {stream}".encode() for number, stream in enumerate(streams))
+    for number, stream in enumerate(streams):
+        misspelt = stream.replace("</｜DSML｜parameter>", "</parameter>").replace('"a"', '"input"').replace("}", ",]")
+        for text in (f"So `a` ```b``` {stream}", f"Hm{stream}</think>", misspelt):
+            yield bytes([number, 0]) + text.encode()
 
 
 def write(folder: Path, seeds: list[Any]) -> None:

@@ -20,6 +20,11 @@ static int on_event(const latent_event *event, void *user) {
     print_ids(event->type == LATENT_EVENT_PROMPT ? "prompt" : "tokens", event->tokens, event->token_count);
     if (event->tool_call)
         printf("id %s\n", event->tool_call->id);
+    if (event->tool_delta)
+        printf("delta %s %u %s %s\n", event->tool_delta->id, event->tool_delta->index, event->tool_delta->name,
+               event->tool_delta->arguments);
+    if (event->type == LATENT_EVENT_FINISH && event->text_size > 0)
+        printf("text %s\n", event->text);
     if (event->usage)
         printf("finish %s\ncached %u\n", event->finish_reason, event->usage->cached_tokens);
     return event->type == LATENT_EVENT_TOKENS && cancel_after > 0 && --cancel_after == 0;
@@ -41,6 +46,37 @@ static int take_turn(const char *how, latent_error *error) {
     return result;
 }
 
+/* The ids of a prompt with a suffix, and then their text, both blocking and submitted. */
+static int fill_in(const char *suffix, latent_error *error) {
+    int32_t *ids = NULL;
+    char *text = NULL;
+    size_t count = 0, size = 0;
+    latent_request *middle = latent_request_new();
+    latent_request_set_prompt(middle, "a", 1);
+    latent_request_set_suffix(middle, suffix, LATENT_STRLEN);
+    int result = latent_tokenize(client, middle, &ids, &count, error);
+    if (!result && !(result = latent_detokenize(client, ids, count, &text, &size, error))) {
+        print_ids("prompt", ids, count);
+        printf("text %.*s\n", (int)size, text);
+        latent_submit_tokenize(client, middle, on_event, NULL, NULL, error);
+        latent_submit_detokenize(client, ids, count, on_event, NULL, NULL, error);
+    }
+    while (!result && latent_in_flight(client) > 0)
+        result = latent_wait(client, -1, error);
+    latent_request_free(middle);
+    free(ids);
+    free(text);
+    return result;
+}
+
+static int detokenize(int32_t id, latent_error *error) {
+    char *text = NULL;
+    int result = latent_detokenize(client, &id, 1, &text, &(size_t){0}, error);
+    printf("text %s\n", text ? text : "");
+    free(text);
+    return result;
+}
+
 static int print_token(int32_t id, latent_error *error) {
     latent_vocabulary *vocabulary = NULL;
     int result = latent_get_vocabulary(client, &vocabulary, error);
@@ -57,6 +93,10 @@ static int obey(const char *command, const char *argument, latent_error *error) 
         return take_turn(command, error);
     if (!strcmp(command, "token"))
         return print_token((int32_t)number, error);
+    if (!strcmp(command, "detokenize"))
+        return detokenize((int32_t)number, error);
+    if (!strcmp(command, "fill"))
+        return fill_in(argument, error);
     if (!strcmp(command, "truncate"))
         return latent_conversation_truncate(conversation, (size_t)number, error);
     if (!strcmp(command, "instruct"))

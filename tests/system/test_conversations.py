@@ -12,7 +12,7 @@ import raw_client as raw
 from harness import BUILD, PATIENCE_SECONDS, ROOT, call, serve
 from terminal import PROMPT, on_terminal
 from test_libclient import at, compile_program, output
-from text_folders import added
+from text_folders import added, splits
 
 # The tokenizer has no merges, so text that is encoded again never comes back as these tokens.
 REASONING = ["about", " ~", "5 ms", *(f" step{i}" for i in range(90))]
@@ -110,6 +110,30 @@ def test_batch_returns_calls_that_can_be_sent_back(caller):
     assert "".join(CALL).encode() in bytes(token for token in again["prompt_tokens"] if token < 256)
     assert again["tool_calls"][0]["id"] != made["id"]
     assert (again["finish_reason"], again["tokens"]) == ("tool_calls", reply["tokens"][:-1])
+
+
+def test_arguments_stream_and_join_to_the_call(say):
+    reply = first_round(say)
+    assert reply["delta"] == [f"{reply['id'][0]} 0 clock {part}" for part in ('{"cmd": "make 2', ">&1", '"}')]
+
+
+def test_a_turn_replayed_as_text_hits_the_prefix_cache(tmp_path):
+    path = parrot.write(tmp_path, CALL, REASONING) / "tokenizer.json"
+    contents = json.loads(path.read_text())
+    # With this, a reply's text is tokenized as it was sampled, as with a real tokenizer.
+    words = sorted([*CALL, *REASONING], key=len, reverse=True)
+    contents["pre_tokenizer"] = splits("|".join(map(re.escape, words)))
+    contents["model"]["ignore_merges"] = True
+    path.write_text(json.dumps(contents))
+    request = {"tools": [{"type": "function", "function": TOOL}], "temperature": 0, "thinking": True}
+    with serve(tmp_path, *V4) as daemon:
+        (first,) = daemon.batch([{**request, "messages": [QUESTION]}])
+        turn = {"content": first["text"], "reasoning_content": first["reasoning"], "tool_calls": first["tool_calls"]}
+        messages = [QUESTION, {"role": "assistant", **turn}, {"role": "tool", "content": "r"}]
+        (second,) = daemon.batch([{**request, "messages": messages}])
+    history = first["prompt_tokens"] + first["tokens"]
+    assert second["prompt_tokens"][: len(history)] == history
+    assert second["usage"]["cached_tokens"] >= (len(history) - 1) // PAGE_TOKENS * PAGE_TOKENS
 
 
 def test_a_round_trip_prefills_only_the_result(say):
@@ -234,6 +258,24 @@ def test_a_turn_cannot_build_on_what_is_not_held(caller):
         client.send(request)
         _, kind, event = client.receive()
     assert kind == raw.ERROR and b"builds on 2 messages" in event
+
+
+@pytest.mark.parametrize(
+    "markers", ["<｜fim▁begin｜> <｜fim▁hole｜> <｜fim▁end｜>", "<|fim_prefix|> <|fim_suffix|> <|fim_middle|>"]
+)
+def test_a_suffix_is_tokenized_and_detokenized(talk_to, tmp_path, markers):
+    begin, hole, end = words = markers.split()
+    with serve(with_special_words(tmp_path, words, 3), *V4) as daemon, talk_to(daemon.socket) as say:
+        answer = say(f"fill {end}é")
+    assert answer["text"] == [f"{parrot.BOS}{begin}a{hole}{end}é{end}"] * 2
+    assert answer["prompt"] == answer["tokens"]
+    assert [token for token in answer["prompt"] if token > END_THINK] == [END_THINK + i for i in (3, 4, 5)]
+
+
+def test_a_suffix_needs_its_tokens_and_detokenizing_checks_its_ids(say):
+    assert say("fill b")["error"] == ["unsupported: suffix needs fill-in-the-middle tokens, and this model has none"]
+    assert say("detokenize 195")["text"] == ["\ufffd"]
+    assert "has the id -1" in say("detokenize -1")["error"][0]
 
 
 def test_the_text_of_tokens(say):

@@ -83,12 +83,16 @@ void latent_request_set_new_turn(latent_request *request, bool new_turn);
 /* The reasoning_content of the message added last. */
 void latent_request_set_reasoning(latent_request *request, const char *reasoning, size_t size);
 void latent_request_set_thinking(latent_request *request, bool thinking);
-/* "none", "minimal", "low", "medium", "high", "xhigh" or "max". It counts while thinking, in formats that have it. */
+/* "none", "minimal", "low", "medium", "high", "xhigh", "max", or "1" to "100". Unless thinking is set, "none" turns it
+ * off and the others turn it on, where the model has the choice. */
 void latent_request_set_reasoning_effort(latent_request *request, const char *effort);
 /* V4's task for the message added last: "action", "query", "authority", "domain", "title" or "read_url". */
 void latent_request_set_task(latent_request *request, const char *task);
 /* No chat format: control markers are recognised, and a BOS goes first if the model wants one. */
 void latent_request_set_prompt(latent_request *request, const char *prompt, size_t size);
+/* With a prompt: the reply is the text between the two, for a model that has fill-in-the-middle tokens. Control markers
+ * in both stay text. */
+void latent_request_set_suffix(latent_request *request, const char *suffix, size_t size);
 /* Like a prompt, but with no BOS added. */
 void latent_request_set_text(latent_request *request, const char *text, size_t size);
 void latent_request_set_tokens(latent_request *request, const int32_t *tokens, size_t count);
@@ -120,10 +124,10 @@ void latent_request_set_tool_call_id(latent_request *request, const char *id);
 /* The answer must satisfy this schema, given as JSON. */
 void latent_request_set_json_schema(latent_request *request, const char *schema, size_t size);
 
-/* Unset, the reply may run to the context limit. 0 only scores the prompt. */
+/* Unset, it is the daemon's default, or else the context limit. 0 only scores the prompt. */
 void latent_request_set_max_tokens(latent_request *request, int32_t max_tokens);
 
-/* Unset, these take the model's own defaults. Temperature 0 is greedy. */
+/* Unset, these take the daemon's defaults, or else the model's own. Temperature 0 is greedy. */
 void latent_request_set_temperature(latent_request *request, float temperature);
 void latent_request_set_top_p(latent_request *request, float top_p);
 void latent_request_set_top_k(latent_request *request, int32_t top_k);
@@ -191,22 +195,26 @@ int latent_conversation_save(const latent_conversation *conversation, void **byt
 int latent_conversation_load(latent_client *client, const void *bytes, size_t size, latent_conversation **conversation,
                              latent_error *error);
 
-/* Events. A request gets at most one PROMPT, then any number of TOKENS and TOOL_CALL, then exactly one FINISH or
- * ERROR. */
+/* Events. A request gets at most one PROMPT, then any number of TOKENS, TOOL_DELTA and TOOL_CALL, then exactly
+ * one FINISH or ERROR. */
 
 typedef enum latent_event_type {
     LATENT_EVENT_PROMPT = 1,
     LATENT_EVENT_TOKENS = 2,
     LATENT_EVENT_FINISH = 3,
     LATENT_EVENT_ERROR = 4,
-    LATENT_EVENT_TOOL_CALL = 5
+    LATENT_EVENT_TOOL_CALL = 5,
+    LATENT_EVENT_TOOL_DELTA = 6
 } latent_event_type;
 
-/* A whole call, sent as soon as its markup has closed. The strings end with a NUL. */
+/* A call streams as one or more TOOL_DELTA, whose `arguments` are fragments of whole UTF-8. Once its markup has closed,
+ * a TOOL_CALL gives it whole. A call that is cut off gets none, nor does one that proves unreadable and so follows as
+ * text. The strings end with a NUL. */
 typedef struct latent_tool_call {
     const char *id, *name;
-    const char *arguments; /* always a JSON object */
+    const char *arguments; /* in a TOOL_CALL always a JSON object */
     size_t arguments_size;
+    uint32_t index; /* among the calls that the reply has begun */
 } latent_tool_call;
 
 typedef struct latent_usage {
@@ -250,6 +258,8 @@ typedef struct latent_event {
      * its end, and is then longer than this. */
     uint32_t prompt_tokens;
     bool prompt_is_longer;
+
+    const latent_tool_call *tool_delta; /* TOOL_DELTA */
 } latent_event;
 
 /* Returns 0 to go on, or anything else to cancel the request. It may call latent_submit and latent_cancel. */
@@ -264,6 +274,10 @@ int latent_generate(latent_client *client, const latent_request *request, latent
 /* The ids of the request's input. Release *tokens with free(). */
 int latent_tokenize(latent_client *client, const latent_request *request, int32_t **tokens, size_t *count,
                     latent_error *error);
+
+/* The text of the ids, control tokens included: valid UTF-8 and a NUL. Release *text with free(). */
+int latent_detokenize(latent_client *client, const int32_t *tokens, size_t count, char **text, size_t *size,
+                      latent_error *error);
 
 /* The text of every token of the daemon's model: about a megabyte, so fetch it once for a connection. It fails with
  * `unavailable` while the model loads. */
@@ -315,6 +329,13 @@ int latent_get_status(latent_client *client, const latent_status **status, laten
 /* Never blocks, and runs no callback. `request_id` may be NULL. After a failure the callback is never called. */
 int latent_submit(latent_client *client, const latent_request *request, latent_callback *callback, void *user,
                   uint64_t *request_id, latent_error *error);
+
+/* latent_tokenize and latent_detokenize, submitted likewise. The one event is an ERROR, or a FINISH that has the result
+ * in its `tokens` or its `text`. */
+int latent_submit_tokenize(latent_client *client, const latent_request *request, latent_callback *callback, void *user,
+                           uint64_t *request_id, latent_error *error);
+int latent_submit_detokenize(latent_client *client, const int32_t *tokens, size_t count, latent_callback *callback,
+                             void *user, uint64_t *request_id, latent_error *error);
 
 /* From now on the request gets only its FINISH or ERROR. Does nothing if the request has ended. */
 void latent_cancel(latent_client *client, uint64_t request_id);

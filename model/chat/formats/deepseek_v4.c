@@ -55,7 +55,7 @@ static void write_with_tools(const lt_writer *w, size_t index) {
 }
 
 static const char *effort_paragraph(const lt_writer *w) {
-    lt_effort effort = w->thinking ? w->chat->effort : LT_EFFORT_NONE;
+    lt_effort_name effort = w->thinking ? w->chat->effort.name : LT_EFFORT_NONE;
     if (w->format->spec == &lt_format_v4)
         return effort > LT_EFFORT_HIGH ? great_effort : "";
     return effort > LT_EFFORT_HIGH ? greater_effort : effort == LT_EFFORT_HIGH ? great_effort : "";

@@ -11,19 +11,20 @@ void lt_dsml_declare_tools(const lt_writer *w, lt_tools tools, const char *befor
     lt_write_markup(w, after);
 }
 
-/* Writes up to the end of the turn, through the memo: a conversation would otherwise parse the arguments of all its
- * calls in every turn. */
+/* Writes up to the end of the turn, through the token cache: a conversation would otherwise parse the arguments of all
+ * its calls in every turn. */
 static void write_text_and_calls(const lt_writer *w, const lt_message *message) {
-    lt_memo_run part = lt_memo_key(message->content);
+    lt_segment segment = {.key = lt_segment_key_of(message->content)};
     for (size_t i = 0; i < message->call_count; i++)
-        part = lt_memo_key_with(lt_memo_key_with(part, message->calls[i].name), lt_call_arguments(&message->calls[i]));
-    if (lt_encoder_recall(w->encoder, &part))
+        segment.key = lt_segment_key_with(lt_segment_key_with(segment.key, message->calls[i].name),
+                                          lt_call_arguments(&message->calls[i]));
+    if (lt_encoder_add_cached(w->encoder, &segment))
         return;
     lt_write_text(w, message->content);
     lt_write_markup(w, w->format->spec->calls->lead);
     lt_write_calls(w, message);
     lt_encoder_token(w->encoder, w->format->end_of_turn);
-    lt_encoder_remember(w->encoder, part);
+    lt_encoder_cache(w->encoder, &segment);
 }
 
 void lt_dsml_write_assistant(const lt_writer *w, const lt_message *message, bool keeps_reasoning) {
