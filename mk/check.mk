@@ -21,7 +21,12 @@ $(BUILD)/tests/stand_ins/libnccl.so.2: $(call objects,tests/stand_ins/libnccl.c)
 	$(call step,link)
 	$(Q)$(LINK_COMMAND) -shared -Wl,-soname,$(@F) -o $@ $<
 
-test-programs: all $(TEST_PROGRAMS) $(BUILD)/bench/serving $(BUILD)/bench/loader
+# tests/drivers/NAME.c is a program that shows the Python tests what the daemon does not.
+TEST_DRIVERS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/drivers/*.c))
+$(TEST_DRIVERS): $(BUILD)/%: $(BUILD)/obj/%.o $(call archive,model kernels base) $(call setting,LINK_COMMAND)
+	$(link)
+
+test-programs: all $(TEST_PROGRAMS) $(TEST_DRIVERS) $(BUILD)/bench/serving $(BUILD)/bench/loader
 
 test: xgrammar
 	@scripts/setup.sh build test

@@ -124,7 +124,8 @@ static void mhc_mix(lt_backend *backend, const lt_mhc_mix_params *p) {
 static void mhc_head(lt_backend *backend, const lt_mhc_head_params *p) {
     check_of(backend)->inner->mhc_head(backend, p);
     check_of(backend)->is_gathered = p->gather != NULL;
-    inspect(backend, locate(backend, p->norm_weight), dense(p->out, backend->act, p->rows, p->state.dim));
+    if (p->out)
+        inspect(backend, locate(backend, p->norm_weight), dense(p->out, backend->act, p->rows, p->state.dim));
 }
 
 static void norm(lt_backend *backend, const lt_norm_params *p) {

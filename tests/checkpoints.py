@@ -155,6 +155,13 @@ _V4_FP4: Json = {
     "o_lora_rank": 128,
     "moe_intermediate_size": 160,
 }
+# Changes that give V4 DSpark in place of MTP.
+DSPARK: Json = {
+    "dspark_block_size": 5,
+    "dspark_markov_rank": 32,
+    "dspark_noise_token_id": 7,
+    "dspark_target_layer_ids": [0, 1, 2],
+}
 V4_FAMILIES: dict[str, Json] = {
     "deepseek_v4": _V4,
     # As Flash and Pro are published, with partial scale blocks at the edges.

@@ -251,6 +251,19 @@ class V4Maker(Maker):
             self.ffn(f"{prefix}.ffn.experts.{expert}", c["moe_intermediate_size"])
         self.ffn(f"{prefix}.ffn.shared_experts", c["n_shared_experts"] * c["moe_intermediate_size"])
 
+    def dspark(self) -> None:
+        c = self.config
+        hidden, rank = c["hidden_size"], c["dspark_markov_rank"]
+        for index in range(3):
+            self.block(f"mtp.{index}", 0, False)
+        self.linear("mtp.0.main_proj", hidden, len(c["dspark_target_layer_ids"]) * hidden)
+        self.norm("mtp.0.main_norm", hidden)
+        self.hyper("mtp.2.hc_head", 4, 1)
+        self.norm("mtp.2.norm", hidden)
+        self.bf16("mtp.2.markov_head.markov_w1.weight", [c["vocab_size"], rank], 1)
+        self.bf16("mtp.2.markov_head.markov_w2.weight", [c["vocab_size"], rank], rank**-0.5)
+        self.bf16("mtp.2.confidence_head.proj.weight", [1, hidden + rank], 0.3 * hidden**-0.5)
+
     def model(self) -> dict[str, Tensor]:
         c = self.config
         hidden = c["hidden_size"]
@@ -260,6 +273,9 @@ class V4Maker(Maker):
         self.hyper("hc_head", 4, 1)
         self.norm("norm", hidden)
         self.bf16("head.weight", [c["vocab_size"], hidden], 2 * hidden**-0.5)
+        if "dspark_block_size" in c:
+            self.dspark()
+            return self.tensors
         for index in range(c["num_nextn_predict_layers"]):
             self.block(f"mtp.{index}", 0, False)
             self.hyper(f"mtp.{index}.hc_head", 4, 1)

@@ -4,6 +4,7 @@
 
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/loops.h"
+#include "kernels/numbers.h"
 
 static void accept_one(const lt_accept_params *p, int32_t index) {
     const lt_check *check = &p->check[index];
@@ -68,11 +69,12 @@ void lt_cpu_markov_embed(lt_backend *backend, const lt_markov_embed_params *p) {
         lt_cpu_dequantize((const uint16_t *)p->table.data + token * rank, LT_BF16, 1, rank, out);
         if (!slot)
             continue;
+        const uint16_t *weight = p->weight;
         float logit = 0;
         for (int32_t i = 0; i < p->dim; i++)
-            logit += p->weight[i] * ((const float *)p->hidden)[row * p->dim + i];
+            logit += lt_from_bf16(weight[i]) * ((const float *)p->hidden)[row * p->dim + i];
         for (int32_t i = 0; i < rank; i++)
-            logit += p->weight[p->dim + i] * out[i];
+            logit += lt_from_bf16(weight[p->dim + i]) * out[i];
         slot->confidence[p->draft] = 1 / (1 + expf(-logit));
     }
 }

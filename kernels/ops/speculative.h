@@ -51,10 +51,10 @@ typedef struct lt_markov_embed_params {
     int32_t rows, draft, dim;
     const lt_sample_row *row;
     lt_slot_state *slots;
-    lt_matrix table;     /* BF16 */
-    const void *hidden;  /* [rows][dim] */
-    const float *weight; /* [dim + table.cols] */
-    void *out;           /* [rows][table.cols] */
+    lt_matrix table;    /* BF16 */
+    const void *hidden; /* [rows][dim] */
+    const void *weight; /* BF16 [dim + table.cols] */
+    void *out;          /* [rows][table.cols] */
 } lt_markov_embed_params;
 
 /* The drafts that a check could verify. */

@@ -37,6 +37,7 @@ typedef struct lt_naming {
 typedef struct lt_drafter {
     const char *name; /* for messages: "MTP layer" */
     int32_t max_drafts;
+    int32_t block_rows; /* as lt_runner_info.draft_block */
     /* Its layers are numbered on from the model's. Its other weights go into lt_weights.draft. */
     void (*declare_weights)(struct lt_weight_builder *);
     /* Takes lt_buffers.draft. The memory is its own unless `shares_ffn_memory`: then it lies over the attention's

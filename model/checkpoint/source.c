@@ -178,7 +178,7 @@ static int refuse_leftovers(matcher *m, const lt_reporter *reporter) {
             tables++;
         else if (fnmatch("*.self_attn*.[kv]_scale", stored->name, 0) == 0)
             cache_scales++;
-        else if (!m->source->config.dspark || fnmatch("mtp.*", stored->name, 0) != 0)
+        else
             return lt_fail(m->error, -EINVAL, "tensor %s in %s is unexpected: config.json implies no such tensor",
                            stored->name, stored->shard->name);
     }

@@ -19,6 +19,7 @@ typedef struct lt_model_config {
     int32_t vocab_size, hidden_size, intermediate_size;
     int32_t num_hidden_layers, num_nextn_predict_layers;
     int32_t draft_layers;   /* that the drafter runs; they are numbered on from num_hidden_layers */
+    int32_t noise_token;    /* that fills DSpark's block */
     int32_t omitted_layers; /* that --synthetic-layers has taken off num_hidden_layers */
     int32_t num_attention_heads, max_position_embeddings;
     float rms_norm_eps;
@@ -51,7 +52,6 @@ typedef struct lt_model_config {
     float hc_eps, swiglu_limit;
     bool sqrt_softplus_scores;
     bool fp4_experts; /* announced: routed experts in FP4 with power-of-two scales */
-    bool dspark;      /* the checkpoint's drafter is DSpark, which is not used; num_nextn_predict_layers is then 0 */
 
     lt_own own, draft; /* further keys of the architecture and of its drafter */
 } lt_model_config;

@@ -68,7 +68,7 @@ void lt_run_head(const lt_pass *p, int32_t rows) {
             p->backend, &(lt_join_logits_params){rows, width, p->config->vocab_size, parts, p->buffers->logits});
 }
 
-/* Ranks that drew for themselves could part ways over the last bit of a logit. */
+/* One rank samples for all, since ranks that sampled for themselves could differ over the last bit of a logit. */
 void lt_draw(const lt_pass *p, const lt_sample_row *row, int32_t rows, lt_sampled *out) {
     const lt_buffers *b = p->buffers;
     lt_group *group = p->model->group;
@@ -82,10 +82,14 @@ void lt_draw(const lt_pass *p, const lt_sample_row *row, int32_t rows, lt_sample
                                                        .bias = b->bias,
                                                        .out = out,
                                                        .masks = b->masks});
-    if (!lt_divides_attention(p->model->share.layout))
-        return;
-    if (out)
+    if (!out)
+        lt_broadcast_drafts(p);
+    else if (lt_divides_attention(p->model->share.layout))
         group->collectives->broadcast(group, out, sizeof *out * rows);
-    else
-        group->collectives->broadcast(group, b->slots, sizeof *b->slots * p->model->limits.sequences);
+}
+
+void lt_broadcast_drafts(const lt_pass *p) {
+    lt_group *group = p->model->group;
+    if (lt_divides_attention(p->model->share.layout))
+        group->collectives->broadcast(group, p->buffers->slots, sizeof(lt_slot_state) * p->model->limits.sequences);
 }

@@ -2,7 +2,10 @@
 #include "model/arch/arch.h"
 #include "model/layers/pass.h"
 
-lt_pass lt_begin_pass(const lt_model *model, lt_batch batch, int32_t first_token, const bool *repeats) {
+/* Resolves the batch, whose position and cache_row it supplies, and its RoPE angles. The last three arguments are those
+ * of lt_begin_step_params. */
+static lt_pass begin_pass(const lt_model *model, lt_batch batch, int32_t first_token, const bool *repeats,
+                          int32_t *last_position) {
     const lt_model_config *c = &model->config;
     const lt_buffers *b = &model->buffers;
     batch.position = b->position;
@@ -12,11 +15,13 @@ lt_pass lt_begin_pass(const lt_model *model, lt_batch batch, int32_t first_token
                  .ops = model->backend->ops,
                  .config = c,
                  .buffers = b,
-                 .batch = batch};
+                 .batch = batch,
+                 .last_position = last_position};
     p.ops->begin_step(p.backend, &(lt_begin_step_params){.batch = batch,
                                                          .slots = b->slots,
                                                          .first_token = first_token,
                                                          .repeats = repeats,
+                                                         .last_position = last_position,
                                                          .spare_row = (model->kv.pages - 1) * model->cache.page_tokens,
                                                          .page_tokens = model->cache.page_tokens});
     p.ops->rope_angles(p.backend, &(lt_rope_angles_params){.rows = batch.rows,
@@ -81,7 +86,7 @@ void lt_answer(const lt_pass *p, const lt_step *step, lt_final_states *final_sta
     score(p, step, final_states);
     if (step->shape.checks)
         sample(p, step, final_states);
-    if (step->shape.draft_rows)
+    if (p->model->weights.drafter)
         p->config->drafter->run(p, step);
 }
 
@@ -108,7 +113,7 @@ lt_pass lt_begin_main_pass(const lt_model *model, const lt_step *step) {
                             .sequence = step->sequence,
                             .pages = step->pages,
                             .token = step->token};
-    lt_pass p = lt_begin_pass(model, batch, 0, step->repeats);
+    lt_pass p = begin_pass(model, batch, 0, step->repeats, NULL);
     p.rank_rows = step->ranks ? &step->ranks->rows : NULL;
     p.host_sequence = step->host_sequence;
     lt_embed(&p);
@@ -123,9 +128,26 @@ lt_pass lt_begin_draft_pass(const lt_model *model, const lt_step *step, int32_t 
                             .sequence = step->draft[index].sequence,
                             .pages = step->pages,
                             .token = step->draft[index].token};
-    lt_pass p = lt_begin_pass(model, batch, index, NULL);
+    lt_pass p = begin_pass(model, batch, index, NULL, NULL);
     if (step->ranks)
         p.rank_rows = index ? &step->ranks->checks : &step->ranks->draft_rows;
+    return p;
+}
+
+lt_pass lt_begin_block_pass(const lt_model *model, const lt_step *step, int32_t *last_position,
+                            lt_rank_rows *rank_rows) {
+    const lt_step_shape *shape = &step->shape;
+    const lt_batch batch = {.rows = shape->checks * shape->block_rows,
+                            .sequences = shape->checks,
+                            .max_sequence_rows = shape->block_rows,
+                            .sequence = step->block.sequence,
+                            .pages = step->pages,
+                            .token = step->block.token};
+    lt_pass p = begin_pass(model, batch, 0, NULL, last_position);
+    for (int32_t rank = 0; step->ranks && rank < model->group->ranks; rank++)
+        rank_rows->of[rank] = step->ranks->checks.of[rank] * shape->block_rows;
+    p.rank_rows = step->ranks ? rank_rows : NULL;
+    lt_embed(&p);
     return p;
 }
 

@@ -19,16 +19,23 @@ typedef struct lt_pass {
     int32_t addend_count;
     const lt_rank_rows *rank_rows;    /* of every rank's batch; NULL if all have as many as this one */
     const lt_sequence *host_sequence; /* as in lt_step */
+    int32_t *last_position;           /* as in lt_begin_step_params; NULL if attention is causal */
 } lt_pass;
-
-/* Resolves the batch, whose position and cache_row it supplies, and its rotation angles. The last two arguments are
- * those of lt_begin_step_params. */
-lt_pass lt_begin_pass(const lt_model *model, lt_batch batch, int32_t first_token, const bool *repeats);
 
 /* The step's own batch, with its embeddings in buffers->residual. */
 lt_pass lt_begin_main_pass(const lt_model *model, const lt_step *step);
-/* The batch of one of the step's drafting passes. */
+/* The batch of one of MTP's passes. */
 lt_pass lt_begin_draft_pass(const lt_model *model, const lt_step *step, int32_t index);
+/* DSpark's blocks, with their embeddings in buffers->residual. `rank_rows` is filled in, and must outlive the pass. */
+lt_pass lt_begin_block_pass(const lt_model *model, const lt_step *step, int32_t *last_position,
+                            lt_rank_rows *rank_rows);
+
+/* The batch for attention and its plan, in which a row's position is that of the last key that it sees. */
+static inline lt_batch lt_attending_batch(const lt_pass *p) {
+    lt_batch batch = p->batch;
+    batch.position = p->last_position ? p->last_position : batch.position;
+    return batch;
+}
 
 /* The batch's embeddings: row i's is table[index[i]]. They last until the next look-up or logits. */
 typedef struct lt_embeddings {
@@ -68,6 +75,8 @@ static inline bool lt_has_logits(const lt_pass *p) {
 void lt_run_head(const lt_pass *p, int32_t rows);
 /* From buffers->logits. `out` is as in lt_sample_params. */
 void lt_draw(const lt_pass *p, const lt_sample_row *row, int32_t rows, lt_sampled *out);
+/* Gives every rank the drafts of the one that sampled them. */
+void lt_broadcast_drafts(const lt_pass *p);
 
 static inline bool lt_is_sparse(const lt_pass *p) {
     return p->buffers->index.choice.top_k > 0;

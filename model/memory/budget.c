@@ -115,7 +115,8 @@ static int check_options(const lt_model *model, const lt_runner_options *o, lt_e
     if (o->fixed_drafts < 0 || o->fixed_drafts > most_drafts)
         return lt_fail(error, -EINVAL, "--mtp must be from 0 to %d for this model", most_drafts);
     if (o->fixed_drafts && !model->weights.drafter)
-        return lt_fail(error, -EINVAL, "--mtp %d needs an MTP layer, and this checkpoint has none", o->fixed_drafts);
+        return lt_fail(error, -EINVAL, "--mtp %d needs an MTP layer or a DSpark drafter, and this checkpoint has none",
+                       o->fixed_drafts);
     if (o->max_batch < 0 || o->max_batch > LT_MAX_BATCH)
         return lt_fail(error, -EINVAL, "--max-batch must be from 1 to %d", LT_MAX_BATCH);
     if (o->prefill_chunk < 0 || o->prefill_chunk > LT_MAX_PREFILL_CHUNK)
@@ -220,8 +221,12 @@ int lt_budget(lt_model *model, const lt_runner_options *options, lt_runner_info 
                              .slots = model->kv.slots,
                              .page_tokens = model->cache.page_tokens,
                              .weight_bytes = model->weights.bytes};
-    if (model->weights.drafter)
+    if (model->weights.drafter) {
         info->max_drafts = options->fixed_drafts ? options->fixed_drafts : c->drafter->max_drafts;
+        info->draft_block = c->drafter->block_rows;
+        info->noise_token = c->noise_token;
+        info->shares_drafts = info->draft_block && !options->fixed_drafts;
+    }
     if ((status = choose_chunk(model, options, spare, info, error)))
         return status;
 
@@ -238,8 +243,8 @@ int lt_budget(lt_model *model, const lt_runner_options *options, lt_runner_info 
 
     info->max_context = LT_MIN(info->max_context, info->pages * info->page_tokens);
     info->snapshots = lt_kv_snapshots(&model->kv);
-    /* The drafter stores up to max_drafts positions beyond the step's last row. */
-    info->snapshot_lag = info->snapshots ? model->cache.slot_slack - 1 - info->max_drafts : 0;
+    /* MTP stores up to max_drafts positions beyond the step's last row. DSpark's windows have room of their own. */
+    info->snapshot_lag = info->snapshots ? model->cache.slot_slack - 1 - (info->draft_block ? 0 : info->max_drafts) : 0;
     set_chunk(model, info, info->prefill_chunk); /* last, since the work buffers' size depends on all of that */
     c->arch->assess_attention(model, info);
     return 0;

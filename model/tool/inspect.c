@@ -156,8 +156,6 @@ static void print_words(findings *f) {
         c->arch->describe(c);
     if (f->source.has_drafter)
         printf("Drafting   with its %s\n", c->drafter->name);
-    if (c->dspark)
-        puts("Drafting   none: the checkpoint's DSpark drafter is not supported");
     printf("Context    %d tokens\n", c->max_position_embeddings);
     printf("Tensors    %" PRIu64 ", %s: %s\n", f->published.tensors, lt_size(f->published.bytes).text,
            f->checked ? "all checked" : "from config.json, since the weights are not here");

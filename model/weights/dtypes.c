@@ -154,9 +154,6 @@ int lt_source_open(lt_model_source *source, const lt_runner_options *options, co
                                             : lt_source_match(source, options->model_dir, reporter, error);
     if (status)
         return status;
-    if (source->config.dspark)
-        lt_report(reporter,
-                  "the checkpoint's DSpark drafter stays unloaded: it is not supported, so nothing is drafted");
     if (source->has_drafter && !options->drafter)
         lt_report(reporter, "the %s stays unloaded: drafting is off", source->config.drafter->name);
     source->share.layout = options->layout;

@@ -192,21 +192,21 @@ static void inputs(void) {
 
 typedef struct markov_case {
     int32_t dim, draft;
-    kt_matrix table;
-    kt_buffer *row, *slots, *hidden, *weight, *out;
+    kt_matrix table, weight;
+    kt_buffer *row, *slots, *hidden, *out;
 } markov_case;
 
 static void queue_markov(const void *context, lt_backend *backend) {
     const markov_case *c = context;
-    backend->ops->markov_embed(backend,
-                               &(lt_markov_embed_params){INPUT_ROWS, c->draft, c->dim, kt_at(c->row, 0),
-                                                         kt_at(c->slots, 0), kt_device_matrix(&c->table),
-                                                         kt_at(c->hidden, 0), kt_at(c->weight, 0), kt_at(c->out, 0)});
+    backend->ops->markov_embed(backend, &(lt_markov_embed_params){INPUT_ROWS, c->draft, c->dim, kt_at(c->row, 0),
+                                                                  kt_at(c->slots, 0), kt_device_matrix(&c->table),
+                                                                  kt_at(c->hidden, 0), kt_at(c->weight.data, 0),
+                                                                  kt_at(c->out, 0)});
 }
 
 static void check_markov(const void *context, const lt_backend *backend) {
     const markov_case *c = context;
-    const float *weight = c->weight->initial;
+    const void *weight = c->weight.data->initial;
     int32_t rank = (int32_t)c->out->count / INPUT_ROWS;
     (void)backend;
     for (int32_t row = 0; row < INPUT_ROWS; row++) {
@@ -216,12 +216,12 @@ static void check_markov(const void *context, const lt_backend *backend) {
         for (int32_t i = 0; i < rank; i++) {
             double embedding = kt_load(c->table.data->initial, LT_BF16, want.token[c->draft] * rank + i);
             kt_expect(((float *)c->out->got)[row * rank + i] == embedding, "row %d: element %d differs", row, i);
-            logit += weight[c->dim + i] * embedding;
+            logit += kt_load(weight, LT_BF16, c->dim + i) * embedding;
         }
         if (slot < 0)
             continue;
         for (int32_t i = 0; i < c->dim; i++)
-            logit += (double)weight[i] * ((float *)c->hidden->initial)[row * c->dim + i];
+            logit += kt_load(weight, LT_BF16, i) * ((float *)c->hidden->initial)[row * c->dim + i];
         const lt_slot_state *got = (lt_slot_state *)c->slots->got + slot;
         double confidence = 1 / (1 + exp(-logit));
         want.confidence[c->draft] = got->confidence[c->draft];
@@ -242,7 +242,7 @@ static void markov(void) {
         c.row = kt_input(INPUT_ROWS, sizeof(lt_sample_row));
         c.slots = kt_output(INPUT_ROWS, sizeof(lt_slot_state));
         c.hidden = kt_input((size_t)INPUT_ROWS * dim, KT_ACT);
-        c.weight = kt_vector(dim + rank, -2 / sqrtf((float)dim), 2 / sqrtf((float)dim));
+        c.weight = kt_random_matrix(LT_BF16, 1, 1, dim + rank);
         c.out = kt_output((size_t)INPUT_ROWS * rank, KT_ACT);
         kt_fill_normal(c.hidden->initial, c.hidden->count, 1);
         for (int32_t row = 0; row < INPUT_ROWS; row++) {

@@ -96,13 +96,15 @@ class Reference:
         order = scores.masked_fill(~visible, -math.inf).argsort(dim=1, descending=True, stable=True)
         return visible & (order.argsort(1) < self.c["index_topk"])
 
-    def attention(self, x, name, ratio):
+    def attention(self, x, name, ratio, seen=None):
+        """`seen` replaces the mask of the window."""
         c, at = self.c, torch.arange(len(x))
         latent = self.norm(self.project(x, f"{name}.wq_a"), f"{name}.q_norm")
         queries = self.project(latent, f"{name}.wq_b").view(len(x), -1, c["head_dim"])
         queries = self.rotate(self.norm(queries), at, ratio)
         keys = self.rotate(self.norm(self.project(x, f"{name}.wkv"), f"{name}.kv_norm")[:, None], at, ratio)[:, 0]
-        seen = (at[None] <= at[:, None]) & (at[None] > at[:, None] - c["sliding_window"])
+        if seen is None:
+            seen = (at[None] <= at[:, None]) & (at[None] > at[:, None] - c["sliding_window"])
         if ratio:
             entries = self.entries(x, f"{name}.compressor", ratio)
             visible = torch.arange(len(entries))[None] < (at[:, None] + 1) // ratio

@@ -8,7 +8,7 @@ import openai
 import parrot
 import pytest
 import ranks
-from checkpoints import BYTE_BASE, EOS, Checkpoint
+from checkpoints import BYTE_BASE, DSPARK, EOS, Checkpoint
 from gateway import serve_http
 from harness import DEVICE, EXACT_FLAGS, TOLERANCE, command, greedy, json_lines, launch, serve
 
@@ -180,6 +180,17 @@ def test_with_optional_tools_the_answer_is_a_value_or_calls(plain):
     "way", ["drafts", "preempted", "tp", "dp"], ids=["drafts", "preempted", "tensor-parallel", "data-parallel"]
 )
 def test_every_way_of_running_gives_the_tokens_of_a_plain_run(model, plain, way):
+    assert_drafts_change_nothing(model, plain, way, 3)
+
+
+def test_so_does_dspark(tmp_path):
+    model = Checkpoint.make("deepseek_v4", **DSPARK).save(tmp_path)
+    with serve(model, *EXACT_FLAGS, "--mtp", 0, "--chat-format", "v3.1") as plain:
+        for way, drafts in (("drafts", 5), ("drafts", "auto"), ("dp", "auto")):
+            assert_drafts_change_nothing(model, plain, way, drafts)
+
+
+def assert_drafts_change_nothing(model, plain, way, drafts):
     flags = {"drafts": (), "preempted": ("--kv-tokens", 320)}.get(way) if way not in ranks.KINDS else ranks.spread(way)
     # At this temperature the noise that the drafter shares with the model decides, so drafts are often right.
     texts = {
@@ -193,7 +204,7 @@ def test_every_way_of_running_gives_the_tokens_of_a_plain_run(model, plain, way)
     requests = [asking(seed, json_schema=texts, **hot) for seed in range(3)]
     requests += [asking(3, json_schema=texts, thinking=True, logit_bias=eager, **hot)]
     requests += [asking(4, temperature=20, max_tokens=60, ignore_eos=True)]
-    with serve(model, *EXACT_FLAGS, "--mtp", 3, "--chat-format", "v3.1", *flags, env=ranks.ONE_THREAD) as daemon:
+    with serve(model, *EXACT_FLAGS, "--mtp", drafts, "--chat-format", "v3.1", *flags, env=ranks.ONE_THREAD) as daemon:
         replies = daemon.batch(requests)
         assert (daemon.status()["preemptions"] > 0) == (way == "preempted")
     for reply in replies[:3]:

@@ -111,18 +111,6 @@ def test_scales_may_be_floats(tmp_path):
     assert answer(checkpoint.save(tmp_path / "floats"))[0] == as_bytes
 
 
-def test_a_dspark_drafter_is_left_unused_and_the_model_serves(tmp_path):
-    checkpoint = Checkpoint.make("deepseek_v4")
-    usual, _ = answer(checkpoint.save(tmp_path / "usual"), "--mtp", 0)
-    checkpoint.config |= {"dspark_block_size": 5, "compress_ratios": [0, 4, 128, 0, 0, 0]}
-    del checkpoint.tensors["mtp.0.e_proj.weight"]
-    checkpoint.tensors |= {"mtp.0.main_proj.weight": zeros("BF16", 64, 192), "mtp.2.norm.weight": zeros("BF16", 64)}
-    found, log = answer(checkpoint.save(tmp_path / "dspark"))
-    assert found == usual
-    assert "DSpark drafter stays unloaded" in log
-    assert "DSpark" in call("latent-model", "inspect", tmp_path / "dspark").stdout
-
-
 def test_a_bf16_drafter_serves_beside_a_quantised_model(tmp_path):
     checkpoint = Checkpoint.make("deepseek_v4_fp4")
     plain = Checkpoint.make("deepseek_v4_fp4", quantization_config=None)

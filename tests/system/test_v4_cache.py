@@ -5,7 +5,7 @@ import random
 import signal
 
 import pytest
-from checkpoints import write
+from checkpoints import DSPARK, write
 from harness import DEVICE, EXACT_FLAGS, TOLERANCE, greedy, serve
 from test_drafting import LETTERS, among
 from test_restart import ask, assert_same, start
@@ -19,8 +19,10 @@ def model(tmp_path_factory):
     return write(tmp_path_factory.mktemp("v4"), "deepseek_v4", max_position_embeddings=4096)
 
 
-@pytest.fixture(scope="module", params=[0, 3], ids=["plain", "drafting"])
-def daemon(request, model):
+@pytest.fixture(scope="module", params=[0, 3, 5], ids=["plain", "mtp", "dspark"])
+def daemon(request, model, tmp_path_factory):
+    if request.param == 5:
+        model = write(tmp_path_factory.mktemp("dspark"), "deepseek_v4", max_position_embeddings=4096, **DSPARK)
     # Snapshots at intervals fall at the ends of steps, and a GPU's default step would take any of these prompts whole.
     with serve(model, *EXACT_FLAGS, "--mtp", request.param, "--max-batch", 1, "--prefill-chunk", 256) as running:
         yield running

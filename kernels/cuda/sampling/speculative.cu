@@ -86,16 +86,17 @@ __global__ void __launch_bounds__(kThreads) markov_embed_kernel(lt_markov_embed_
     pdl_trigger_and_wait();
     int64_t row = blockIdx.x, rank = p.table.cols;
     int slot = p.row[row].slot, token = slot < 0 ? 0 : p.slots[slot].token[p.draft];
+    const bf16 *weight = static_cast<const bf16 *>(p.weight);
     float logit = 0;
     for (int column = threadIdx.x * 8; column < rank; column += kThreads * 8) {
         Eight embedding = Eight::load(static_cast<const bf16 *>(p.table.data) + token * rank + column);
         embedding.store(static_cast<bf16 *>(p.out) + row * rank + column);
-        logit += embedding.dot(Eight::load(p.weight + p.dim + column));
+        logit += embedding.dot(Eight::load(weight + p.dim + column));
     }
     const bf16 *hidden = static_cast<const bf16 *>(p.hidden) + row * p.dim;
 #pragma unroll 4
     for (int column = threadIdx.x * 8; column < p.dim; column += kThreads * 8)
-        logit += Eight::load(hidden + column).dot(Eight::load(p.weight + column));
+        logit += Eight::load(hidden + column).dot(Eight::load(weight + column));
     logit = block_sum(logit);
     if (threadIdx.x == 0 && slot >= 0)
         p.slots[slot].confidence[p.draft] = 1 / (1 + __expf(-logit));

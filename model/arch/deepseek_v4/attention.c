@@ -7,9 +7,9 @@ static int32_t heads_of(const lt_pass *p, const lt_layer_weights *w) {
     return o_a->count * o_a->cols / p->config->head_dim;
 }
 
-void lt_v4_plan_attention(const lt_pass *p) {
-    p->ops->v4_plan(p->backend, &(lt_v4_plan_params){.batch = p->batch,
-                                                     .cache = lt_compressed_cache(p->model, 0),
+void lt_v4_plan_attention(const lt_pass *p, int32_t first_layer) {
+    p->ops->v4_plan(p->backend, &(lt_v4_plan_params){.batch = lt_attending_batch(p),
+                                                     .cache = lt_compressed_cache(p->model, first_layer),
                                                      .heads = heads_of(p, &p->model->weights.layers[0]),
                                                      .top_k = p->buffers->index.choice.top_k});
 }
@@ -121,7 +121,7 @@ void lt_v4_attend(lt_pass *p, int32_t layer) {
     if (chooses)
         lt_choose_with(p, store.indexer);
     p->ops->v4_attention(p->backend,
-                         &(lt_v4_attention_params){.batch = p->batch,
+                         &(lt_v4_attention_params){.batch = lt_attending_batch(p),
                                                    .cache = store.cache,
                                                    .heads = heads_of(p, w),
                                                    .scale = lt_model_softmax_scale(p->config),

@@ -4,10 +4,11 @@
 enum { INDEX_KEYS, ENTRIES, SLOTS };
 
 static lt_v4_cache format_of(const lt_model_config *c, lt_dtype dtype, int32_t layer) {
+    int32_t block = layer < c->num_hidden_layers ? 0 : c->drafter->block_rows;
     return (lt_v4_cache){.dtype = dtype,
                          .head_dim = c->head_dim,
                          .rope_dim = c->qk_rope_head_dim,
-                         .window = c->sliding_window,
+                         .window = c->sliding_window + block,
                          .ratio = lt_compress_ratio(c, layer),
                          .index_dim = c->index_head_dim};
 }

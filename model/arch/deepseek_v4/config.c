@@ -117,12 +117,21 @@ static void read_experts(lt_key_reader *r, const json_t *root, lt_model_config *
     c->swiglu_limit = json_object_get(root, "swiglu_limit") ? (float)lt_key_real(r, root, "swiglu_limit", 0) : 10;
 }
 
-static void read_with(lt_key_reader *r, const json_t *root, const char *usual_expert_dtype, lt_model_config *c) {
-    c->dspark = lt_key_int(r, root, "dspark_block_size", 0, 0, LT_MAX_POSITIONS) > 0;
-    c->num_nextn_predict_layers =
-        c->dspark ? 0 : lt_key_int(r, root, "num_nextn_predict_layers", 0, 0, LT_MAX_DRAFT_LAYERS);
+/* With DSpark, num_nextn_predict_layers still says 1. */
+static void read_drafter(lt_key_reader *r, const json_t *root, lt_model_config *c) {
+    if (lt_key_int(r, root, "dspark_block_size", 0, 0, LT_MAX_POSITIONS) > 0) {
+        c->drafter = &lt_v4_dspark;
+        lt_dspark_read_config(r, root, c);
+        c->num_nextn_predict_layers = c->draft_layers;
+        return;
+    }
+    c->num_nextn_predict_layers = lt_key_int(r, root, "num_nextn_predict_layers", 0, 0, LT_MAX_DRAFT_LAYERS);
     c->drafter = c->num_nextn_predict_layers ? &lt_v4_mtp : NULL;
     c->draft_layers = 1;
+}
+
+static void read_with(lt_key_reader *r, const json_t *root, const char *usual_expert_dtype, lt_model_config *c) {
+    read_drafter(r, root, c);
     read_attention(r, root, c);
     lt_expect_number(r, root, "hc_mult", LT_STREAMS);
     c->hc_sinkhorn_iters = lt_key_int(r, root, "hc_sinkhorn_iters", 20, 1, 1000);

@@ -1,5 +1,5 @@
 /* What the files of DeepSeek-V4 share: config.c reads its keys, weights.c declares its tensors, cache.c its KV cache,
- * forward.c runs a step and its layers, attention.c a layer's attention, and mtp.c the multi-token prediction block. */
+ * forward.c runs a step and its layers, attention.c a layer's attention, and mtp.c and dspark.c are its drafters. */
 #pragma once
 
 #include "kernels/mhc.h"
@@ -10,7 +10,7 @@
 
 extern const lt_family lt_v4_families[];
 extern const lt_naming lt_v4_naming;
-extern const lt_drafter lt_v4_mtp;
+extern const lt_drafter lt_v4_mtp, lt_v4_dspark;
 
 /* The compression ratios beside 0. Layers of the first have an indexer, and blocks that overlap. */
 enum { LT_INDEXED_RATIO = 4, LT_HEAVY_RATIO = 128 };
@@ -86,18 +86,29 @@ typedef struct lt_v4_pass {
 
 lt_mhc_state lt_v4_state(const lt_v4_pass *v);
 
+/* Sets every stream to the embedding in buffers->residual. */
+void lt_v4_start_streams(const lt_pass *p);
+
 /* Begins a sublayer: leaves its input in buffers->normed. */
 void lt_v4_mix(lt_v4_pass *v, const lt_mhc_weights *weights, const float *norm_weight);
 
 /* Collapses the streams of some rows into buffers->normed, for the head. */
 void lt_v4_collapse(const lt_v4_pass *v, const lt_mhc_weights *weights, const float *norm_weight, const int32_t *gather,
                     int32_t rows);
+lt_mhc_head_params lt_v4_describe_collapse(const lt_v4_pass *v, const lt_mhc_weights *weights, const float *norm_weight,
+                                           const int32_t *gather, int32_t rows);
 
-/* Once for a pass, before any layer attends. */
-void lt_v4_plan_attention(const lt_pass *p);
+/* Once for a pass, before any of its layers attends. */
+void lt_v4_plan_attention(const lt_pass *p, int32_t first_layer);
 /* From buffers->normed to the layer's cache, and to the pass's addends. */
 void lt_v4_attend(lt_pass *p, int32_t layer);
 /* Only as far as the cache, in a layer that does not compress. */
 void lt_v4_store_window(const lt_pass *p, int32_t layer);
 
 void lt_v4_run_layer(lt_v4_pass *v, int32_t layer);
+
+/* ---- DSpark ---- */
+
+void lt_dspark_read_config(lt_key_reader *r, const json_t *root, lt_model_config *c);
+/* The main pass calls it before each layer and after the last. It does nothing unless DSpark is loaded. */
+void lt_dspark_take_means(const lt_v4_pass *v, int32_t layers_run);

@@ -36,6 +36,11 @@ lt_mhc_state lt_v4_state(const lt_v4_pass *v) {
                           .update = v->update};
 }
 
+void lt_v4_start_streams(const lt_pass *p) {
+    p->ops->mhc_start(p->backend, &(lt_mhc_start_params){p->batch.rows, p->config->hidden_size, p->buffers->residual,
+                                                         lt_v4_buffers_of(p)->streams});
+}
+
 void lt_v4_mix(lt_v4_pass *v, const lt_mhc_weights *weights, const float *norm_weight) {
     const lt_pass *p = &v->common;
     lt_mhc_update *const *updates = lt_v4_buffers_of(p)->update;
@@ -52,17 +57,23 @@ void lt_v4_mix(lt_v4_pass *v, const lt_mhc_weights *weights, const float *norm_w
     v->update = next;
 }
 
+lt_mhc_head_params lt_v4_describe_collapse(const lt_v4_pass *v, const lt_mhc_weights *weights, const float *norm_weight,
+                                           const int32_t *gather, int32_t rows) {
+    const lt_pass *p = &v->common;
+    return (lt_mhc_head_params){.rows = rows,
+                                .state = lt_v4_state(v),
+                                .gather = gather,
+                                .weights = *weights,
+                                .norm_weight = norm_weight,
+                                .eps = p->config->rms_norm_eps,
+                                .mhc_eps = p->config->hc_eps,
+                                .out = p->buffers->normed};
+}
+
 void lt_v4_collapse(const lt_v4_pass *v, const lt_mhc_weights *weights, const float *norm_weight, const int32_t *gather,
                     int32_t rows) {
-    const lt_pass *p = &v->common;
-    p->ops->mhc_head(p->backend, &(lt_mhc_head_params){.rows = rows,
-                                                       .state = lt_v4_state(v),
-                                                       .gather = gather,
-                                                       .weights = *weights,
-                                                       .norm_weight = norm_weight,
-                                                       .eps = p->config->rms_norm_eps,
-                                                       .mhc_eps = p->config->hc_eps,
-                                                       .out = p->buffers->normed});
+    const lt_mhc_head_params params = lt_v4_describe_collapse(v, weights, norm_weight, gather, rows);
+    v->common.ops->mhc_head(v->common.backend, &params);
 }
 
 void lt_v4_run_layer(lt_v4_pass *v, int32_t layer) {
@@ -92,10 +103,12 @@ void lt_v4_forward(const lt_model *model, const lt_step *step) {
                                  .frequency = LT_OWN(const lt_v4_weights, model->weights.own)->compress_frequency,
                                  .factor = 1,
                                  .angles = lt_v4_buffers_of(p)->compress_angles});
-    p->ops->mhc_start(p->backend,
-                      &(lt_mhc_start_params){p->batch.rows, c->hidden_size, b->residual, lt_v4_buffers_of(p)->streams});
-    lt_v4_plan_attention(p);
-    for (int32_t layer = 0; layer < c->num_hidden_layers; layer++)
+    lt_v4_start_streams(p);
+    lt_v4_plan_attention(p, 0);
+    for (int32_t layer = 0; layer < c->num_hidden_layers; layer++) {
+        lt_dspark_take_means(&v, layer);
         lt_v4_run_layer(&v, layer);
+    }
+    lt_dspark_take_means(&v, c->num_hidden_layers);
     lt_answer(p, step, final_states);
 }

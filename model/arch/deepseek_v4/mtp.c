@@ -95,7 +95,7 @@ static void run(const lt_pass *main, const lt_step *step) {
     /* The first pass also runs the rows of rejected drafts. The later ones have a row for each check. */
     for (int32_t i = 0; i < step->shape.drafts; i++) {
         const int32_t *last_rows = i ? NULL : model->buffers.last_row;
-        lt_v4_plan_attention(&drafting.common);
+        lt_v4_plan_attention(&drafting.common, layer);
         lt_v4_run_layer(&drafting, layer);
         lt_v4_collapse(&drafting, &draft->head_mhc, draft->final_norm, last_rows, checks);
         lt_run_head(&drafting.common, checks);
