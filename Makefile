@@ -15,7 +15,7 @@ include mk/settings.mk
 include mk/cuda.mk
 include mk/xgrammar.mk
 
-PACKAGES := jansson libpcre2-8 libutf8proc libedit libcurl libxxhash libcrypto inih liburing libprotobuf-c libsystemd
+PACKAGES := jansson libpcre2-8 libutf8proc libedit libcurl libxxhash libcrypto inih liburing libprotobuf-c libsystemd md4c
 PACKAGE_CFLAGS := $(shell pkg-config --cflags $(PACKAGES) 2>/dev/null)
 HTTP_CFLAGS := $(shell pkg-config --cflags libmicrohttpd 2>/dev/null)
 PACKAGE_LIBS := $(shell pkg-config --libs $(PACKAGES) libmicrohttpd 2>/dev/null)
@@ -46,9 +46,10 @@ cli_SOURCES := $(filter-out client/cli/main.c,$(call sources,$(addprefix client/
 
 PROGRAMS := $(addprefix $(BUILD)/bin/,latentd latent latent-model)
 LIBRARY := $(BUILD)/lib/liblatent-client.so.1
+LIBRARY_LINKS := $(BUILD)/lib/libclient.so $(BUILD)/lib/liblatent-client.so
 EXAMPLES := $(patsubst client/%.c,$(BUILD)/%,$(wildcard client/examples/*.c))
 
-all: $(PROGRAMS) $(BUILD)/lib/libclient.so $(EXAMPLES)
+all: $(PROGRAMS) $(LIBRARY_LINKS) $(EXAMPLES)
 	@echo 'Built $(BUILD)/bin $(BACK_ENDS)'
 	$(if $(XGRAMMAR_LIBS),,@echo 'Without XGrammar, it refuses json_schema and forced tool calls; `make setup` builds that.')
 
@@ -82,7 +83,7 @@ $(BUILD)/bin/latent: $(call objects,client/cli/main.c) $(call archive,cli client
 $(LIBRARY): $(call objects,$(client_SOURCES)) $(call archive,ipc base) client/lib/client.map
 	$(call step,link)
 	$(Q)$(LINK_COMMAND) -shared -Wl,-soname,$(@F),--version-script=client/lib/client.map -o $@ $(link_inputs) $(LIBS)
-$(BUILD)/lib/libclient.so: $(LIBRARY)
+$(LIBRARY_LINKS): $(LIBRARY)
 	$(Q)ln -sf $(<F) $@
 
 $(BUILD)/examples/%: $(BUILD)/obj/client/examples/%.o $(BUILD)/lib/libclient.so

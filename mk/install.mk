@@ -41,6 +41,7 @@ endef
 install: all
 	install -D -m 755 -t $(call staged,$(BINDIR)) $(PROGRAMS)
 	install -D -m 644 -t $(call staged,$(LIBDIR)) $(LIBRARY)
+	ln -sf $(notdir $(LIBRARY)) $(call staged,$(LIBDIR)/liblatent-client.so)
 	install -d $(call staged,$(LIBDIR)/latent)
 	ln -sf ../$(notdir $(LIBRARY)) $(call staged,$(LIBDIR)/latent/libclient.so)
 	install -D -m 644 -t $(call staged,$(INCLUDEDIR)/latent) client/include/latent/*.h
@@ -71,7 +72,7 @@ install: all
 # The configuration, the models and the service's user stay.
 uninstall:
 	rm -f $(foreach program,$(notdir $(PROGRAMS)),$(call staged,$(BINDIR)/$(program)))
-	rm -f $(foreach name,$(notdir $(LIBRARY)) latent/libclient.so pkgconfig/latent-client.pc,$(call staged,$(LIBDIR)/$(name)))
+	rm -f $(foreach name,$(notdir $(LIBRARY)) liblatent-client.so latent/libclient.so pkgconfig/latent-client.pc,$(call staged,$(LIBDIR)/$(name)))
 	rm -f $(foreach name,$(notdir $(wildcard client/include/latent/*.h)),$(call staged,$(INCLUDEDIR)/latent/$(name)))
 	rm -f $(foreach name,.service .socket @.service @.socket,$(call staged,$(UNITDIR)/latentd$(name)))
 	rm -f $(foreach name,.service .socket,$(call staged,$(UNITDIR)/latent-http$(name)))

@@ -41,6 +41,7 @@ for job; do
         library liburing-dev liburing
         library libprotobuf-c-dev libprotobuf-c
         library libsystemd-dev libsystemd
+        library libmd4c-dev md4c
         header libcsv-dev csv.h
         ;;
     test)

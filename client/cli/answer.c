@@ -2,20 +2,20 @@
 
 #include "base/integer.h"
 #include "client/cli/signals.h"
+#include "client/cli/text_view.h"
 #include "client/common/terminal.h"
 
 #include <errno.h>
 #include <poll.h>
 #include <stdarg.h>
 #include <string.h>
-#include <unistd.h>
 
 /* An impatient double Ctrl-C is not yet a sign that the daemon hangs. */
 enum { CANCEL_PATIENCE_SECONDS = 3 };
 
 typedef struct stream {
     lt_answer *answer;
-    FILE *open_line; /* the output whose last line lacks its end, if any */
+    lt_text_view text, reasoning;
     bool has_reasoned, has_answered, cancelled, ended;
     double sent_at, first_token_at, last_token_at;
     size_t tokens, later_tokens; /* all, and those after the first event */
@@ -23,50 +23,31 @@ typedef struct stream {
     latent_error failure;
 } stream;
 
-/* Each piece ends the dimming itself, so that no way of ending the program leaves the terminal dim. */
-static void write_dimmed(const char *text, size_t size) {
-    bool terminal = isatty(STDERR_FILENO);
-    fputs(terminal ? "\033[2m" : "", stderr);
-    lt_write_harmless(stderr, text, size);
-    fputs(terminal ? "\033[0m" : "", stderr);
-}
-
 void lt_answer_note(const char *format, ...) {
     char line[1024];
     va_list args;
     va_start(args, format);
     vsnprintf(line, sizeof line, format, args);
     va_end(args);
-    write_dimmed(line, strlen(line));
-    fputc('\n', stderr);
-}
-
-static void end_line(stream *state) {
-    if (state->open_line) {
-        fputc('\n', state->open_line);
-        fflush(state->open_line);
-    }
-    state->open_line = NULL;
+    lt_text_view view = lt_text_view_open(stderr, LT_LOOK_DIMMED, true);
+    lt_text_view_add(&view, lt_string_of(line));
+    lt_text_view_end(&view);
 }
 
 static void show(stream *state, const latent_event *event) {
-    if (event->reasoning_size) {
-        write_dimmed(event->reasoning, event->reasoning_size);
-        state->open_line = event->reasoning[event->reasoning_size - 1] == '\n' ? NULL : stderr;
-        state->has_reasoned = true;
-    }
+    lt_text_view_add(&state->reasoning, (lt_string){event->reasoning, event->reasoning_size});
+    state->has_reasoned |= event->reasoning_size > 0;
     if (!event->text_size)
         return;
     if (state->has_reasoned && !state->has_answered) {
-        end_line(state);
+        lt_text_view_end(&state->reasoning);
         fputc('\n', stderr);
     }
     state->has_answered = true;
-    state->open_line = event->text[event->text_size - 1] == '\n' ? NULL : stdout;
     state->answer->size += event->text_size;
-    lt_write_harmless(stdout, event->text, event->text_size);
-    if (fflush(stdout) != 0)
-        state->write_errno = errno;
+    int result = lt_text_view_add(&state->text, (lt_string){event->text, event->text_size});
+    if (result < 0)
+        state->write_errno = -result;
 }
 
 static void count_tokens(stream *state, size_t count) {
@@ -121,7 +102,6 @@ static int follow(latent_client *client, uint64_t request_id, stream *state, lat
         if (interrupted && !state->cancelled) {
             latent_cancel(client, request_id);
             state->cancelled = true;
-            state->open_line = state->open_line ? state->open_line : stderr; /* the terminal has echoed ^C */
             cancelled_at = lt_cli_seconds();
         } else if (interrupted && lt_cli_seconds() - cancelled_at > CANCEL_PATIENCE_SECONDS) {
             *error = (latent_error){-EINTR, "interrupted", "the daemon does not respond"};
@@ -140,15 +120,21 @@ static int follow(latent_client *client, uint64_t request_id, stream *state, lat
     return error->number;
 }
 
-int lt_answer_stream(latent_client *client, const latent_request *request, lt_answer *answer, latent_error *error) {
+int lt_answer_stream(latent_client *client, const latent_request *request, bool plain, lt_answer *answer,
+                     latent_error *error) {
     *answer = (lt_answer){0};
-    stream state = {.answer = answer};
+    stream state = {.answer = answer,
+                    .text = lt_text_view_open(stdout, LT_LOOK_STYLED, plain),
+                    .reasoning = lt_text_view_open(stderr, LT_LOOK_DIMMED, plain)};
     uint64_t request_id;
     state.sent_at = lt_cli_seconds();
     int result = latent_submit(client, request, on_event, &state, &request_id, error);
     if (result == 0)
         result = follow(client, request_id, &state, error);
-    end_line(&state);
+    if (state.cancelled && !state.text.line_open && !state.reasoning.line_open)
+        fputc('\n', stderr); /* the terminal has echoed ^C */
+    lt_text_view_end(&state.reasoning);
+    lt_text_view_end(&state.text);
     answer->cancelled = state.cancelled;
     if (result == 0)
         show_speed(&state);

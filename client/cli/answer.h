@@ -11,9 +11,10 @@ typedef struct lt_answer {
     latent_usage usage;
 } lt_answer;
 
-/* A diverted SIGINT cancels the request, which is no failure. If the daemon does not react, a second one gives up
- * with -EINTR, and the client may then only be closed. */
-int lt_answer_stream(latent_client *client, const latent_request *request, lt_answer *answer, latent_error *error);
+/* `plain` is as in text_view.h. A diverted SIGINT cancels the request, which is no failure. If the daemon does not
+ * react, a second one gives up with -EINTR, and the client may then only be closed. */
+int lt_answer_stream(latent_client *client, const latent_request *request, bool plain, lt_answer *answer,
+                     latent_error *error);
 
 /* Prints a dimmed line on standard error. */
 void lt_answer_note(const char *format, ...) __attribute__((format(printf, 1, 2)));

@@ -5,13 +5,14 @@
 
 #include <latent/client.h>
 
-enum { LT_CHAT_OPTION_COUNT = 12 };
+enum { LT_CHAT_OPTION_COUNT = 13 };
 
 /* A negative number leaves the choice to the daemon. */
 typedef struct lt_chat_settings {
     const char *system;
     const char *load, *save; /* files; the latter is written after every answer */
-    bool think, no_history;
+    bool think, no_history, plain;
+    bool refuses_thinking; /* after /think off, which overrides the daemon's default */
     bool follows_restarts; /* whether another daemon may take the place of this one */
     int64_t max_tokens, top_k, seed;
     double temperature, top_p, min_p, repetition_penalty;

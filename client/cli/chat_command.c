@@ -35,6 +35,7 @@ void lt_chat_options(lt_chat_settings *settings, lt_cli_option options[LT_CHAT_O
         {"seed", "N", "makes sampling repeatable", .integer = &settings->seed, .max = (double)INT64_MAX},
         {"load", "FILE", "go on with a saved conversation", .text = &settings->load},
         {"save", "FILE", "write the conversation to FILE after every answer", .text = &settings->save},
+        {"plain", NULL, "on a terminal, neither wrap the answer nor style its Markdown", .flag = &settings->plain},
         {"no-history", NULL, "neither read nor write the history file", .flag = &settings->no_history},
     };
     memcpy(options, table, sizeof table);

@@ -114,3 +114,36 @@ int lt_chat_file_save(lt_chat_file *file, const latent_conversation *conversatio
     free(bytes);
     return result;
 }
+
+/* It differs from a saved chat's hash, so that an export never replaces one. */
+static json_int_t export_hash(lt_string text) {
+    return ~hash_of(text.data, text.size);
+}
+
+static int check_exportable(const lt_chat_files *files, const char *path, const char *real_path, lt_error *error) {
+    char *bytes;
+    size_t size = 0;
+    int result = lt_file_read(real_path, MAX_FILE_BYTES, &bytes, &size, error);
+    const json_t *seen = json_object_get(files->hashes, real_path);
+    if (result == 0 && size > 0 && json_integer_value(seen) != export_hash((lt_string){bytes, size}))
+        result = lt_fail(error, -EEXIST, "%s exists, and is left as it is; name a new file", path);
+    free(bytes);
+    return result;
+}
+
+int lt_chat_write_export(lt_chat_files *files, const char *path, lt_string text) {
+    lt_file_lock lock;
+    lt_error error;
+    char real_path[PATH_MAX];
+    int result = wait_for_lock(&lock, lt_path_expand(path).text, &error);
+    if (result == 0) {
+        result = realpath(lock.path, real_path) ? check_exportable(files, path, real_path, &error)
+                                                : lt_fail(&error, -EIO, "%s: %s", path, strerror(errno));
+        if (result == 0 && (result = lt_file_replace(lock.path, text, LT_FILE_PRIVATE, &error)) == 0)
+            remember(files, real_path, export_hash(text));
+        lt_file_lock_release(&lock);
+    }
+    if (result < 0)
+        lt_complain("cannot export the chat: %s", error.message);
+    return result;
+}

@@ -36,3 +36,6 @@ void lt_chat_file_acknowledge(lt_chat_file *file);
 
 /* Replaces the file with one that its owner alone can read. Close it next. */
 int lt_chat_file_save(lt_chat_file *file, const latent_conversation *conversation);
+
+/* Creates a private file, or replaces this chat's own earlier export unless it has been edited. */
+int lt_chat_write_export(lt_chat_files *files, const char *path, lt_string text);

@@ -80,6 +80,13 @@ static bool store(const lt_cli_option *option, const char *text) {
     return true;
 }
 
+int lt_cli_set_option(const lt_cli_option *option, const char *text, lt_error *error) {
+    if (store(option, text))
+        return 0;
+    return lt_fail(error, -EINVAL, "%s takes %s from %.16g to %.16g, not '%s'", option->name,
+                   option->integer ? "a whole number" : "a number", option->min, option->max, text);
+}
+
 int lt_cli_parse(const lt_cli_syntax *syntax, int argc, char **argv, char ***operands) {
     option_list list = {0};
     add_options(&list, syntax->options);
@@ -103,10 +110,9 @@ int lt_cli_parse(const lt_cli_syntax *syntax, int argc, char **argv, char ***ope
             return lt_cli_wrong_call(argv[0], "-%c is not an option", optopt);
         if (code == '?')
             return lt_cli_wrong_call(argv[0], "%s is not an option", argv[optind - 1]);
-        const lt_cli_option *option = list.items[code - CODE_OPTION];
-        if (!store(option, optarg))
-            return lt_cli_wrong_call(argv[0], "--%s takes %s from %.16g to %.16g, not '%s'", option->name,
-                                     option->integer ? "a whole number" : "a number", option->min, option->max, optarg);
+        lt_error error;
+        if (lt_cli_set_option(list.items[code - CODE_OPTION], optarg, &error) < 0)
+            return lt_cli_wrong_call(argv[0], "--%s", error.message);
     }
     if (argc - optind < syntax->min_operands)
         return lt_cli_wrong_call(argv[0], "%s needs %s", argv[0], syntax->operands);

@@ -1,6 +1,8 @@
 /* A subcommand's command line, described by tables from which its --help is also made. */
 #pragma once
 
+#include "base/error.h"
+
 #include <stdbool.h>
 #include <stdint.h>
 
@@ -32,6 +34,9 @@ typedef struct lt_cli_syntax {
 /* Stores the options and moves the operands to the end of argv, where `*operands` then points; NULL ends them.
  * Returns LT_CLI_GO_ON, or the exit status after it has printed the help, the version or a complaint. */
 int lt_cli_parse(const lt_cli_syntax *syntax, int argc, char **argv, char ***operands);
+
+/* Stores `text` as the option's value, if it is a valid one. */
+int lt_cli_set_option(const lt_cli_option *option, const char *text, lt_error *error);
 
 /* Complains of a wrong call of `command` and returns LT_CLI_WRONG_CALL. */
 int lt_cli_wrong_call(const char *command, const char *format, ...) __attribute__((format(printf, 2, 3)));

@@ -1,6 +1,5 @@
 #include "client/measure/eval_data.h"
 
-#include "base/file.h"
 #include "base/integer.h"
 #include "base/json_text.h"
 #include "client/measure/table.h"
@@ -14,32 +13,11 @@
 #include <string.h>
 #include <strings.h>
 
-enum { MAX_FILE_BYTES = 256 << 20 };
-
 void lt_eval_digest(const void *bytes, size_t size, char digest[LT_DIGEST_CHARS + 1]) {
     unsigned char sum[SHA256_DIGEST_LENGTH];
     SHA256(bytes, size, sum);
     for (size_t i = 0; i < sizeof sum; i++)
         snprintf(digest + 2 * i, 3, "%02x", sum[i]);
-}
-
-/* Drops a byte-order mark and the CR of each CRLF. NULL unless the text is UTF-8 without NULs. */
-static json_t *plain_text(char *bytes, size_t size) {
-    size_t kept = 0;
-    for (size_t at = size >= 3 && !memcmp(bytes, "\xef\xbb\xbf", 3) ? 3 : 0; at < size; at++)
-        if (bytes[at] != '\r' || at + 1 == size || bytes[at + 1] != '\n')
-            bytes[kept++] = bytes[at];
-    return memchr(bytes, 0, kept) ? NULL : json_stringn(bytes, kept);
-}
-
-int lt_eval_read_text(const char *path, json_t **text, lt_error *error) {
-    char *bytes;
-    size_t size;
-    int result = lt_file_read(path, MAX_FILE_BYTES, &bytes, &size, error);
-    if (result == 0 && !(*text = plain_text(bytes, size)))
-        result = lt_fail(error, -EINVAL, "%s is not UTF-8 text; save it in that encoding", path);
-    free(bytes);
-    return result;
 }
 
 /* Where a row stands, for messages. */

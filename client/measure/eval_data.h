@@ -13,9 +13,6 @@ enum { LT_DIGEST_CHARS = 64 };
 /* SHA-256 in hexadecimal. */
 void lt_eval_digest(const void *bytes, size_t size, char digest[LT_DIGEST_CHARS + 1]);
 
-/* The whole file as a JSON string. */
-int lt_eval_read_text(const char *path, json_t **text, lt_error *error);
-
 /* Appends the rows of a file's text. */
 typedef int lt_eval_parser(const char *path, const json_t *text, json_t *rows, lt_error *error);
 lt_eval_parser lt_eval_parse_jsonl, lt_eval_parse_tsv, lt_eval_parse_gpqa;

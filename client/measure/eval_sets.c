@@ -1,6 +1,7 @@
 /* From an evaluation's command line to its data sets in memory, so that every mistake shows before the work begins. */
 #include "base/chat.h"
 #include "client/common/arguments.h"
+#include "client/common/text_file.h"
 #include "client/measure/eval.h"
 
 #include <errno.h>
@@ -8,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { USUAL_SHOTS = 5 };
+enum { USUAL_SHOTS = 5, MAX_FILE_BYTES = 256 << 20 };
 
 static int read_operands(lt_eval *job, char **operands, const char *command) {
     for (; *operands; operands++) {
@@ -81,7 +82,7 @@ static int check_rows(const lt_eval_task *task, const char *path, const json_t *
 
 static int load_file(lt_eval_set *set, const char *path, json_t *rows, lt_error *error) {
     json_t *text = NULL;
-    int result = lt_eval_read_text(path, &text, error);
+    int result = lt_text_file_read(path, MAX_FILE_BYTES, &text, error);
     if (result < 0)
         return result;
     char digest[LT_DIGEST_CHARS + 1];
@@ -124,7 +125,7 @@ static int load_set(const lt_eval *job, lt_eval_set *set, lt_error *error) {
 
 /* The line feed that ends the file is not part of the prompt. */
 static int load_prompt(lt_eval *job, lt_error *error) {
-    int result = lt_eval_read_text(job->prompt_path, &job->prompt, error);
+    int result = lt_text_file_read(job->prompt_path, MAX_FILE_BYTES, &job->prompt, error);
     if (result < 0)
         return result;
     const char *text = json_string_value(job->prompt);

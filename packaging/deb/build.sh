@@ -60,7 +60,7 @@ echo 'activate-noawait ldconfig' >"$root/DEBIAN/triggers"
 depends=$(libraries_of "$root/$libdir"/*)
 seal libs "$depends" 'client library of the latentd model server'
 
-take liblatent-client-dev usr/include "$libdir/latent" "$libdir/pkgconfig"
+take liblatent-client-dev usr/include "$libdir/liblatent-client.so" "$libdir/latent" "$libdir/pkgconfig"
 seal libdevel "liblatent-client1 (= $version)" 'header and pkg-config file of the latentd client library'
 
 take latent usr/bin/latent usr/share/man/man1/latent.1.gz $completions/latent \

@@ -149,6 +149,9 @@ def main(out: Path) -> None:
     write(out / "event", [*recorded("Event"), encoded("Event", f"id: 1 tool_call {{ {WIRE_CALL} }}")])
     write(out / "chat", list(chats()))
     write(out / "calls", list(call_streams()))
+    write(out / "markdown", [b"\x18\x03# a\n- **b** `c` [d](e)\n\n```\nf\n```\n| g | h |\n|---|---|\n| *i* | j |\n"])
+    gpqa = b'Question,Correct Answer,Incorrect Answer 1,Incorrect Answer 2,Incorrect Answer 3\n"a\n""b",1,2,3,4\n'
+    write(out / "eval_data", [gpqa, b'"a"\t1,000\tnote\r', {"question": "a", "answer": 1}])
     write(out / "safetensors", list(checkpoint_folders()))
     write(out / "model_config", list(model_folders()))
     write(out / "daemon_config", [settings.encode(), "\ufeff model = 'a b' ; note\r\ndevice=cuda:1\r\n".encode()])

@@ -88,7 +88,7 @@ def on_terminal(*args, home, env=None):
         stdin=theirs,
         stdout=theirs,
         stderr=theirs,
-        env={**os.environ, "TERM": "xterm", **places, **(env or {})},
+        env={**os.environ, "TERM": "xterm", "NO_COLOR": "", **places, **(env or {})},
         start_new_session=True,
         preexec_fn=take_terminal,  # noqa: PLW1509
     )

@@ -75,6 +75,86 @@ def test_slash_commands(greeter, terminal):
     assert terminal.wait() == 0
 
 
+def exported(terminal, path):
+    assert "Exported" in terminal.enter(f"/export {path}")
+    return path.read_text()
+
+
+def test_retry_and_undo(greeter, tmp_path):
+    saved, notes = tmp_path / "chat", tmp_path / "chat.md"
+    with on_terminal("chat", "--socket", greeter.socket, "--save", saved, "--seed", 1, home=tmp_path) as terminal:
+        terminal.expect(PROMPT)
+        assert all("there is no message" in terminal.enter(word) for word in ("/retry", "/undo"))
+        terminal.enter("<one>")
+        second = terminal.enter("<two>")
+        assert prompt_size(terminal.enter("/retry")) == prompt_size(second)
+        for line in ("/set temperature 100", "/set max_tokens 30"):
+            terminal.enter(line)
+        answers = {terminal.enter("/retry") and exported(terminal, notes) for _ in range(2)}
+        assert (len(answers), saved_words(saved)[:2]) == (2, ["<one>", "<two>"])
+        terminal.enter("/undo")
+        assert saved_words(saved) == ["<one>"]
+        assert exported(terminal, notes) == f"## User\n\n<one>\n\n## Assistant\n\n{''.join(ANSWER)}\n\n"
+
+
+def test_a_retry_without_an_answer_loses_nothing(terminal, tmp_path):
+    terminal.enter("one")
+    before = exported(terminal, tmp_path / "chat.md")
+    for line in ("/think on", "/set max-tokens 1", "/retry", "two"):  # these end within the reasoning
+        terminal.enter(line)
+    assert exported(terminal, tmp_path / "chat.md") == before
+    terminal.enter("/set max-tokens default")
+    terminal.enter("/retry")
+    after = f"## User\n\ntwo\n\n## Assistant\n\n> Let me ponder.\n\n{''.join(ANSWER)}\n\n"
+    assert exported(terminal, tmp_path / "chat.md") == before + after
+
+
+def test_set_checks_and_lists_the_settings(terminal):
+    assert "top-p takes a number from 0 to 1, not '7'" in terminal.enter("/set top-p 7")
+    assert "save is not a setting" in terminal.enter("/set save x")
+    terminal.enter("/set top_p=0.5")
+    assert re.search(r"temperature +default.*top-p +0\.5", terminal.enter("/set"), re.S)
+
+
+def test_a_file_goes_with_the_next_message(greeter, terminal, tmp_path):
+    (tmp_path / "my notes").write_bytes(b"\xef\xbb\xbfa\r\n```\r\nb")
+    (tmp_path / "picture").write_bytes(b"\x89PNG")
+    for name, cause in [("picture", "not UTF-8"), ("absent", "No such file"), ("", "not a regular file")]:
+        assert cause in terminal.enter(f"/file ~/{name}")
+    for line in ("/file ~/my notes", "/file", "/file '~/my notes' "):
+        terminal.enter(line)
+    message = "~/my notes:\n````\na\n```\nb\n````\n\nSum up."
+    assert prompt_size(terminal.enter("Sum up.")) == size_of(greeter, message)
+    terminal.enter("/undo")
+    assert prompt_size(terminal.enter("hi")) == size_of(greeter, "hi")
+
+
+def test_an_export_replaces_only_itself(terminal, tmp_path):
+    terminal.enter("hi")
+    terminal.enter("/save ~/chat")
+    exported(terminal, tmp_path / "edited")
+    for name in ("edited", "notes"):
+        (tmp_path / name).write_text("Buy milk.")
+    before = {name: (tmp_path / name).read_bytes() for name in ("chat", "edited", "notes")}
+    assert all("left as it is" in terminal.enter(f"/export ~/{name}") for name in before)
+    assert {name: (tmp_path / name).read_bytes() for name in before} == before
+
+
+def test_markdown_is_laid_out_on_a_terminal_alone(tmp_path):
+    answer = ["Use **th", "is** " + "word " * 14, "wrapped."]
+    with serve(parrot.write(tmp_path / "model", answer)) as daemon:
+
+        def shown(*flags, **env):
+            with on_terminal("chat", "--socket", daemon.socket, *flags, "hi", home=tmp_path, env=env) as terminal:
+                assert terminal.wait() == 0
+            return terminal.screen()
+
+        assert shown().startswith("Use \x1b[1mthis\x1b[0m" + " word" * 14 + "\nwrapped.\n")
+        assert shown(NO_COLOR="1").startswith("Use **this**" + " word" * 13 + "\nword wrapped.\n[")
+        assert shown("--plain").startswith("".join(answer) + "\n")
+        assert call("latent", "chat", "--socket", daemon.socket, "hi").stdout == "".join(answer) + "\n"
+
+
 def test_reasoning_is_dimmed_and_the_answer_is_not(terminal):
     assert "ponder" not in terminal.enter("hi")
     terminal.enter("/think")

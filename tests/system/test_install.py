@@ -55,6 +55,7 @@ def test_everything_lands_under_destdir(stage):
         *(f"usr/bin/{program}" for program in PROGRAMS),
         "usr/include/latent/client.h",
         "usr/lib/liblatent-client.so.1",
+        "usr/lib/liblatent-client.so",
         "usr/lib/latent/libclient.so",
         "usr/lib/pkgconfig/latent-client.pc",
         "usr/lib/systemd/system/latent-http.service",
@@ -183,6 +184,9 @@ def test_a_private_prefix_is_complete_in_itself(tmp_path):
     assert f"ExecStart={prefix}/bin/latentd --config {prefix}/etc/latent/latentd.conf " in service
     program = build_example(tmp_path / "ask", PKG_CONFIG_LIBDIR=prefix / "lib/pkgconfig")
     assert f"{prefix}/lib/liblatent-client.so.1" in output("ldd", program)
+    flags = [*shlex.split((BUILD / "settings" / "CFLAGS").read_text()), f"-I{prefix}/include", f"-L{prefix}/lib"]
+    output("cc", ROOT / "client/examples/blocking.c", "-o", program, *flags, "-llatent-client")
+    assert "[liblatent-client.so.1]" in output("readelf", "--dynamic", program)
 
 
 def test_the_configuration_survives_reinstalling_and_uninstalling(stage):

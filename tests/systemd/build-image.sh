@@ -9,7 +9,7 @@ cmp -s "$0" "$dir/built-by" && exit
 [ "$(id -u)" = 0 ] || exec sudo "$0" "$dir"
 
 system=systemd-sysv,dbus,libpam-systemd,sudo,procps,linux-image-cloud-amd64
-libraries=libjansson4,libpcre2-8-0,libutf8proc2,libedit2,libcurl4,libmicrohttpd12,libinih1,libcsv3,liburing2,libprotobuf-c1,ca-certificates
+libraries=libjansson4,libpcre2-8-0,libutf8proc2,libedit2,libcurl4,libmicrohttpd12,libinih1,libcsv3,libmd4c0,liburing2,libprotobuf-c1,ca-certificates
 # This machine's own source of Debian packages, or debootstrap's if it has none.
 # shellcheck disable=SC2016 # apt expands it
 mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' "Codename: $suite" | head -n 1)

@@ -354,6 +354,25 @@ int latent_dispatch(latent_client *client, latent_error *error);
  * -EINTR if a signal handler ran. */
 int latent_wait(latent_client *client, int timeout_ms, latent_error *error);
 
+/* JSON, for bindings in other languages. Release a text that these return with free(); NULL means that memory ran out.
+ */
+
+/* Gathers events, so that a binding needs no callback: submit with latent_event_log_add as the callback and a log as
+ * its `user`, and take what has come after each dispatch. */
+typedef struct latent_event_log latent_event_log;
+latent_event_log *latent_event_log_new(void);
+void latent_event_log_free(latent_event_log *log);
+int latent_event_log_add(const latent_event *event, void *log);
+/* Empties the log into an array. Each event has `type`, such as "tokens", `request_id`, and those fields of
+ * latent_event that are not empty, in the shapes of `latent batch`'s replies. A TOOL_DELTA's is named `tool_call`. */
+char *latent_event_log_take(latent_event_log *log);
+
+/* An array of the messages in OpenAI's shape, with their reasoning and tool calls. */
+char *latent_conversation_to_json(const latent_conversation *conversation);
+
+/* What `latent status --json` prints. */
+char *latent_status_to_json(const latent_status *status);
+
 #pragma GCC visibility pop
 
 #ifdef __cplusplus
