@@ -6,7 +6,7 @@
 
 typedef struct lt_step_shape {
     int32_t sequences, rows, max_sequence_rows;
-    int32_t checks; /* sequences that sample */
+    int32_t checks; /* sequences that sample, and so verify and make drafts: see lt_check */
     int32_t samples, masks, scores;
     bool lists_likeliest; /* some scored rows also need their top log-probabilities */
     int32_t draft_rows;   /* of MTP's first pass; 0 without MTP */

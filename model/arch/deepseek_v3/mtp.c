@@ -1,5 +1,5 @@
 /* The multi-token prediction layer. Its row at position t is made from token t and the final state at t - 1, and
- * guesses token t + 1. So a page of its cache, like any other, depends on no token after the page. */
+ * predicts token t + 1. So a page of its cache, like any other, depends on no token after the page. */
 #include "model/arch/deepseek_v3/deepseek_v3.h"
 #include "model/layers/decoder.h"
 
@@ -33,7 +33,7 @@ static void lay_out_buffers(lt_model *model, lt_bump *bump) {
     LT_OWN(mtp_buffers, model->buffers.draft)->joined = lt_take_rows(model, bump, 2 * model->config.hidden_size);
 }
 
-/* The states are in buffers->normed. */
+/* The layer's input: eh_proj of each row's embedding and of hidden state source[row], which is in buffers->normed. */
 static void take_input(lt_pass *p, const int32_t *source) {
     const mtp_weights *w = LT_OWN(const mtp_weights, p->model->weights.draft);
     void *joined = LT_OWN(const mtp_buffers, p->buffers->draft)->joined;
@@ -63,14 +63,14 @@ static void run(const lt_pass *p, const lt_step *step) {
     int32_t layer = model->config.num_hidden_layers, checks = step->shape.checks;
     lt_add_norm(p, model->weights.final_norm, NULL, p->batch.rows);
     if (step->shape.drafts == 0 || checks == 0) {
-        /* Later drafts need only the cache. */
+        /* Without drafts, only the KV cache is filled, for the drafts of later steps. */
         lt_pass filling = begin(model, step, 0);
         if (lt_is_sparse(&filling))
             lt_plan_attention(&filling);
         lt_store_keys(&filling, layer);
         return;
     }
-    /* The first pass also runs the rows of rejected drafts, whose entries the next step overwrites. */
+    /* One pass for each draft. The first also runs the rows of rejected drafts, whose KV the next step overwrites. */
     for (int32_t i = 0; i < step->shape.drafts; i++) {
         lt_pass drafting = begin(model, step, i);
         lt_plan_attention(&drafting);

@@ -1,5 +1,5 @@
 /* V4's multi-token prediction block. Its row at position t is made from token t and the four streams that left the last
- * layer at t - 1, and guesses token t + 1. */
+ * layer at t - 1, and predicts token t + 1. */
 #include "model/arch/deepseek_v4/deepseek_v4.h"
 
 /* What the block has beyond an ordinary layer. It shares the model's embedding and head. */
@@ -39,7 +39,7 @@ static void lay_out_buffers(lt_model *model, lt_bump *bump) {
     b->streams = lt_take_rows(model, bump, LT_STREAMS * model->config.hidden_size);
 }
 
-/* A GEMM takes no more rows than a step can have, and the streams are four rows for each. */
+/* h_proj of each stream. That is four GEMM rows a token, so it goes in pieces within the back end's limit. */
 static void project_streams(const lt_pass *p, lt_matrix weight) {
     char *from = LT_OWN(const mtp_buffers, p->buffers->draft)->streams, *to = lt_v4_buffers_of(p)->streams;
     int32_t rows = LT_STREAMS * p->batch.rows, most = p->model->limits.rows;
@@ -54,7 +54,8 @@ static void project_streams(const lt_pass *p, lt_matrix weight) {
     }
 }
 
-/* The projected embedding is left as the addend, which every stream then takes whole. */
+/* Begins a pass. The streams become h_proj of the streams in row source[row] of `before`, and e_proj of the embedding
+ * is left as the addend that the first mHC step adds to each. */
 static lt_v4_pass begin(const lt_v4_pass *before, const int32_t *source, const lt_step *step, int32_t index) {
     const lt_model *model = before->common.model;
     const mtp_weights *w = LT_OWN(const mtp_weights, model->weights.draft);
@@ -86,13 +87,13 @@ static void run(const lt_pass *main, const lt_step *step) {
     int32_t layer = model->config.num_hidden_layers, checks = step->shape.checks;
     lt_v4_pass drafting = begin(v, step->draft_source, step, 0);
     if (step->shape.drafts == 0 || checks == 0) {
-        /* Later drafts need only the window. */
+        /* Without drafts, only the sliding window is filled, for the drafts of later steps. */
         const lt_layer_weights *w = &model->weights.layers[layer];
         lt_v4_mix(&drafting, &lt_v4_layer_of(w)->attention_mhc, w->attention_norm);
         lt_v4_store_window(&drafting.common, layer);
         return;
     }
-    /* The first pass also runs the rows of rejected drafts. The later ones have a row for each check. */
+    /* One pass for each draft. The first also runs the rows of rejected drafts; the others have a row a sequence. */
     for (int32_t i = 0; i < step->shape.drafts; i++) {
         const int32_t *last_rows = i ? NULL : model->buffers.last_row;
         lt_v4_plan_attention(&drafting.common, layer);
