@@ -77,6 +77,14 @@ void lt_buffer_move(lt_buffer *buffer, lt_buffer *from) {
     from->size = 0;
 }
 
+char *lt_buffer_take_text(lt_buffer *buffer) {
+    char *text = lt_buffer_append(buffer, (lt_string){"", 1}) == 0 ? buffer->bytes : NULL;
+    if (!text)
+        lt_buffer_release(buffer);
+    *buffer = (lt_buffer){0};
+    return text;
+}
+
 void lt_buffer_release(lt_buffer *buffer) {
     free(buffer->bytes);
     *buffer = (lt_buffer){0};

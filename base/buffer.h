@@ -29,4 +29,7 @@ void lt_buffer_quote(lt_buffer *buffer, const char *text, size_t size);
 /* Adds what `from` holds, and empties it. */
 void lt_buffer_move(lt_buffer *buffer, lt_buffer *from);
 
+/* Empties the buffer into a C string for the caller to free; NULL if memory ran out. */
+char *lt_buffer_take_text(lt_buffer *buffer);
+
 void lt_buffer_release(lt_buffer *buffer);

@@ -1,5 +1,6 @@
 #include "base/json_text.h"
 
+#include "base/buffer.h"
 #include "base/integer.h"
 
 #include <ctype.h>
@@ -105,7 +106,7 @@ bool lt_json_is_object_text(lt_string text) {
 }
 
 /* The fewest digits that give the number back, with an exponent only outside Python's limits. */
-static void write_real(FILE *out, double value) {
+static void write_real(lt_buffer *out, double value) {
     char text[48];
     int decimals = -1;
     do
@@ -114,7 +115,7 @@ static void write_real(FILE *out, double value) {
     int exponent = (int)strtol(strchr(text, 'e') + 1, NULL, 10);
     if (exponent >= -4 && exponent < 16)
         snprintf(text, sizeof text, "%.*f", LT_MAX(decimals - exponent, 1), value);
-    fputs(text, out);
+    lt_buffer_put(out, text);
 }
 
 /* Returns the end of the string that opens at `at`, whose \u escapes it puts in lower case. */
@@ -129,20 +130,16 @@ static char *pass_string(char *at) {
 
 /* Jansson's text differs from Python's only in reals and in the case of escapes. */
 char *lt_json_as_python(const json_t *value) {
-    char *text = json_dumps(value, JSON_ENCODE_ANY), *result = NULL;
-    size_t size;
-    FILE *out = text ? open_memstream(&result, &size) : NULL;
-    for (char *at = text, *end; out && *at; at = end) {
+    char *text = json_dumps(value, JSON_ENCODE_ANY);
+    lt_buffer out = {.failed = !text};
+    for (char *at = text, *end; text && *at; at = end) {
         size_t number = *at == '-' || isdigit((unsigned char)*at) ? strspn(at, "0123456789+-.e") : 0;
         end = *at == '"' ? pass_string(at) : at + LT_MAX(number, 1);
         if (number > strspn(at, "0123456789-"))
-            write_real(out, strtod(at, NULL));
+            write_real(&out, strtod(at, NULL));
         else
-            fwrite(at, 1, (size_t)(end - at), out);
+            lt_buffer_add(&out, at, (size_t)(end - at));
     }
     free(text);
-    if (out && (ferror(out) | fclose(out)) == 0)
-        return result;
-    free(result);
-    return NULL;
+    return lt_buffer_take_text(&out);
 }

@@ -26,7 +26,7 @@ TEST_DRIVERS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/drivers/*.c))
 $(TEST_DRIVERS): $(BUILD)/%: $(BUILD)/obj/%.o $(call archive,model kernels base) $(call setting,LINK_COMMAND)
 	$(link)
 
-test-programs: all $(TEST_PROGRAMS) $(TEST_DRIVERS) $(BUILD)/bench/serving $(BUILD)/bench/loader
+test-programs: all $(TEST_PROGRAMS) $(TEST_DRIVERS) $(BUILD)/bench/baseline $(BUILD)/bench/serving $(BUILD)/bench/loader
 
 test: xgrammar
 	@scripts/setup.sh build test
@@ -76,11 +76,11 @@ lint:
 clang-format:
 	@echo '$(CLANG_FORMAT)'; $(CLANG_FORMAT) --dry-run --Werror $(FORMATTED)
 ruff-format:
-	$(VENV)/bin/ruff format --check scripts tests
+	$(VENV)/bin/ruff format --check client/python scripts tests
 ruff:
-	$(VENV)/bin/ruff check scripts tests
+	$(VENV)/bin/ruff check client/python scripts tests
 mypy:
-	$(VENV)/bin/mypy scripts tests/*.py tests/bench/*.py tests/fuzz/*.py
+	$(VENV)/bin/mypy client/python/latent_client scripts tests/*.py tests/bench/*.py tests/fuzz/*.py
 shellcheck:
 	shellcheck .ci/run scripts/*.sh packaging/*.*sh packaging/deb/* tests/*/*.sh
 
@@ -93,7 +93,7 @@ format:
 	@scripts/setup.sh lint
 	@scripts/venv.sh $(VENV) scripts/lint-requirements.txt
 	@$(CLANG_FORMAT) -i $(FORMATTED)
-	@$(VENV)/bin/ruff format scripts tests
+	@$(VENV)/bin/ruff format client/python scripts tests
 
 ifeq ($(CUDA_NVCC),)
 .PHONY: $(BUILD)/bench/kernels
@@ -108,6 +108,11 @@ endif
 # Measures a running latentd; docs/performance.md has the commands.
 $(BUILD)/bench/serving: $(call objects,$(wildcard tests/bench/serving/*.c)) \
 		$(call archive,client daemon model ipc base) $(call setting,LINK_COMMAND)
+	$(link)
+
+# Run by tests/bench/python_client.py.
+$(BUILD)/bench/baseline: $(call objects,tests/bench/baseline/main.c) $(call archive,client ipc base) \
+		$(call setting,LINK_COMMAND)
 	$(link)
 
 # Run by tests/bench/load.py.

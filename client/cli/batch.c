@@ -7,8 +7,8 @@
 #include "client/common/commands.h"
 #include "client/common/connection.h"
 #include "client/common/lines.h"
-#include "client/common/request_json.h"
 #include "client/common/terminal.h"
+#include "client/lib/request_json.h"
 
 #include <errno.h>
 #include <limits.h>
@@ -68,23 +68,13 @@ static int on_event(const latent_event *event, void *user) {
     return 0;
 }
 
-/* A line gets one reply, without its prompt's text. */
-static int refuse_other_replies(const lt_request_keys *keys, lt_error *error) {
-    for (lt_key key = LT_KEY_N; key <= LT_KEY_ECHO; key++)
-        if (json_number_value(keys->settings[key].value) != 1 && lt_request_keys_refuse(keys, key, error) < 0)
-            return -ENOTSUP;
-    return 0;
-}
-
 /* `result` and `problem` are those of lt_request_keys_read. */
 static void submit(entry *item, const lt_request_keys *keys, int result, lt_error problem, size_t line_number) {
     latent_request *request = latent_request_new();
     latent_error error;
     latent_request_set_echo_prompt(request, true);
     if (result == 0)
-        result = refuse_other_replies(keys, &problem);
-    if (result == 0)
-        result = lt_request_json_fill(request, keys, &problem);
+        result = lt_request_json_fill_one(request, keys, &problem);
     if (result < 0) {
         lt_error_set(&problem, "line %zu: %s", line_number, problem.message);
         const char *code = result == -ENOMEM ? "out_of_memory" : result == -ENOTSUP ? "unsupported" : "invalid_request";

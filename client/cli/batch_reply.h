@@ -1,7 +1,7 @@
 /* Gathers a request's events into its line of `latent batch` output. */
 #pragma once
 
-#include "client/common/request_keys.h"
+#include "client/lib/request_keys.h"
 
 #include <latent/client.h>
 

@@ -1,7 +1,7 @@
 #include "client/http/unknown_keys.h"
 
-#include "client/common/request_keys.h"
 #include "client/common/terminal.h"
+#include "client/lib/request_keys.h"
 
 #include <pthread.h>
 #include <stdio.h>

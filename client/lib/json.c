@@ -1,15 +1,15 @@
 /* The calls that take and give JSON, for bindings in other languages. */
 #include <errno.h>
-#include <float.h>
 #include <inttypes.h>
 #include <locale.h>
-#include <math.h>
 #include <stdlib.h>
 
 #include "base/buffer.h"
 #include "base/json_text.h"
 #include "client/lib/conversation.h"
 #include "client/lib/error.h"
+#include "client/lib/reply_json.h"
+#include "client/lib/request_json.h"
 #include "client/lib/status_json.h"
 
 /* The program's locale may write decimal commas. Returns the locale to restore. */
@@ -23,18 +23,33 @@ static void leave_c_locale(locale_t previous) {
         freelocale(used);
 }
 
-/* The buffer's text for the caller to free, or NULL if memory ran out. The buffer is empty afterwards. */
-static char *take_text(lt_buffer *buffer) {
-    char *text = lt_buffer_append(buffer, (lt_string){"", 1}) == 0 ? buffer->bytes : NULL;
-    if (!text)
-        lt_buffer_release(buffer);
-    *buffer = (lt_buffer){0};
-    return text;
+/* ---- Requests ---- */
+
+static int read_request(latent_request *request, json_t *object, lt_error *error) {
+    lt_request_keys keys = {0};
+    int result = lt_request_keys_read(object, (lt_key_options){0}, &keys, error);
+    if (result == 0)
+        result = lt_request_json_fill_one(request, &keys, error);
+    lt_request_keys_release(&keys);
+    return result;
 }
 
-static void put_member(lt_buffer *out, const char *key, const void *text, size_t size) {
-    lt_buffer_print(out, ",\"%s\":", key);
-    lt_buffer_quote(out, text, size);
+int latent_request_from_json(const char *json, size_t size, latent_request **request, latent_error *error) {
+    latent_request *fresh = latent_request_new();
+    lt_error problem;
+    locale_t previous = enter_c_locale();
+    json_t *object = lt_json_read((lt_string){json, size == LATENT_STRLEN ? strlen(json) : size}, &problem);
+    int result = object ? read_request(fresh, object, &problem)
+                        : lt_fail(&problem, -EINVAL, "the request is not valid JSON: %s", problem.message);
+    leave_c_locale(previous);
+    json_decref(object);
+    if (result == 0 && fresh) {
+        *request = fresh;
+        return 0;
+    }
+    latent_request_free(fresh);
+    return result ? lt_client_fail(error, result, "%s", problem.message)
+                  : lt_client_fail(error, -ENOMEM, "out of memory");
 }
 
 /* ---- Events ---- */
@@ -53,54 +68,36 @@ void latent_event_log_free(latent_event_log *log) {
     free(log);
 }
 
+/* Ends a member whose items have a comma before each, the first of which, at `start`, becomes the bracket. */
+static void end_list(lt_buffer *out, size_t start) {
+    lt_buffer_put(out, "]");
+    if (!out->failed)
+        out->bytes[start] = '[';
+}
+
+static size_t begin_list(lt_buffer *out, const char *key) {
+    lt_buffer_print(out, ",\"%s\":", key);
+    return out->size;
+}
+
 static void put_ids(lt_buffer *out, const char *key, const int32_t *ids, size_t count) {
     if (!ids || count == 0)
         return;
-    lt_buffer_print(out, ",\"%s\":", key);
-    for (size_t i = 0; i < count; i++)
-        lt_buffer_print(out, "%c%d", i ? ',' : '[', ids[i]);
-    lt_buffer_put(out, "]");
-}
-
-/* JSON has no infinity. */
-static double finite_logprob(float logprob) {
-    return isfinite(logprob) ? logprob : -FLT_MAX;
+    size_t start = begin_list(out, key);
+    lt_json_add_ids(out, ids, count);
+    end_list(out, start);
 }
 
 static void put_logprobs(lt_buffer *out, const latent_event *event) {
-    for (size_t i = 0; i < event->logprob_count; i++)
-        lt_buffer_print(out, "%s%.9g%s", i ? "," : ",\"logprobs\":[", finite_logprob(event->logprobs[i]),
-                        i + 1 == event->logprob_count ? "]" : "");
-    size_t width = event->top_count;
-    size_t count = width * (event->type == LATENT_EVENT_PROMPT ? event->logprob_count : event->token_count);
-    for (size_t i = 0; i < count; i++) {
-        lt_buffer_put(out, i == 0 ? ",\"top_logprobs\":[[" : i % width ? "," : "],[");
-        lt_buffer_print(out, "{\"token\":%d,\"logprob\":%.9g}%s", event->top_tokens[i],
-                        finite_logprob(event->top_logprobs[i]), i + 1 == count ? "]]" : "");
+    if (event->logprob_count) {
+        size_t start = begin_list(out, "logprobs");
+        lt_json_add_logprobs(out, event);
+        end_list(out, start);
     }
-}
-
-static void put_call(lt_buffer *out, lt_string id, lt_string name, lt_string arguments) {
-    lt_buffer_put(out, "{\"type\":\"function\"");
-    put_member(out, "id", id.data, id.size);
-    lt_buffer_put(out, ",\"function\":{\"name\":");
-    lt_buffer_quote(out, name.data, name.size);
-    put_member(out, "arguments", arguments.data, arguments.size);
-    lt_buffer_put(out, "}}");
-}
-
-static void put_ending(lt_buffer *out, const latent_event *event) {
-    const latent_usage *usage = event->usage;
-    if (usage)
-        lt_buffer_print(out,
-                        ",\"finish_reason\":\"%s\",\"usage\":{\"prompt_tokens\":%u,\"completion_tokens\":%u,"
-                        "\"cached_tokens\":%u,\"drafted_tokens\":%u,\"accepted_tokens\":%u}",
-                        event->finish_reason, usage->prompt_tokens, usage->completion_tokens, usage->cached_tokens,
-                        usage->drafted_tokens, usage->accepted_tokens);
-    if (event->error) {
-        lt_buffer_print(out, ",\"error\":{\"code\":\"%s\"", event->error->code);
-        put_member(out, "message", event->error->message, strlen(event->error->message));
-        lt_buffer_put(out, "}");
+    if (event->top_count && (event->type == LATENT_EVENT_PROMPT ? event->logprob_count : event->token_count)) {
+        size_t start = begin_list(out, "top_logprobs");
+        lt_json_add_top_logprobs(out, event);
+        end_list(out, start);
     }
 }
 
@@ -116,9 +113,9 @@ int latent_event_log_add(const latent_event *event, void *log) {
     if (event->choice)
         lt_buffer_print(out, ",\"choice\":%u", event->choice);
     if (event->text_size)
-        put_member(out, "text", event->text, event->text_size);
+        lt_json_add_string(out, "text", event->text, event->text_size);
     if (event->reasoning_size)
-        put_member(out, "reasoning", event->reasoning, event->reasoning_size);
+        lt_json_add_string(out, "reasoning", event->reasoning, event->reasoning_size);
     put_ids(out, "tokens", event->tokens, event->token_count);
     put_ids(out, "prompt_argmax", event->prompt_argmax, event->logprob_count);
     locale_t previous = enter_c_locale();
@@ -127,38 +124,44 @@ int latent_event_log_add(const latent_event *event, void *log) {
     const latent_tool_call *call = event->tool_call ? event->tool_call : event->tool_delta;
     if (call) {
         lt_buffer_put(out, ",\"tool_call\":");
-        put_call(out, lt_string_of(call->id), lt_string_of(call->name),
-                 (lt_string){call->arguments, call->arguments_size});
+        lt_json_put_tool_call(out, call);
     }
-    put_ending(out, event);
+    if (event->usage)
+        lt_json_add_finish(out, event);
+    if (event->error)
+        lt_json_add_error(out, event->error->code, event->error->message);
     lt_buffer_put(out, "}");
     return 0;
 }
 
 char *latent_event_log_take(latent_event_log *log) {
     lt_buffer_put(&log->text, log->text.size ? "]" : "[]");
-    return take_text(&log->text);
+    return lt_buffer_take_text(&log->text);
 }
 
 /* ---- Conversations and the status ---- */
 
-static lt_string view(ProtobufCBinaryData bytes) {
-    return (lt_string){(const char *)bytes.data, bytes.len};
+/* A conversation's strings end with a NUL. */
+static const char *text_of(ProtobufCBinaryData bytes) {
+    return bytes.len ? (const char *)bytes.data : "";
 }
 
 static void put_message(lt_buffer *out, const Lt__ChatMessage *message) {
     lt_buffer_put(out, "{\"role\":");
     lt_buffer_quote(out, (const char *)message->role.data, message->role.len);
-    put_member(out, "content", message->content.data, message->content.len);
+    lt_json_add_string(out, "content", message->content.data, message->content.len);
     if (message->reasoning_content.len)
-        put_member(out, "reasoning_content", message->reasoning_content.data, message->reasoning_content.len);
+        lt_json_add_string(out, "reasoning_content", message->reasoning_content.data, message->reasoning_content.len);
     const Lt__MessageDetails *details = message->details;
     if (details && details->tool_call_id.len)
-        put_member(out, "tool_call_id", details->tool_call_id.data, details->tool_call_id.len);
+        lt_json_add_string(out, "tool_call_id", details->tool_call_id.data, details->tool_call_id.len);
     for (size_t i = 0; details && i < details->n_tool_calls; i++) {
         const Lt__ToolCall *call = details->tool_calls[i];
         lt_buffer_put(out, i ? "," : ",\"tool_calls\":[");
-        put_call(out, view(call->id), view(call->name), view(call->arguments));
+        lt_json_put_tool_call(out, &(latent_tool_call){.id = text_of(call->id),
+                                                       .name = text_of(call->name),
+                                                       .arguments = text_of(call->arguments),
+                                                       .arguments_size = call->arguments.len});
         lt_buffer_put(out, i + 1 == details->n_tool_calls ? "]" : "");
     }
     lt_buffer_put(out, "}");
@@ -176,7 +179,7 @@ char *latent_conversation_to_json(const latent_conversation *conversation) {
     }
     lt_buffer_put(&out, "]");
     free(chat.messages);
-    return take_text(&out);
+    return lt_buffer_take_text(&out);
 }
 
 char *latent_status_to_json(const latent_status *status) {

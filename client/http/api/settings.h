@@ -1,9 +1,9 @@
 /* Reads the settings that all APIs have. Failures are as in request_keys.h. */
 #pragma once
 
-#include "client/common/request_keys.h"
 #include "client/http/api.h"
 #include "client/http/unknown_keys.h"
+#include "client/lib/request_keys.h"
 
 /* Sorts the body's keys, but for `own_keys`, and logs unknown ones. Reads `model`, `n` and `stream`, and leaves out of
  * `keys` what is not a caller's to set. Release `keys` whatever the result. */

@@ -357,6 +357,9 @@ int latent_wait(latent_client *client, int timeout_ms, latent_error *error);
 /* JSON, for bindings in other languages. Release a text that these return with free(); NULL means that memory ran out.
  */
 
+/* Makes a request from a JSON object with the keys of `latent batch`. Setters may change it further. */
+int latent_request_from_json(const char *json, size_t size, latent_request **request, latent_error *error);
+
 /* Gathers events, so that a binding needs no callback: submit with latent_event_log_add as the callback and a log as
  * its `user`, and take what has come after each dispatch. */
 typedef struct latent_event_log latent_event_log;

@@ -1,6 +1,6 @@
 #include "client/http/api/openai/error.h"
 
-#include "client/common/request_keys.h"
+#include "client/lib/request_keys.h"
 
 #include <stdio.h>
 

@@ -1,7 +1,7 @@
 #include "client/http/api/openai/request.h"
 
-#include "client/common/request_json.h"
 #include "client/http/api/settings.h"
+#include "client/lib/request_json.h"
 
 #include <errno.h>
 

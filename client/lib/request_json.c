@@ -1,7 +1,6 @@
-#include "client/common/request_json.h"
+#include "client/lib/request_json.h"
 
 #include "base/integer.h"
-#include "client/common/arguments.h"
 
 #include <errno.h>
 #include <float.h>
@@ -86,9 +85,10 @@ static int read_logit_bias(latent_request *request, const char *key, json_t *val
     const char *name;
     json_t *entry;
     json_object_foreach(value, name, entry) {
-        int64_t token;
+        char *end;
+        long long token = strtoll(name, &end, 10);
         float bias;
-        if (!lt_cli_read_integer(name, INT32_MIN, INT32_MAX, &token))
+        if (end == name || *end || token < INT32_MIN || token > INT32_MAX)
             return lt_fail(error, -EINVAL, "%s: \"%.100s\" is not a token id", key, name);
         if (to_float(name, entry, &bias, error) < 0)
             return lt_fail(error, -EINVAL, "%s: the bias of %s", key, error->message);
@@ -295,4 +295,11 @@ int lt_request_json_fill(latent_request *request, const lt_request_keys *keys, l
         result = lt_request_json_apply(request, keys, error);
     lt_unknown_keys unknown = keys->options.on_unknown ? LT_IGNORE_UNKNOWN_KEYS : LT_REFUSE_UNKNOWN_KEYS;
     return result < 0 ? result : fill_chat(request, keys->chat, unknown, error);
+}
+
+int lt_request_json_fill_one(latent_request *request, const lt_request_keys *keys, lt_error *error) {
+    for (lt_key key = LT_KEY_N; key <= LT_KEY_ECHO; key++)
+        if (json_number_value(keys->settings[key].value) != 1 && lt_request_keys_refuse(keys, key, error) < 0)
+            return -ENOTSUP;
+    return lt_request_json_fill(request, keys, error);
 }

@@ -1,5 +1,5 @@
 /* The tables follow the request schemas of OpenAI, DeepSeek, OpenRouter, vLLM, SGLang, llama.cpp and Ollama. */
-#include "client/common/request_keys.h"
+#include "client/lib/request_keys.h"
 
 #include "base/integer.h"
 #include "base/json_text.h"
