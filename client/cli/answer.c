@@ -10,7 +10,7 @@
 #include <stdarg.h>
 #include <string.h>
 
-/* An impatient double Ctrl-C is not yet a sign that the daemon hangs. */
+/* A second Ctrl-C gives up on the daemon only if the first has gone unanswered for this long. */
 enum { CANCEL_PATIENCE_SECONDS = 3 };
 
 typedef struct stream {

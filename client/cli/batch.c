@@ -88,7 +88,7 @@ static void submit(entry *item, const lt_request_keys *keys, int result, lt_erro
 static void start_request(batch *job, const lt_line *line) {
     lt_error problem;
     json_t *json = lt_json_read((lt_string){line->text, line->size}, &problem);
-    /* Such an id was read as a real, and its echo would match no request. */
+    /* An integer id beyond 64 bits was parsed as a double, so it cannot be echoed exactly. */
     bool id_is_rounded = fabs(json_real_value(json_object_get(json, "id"))) >= 0x1p63;
     if (id_is_rounded)
         json_object_del(json, "id");

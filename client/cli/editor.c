@@ -30,7 +30,7 @@ struct lt_editor {
     bool interrupted;
 };
 
-/* Outside the struct, for the handler of a fatal signal. */
+/* These are static so that the handler of a fatal signal can restore the terminal. */
 static struct termios usual_mode;
 static volatile sig_atomic_t editing;
 

@@ -21,7 +21,7 @@
 enum { MAX_ARGUMENTS = 32, LOG_TAIL_BYTES = 4096 };
 enum { POLL_MS = 20, EXIT_PATIENCE_MS = 1000, STOP_PATIENCE_MS = 5000 };
 
-/* Static, for the handler of a fatal signal. */
+/* These are static so that the handler of a fatal signal can reach them. */
 static volatile sig_atomic_t daemon_pid;
 static char folder[PATH_MAX], socket_path[PATH_MAX + 8];
 
@@ -97,7 +97,7 @@ static void find_program(char program[PATH_MAX]) {
 }
 
 static _Noreturn void become_daemon(const char *const *arguments, pid_t parent, const sigset_t *mask) {
-    /* What systemd said to this process, if it runs in a service, is not meant for the daemon. */
+    /* If this process runs in a systemd service, the daemon must not inherit that service's variables. */
     static const char *const service_variables[] = {"NOTIFY_SOCKET", "WATCHDOG_USEC", "LISTEN_FDS", "JOURNAL_STREAM"};
     for (size_t i = 0; i < LT_COUNT(service_variables); i++)
         unsetenv(service_variables[i]);
@@ -137,7 +137,7 @@ static bool spawn(const char *const *flags) {
         arguments[count] = *flags++;
     }
 
-    /* No signal may come between making something and noting it for the cleanup. */
+    /* Signals are blocked until the folder and the child's pid are recorded for the cleanup handler. */
     sigset_t all, usual;
     sigfillset(&all);
     sigprocmask(SIG_BLOCK, &all, &usual);
@@ -171,7 +171,7 @@ latent_client *lt_private_daemon_start(const char *const *flags) {
     latent_error error;
     int result = connect_when_listening(&client, &error);
     if (result == 0) {
-        /* The one connection is made. With the socket gone now, not even SIGKILL can leave it behind. */
+        /* No other client will connect, so the socket is removed now, and not even SIGKILL can leave it behind. */
         remove_socket();
         result = lt_cli_wait_until_ready(client, &error);
     }

@@ -10,7 +10,7 @@
 
 #include <stdlib.h>
 
-/* latentd's own flags, handed on unread. */
+/* The flags that are passed on to latentd, which validates them. */
 static const struct {
     const char *flag, *value_name, *help;
 } daemon_flags[] = {

@@ -60,7 +60,8 @@ static void explain_cut(const lt_chat_session *talk, const latent_usage *usage) 
                     talk->settings.question ? "" : "; /clear starts a new conversation");
 }
 
-/* Asks again if a restart cuts the answer. A single answer may be going to a program, so it is never begun twice. */
+/* Streams the answer, and resends the request if a daemon restart cuts it. In one-answer mode a program may be reading
+ * the output, so an answer that has begun is not restarted. */
 static int stream_across_restarts(const lt_chat_session *talk, const latent_request *request, lt_answer *answer,
                                   latent_error *error) {
     for (int retries = 0;; retries++) {

@@ -89,7 +89,8 @@ static int change_system(lt_chat_session *talk, char *argument) {
     return LT_CLI_GO_ON;
 }
 
-/* Only the daemon knows whether the model has such a mode, so it is asked to write a prompt. */
+/* Whether the model has a thinking mode. Only the daemon knows, so it is asked to tokenize a prompt with thinking on.
+ */
 static bool can_think(const lt_chat_session *talk) {
     latent_request *request = latent_request_new();
     latent_request_add_message(request, "user", "?", LATENT_STRLEN);

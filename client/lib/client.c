@@ -96,7 +96,8 @@ size_t latent_in_flight(const latent_client *client) {
     return client->call_count;
 }
 
-/* The shutdown makes the daemon drop our work, and makes the socket readable so that a dispatch ends the calls. */
+/* Marks the connection as lost. Shutting the socket down makes the daemon cancel our requests, and makes it readable,
+ * so that the next dispatch fails the calls in flight. */
 static void lose_connection(latent_client *client, int failure) {
     if (client->lost.number)
         return;
@@ -317,7 +318,7 @@ int latent_reconnect(latent_client *client, latent_error *error) {
         return result;
     lt_channel channel;
     int socket = lt_client_connect(&client->options, &channel, error);
-    if (socket == -ECONNRESET) /* the old daemon took the connection with it */
+    if (socket == -ECONNRESET) /* the old daemon accepted the connection and then exited */
         socket = lt_client_connect(&client->options, &channel, error);
     if (socket < 0)
         return socket;

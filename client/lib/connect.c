@@ -56,7 +56,7 @@ static int await_welcome(int fd, int64_t deadline_us, lt_welcome *welcome, int *
 static int shake_hands(int fd, int64_t deadline_us, lt_welcome *welcome, lt_channel *channel) {
     int memfd = -1;
     int result = lt_hello_send(fd);
-    if (!result || result == -ECONNRESET) /* a refusal need not wait for the hello */
+    if (!result || result == -ECONNRESET) /* the daemon may have refused and closed before it read the hello */
         result = await_welcome(fd, deadline_us, welcome, &memfd);
     if (result)
         return result;

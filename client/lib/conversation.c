@@ -1,5 +1,5 @@
-/* The original of a conversation, and how much of it the daemon holds. A turn sends the rest, so a daemon that holds
- * nothing, for whatever reason, costs one long request and no failure. */
+/* The client's authoritative copy of a conversation. A turn sends only the messages that the daemon has not cached, so
+ * a daemon that has lost its copy costs one long request and no failure. */
 #include "client/lib/conversation.h"
 
 #include <errno.h>

@@ -15,7 +15,7 @@ static const struct {
     int64_t input_tokens, output_tokens;
 } workloads[] = {{"8k1k", 8192, 1024}, {"1k1k", 1024, 1024}, {"1k8k", 1024, 8192}};
 
-/* "N", or "N..M" for N, its doubles below M, and M. */
+/* Adds the concurrency levels of one item: "N", or "N..M" for N, 2N, 4N and so on, and M. */
 static bool add_levels(lt_bench *job, char *item) {
     char *dots = strstr(item, "..");
     if (dots)
@@ -83,7 +83,7 @@ json_t *lt_bench_describe(const lt_bench *job, lt_report *report) {
                                      (json_int_t)job->input_tokens, "output_tokens", (json_int_t)job->output_tokens,
                                      "range_ratio", job->range_ratio, "temperature", job->temperature, "warmup",
                                      (json_int_t)job->warmups, "repeats", (json_int_t)job->repeats));
-    /* InferenceX asks that results from anywhere else say so. */
+    /* InferenceX asks that results which it did not produce be labelled unofficial. */
     if (job->is_closed_loop)
         json_object_update_new(report->json, json_pack("{s:I, s:b}", "seed", (json_int_t)job->seed, "unofficial", 1));
     json_object_set_new(report->json, "results", json_array());

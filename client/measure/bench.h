@@ -1,4 +1,4 @@
-/* The settings of a measurement of speed, and its two methods. */
+/* The settings of `latent bench`, and its two methods: fixed rounds, and InferenceX's closed loop. */
 #pragma once
 
 #include "client/measure/report.h"
@@ -10,7 +10,7 @@ enum {
     LT_BENCH_MAX_TOKENS = 1 << 24
 };
 
-/* A negative number has not been given. lt_bench_settle fills in the method's defaults. */
+/* A negative number stands for an option that was not given. lt_bench_settle fills in the method's defaults. */
 typedef struct lt_bench {
     const char *workload, *concurrency, *plot_path;
     int64_t input_tokens, output_tokens, warmups, repeats, seed;
@@ -54,7 +54,8 @@ typedef struct lt_bench {
         "plot", "FILE", "draw throughput against speed per user, as SVG", .text = &(job)->plot_path                     \
     }
 
-/* Reads the options that are texts. Returns LT_CLI_GO_ON, or the exit status after a complaint. */
+/* Parses the options that were given as strings, and fills in the defaults. Returns LT_CLI_GO_ON, or the exit status
+ * after a complaint. */
 int lt_bench_settle(lt_bench *job, const char *command);
 
 /* Measures by the job's method, prints the table and adds to the report. */

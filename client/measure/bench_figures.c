@@ -32,8 +32,8 @@ static double last_token_at(const lt_bench_stream *stream) {
     return stream->token_at[stream->tokens - 1];
 }
 
-/* Timed between the stream's own first and last arrival in the window. Counting the tokens between the window's
- * edges instead would gain or lose a whole step, by where a stream stands in the batch. */
+/* A stream's tokens a second, timed between its own first and last token within the window. Counting tokens between the
+ * window's edges would be off by up to one decode step. */
 static double rate_within(const lt_bench_stream *stream, double from, double to) {
     double first = NAN, last = NAN;
     size_t tokens = 0;

@@ -11,7 +11,7 @@ typedef struct lt_bench_stream {
     size_t drafted_tokens, accepted_tokens;
 } lt_bench_stream;
 
-/* Indexes into an array of figures. One that a round cannot give is NaN. */
+/* Indexes into an array of metrics. A metric that a round cannot measure is NaN. */
 typedef enum lt_bench_figure {
     LT_BENCH_TTFT_MS,       /* from sending to the first token; the median of the streams */
     LT_BENCH_PREFILL_RATE,  /* all prompt tokens, over the time until every stream has its first token */

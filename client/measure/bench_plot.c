@@ -1,4 +1,4 @@
-/* Throughput per GPU against tokens a second per user, as SVG. The line joins the points that no other beats in both.
+/* Throughput per GPU against tokens a second per user, as SVG. The line is the Pareto frontier.
  */
 #include "client/measure/bench.h"
 

@@ -16,7 +16,8 @@ static void set_count(json_t *object, const char *key, uint64_t count) {
     json_object_set_new(object, key, json_integer((json_int_t)count));
 }
 
-/* Each statistic in milliseconds as the client's file has it, and in seconds as the aggregate does. */
+/* Adds a latency's statistics twice: in milliseconds as in InferenceX's per-run file, and in seconds as in its
+ * aggregate. */
 static void add_latency(json_t *result, const char *name, double *seconds, size_t count) {
     double sum = 0, squares = 0;
     for (size_t i = 0; i < count; i++)
@@ -101,7 +102,7 @@ static void add_totals(json_t *result, const lt_bench_timings *timings, double g
     json_object_set_new(result, "output_lens", output_lens);
 }
 
-/* One rank alone does only its share of each token, so the absent ranks count too. A CPU counts as one. */
+/* The divisor of per-GPU throughput. With --one-rank it is the whole layout's GPUs, and on the CPU it is 1. */
 static uint32_t gpus_of(const latent_status *status) {
     return LT_MAX(status->one_rank ? status->tp : status->gpus, 1);
 }

@@ -11,7 +11,7 @@ typedef struct listener {
     latent_request *request;
 } listener;
 
-/* Everything is allocated beforehand, so that a token costs one look at the clock and one store. */
+/* A round in progress. Its arrays are preallocated, so that timing a token costs one clock read and one store. */
 typedef struct round_state {
     const lt_bench_load *load;
     listener *listeners;      /* [streams] */

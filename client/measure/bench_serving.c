@@ -23,7 +23,8 @@ static const struct {
     {"p99_itl_ms", "p99", 2},           {"median_e2el", "E2EL s", 2},
 };
 
-/* Everything is allocated beforehand, so that a token costs one look at the clock and two stores. */
+/* The run at one concurrency. Its arrays are preallocated, so that timing a token costs one clock read and two stores.
+ */
 typedef struct level {
     const lt_bench *job;
     lt_report *report;

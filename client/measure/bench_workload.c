@@ -1,4 +1,5 @@
-/* The client draws with NumPy's RandomState: the Mersenne Twister MT19937, and rejection under a bit mask. */
+/* Reproduces the random lengths of InferenceX's client, which uses NumPy's RandomState: MT19937 with masked rejection
+ * sampling. */
 #include "client/measure/bench_workload.h"
 
 #include "base/integer.h"
@@ -32,7 +33,7 @@ static uint32_t next_word(twister *self) {
     return word ^ (word >> 18);
 }
 
-/* Both ends are included. */
+/* A uniform integer from `lowest` to `highest`, inclusive. */
 static uint32_t uniform(twister *self, uint32_t lowest, uint32_t highest) {
     uint32_t span = highest - lowest, drawn;
     if (span == 0)

@@ -3,10 +3,11 @@
 
 #include "client/measure/bench.h"
 
-/* A prompt is consecutive ids from `first_token` on, round the vocabulary. */
+/* A prompt is consecutive ids from `first_token` on, modulo the vocabulary's size. */
 typedef struct lt_bench_request {
     uint32_t input_tokens, output_tokens, first_token;
 } lt_bench_request;
 
-/* Within each run of `vocab_size` requests no two begin alike. Release the result with free(); NULL without memory. */
+/* Generates the requests. Any `vocab_size` consecutive ones have different first tokens, and so share no cached prefix.
+ * Release the result with free(); NULL without memory. */
 lt_bench_request *lt_bench_draw(const lt_bench *job, size_t count, uint32_t vocab_size);

@@ -16,7 +16,7 @@ typedef struct lt_eval_set {
 
     json_t *files;    /* each one's path and digest */
     json_t *rows;     /* see eval_data.h; for perplexity, each file's text */
-    json_t *examples; /* rows that are shown with their solutions */
+    json_t *examples; /* the few-shot examples */
 } lt_eval_set;
 
 typedef struct lt_eval {
@@ -65,7 +65,8 @@ typedef struct lt_eval {
                                                                              .max = 1 << 22                            \
     }
 
-/* Reads the operands and the options that are texts. Returns LT_CLI_GO_ON, or the exit status after a complaint. */
+/* Parses the operands and the options that were given as strings. Returns LT_CLI_GO_ON, or the exit status after a
+ * complaint. */
 int lt_eval_settle(lt_eval *job, char **operands, const char *command);
 
 /* Reads the files. Call lt_eval_release afterwards, whatever the result. */

@@ -20,7 +20,7 @@ static bool is_same_file(const char *one, const char *other) {
            a.st_ino == b.st_ino;
 }
 
-/* Results replace what their file held, which must not be the questions or hours of kept answers. */
+/* Refuses an output path that is also a data set, the prompt, the examples or the journal. */
 static int check_apart(const char *option, const char *path, const lt_eval *job, lt_error *error) {
     bool is_input = is_same_file(path, job->journal_path) || is_same_file(path, job->prompt_path) ||
                     is_same_file(path, job->examples_path);

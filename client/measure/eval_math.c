@@ -1,5 +1,5 @@
-/* Both answers are brought to a plain spelling. Expressions are then worked out, with each letter standing for an
- * arbitrary number, which tells (x+1)^2 from x^2+1 without any algebra. */
+/* Both answers' LaTeX is normalised. Expressions are then evaluated numerically, with an arbitrary value for each
+ * variable, which tells (x+1)^2 from x^2+1 without symbolic algebra. */
 #include "client/measure/eval_math.h"
 
 #include "base/integer.h"
@@ -27,7 +27,7 @@ static bool take(const char **at, const char *word) {
 
 /* Spelling */
 
-/* The first that matches is taken. No replacement is longer than what it replaces. */
+/* LaTeX to normalise, and its replacement, which is never longer. The first match wins. */
 static const char *const respellings[][2] = {
     {"\\\\", ";"},
     {"\\left", ""},
@@ -231,7 +231,7 @@ static double complex sum(reader *self) {
 }
 
 static double complex value_of(const char *chars, int trial) {
-    /* A word is no product of letters, or its anagrams would be right. */
+    /* A word is not evaluated as a product of variables, which would make its anagrams equal to it. */
     if (strlen(chars) > 2 && !chars[strspn(chars, "abcdefghijklmnopqrstuvwxyz")])
         return NAN;
     reader self = {chars, trial};
@@ -296,7 +296,7 @@ static bool same_items(char **left, char **right, size_t count, bool is_ordered)
     return true;
 }
 
-/* "x=" and "x\in" only name the answer. */
+/* Skips a leading "x=" or "x\in". */
 static const char *without_name(const char *chars) {
     if (!islower((unsigned char)*chars) || !strncmp(chars + 1, "\\infty", strlen("\\infty")))
         return chars;
@@ -304,7 +304,7 @@ static const char *without_name(const char *chars) {
     return take(&rest, "=") || take(&rest, "\\in") ? rest : chars;
 }
 
-/* One \pm stands for a list of two. */
+/* Expands an expression with one \pm into a list of its two values. */
 static text both_signs(const char *chars) {
     text list;
     const char *sign = strstr(chars, "\\pm");

@@ -50,7 +50,7 @@ static int append(reading *self, const int32_t *tokens, size_t count, lt_error *
     return 0;
 }
 
-/* The BOS is what a prompt has before the same words as plain text. */
+/* Finds the BOS token by tokenizing one word as a prompt and as plain text, which gets no BOS. */
 static int find_bos(reading *self, lt_error *error) {
     int32_t *prompt = NULL, *plain = NULL;
     size_t prompt_count = 0, plain_count = 0;

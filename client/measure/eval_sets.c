@@ -1,4 +1,4 @@
-/* From an evaluation's command line to its data sets in memory, so that every mistake shows before the work begins. */
+/* Parses an evaluation's command line and loads its data sets, so that every mistake shows before the first request. */
 #include "base/chat.h"
 #include "client/common/arguments.h"
 #include "client/common/text_file.h"
@@ -66,7 +66,7 @@ int lt_eval_settle(lt_eval *job, char **operands, const char *command) {
     return LT_CLI_GO_ON;
 }
 
-/* A row whose own answer cannot be read would be wrong whatever the model said. */
+/* Refuses a file without rows, and a row whose reference answer the grader cannot parse. */
 static int check_rows(const lt_eval_task *task, const char *path, const json_t *rows, size_t first, lt_error *error) {
     if (json_array_size(rows) == first)
         return lt_fail(error, -EINVAL, "%s has no questions", path);
@@ -97,7 +97,8 @@ static int load_file(lt_eval_set *set, const char *path, json_t *rows, lt_error 
     return result;
 }
 
-/* Without a file of their own, the examples are the set's first rows, which are then not asked. */
+/* Picks the few-shot examples. Without --examples they are the set's first rows, which are then left out of the score.
+ */
 static int pick_examples(const lt_eval *job, lt_eval_set *set, lt_error *error) {
     json_t *source = job->examples_path ? json_array() : json_incref(set->rows);
     int result = job->examples_path ? load_file(set, job->examples_path, source, error) : 0;
@@ -123,7 +124,7 @@ static int load_set(const lt_eval *job, lt_eval_set *set, lt_error *error) {
     return result == 0 && set->task->takes_examples ? pick_examples(job, set, error) : result;
 }
 
-/* The line feed that ends the file is not part of the prompt. */
+/* Reads --prompt's file, without its final line feed. */
 static int load_prompt(lt_eval *job, lt_error *error) {
     int result = lt_text_file_read(job->prompt_path, MAX_FILE_BYTES, &job->prompt, error);
     if (result < 0)

@@ -13,7 +13,7 @@ lt_estimate lt_estimate_accuracy(const size_t *right, size_t questions, size_t r
     double share = total / (count * (double)repeats), spread = share * (1 - share);
     for (size_t i = 0; i < questions; i++)
         variance += pow((double)right[i] / (double)repeats - share, 2) / count;
-    /* As many independent answers as would make the mean this steady. */
+    /* The effective sample size: the number of independent answers whose mean would have this variance. */
     double samples = spread > 0 ? count * fmin(spread / variance, (double)repeats) : count;
     double weight = Z_95 * Z_95 / samples;
     double middle = (share + weight / 2) / (1 + weight);

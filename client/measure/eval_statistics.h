@@ -3,13 +3,13 @@
 
 #include <jansson.h>
 
-/* What cannot be told is NaN. */
+/* A score and its interval's bounds. Each is NaN if there is too little data. */
 typedef struct lt_estimate {
     double value, low, high;
 } lt_estimate;
 
-/* right[i] of the `repeats` answers to question i were right. Wilson's interval, in which repeats count as further
- * questions only as far as they differ from each other. */
+/* right[i] of the `repeats` answers to question i were right. The interval is Wilson's, on the effective sample size,
+ * since repeats of one question are correlated. */
 lt_estimate lt_estimate_accuracy(const size_t *right, size_t questions, size_t repeats);
 
 typedef struct lt_window_score {
@@ -17,7 +17,7 @@ typedef struct lt_window_score {
     size_t tokens;
 } lt_window_score;
 
-/* The windows are the samples, since the tokens of one are not independent. */
+/* Perplexity, with an interval that treats each window as one sample, since a window's tokens are correlated. */
 lt_estimate lt_estimate_perplexity(const lt_window_score *windows, size_t count);
 
 json_t *lt_estimate_to_json(lt_estimate estimate);

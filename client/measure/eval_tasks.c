@@ -123,7 +123,7 @@ static const char *after_last(const char *text, const char *word) {
     return after;
 }
 
-/* Without commas, dollar signs and a final full stop. */
+/* Removes commas, dollar signs and a final full stop. */
 static void tidy_number(char *number) {
     char *end = number;
     for (const char *at = number; *at; at++)

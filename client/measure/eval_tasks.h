@@ -1,4 +1,4 @@
-/* The tasks of `latent eval`: how each one's files are read, its questions put, and its replies marked. */
+/* The tasks of `latent eval`: each one's file format, prompt and grader. */
 #pragma once
 
 #include "client/measure/eval_data.h"
@@ -9,7 +9,7 @@
 /* A longer answer counts as none. */
 enum { LT_EVAL_MAX_METRICS = 2, LT_EVAL_ANSWER_BYTES = 512 };
 
-/* One asking of a row. `draw` orders its choices, if it has any. */
+/* One repeat of a row's question. `draw` is its random seed, which also shuffles any choices. */
 typedef struct lt_eval_question {
     const json_t *row;
     uint64_t draw;
