@@ -19,7 +19,7 @@ int lt_text_file_read(const char *path, size_t max_bytes, json_t **text, lt_erro
     size_t size;
     int result = lt_file_read(path, max_bytes, &bytes, &size, error);
     if (result == 0 && !(*text = plain_text(bytes, size)))
-        result = lt_fail(error, -EINVAL, "%s is not UTF-8 text; save it in that encoding", path);
+        result = lt_fail(error, -EINVAL, "%s is not UTF-8 text, or holds a NUL; save it as UTF-8", path);
     free(bytes);
     return result;
 }

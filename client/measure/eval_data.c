@@ -93,8 +93,8 @@ static int add_mgsm_row(const char *path, const json_t *row, json_t *rows, lt_er
     const char *question = lt_table_cell(row, 0), *answer = lt_table_cell(row, 1);
     if (strchr(question, '\t'))
         return bad_row(at,
-                       "the quote that opens the question does not close at its end; put the whole question in "
-                       "quotes, and double those within it",
+                       "the question holds a tab, or its opening quote does not close at its end; quote the whole "
+                       "question, and double the quotes within it",
                        error);
     if (lt_table_width(row) < 2)
         return bad_row(at, "a tab must stand between the question and its answer", error);

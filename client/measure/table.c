@@ -52,7 +52,12 @@ int lt_table_parse(const char *path, lt_string text, char delimiter, json_t *row
     json_decref(self.cells);
     if (self.out_of_memory)
         return lt_fail(error, -ENOMEM, "out of memory");
-    return is_closed ? 0 : lt_fail(error, -EINVAL, "%s, line %d: a quote is never closed", path, self.row_line);
+    return is_closed ? 0
+                     : lt_fail(error, -EINVAL, "%s, line %d: a quote is never closed, or no %s follows it", path,
+                               self.row_line,
+                               delimiter == '\t'  ? "tab"
+                               : delimiter == ',' ? "comma"
+                                                  : "semicolon");
 }
 
 int lt_table_line(const json_t *row) {

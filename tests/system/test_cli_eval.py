@@ -260,7 +260,7 @@ def test_a_question_that_fails_spoils_the_verdict_but_not_the_others(run, tmp_pa
         ("gsm8k", b'{"question": "a"}', "line 1: a question and its answer are needed"),
         ("gsm8k", b'{"question": "a", "answer": "4"}', "line 1: the answer does not have the form of gsm8k's"),
         ("mgsm", b"a\t1\nb 2\n", "line 2: a tab"),
-        ("mgsm", b'a\t1\r"Hi," I said.\t2\r"Bye"\t3\r', "line 2: the quote that opens the question"),
+        ("mgsm", b'a\t1\r"Hi," I said.\t2\r"Bye"\t3\r', "line 2: the question holds a tab, or its opening quote"),
         ("mgsm", b"1\tIs it 18?\t18\n", 'line 1: the answer "Is it 18?" is not a plain number'),
         ("mgsm", b"a\t2.125\n", 'the answer "2.125"'),
         ("mgsm", b"a\t1,5\n", 'the answer "1,5"'),
