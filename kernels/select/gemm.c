@@ -83,6 +83,37 @@ static void router_gemv_configure(const lt_gpu *gpu, const lt_gemm_shape *s, lt_
     plan->tile_n = 1;
 }
 
+/* ---- sm90_cooperative: BF16 or FP8 weights, and enough tokens for tiles of 128 x 256 ---- */
+
+enum { COOPERATIVE_TILE_M = 128, COOPERATIVE_TILE_N = 2 * LT_SCALE_BLOCK };
+
+static bool has_busy_experts(const lt_gemm_shape *s, int32_t few_tokens_per_expert) {
+    return is_grouped(s) && s->m > 64 && lt_gemm_tokens_per_matrix(*s) > few_tokens_per_expert;
+}
+
+static bool cooperative_applies(const lt_gpu *gpu, const lt_gemm_shape *s) {
+    bool fp8 = s->dtype == LT_FP8;
+    if (fp8 ? !may_use_sm90_fp8(gpu, s) : !gpu->sm90 || s->dtype != LT_BF16 || s->k % 64)
+        return false;
+    if (is_batched(s) || s->out_f32 || (s->n >> s->gated) % 8)
+        return false;
+    if (is_grouped(s))
+        return has_busy_experts(s, fp8 ? 24 : 12);
+    /* cuBLASLt is as fast, and has smaller tiles for shapes whose last wave would leave much of the card idle. But it
+     * needs a pass of its own for SwiGLU, and in FP8 cannot add a bias. */
+    int64_t tiles = (int64_t)LT_CEIL_DIV(s->m, COOPERATIVE_TILE_M) * LT_CEIL_DIV(s->n, COOPERATIVE_TILE_N);
+    int64_t percent_busy = 100 * tiles / LT_ROUND_UP(LT_MAX(tiles, 1), gpu->multiprocessors);
+    return s->m > 64 && (s->gated ? percent_busy >= 90 : s->bias && percent_busy >= 30);
+}
+
+static void cooperative_configure(const lt_gpu *gpu, const lt_gemm_shape *s, lt_gemm_plan *plan) {
+    (void)gpu;
+    plan->act_quant = s->dtype == LT_FP8 ? LT_ACT_FP8_PER_BLOCK : LT_ACT_BF16;
+    plan->tile_m = COOPERATIVE_TILE_M;
+    plan->tile_n = COOPERATIVE_TILE_N;
+    plan->multicast = lt_gemm_tokens_per_matrix(*s) > COOPERATIVE_TILE_M ? 2 : 1;
+}
+
 /* ---- cublaslt: one BF16 matrix, or on sm90 one FP8 matrix, and many tokens ---- */
 
 static bool cublaslt_applies(const lt_gpu *gpu, const lt_gemm_shape *s) {
@@ -110,30 +141,12 @@ static bool sm100_cublaslt_applies(const lt_gpu *gpu, const lt_gemm_shape *s) {
            lt_forced_act_quant(*gpu, s->dtype) == LT_ACT_NVFP4 && !s->bias && !s->out_f32 && s->n % 8 == 0;
 }
 
-/* ---- sm90_w8a8 and sm90_w4a8: experts with enough tokens to repay quantising them for the FP8 tensor cores ---- */
-
-static bool repays_fp8(const lt_gpu *gpu, const lt_gemm_shape *s, int32_t few_tokens_per_expert) {
-    if (!is_grouped(s) || !may_use_sm90_fp8(gpu, s) || s->n % (2 * LT_SCALE_BLOCK))
-        return false;
-    return s->m > 64 && lt_gemm_tokens_per_matrix(*s) > few_tokens_per_expert;
-}
-
-static bool w8a8_applies(const lt_gpu *gpu, const lt_gemm_shape *s) {
-    return s->dtype == LT_FP8 && repays_fp8(gpu, s, 24);
-}
-
-static void w8a8_configure(const lt_gpu *gpu, const lt_gemm_shape *s, lt_gemm_plan *plan) {
-    (void)gpu;
-    plan->act_quant = LT_ACT_FP8_PER_BLOCK;
-    plan->tile_m = 128;
-    plan->tile_n = 2 * LT_SCALE_BLOCK;
-    /* L2 could not feed each of a busy expert's tiles with its own copy of the weights. */
-    plan->multicast = lt_gemm_tokens_per_matrix(*s) > plan->tile_m ? 2 : 1;
-}
+/* ---- sm90_w4a8: MXFP4 experts with enough tokens to repay quantising them for the FP8 tensor cores ---- */
 
 static bool w4a8_applies(const lt_gpu *gpu, const lt_gemm_shape *s) {
     /* `--activations fp8` asks for a scale per 128 channels, where this kernel has one per token. */
-    return s->dtype == LT_MXFP4 && repays_fp8(gpu, s, 12) && s->k <= LT_W4A8_MAX_K &&
+    return s->dtype == LT_MXFP4 && has_busy_experts(s, 12) && may_use_sm90_fp8(gpu, s) &&
+           s->n % (2 * LT_SCALE_BLOCK) == 0 && s->k <= LT_W4A8_MAX_K &&
            lt_forced_act_quant(*gpu, s->dtype) == LT_ACT_BF16;
 }
 
@@ -202,9 +215,9 @@ typedef struct rule {
 
 static const rule rules[] = {
     {LT_GEMM_ROUTER_GEMV, router_gemv_applies, router_gemv_configure},
+    {LT_GEMM_SM90_COOPERATIVE, cooperative_applies, cooperative_configure},
     {LT_GEMM_CUBLASLT, cublaslt_applies, cublaslt_configure},
     {LT_GEMM_SM100_CUBLASLT, sm100_cublaslt_applies, NULL},
-    {LT_GEMM_SM90_W8A8, w8a8_applies, w8a8_configure},
     {LT_GEMM_SM90_W4A8, w4a8_applies, w4a8_configure},
     {LT_GEMM_SM90_SPLITK, splitk_applies, splitk_configure},
     {LT_GEMM_SM90_PERSISTENT, persistent_applies, persistent_configure},

@@ -17,9 +17,9 @@ typedef enum lt_gemm_layout {
 /* Each is a file in kernels/cuda/gemm/, and has a rule in gemm.c. */
 typedef enum lt_gemm_kernel {
     LT_GEMM_ROUTER_GEMV,
+    LT_GEMM_SM90_COOPERATIVE,
     LT_GEMM_CUBLASLT,
     LT_GEMM_SM100_CUBLASLT,
-    LT_GEMM_SM90_W8A8,
     LT_GEMM_SM90_W4A8,
     LT_GEMM_SM90_SPLITK,
     LT_GEMM_SM90_PERSISTENT,

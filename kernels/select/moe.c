@@ -87,8 +87,9 @@ lt_moe_plan lt_select_moe(lt_gpu gpu, lt_moe_shape shape) {
         return fused_plan(&gpu, &shape);
     if (shape.shared.count)
         return (lt_moe_plan){.path = LT_MOE_SPLIT_SHARED};
-    /* The kernels that take FP8 hand it from gate_up to down, so they run both GEMMs or neither. */
-    const uint32_t fp8_kernels = 1U << LT_GEMM_SM90_W8A8 | 1U << LT_GEMM_SM90_W4A8;
+    /* These kernels hand the hidden rows from gate_up to down in a form of their own, so they run both GEMMs or
+     * neither. */
+    const uint32_t paired_kernels = 1U << LT_GEMM_SM90_COOPERATIVE | 1U << LT_GEMM_SM90_W4A8;
     lt_moe_plan plan = grouped_plan(&gpu, &shape, 0);
-    return plan.gate_up.kernel == plan.down.kernel ? plan : grouped_plan(&gpu, &shape, fp8_kernels);
+    return plan.gate_up.kernel == plan.down.kernel ? plan : grouped_plan(&gpu, &shape, paired_kernels);
 }

@@ -34,7 +34,8 @@ Bench::Bench(lt_backend *opened, std::vector<std::string> name_filters)
     : backend(opened), ops(opened->ops), filters(std::move(name_filters)) {
     lt_op_limits limits{};
     limits.rows = 8192, limits.sequences = limits.logit_rows = 256, limits.context_tokens = 32768;
-    limits.matrix_cols = 16384, limits.heads = 128, limits.value_dim = 512, limits.vocab = 129280;
+    limits.matrix_cols = 16384, limits.gated_rows = 28672, limits.heads = 128, limits.value_dim = 512,
+    limits.vocab = 129280;
     limits.experts = 257, limits.top_k = 9, limits.hidden_dim = 7168, limits.expert_dim = 2048;
     const lt_device_calls &device = *backend->device;
     void *workspace = device.allocate(backend, device.workspace_bytes(backend, &limits));

@@ -29,10 +29,12 @@ struct Layer {
 };
 
 const Layer kLayers[] = {
+    {"V2-Lite's layer", LT_BF16, LT_BF16, 2048, 1408, 64, 2, 6},
     {"V2-Lite's layer", LT_FP8, LT_FP8, 2048, 1408, 64, 2, 6},
     {"V2-Lite's layer", LT_NVFP4, LT_NVFP4, 2048, 1408, 64, 2, 6},
     {"an eighth of R1's layer", LT_FP8, LT_FP8, 7168, 256, 256, 1, 8},
     {"V4-Flash's layer", LT_MXFP4, LT_FP8, 4096, 2048, 256, 1, 6},
+    {"a quarter of V4-Flash's layer", LT_MXFP4, LT_FP8, 4096, 512, 256, 1, 6},
     {"an eighth of V4-Flash's layer", LT_MXFP4, LT_FP8, 4096, 256, 256, 1, 6},
 };
 
@@ -64,7 +66,8 @@ void measure_experts(Bench &bench, const Layer &layer, int rows) {
         if (apart)
             make(layer.shared_dtype, apart, set.shared_gate_up, set.shared_down);
     }
-    Case what{name, bytes + 2 * (rows + slots) * layer.dim, 2 * slots * weights, layer.dtype != LT_NVFP4};
+    Case what{name, bytes + 2 * (rows + slots) * layer.dim, 2 * slots * weights,
+              layer.dtype == LT_FP8 || layer.dtype == LT_MXFP4};
     bench.measure(what, sets.size(), [&](int set) { bench.ops->experts(bench.backend, &sets[set]); });
 }
 

@@ -1,9 +1,11 @@
 // Dense and batched GEMMs. Our times include rounding the activations, where that is done; the peer's do not.
+#include <cstring>
+
 #include "tests/bench/bench.cuh"
 
 namespace {
 
-constexpr int kRows[] = {1, 16, 64, 4096};
+constexpr int kRows[] = {1, 16, 64, 128, 512, 4096};
 
 struct Shape {
     const char *kind;
@@ -13,16 +15,21 @@ struct Shape {
 };
 
 const Shape kShapes[] = {
-    {"dense fp8", LT_FP8, 1, 2112, 7168, {12.0, 10.3, 9.3, 93.8}},
-    {"dense fp8", LT_FP8, 1, 24576, 1536, {14.4, 14.3, 13.8, 236}},
-    {"dense fp8", LT_FP8, 1, 7168, 16384, {37.1, 35.2, 35.5, 664}},
-    {"dense fp8", LT_FP8, 1, 7168, 2048, {7.6, 6.8, 6.7, 92.2}},
-    {"dense fp8", LT_FP8, 1, 4096, 7168, {15.6, 11.8, 11.1, 169}},
+    {"dense fp8", LT_FP8, 1, 2112, 7168, {12.0, 10.3, 9.3, 0, 0, 93.8}},
+    {"dense fp8", LT_FP8, 1, 24576, 1536, {14.4, 14.3, 13.8, 0, 0, 236}},
+    {"dense fp8", LT_FP8, 1, 7168, 16384, {37.1, 35.2, 35.5, 0, 0, 664}},
+    {"dense fp8", LT_FP8, 1, 7168, 2048, {7.6, 6.8, 6.7, 0, 0, 92.2}},
+    {"dense fp8", LT_FP8, 1, 4096, 7168, {15.6, 11.8, 11.1, 0, 0, 169}},
     {"dense fp8", LT_FP8, 1, 3648, 2048},
     {"dense fp8", LT_FP8, 1, 2048, 2048},
     {"grouped output fp8", LT_FP8, 8, 1024, 4096},
     {"dense bf16", LT_BF16, 1, 2560, 4096},
+    {"dense bf16", LT_BF16, 1, 6144, 4096},
+    {"dense bf16", LT_BF16, 1, 4096, 4096},
+    {"dense bf16", LT_BF16, 1, 28672, 4096},
+    {"dense bf16", LT_BF16, 1, 4096, 14336},
     {"dense bf16", LT_BF16, 1, 256, 7168},
+    {"gated bf16", LT_BF16, 1, 28672, 4096},
     {"dense nvfp4", LT_NVFP4, 1, 7168, 16384},
     {"dense bf16", LT_BF16, 1, 102400, 2048},
     {"absorbed keys", LT_FP8, 16, 512, 128},
@@ -34,7 +41,7 @@ const Shape kShapes[] = {
 void measure_gemm(Bench &bench, const Shape &shape, int rows, double peer_micros) {
     std::string heads = shape.count > 1 ? format("%d x ", shape.count) : "";
     std::string name = format("%s, %s%d x %d, %d rows", shape.kind, heads.c_str(), shape.outputs, shape.inputs, rows);
-    if ((shape.dtype == LT_BF16 && rows > 64) || !bench.begin(name))
+    if ((shape.outputs > 100000 && rows > 128) || !bench.begin(name))
         return;
     double weights = (double)shape.count * shape.outputs * shape.inputs;
     double weight_bytes = weights * bytes_per_weight(shape.dtype);
@@ -43,6 +50,7 @@ void measure_gemm(Bench &bench, const Shape &shape, int rows, double peer_micros
     for (lt_matrix &matrix : sets)
         matrix = bench.random_matrix(shape.dtype, shape.count, shape.outputs, shape.inputs, 0.02f);
     lt_linear_params p{rows};
+    p.gated = strstr(shape.kind, "gated");
     p.x_matrix_stride = shape.inputs, p.x_stride = shape.count * shape.inputs;
     p.out_matrix_stride = shape.outputs, p.out_stride = shape.count * shape.outputs;
     p.x = bench.random_rows(rows, p.x_stride), p.out = bench.zeros<uint16_t>(rows * p.out_stride);

@@ -54,15 +54,16 @@ void measure_load(Bench &bench, const Shape &shape, const std::string &load, con
               shape.dtype != LT_NVFP4,
               peer,
               peer_micros};
-    lt_gemm_plan plan = lt::select_gemm(ctx, sets[0], fp8_in ? 0 : 1u << LT_GEMM_SM90_W8A8 | 1u << LT_GEMM_SM90_W4A8);
+    lt_gemm_plan plan =
+        lt::select_gemm(ctx, sets[0], fp8_in ? 0 : 1u << LT_GEMM_SM90_COOPERATIVE | 1u << LT_GEMM_SM90_W4A8);
     if (!fp8_in)
         return bench.measure(what, sets.size(), [&](int set) { lt::launch_gemm(ctx, sets[set], plan); });
     lt::Carver scratch(ctx.workspace.scratch);
     lt::Bf16Rows rows{live, shape.inputs, problem.p.x, shape.inputs};
-    if (plan.kernel == LT_GEMM_SM90_W8A8) {
+    if (plan.kernel == LT_GEMM_SM90_COOPERATIVE) {
         lt::Fp8Rows x(scratch, rows.rows, rows.cols);
         lt::quantise_rows(ctx, rows, x);
-        bench.measure(what, sets.size(), [&](int set) { lt::w8a8_gemm(ctx, sets[set], plan, x, x); });
+        bench.measure(what, sets.size(), [&](int set) { lt::cooperative_gemm(ctx, sets[set], plan, x); });
     } else if (plan.kernel == LT_GEMM_SM90_W4A8) {
         lt::Fp8TokenRows x(scratch, rows.rows, rows.cols);
         lt::quantise_rows_per_token(ctx, rows, nullptr, x);

@@ -1,7 +1,7 @@
 /* The linear operation: plain, gated, biased and batched, in BF16 and block FP8. */
 #include "tests/kernels/linear_case.h"
 
-enum { MAX_ROWS = 1031, MAX_COLS = 11008, MAX_GATED_ROWS = 22016, MAX_HEADS = 128 };
+enum { MAX_ROWS = 1031, MANY_ROWS = 2650, MAX_COLS = 11008, MAX_GATED_ROWS = 22016, MAX_HEADS = 128 };
 
 typedef kt_linear_shape shape;
 
@@ -69,6 +69,15 @@ static void uneven_splits(void) {
     run((shape){.heads = 16, .outputs = 512, .cols = 128, .gap = 64}, (const int32_t[]){33, 64, 0});
 }
 
+/* Enough tiles of 128 x 256 to fill a Hopper card: an odd and an even number each way, with ragged edges. */
+static void many_tiles(void) {
+    run((shape){.outputs = 13 * 256 + 72, .cols = 384, .bias = true, .gap = 8}, (const int32_t[]){MAX_ROWS, 0});
+    run((shape){.outputs = 31 * 256 - 8, .cols = 128, .bias = true}, (const int32_t[]){1000, 0});
+    run((shape){.outputs = 14 * 256, .cols = 768, .gated = true, .gap = 8}, (const int32_t[]){MAX_ROWS, 0});
+    run((shape){.outputs = 13 * 256 + 80, .cols = 192, .gated = true}, (const int32_t[]){MAX_ROWS, 0});
+    run((shape){.outputs = 6 * 256, .cols = 256, .gated = true}, (const int32_t[]){MANY_ROWS, 0});
+}
+
 /* Five rows padded to eight, and one bad row among many. */
 static void rows_stay_apart(void) {
     static const shape shapes[] = {
@@ -86,14 +95,15 @@ static void rows_stay_apart(void) {
 
 int main(int argc, char **argv) {
     kt_start(argc, argv,
-             (lt_op_limits){.rows = MAX_ROWS,
+             (lt_op_limits){.rows = MANY_ROWS,
                             .matrix_cols = MAX_COLS,
                             .gated_rows = MAX_GATED_ROWS,
                             .heads = MAX_HEADS,
                             .value_dim = 512});
     const struct CMUnitTest tests[] = {
-        KT_TESTS(plain),   KT_TESTS(logits),           KT_TESTS(biased),        KT_TESTS(gated),
-        KT_TESTS(batched), KT_TESTS(published_shapes), KT_TESTS(uneven_splits), KT_TESTS(rows_stay_apart),
+        KT_TESTS(plain),         KT_TESTS(logits),          KT_TESTS(biased),
+        KT_TESTS(gated),         KT_TESTS(batched),         KT_TESTS(published_shapes),
+        KT_TESTS(uneven_splits), KT_TESTS(rows_stay_apart), KT_TESTS(many_tiles),
     };
     return cmocka_run_group_tests(tests, NULL, kt_finish);
 }

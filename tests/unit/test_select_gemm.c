@@ -101,7 +101,7 @@ static void cublaslt_is_passed_over_for_a_bias_or_after_refusing(void **state) {
     assert_kernel(h200, shape, LT_GEMM_SM90_PERSISTENT);
     shape.excluded = 0;
     shape.bias = true;
-    assert_kernel(h200, shape, LT_GEMM_SM90_PERSISTENT);
+    assert_kernel(h200, shape, LT_GEMM_SM90_COOPERATIVE);
     shape.excluded = UINT32_MAX;
     assert_kernel(h200, shape, LT_GEMM_SM80_MMA);
 }
@@ -159,16 +159,17 @@ static void prefill_takes_grouped_gemms(void **state) {
         lt_gemm_plan plan;
     } cases[] = {
         {h200, r1_eighth(LT_FP8, 713), {LT_GEMM_SM90_PERSISTENT, LT_ACT_BF16, 64, 256, 1, 1}},
-        {h200, r1_eighth(LT_FP8, 714), {LT_GEMM_SM90_W8A8, LT_ACT_FP8_PER_BLOCK, 128, 256, 1, 1}},
-        {h200, r1_eighth(LT_FP8, 8192), {LT_GEMM_SM90_W8A8, LT_ACT_FP8_PER_BLOCK, 128, 256, 1, 2}},
+        {h200, r1_eighth(LT_FP8, 714), {LT_GEMM_SM90_COOPERATIVE, LT_ACT_FP8_PER_BLOCK, 128, 256, 1, 1}},
+        {h200, r1_eighth(LT_FP8, 8192), {LT_GEMM_SM90_COOPERATIVE, LT_ACT_FP8_PER_BLOCK, 128, 256, 1, 2}},
         {h200, r1_eighth(LT_NVFP4, 8192), {LT_GEMM_SM90_PERSISTENT, LT_ACT_BF16, 128, 256, 1, 1}},
         {h200, without_shared(v4_quarter(8192)), {LT_GEMM_SM90_W4A8, LT_ACT_FP8_PER_TOKEN, 128, 256, 1, 1}},
         {with(h200, LT_ACTIVATIONS_FP8),
          without_shared(v4_quarter(8192)),
          {LT_GEMM_SM90_PERSISTENT, LT_ACT_FP8_PER_BLOCK, 128, 256, 1, 1}},
         {a100, r1_eighth(LT_FP8, 8192), {LT_GEMM_SM80_MMA, LT_ACT_BF16, 64, 128, 1, 1}},
-        /* W8A8 could run gate_up, but not a down matrix of one and a half tiles. */
-        {h200, {8192, 384, 8, 2, .routed = {LT_FP8, 8, 128}}, {LT_GEMM_SM90_PERSISTENT, LT_ACT_BF16, 64, 256, 1, 1}},
+        {h200, r1_eighth(LT_BF16, 8192), {LT_GEMM_SM90_COOPERATIVE, LT_ACT_BF16, 128, 256, 1, 2}},
+        /* W4A8 could run gate_up, but not a down matrix of one and a half tiles. */
+        {h200, {8192, 384, 8, 2, .routed = {LT_MXFP4, 8, 128}}, {LT_GEMM_SM90_PERSISTENT, LT_ACT_BF16, 128, 256, 1, 1}},
     };
     for (size_t i = 0; i < LT_COUNT(cases); i++) {
         lt_moe_plan plan = lt_select_moe(cases[i].gpu, cases[i].shape);

@@ -46,6 +46,12 @@ void quantise_and_launch(Context &ctx, GemmProblem problem) {
     lt_gemm_plan plan = select_gemm(ctx, problem, 1u << LT_GEMM_CUBLASLT | 1u << LT_GEMM_SM100_CUBLASLT);
     lt_linear_params &p = problem.p;
     auto rounded = static_cast<bf16 *>(ctx.workspace.scratch);
+    if (plan.kernel == LT_GEMM_SM90_COOPERATIVE && plan.act_quant == LT_ACT_FP8_PER_BLOCK) {
+        Carver scratch(ctx.workspace.scratch);
+        Fp8Rows x(scratch, p.rows, p.weight.cols);
+        quantise_rows(ctx, {p.rows, p.weight.cols, p.x, p.x_stride}, x);
+        return cooperative_gemm(ctx, problem, plan, x);
+    }
     if (plan.act_quant == LT_ACT_FP8_PER_BLOCK) {
         round_rows_to_fp8(ctx, {p.rows, p.weight.cols, p.x, p.x_stride}, rounded);
         p.x = rounded, p.x_stride = p.weight.cols;
@@ -79,6 +85,8 @@ void launch_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &p
     switch (plan.kernel) {
     case LT_GEMM_ROUTER_GEMV:
         return router_gemv(ctx, problem);
+    case LT_GEMM_SM90_COOPERATIVE:
+        return cooperative_gemm(ctx, problem, plan);
     case LT_GEMM_SM90_SPLITK:
         return splitk_gemm(ctx, problem, plan);
     case LT_GEMM_SM90_PERSISTENT:
@@ -119,11 +127,15 @@ void linear(lt_backend *backend, const lt_linear_params *p) {
     lt_gemm_plan plan = select_gemm(ctx, dense_problem(*p));
     if (plan.kernel == LT_GEMM_SM100_CUBLASLT && nvfp4_cublas_gemm(ctx, *p, ctx.workspace.scratch))
         return;
-    int batch_rows = p->gated ? kGatedBatchRows : kBatchRows;
+    int batch_rows = p->gated && plan.kernel != LT_GEMM_SM90_COOPERATIVE ? kGatedBatchRows : kBatchRows;
     if (p->weight.dtype == LT_NVFP4)
         batch_rows = plan.act_quant == LT_ACT_NVFP4 ? kNvfp4BatchRows : p->rows;
-    for (int first = 0; first < p->rows; first += batch_rows)
-        run_dense_batch(ctx, slice_rows(*p, first, LT_MIN(batch_rows, p->rows - first)));
+    if (p->rows <= batch_rows)
+        return run_dense_batch(ctx, *p);
+    for (int first = 0; first < p->rows; first += batch_rows) {
+        lt_linear_params batch = slice_rows(*p, first, LT_MIN(batch_rows, p->rows - first));
+        linear(backend, &batch);
+    }
 }
 
 } // namespace lt

@@ -32,11 +32,12 @@ void mma_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan
 // Fills ctx.splitk_clusters. Called once, on sm90.
 void query_splitk_occupancy(Context &ctx);
 
-// ---- Grouped kernels that read quantised activations, `x`, in place of the problem's own ----
+// ---- Kernels that may read quantised activations, `x`, in place of the problem's own ----
 
-// A gated GEMM writes its results to `hidden`, as FP8.
-void w8a8_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan, const Fp8Rows &x,
-               const Fp8Rows &hidden);
+// With FP8 weights it reads `x`, and a gated GEMM writes FP8 to `out` if that has memory. With a routing, a gated GEMM
+// writes its rows sorted by expert and times their routing weights, and an ungated one reads them in that order.
+void cooperative_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan, const Fp8Rows &x = {},
+                      const Fp8Rows &out = {});
 void w4a8_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan, const Fp8TokenRows &x);
 
 // ---- sm100_cublaslt.cu ----

@@ -264,7 +264,7 @@ void persistent_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_pla
     const lt_linear_params &p = problem.p;
     lt_dtype type = p.weight.dtype;
     Job job = make_job(ctx, problem, plan, LT_BF16);
-    if (type == LT_FP8 && !map_fp8_blocks(ctx, p.weight, job.weight_map))
+    if (type == LT_FP8 && !map_weights(ctx, p.weight, kBlock, job.weight_map))
         return;
 
     char *partials =

@@ -316,10 +316,9 @@ void launch_tiling(Context &ctx, const lt_linear_params &p, int k_splits) {
             .splits = k_splits,
             .lines = lt_splitk_steps(p.weight.dtype, p.weight.cols),
             .token_tiles = LT_CEIL_DIV(p.rows, T::kTokens)};
-    size_t row_bytes = p.weight.cols * lt_dtype_bytes(p.weight.dtype), x_stride = p.x_stride * sizeof(bf16);
+    size_t x_stride = p.x_stride * sizeof(bf16);
     size_t x_matrix_stride = p.weight.count > 1 ? p.x_matrix_stride * sizeof(bf16) : x_stride;
-    if (!map_rows(ctx, {p.weight.data, row_bytes, (size_t)p.weight.count * p.weight.rows, row_bytes}, kHalfRows,
-                  job.weight_map) ||
+    if (!map_weights(ctx, p.weight, kHalfRows, job.weight_map) ||
         !map_rows(
             ctx, {p.x, p.weight.cols * sizeof(bf16), (size_t)p.rows, x_stride, (size_t)p.weight.count, x_matrix_stride},
             T::kTokens, job.x_map))

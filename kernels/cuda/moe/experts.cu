@@ -61,8 +61,8 @@ void w8a8_experts(Context &ctx, const lt_experts_params &p, const lt_moe_plan &p
     GemmProblem up = gate_up_problem(p, nullptr), down = down_problem(p, nullptr);
     up.routing_ready = down.routing_ready = true;
     quantise_rows(ctx, {p.rows, p.gate_up.cols, p.x, p.gate_up.cols}, x);
-    w8a8_gemm(ctx, up, plan.gate_up, x, hidden);
-    w8a8_gemm(ctx, down, plan.down, hidden, hidden);
+    cooperative_gemm(ctx, up, plan.gate_up, x, hidden);
+    cooperative_gemm(ctx, down, plan.down, hidden);
 }
 
 // A hidden row's scale depends on all its tiles, so it is quantised by a kernel of its own and not in the epilogue.
@@ -104,7 +104,7 @@ void experts(lt_backend *backend, const lt_experts_params *p) {
             lt_experts_params some = lt_some_experts(*p, shared);
             experts(backend, &some);
         }
-    } else if (plan.down.kernel == LT_GEMM_SM90_W8A8) {
+    } else if (plan.down.kernel == LT_GEMM_SM90_COOPERATIVE && p->down.dtype == LT_FP8) {
         w8a8_experts(ctx, *p, plan);
     } else if (plan.down.kernel == LT_GEMM_SM90_W4A8) {
         w4a8_experts(ctx, *p, plan);

@@ -46,16 +46,24 @@ __device__ __forceinline__ void pin(float (&sum)[kCount]) {
 #define LT_SUMS_64 LT_SUMS_32, LT_SUM8(16), LT_SUM8(24)
 #define LT_SUMS_96 LT_SUMS_64, LT_SUM8(32), LT_SUM8(40)
 #define LT_SUMS_128 LT_SUMS_96, LT_SUM8(48), LT_SUM8(56)
+#define LT_SUMS_256 LT_SUMS_128, LT_SUM8(64), LT_SUM8(72), LT_SUM8(80), LT_SUM8(88), \
+                    LT_SUM8(96), LT_SUM8(104), LT_SUM8(112), LT_SUM8(120)
 #define LT_REGS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define LT_REGS_32 LT_REGS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define LT_REGS_64 LT_REGS_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define LT_REGS_96 LT_REGS_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
 #define LT_REGS_128 LT_REGS_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define LT_REGS_256 LT_REGS_128 \
+    ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+    ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
+    ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
+    ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define LT_AFTER_16(form, ...) form(__VA_ARGS__, "%8", "%9", "%10", "%11", "%12", "%13")
 #define LT_AFTER_32(form, ...) form(__VA_ARGS__, "%16", "%17", "%18", "%19", "%20", "%21")
 #define LT_AFTER_64(form, ...) form(__VA_ARGS__, "%32", "%33", "%34", "%35", "%36", "%37")
 #define LT_AFTER_96(form, ...) form(__VA_ARGS__, "%48", "%49", "%50", "%51", "%52", "%53")
 #define LT_AFTER_128(form, ...) form(__VA_ARGS__, "%64", "%65", "%66", "%67", "%68", "%69")
+#define LT_AFTER_256(form, ...) form(__VA_ARGS__, "%128", "%129", "%130", "%131", "%132", "%133")
 
 #define LT_WGMMA(n, types, operands, add, flags) \
     "{\n.reg .pred p;\nsetp.ne.b32 p, " add ", 0;\nwgmma.mma_async.sync.aligned.m64n" #n types \
@@ -80,6 +88,7 @@ LT_DEFINE_WGMMA(wgmma_e4m3, LT_FROM_SHARED, 64, "k32.f32.e4m3.e4m3", "")
 LT_DEFINE_WGMMA(wgmma_e4m3, LT_FROM_SHARED, 128, "k32.f32.e4m3.e4m3", "")
 LT_DEFINE_WGMMA(wgmma_bf16, LT_FROM_SHARED, 64, "k16.f32.bf16.bf16", ", 0, 0")
 LT_DEFINE_WGMMA(wgmma_bf16, LT_FROM_SHARED, 128, "k16.f32.bf16.bf16", ", 0, 0")
+LT_DEFINE_WGMMA(wgmma_bf16, LT_FROM_SHARED, 256, "k16.f32.bf16.bf16", ", 0, 0")
 LT_DEFINE_WGMMA(wgmma_bf16, LT_FROM_REGISTERS, 16, "k16.f32.bf16.bf16", ", 0")
 LT_DEFINE_WGMMA(wgmma_bf16, LT_FROM_REGISTERS, 32, "k16.f32.bf16.bf16", ", 0")
 LT_DEFINE_WGMMA(wgmma_bf16, LT_FROM_REGISTERS, 64, "k16.f32.bf16.bf16", ", 0")

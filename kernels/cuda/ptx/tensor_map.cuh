@@ -48,10 +48,10 @@ inline bool map_rows(Context &ctx, const MappedRows &from, unsigned tile_rows, C
     return encode_tensor_map(ctx, shape, CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_SWIZZLE_128B, map);
 }
 
-// All of the matrices' rows as one tensor, fetched a scale block at a time.
-inline bool map_fp8_blocks(Context &ctx, const lt_matrix &weight, CUtensorMap &map) {
-    size_t cols = weight.cols;
-    return map_rows(ctx, {weight.data, cols, (size_t)weight.count * weight.rows, cols}, LT_SCALE_BLOCK, map);
+// All the rows of BF16 or FP8 matrices as one tensor.
+inline bool map_weights(Context &ctx, const lt_matrix &weight, unsigned tile_rows, CUtensorMap &map) {
+    size_t row_bytes = weight.cols * lt_dtype_bytes(weight.dtype);
+    return map_rows(ctx, {weight.data, row_bytes, (size_t)weight.count * weight.rows, row_bytes}, tile_rows, map);
 }
 
 } // namespace lt

@@ -20,6 +20,7 @@ struct Fp8Rows {
     float *scales; // [cols / 128][scale_stride]
     int scale_stride, cols;
 
+    Fp8Rows() = default;
     Fp8Rows(Carver &carver, int rows, int width) : scale_stride(LT_ROUND_UP(rows, 4)), cols(width) {
         data = carver.take<uint8_t>((size_t)scale_stride * cols);
         scales = carver.take<float>((size_t)scale_stride * LT_CEIL_DIV(cols, LT_SCALE_BLOCK));
