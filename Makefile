@@ -35,7 +35,8 @@ link_inputs = $(filter %.o %.a,$^)
 
 PROTO_SOURCES := $(patsubst %.proto,$(BUILD)/gen/%.pb-c.c,$(wildcard proto/*.proto))
 base_SOURCES := $(wildcard base/*.c)
-kernels_SOURCES := $(filter-out kernels/no_cuda.c,$(call sources,kernels,c)) \
+select_SOURCES := $(wildcard kernels/select/*.c)
+kernels_SOURCES := $(filter-out kernels/no_cuda.c $(select_SOURCES),$(call sources,kernels,c)) \
 	$(if $(CUDA_NVCC),$(call sources,kernels/cuda,cu),kernels/no_cuda.c)
 model_SOURCES := $(filter-out model/tool/% model/grammar/no_xgrammar.c,$(call sources,model,c)) $(XGRAMMAR_SHIM)
 hub_SOURCES := $(wildcard hub/*.c)
@@ -73,9 +74,9 @@ $(Q)$(LINK_COMMAND) -o $@ $(link_inputs) $(if $(filter %/model.a,$^),$(XGRAMMAR_
 endef
 
 $(PROGRAMS) $(LIBRARY): $(call setting,LINK_COMMAND)
-$(BUILD)/bin/latentd: $(call objects,daemon/main.c) $(call archive,daemon model kernels ipc base)
+$(BUILD)/bin/latentd: $(call objects,daemon/main.c) $(call archive,daemon model kernels select ipc base)
 	$(link)
-$(BUILD)/bin/latent-model: $(call objects,$(wildcard model/tool/*.c)) $(call archive,model hub base)
+$(BUILD)/bin/latent-model: $(call objects,$(wildcard model/tool/*.c)) $(call archive,model select hub base)
 	$(link)
 $(BUILD)/bin/latent: $(call objects,client/cli/main.c) $(call archive,cli client hub ipc base)
 	$(link)
@@ -95,7 +96,7 @@ include mk/fuzz.mk
 include mk/install.mk
 
 # The list of sources is a prerequisite too, so that a deleted file leaves its archive.
-$(foreach folder,base hub kernels model ipc daemon client cli test-support,\
+$(foreach folder,base select hub kernels model ipc daemon client cli test-support,\
 	$(eval $(call archive,$(folder)): $(call objects,$($(folder)_SOURCES)) $(call setting,$(folder)_SOURCES)))
 $(BUILD)/obj/%.a:
 	$(Q)mkdir -p $(@D) && rm -f $@ && $(AR) rcs $@ $(link_inputs)

@@ -82,8 +82,8 @@ typedef struct lt_device_calls {
     void (*launch_graph)(lt_backend *, lt_graph *graph);
     void (*free_graph)(lt_backend *, lt_graph *graph);
 
-    /* Whether latent attention over this cache takes a tuned kernel. */
-    bool (*mla_is_tuned)(lt_backend *, lt_mla_cache cache);
+    /* What kernel selection (select/) needs to know of the device. All zeros for the CPU. */
+    struct lt_gpu (*describe)(const lt_backend *);
 } lt_device_calls;
 
 struct lt_backend {

@@ -1,8 +1,8 @@
-/* Latent attention in expanded form, for a long run of one sequence's query tokens. It makes every head's keys and
- * values from the cache, which costs less than the absorbed form's wide heads once enough queries share them.
+/* MLA prefill in expanded form, for a long run of one sequence's query tokens. It up-projects the cached latents to
+ * every head's K and V, which costs less than the absorbed form's wide heads once enough queries share them.
  *
- * It is a shortcut that a back end may offer where mla_is_tuned. Its result is that of `linear` with absorb_key,
- * mla_attention and `linear` with absorb_value, which are its specification. */
+ * It may be called where lt_select_attention names LT_ATTENTION_SM90_PREFILL. Its result is that of `linear` with
+ * absorb_key, mla_attention and `linear` with absorb_value, which are its specification. */
 #pragma once
 
 #include "kernels/ops.h"

@@ -46,6 +46,7 @@ typedef struct lt_ops {
     void (*index_store)(lt_backend *, const lt_index_store_params *);
     void (*index_scores)(lt_backend *, const lt_index_scores_params *);
     void (*index_choose)(lt_backend *, const lt_index_choose_params *);
+    void (*gqa_plan)(lt_backend *, const lt_gqa_plan_params *);
     void (*gqa_store)(lt_backend *, const lt_gqa_store_params *);
     void (*gqa_attention)(lt_backend *, const lt_gqa_attention_params *);
     void (*route)(lt_backend *, const lt_route_params *);

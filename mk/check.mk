@@ -12,7 +12,7 @@ TEST_SOURCES := $(wildcard tests/unit/test_*.c tests/kernels/test_*.c)
 test-support_SOURCES := $(filter-out $(TEST_SOURCES),$(wildcard tests/unit/*.c tests/kernels/*.c))
 TEST_PROGRAMS := $(TEST_SOURCES:%.c=$(BUILD)/%)
 
-$(TEST_PROGRAMS): $(BUILD)/%: $(BUILD)/obj/%.o $(call archive,test-support daemon cli client model kernels hub ipc base) \
+$(TEST_PROGRAMS): $(BUILD)/%: $(BUILD)/obj/%.o $(call archive,test-support daemon cli client model kernels select hub ipc base) \
 		$(call setting,LINK_COMMAND)
 	$(link) -lcmocka
 
@@ -23,7 +23,7 @@ $(BUILD)/tests/stand_ins/libnccl.so.2: $(call objects,tests/stand_ins/libnccl.c)
 
 # tests/drivers/NAME.c is a program that shows the Python tests what the daemon does not.
 TEST_DRIVERS := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/drivers/*.c))
-$(TEST_DRIVERS): $(BUILD)/%: $(BUILD)/obj/%.o $(call archive,model kernels base) $(call setting,LINK_COMMAND)
+$(TEST_DRIVERS): $(BUILD)/%: $(BUILD)/obj/%.o $(call archive,model kernels select base) $(call setting,LINK_COMMAND)
 	$(link)
 
 test-programs: all $(TEST_PROGRAMS) $(TEST_DRIVERS) $(BUILD)/bench/baseline $(BUILD)/bench/serving $(BUILD)/bench/loader
@@ -100,14 +100,14 @@ ifeq ($(CUDA_NVCC),)
 $(BUILD)/bench/kernels:
 	$(error The benchmarks need CUDA, but $(CUDA_FOUND))
 else
-$(BUILD)/bench/kernels: $(call objects,$(wildcard tests/bench/*.c tests/bench/*.cu)) $(call archive,kernels base) \
+$(BUILD)/bench/kernels: $(call objects,$(wildcard tests/bench/*.c tests/bench/*.cu)) $(call archive,kernels select base) \
 		$(call setting,LINK_COMMAND)
 	$(link)
 endif
 
 # Measures a running latentd; docs/performance.md has the commands.
 $(BUILD)/bench/serving: $(call objects,$(wildcard tests/bench/serving/*.c)) \
-		$(call archive,client daemon model ipc base) $(call setting,LINK_COMMAND)
+		$(call archive,client daemon model select ipc base) $(call setting,LINK_COMMAND)
 	$(link)
 
 # Run by tests/bench/python_client.py.
@@ -116,7 +116,7 @@ $(BUILD)/bench/baseline: $(call objects,tests/bench/baseline/main.c) $(call arch
 	$(link)
 
 # Run by tests/bench/load.py.
-$(BUILD)/bench/loader: $(call objects,tests/bench/loader/main.c) $(call archive,model kernels base) \
+$(BUILD)/bench/loader: $(call objects,tests/bench/loader/main.c) $(call archive,model kernels select base) \
 		$(call setting,LINK_COMMAND)
 	$(link)
 

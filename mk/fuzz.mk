@@ -15,6 +15,6 @@ FUZZ_PROGRAMS := $(addprefix $(BUILD)/bin/fuzz_,$(FUZZERS))
 fuzz-programs: $(FUZZ_PROGRAMS)
 
 $(FUZZ_PROGRAMS): $(BUILD)/bin/%: $(BUILD)/obj/tests/fuzz/%.o $(call objects,tests/fuzz/fuzz.c) \
-		$(call archive,daemon cli client model ipc base) $(call setting,LINK_COMMAND)
+		$(call archive,daemon cli client model select ipc base) $(call setting,LINK_COMMAND)
 	$(call step,link)
 	$(Q)$(LINK_COMMAND) -fsanitize=fuzzer -o $@ $(link_inputs) -Wl,--as-needed $(PACKAGE_LIBS) -lcsv

@@ -63,16 +63,28 @@ static inline void lt_begin_stage(const lt_runner_options *options, const char *
         options->stage(options->context, name);
 }
 
+/* What attention adds to the work of a prompt's chunk, in one of its forms. */
+typedef struct lt_attention_cost {
+    int32_t parity;     /* the position at which a prompt's token costs twice what its first does; 0 if none does */
+    int32_t setup_rows; /* preparing the context's K and V for a chunk costs as much as so many more query tokens */
+} lt_attention_cost;
+
+typedef struct lt_prefill_cost {
+    lt_attention_cost paged;    /* straight from the cache; in MLA, the absorbed form */
+    lt_attention_cost expanded; /* MLA's expanded form */
+    int32_t expanded_rows;      /* the shortest chunk that takes the expanded form; 0 if none does */
+} lt_prefill_cost;
+
 typedef struct lt_runner_info {
     const char *model_type;
     int32_t vocab, max_context;
     int32_t slots;     /* the most live sequences, and the most in a step */
     int32_t step_rows; /* the most query tokens in a step, all sequences together; at least slots * (1 + max_drafts) */
-    int32_t prefill_chunk;    /* the most query tokens of one sequence in a step */
-    int32_t max_drafts;       /* 0 without a drafter */
-    int32_t pages;            /* ids 0 to pages - 1 */
-    int32_t page_tokens;      /* a multiple of LT_PAGE_TOKENS */
-    int32_t attention_parity; /* the position at which a prompt's token costs twice what its first does */
+    int32_t prefill_chunk; /* the most query tokens of one sequence in a step */
+    int32_t max_drafts;    /* 0 without a drafter */
+    int32_t pages;         /* ids 0 to pages - 1 */
+    int32_t page_tokens;   /* a multiple of LT_PAGE_TOKENS */
+    lt_prefill_cost prefill_cost;
     uint64_t weight_bytes, kv_bytes, work_bytes;
     bool tuned_attention;
 

@@ -73,6 +73,10 @@ static int rendezvous(void *context, lt_served *served, const lt_runner_options 
     return lt_ranks_rendezvous(((lt_engine *)context)->ranks, served, options, error);
 }
 
+/* The time that prompts may take of a step which other requests share. A newcomer's first token takes up to 1.5 times
+ * as long. The CPU's steps are bounded by work alone, since no chunk worth running is that quick there. */
+static const double GPU_STEP_SECONDS = 0.18;
+
 static lt_dp_router *new_pools(const lt_engine *engine) {
     const lt_runner_info *info = &engine->served.info;
     lt_scheduler_options options = {
@@ -83,7 +87,8 @@ static lt_dp_router *new_pools(const lt_engine *engine) {
         .page_tokens = info->page_tokens,
         .snapshots = info->snapshots,
         .snapshot_lag = info->snapshot_lag,
-        .attention_parity = info->attention_parity,
+        .prefill_cost = info->prefill_cost,
+        .step_seconds = engine->served.backend->is_gpu ? GPU_STEP_SECONDS : 0,
         .prefix_cache = engine->config->prefix_cache,
         .max_drafts = info->max_drafts,
         .shares_drafts = info->shares_drafts,

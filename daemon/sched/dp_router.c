@@ -101,14 +101,19 @@ lt_scheduler *lt_dp_router_scheduler_of(lt_dp_router *pools, const lt_sequence_s
 
 /* The fullest pool sets a step's time, so it goes first and chooses the number of drafts. */
 bool lt_dp_router_plan(lt_dp_router *pools, lt_joint_step *step) {
-    int32_t fullest = 0;
-    for (int32_t i = 1; i < pools->count; i++)
+    int32_t fullest = 0, sequences = 0;
+    for (int32_t i = 0; i < pools->count; i++) {
+        if (lt_scheduler_is_saturated(pools->all[i].scheduler))
+            return false;
         fullest = pools->all[i].sequences > pools->all[fullest].sequences ? i : fullest;
+        sequences += pools->all[i].sequences;
+    }
     const lt_plan *first = NULL;
     step->is_masked = false;
     for (int32_t i = 0; i < pools->count; i++) {
         int32_t rank = (fullest + i) % pools->count;
         lt_scheduler *scheduler = pools->all[rank].scheduler;
+        lt_scheduler_note_other_ranks(scheduler, sequences > pools->all[rank].sequences);
         step->plans[rank] = first ? lt_scheduler_plan_with(scheduler, first->drafts) : lt_scheduler_plan(scheduler);
         step->is_masked |= lt_plan_masks(step->plans[rank]) > 0;
         first = first ? first : step->plans[rank];

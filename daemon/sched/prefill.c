@@ -1,5 +1,5 @@
-/* Divides a step between prompts. Work is counted in rows at the start of a prompt; a later row is more work, since it
- * attends to more. A step takes a bounded amount, so that a newcomer never waits long for the steps in flight.
+/* Divides a step between prompts (chunked prefill). A prompt that runs alone takes full chunks. Beside other requests
+ * a step takes no more work than pacing.h allows, so that streams get their tokens and a newcomer never waits long.
  *
  * The rows go in large pieces, by weighted fair queueing: among siblings, to the one that would have had the least
  * after its piece. A short prompt therefore goes first, and long ones alternate. */
@@ -7,21 +7,8 @@
 
 #include "daemon/sched/state.h"
 
-/* In step_rows. A step full of short prompts is within it. */
-static const double STEP_WORK = 1.2;
-
-/* Fewer rows would take as long, for reading the weights. */
-enum { FEWEST_ROWS = 64 };
-
 static double work_of(const lt_scheduler *scheduler, const lt_sequence_state *sequence, int32_t rows) {
-    double parity = scheduler->options.attention_parity;
-    return parity > 0 ? rows * (1 + (sequence->planned + rows / 2.0) / parity) : rows;
-}
-
-/* The inverse of work_of. */
-static double rows_for(const lt_scheduler *scheduler, const lt_sequence_state *sequence, double work) {
-    double parity = scheduler->options.attention_parity, start = parity + sequence->planned;
-    return parity > 0 ? sqrt(start * start + 2 * parity * work) - start : work;
+    return lt_chunk_work(&scheduler->pacing, sequence->planned, rows);
 }
 
 static double wanted_work(const lt_scheduler *scheduler, const lt_sequence_state *sequence) {
@@ -94,18 +81,17 @@ static lt_sequence_state *take_first(lt_sequence_state **claims, int32_t count, 
     return sequence;
 }
 
-/* Whether everyone can have all it wants. So can a lone prompt that one chunk holds. */
+/* Whether everyone can have all it wants. A prompt that keeps nobody waiting always can. */
 static bool all_fit(const lt_scheduler *scheduler, int32_t count, int32_t spare_rows, double budget) {
-    const lt_sequence_state *first = scheduler->scratch[0];
     int64_t rows = 0;
     for (int32_t i = 0; i < count; i++)
         rows += lt_wanted_rows(scheduler, scheduler->scratch[i]);
-    bool is_lone_chunk = count == 1 && lt_sequence_length(first) <= scheduler->options.prefill_chunk;
-    return rows <= spare_rows && (is_lone_chunk || scheduler->shares.root.wanted_work <= budget);
+    bool is_alone = scheduler->stats.running == 1 && !scheduler->other_ranks_are_busy;
+    return rows <= spare_rows && (is_alone || scheduler->shares.root.wanted_work <= budget);
 }
 
 void lt_divide_prefill(lt_scheduler *scheduler, int32_t count, int32_t spare_rows) {
-    double budget = STEP_WORK * scheduler->options.step_rows, used = 0;
+    double budget = lt_step_budget(&scheduler->pacing), used = 0;
     open_claims(scheduler, count, budget);
     bool fit = all_fit(scheduler, count, spare_rows, budget);
     for (int32_t i = 0; i < count; i++)
@@ -118,9 +104,11 @@ void lt_divide_prefill(lt_scheduler *scheduler, int32_t count, int32_t spare_row
         /* A step that answers short prompts is kept short, since their first tokens wait for its end. */
         if (used > 0 && used <= budget / 8 && wanted_work(scheduler, sequence) > left)
             left = budget / 4 - used;
-        double affordable = fmax(rows_for(scheduler, sequence, left), FEWEST_ROWS);
+        int32_t affordable = wanted_work(scheduler, sequence) <= left
+                                 ? wanted
+                                 : lt_rows_for_work(&scheduler->pacing, sequence->planned, left);
         sequence->granted_rows =
-            lt_cut_for_snapshot(scheduler, sequence, (int32_t)fmin(LT_MIN(wanted, spare_rows), affordable));
+            lt_cut_for_snapshot(scheduler, sequence, LT_MIN(LT_MIN(wanted, spare_rows), affordable));
         double work = work_of(scheduler, sequence, sequence->granted_rows);
         settle_claim(scheduler, sequence, work);
         used += work;

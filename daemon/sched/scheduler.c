@@ -15,6 +15,7 @@ lt_scheduler *lt_scheduler_new(const lt_scheduler_options *options) {
     scheduler->options.snapshots = options->prefix_cache ? options->snapshots : 0;
     scheduler->draft_policy.max_drafts = options->max_drafts;
     scheduler->draft_policy.shares_drafts = options->shares_drafts;
+    scheduler->pacing = (lt_pacing){options->prefill_cost, options->step_rows, options->step_seconds, 0};
     TAILQ_INIT(&scheduler->running);
     TAILQ_INIT(&scheduler->updates);
     lt_shares_init(&scheduler->shares, options->slots, options->pages);
@@ -149,6 +150,8 @@ static void plan_rows(lt_scheduler *scheduler, lt_plan *plan, lt_sequence_state 
     bool scores = position < targets && sequence->progress.scored < LT_MIN(position + rows, targets);
     if (sequence->slot_is_fresh)
         plan_setup(plan, sequence);
+    if (rows > 1)
+        plan->prefill_work += lt_chunk_work(&scheduler->pacing, position, rows);
     plan->sequences[plan->count] = sequence;
     plan->inputs[plan->count++] = (lt_step_sequence){
         .slot = sequence->slot,
@@ -193,6 +196,7 @@ static const lt_plan *plan_step(lt_scheduler *scheduler, int32_t drafts) {
     lt_plan *plan = &scheduler->plans[scheduler->plans_made % LT_STEPS_IN_FLIGHT];
     plan->count = plan->setup_count = 0;
     plan->drafts = drafts;
+    plan->prefill_work = 0;
 
     int32_t spare_rows = scheduler->options.step_rows, prompts = 0;
     lt_sequence_state *sequence;
@@ -219,6 +223,17 @@ static const lt_plan *plan_step(lt_scheduler *scheduler, int32_t drafts) {
     scheduler->plans_made++;
     scheduler->stats.drafts = plan->drafts;
     return plan;
+}
+
+bool lt_scheduler_is_saturated(const lt_scheduler *scheduler) {
+    double work = 0;
+    for (uint64_t step = scheduler->plans_completed; step < scheduler->plans_made; step++)
+        work += scheduler->plans[step % LT_STEPS_IN_FLIGHT].prefill_work;
+    return lt_is_long_work(&scheduler->pacing, work);
+}
+
+void lt_scheduler_note_other_ranks(lt_scheduler *scheduler, bool are_busy) {
+    scheduler->other_ranks_are_busy = are_busy;
 }
 
 const lt_plan *lt_scheduler_plan(lt_scheduler *scheduler) {
@@ -284,6 +299,7 @@ void lt_scheduler_complete(lt_scheduler *scheduler, const lt_step_result *result
     for (int32_t i = 0; i < plan->count; i++)
         complete_sequence(scheduler, plan->sequences[i], &plan->inputs[i], &results[i]);
     lt_draft_policy_note_results(&scheduler->draft_policy, plan->inputs, results, plan->count);
+    lt_pacing_note_step(&scheduler->pacing, plan->prefill_work, seconds);
     if (is_steady_decoding(plan))
         lt_draft_policy_note_time(&scheduler->draft_policy, plan->count, plan->drafts, seconds);
 }

@@ -19,10 +19,11 @@ typedef struct lt_scheduler_options {
     uint64_t hash_seed;
     int32_t max_drafts;              /* as in lt_runner_info */
     bool adapts_drafts;              /* or else every step makes max_drafts */
-    int32_t attention_parity;        /* as in lt_runner_info; 0 takes attention to be free */
+    lt_prefill_cost prefill_cost;    /* as in lt_runner_info */
     int32_t page_tokens;             /* as in lt_runner_info; 0 for LT_PAGE_TOKENS */
     int32_t snapshots, snapshot_lag; /* as in lt_runner_info; a model that has them needs them for a prefix cache */
     bool shares_drafts;              /* as in lt_runner_info */
+    double step_seconds;             /* as in lt_pacing */
 } lt_scheduler_options;
 
 /* NULL when memory runs out. Sequences always belong to the caller. */
@@ -48,7 +49,8 @@ typedef struct lt_plan {
     lt_step_sequence *inputs;
     lt_sequence_state **sequences;
     int32_t count;
-    int32_t drafts; /* as in lt_runner_submit */
+    int32_t drafts;      /* as in lt_runner_submit */
+    double prefill_work; /* of its prompts, as lt_chunk_work counts it */
     /* Slots to set up before the step is submitted. */
     struct lt_planned_setup {
         int32_t slot;
@@ -64,6 +66,13 @@ static inline int32_t lt_plan_masks(const lt_plan *plan) {
         masks += lt_masks_of(&plan->inputs[i]);
     return masks;
 }
+
+/* Whether the steps in flight will take long. The next one is then better planned after them, when it can include
+ * whoever arrives meanwhile. */
+bool lt_scheduler_is_saturated(const lt_scheduler *scheduler);
+
+/* Under data-parallel attention, whether other ranks have sequences, which wait for this rank's steps too. */
+void lt_scheduler_note_other_ranks(lt_scheduler *scheduler, bool are_busy);
 
 /* The next step, or NULL if nothing can run before something else happens. Fewer than LT_STEPS_IN_FLIGHT must be in
  * flight. Submit it before the next plan or completion; the other calls leave it and all it points to intact. */

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "daemon/sched/drafts.h"
+#include "daemon/sched/pacing.h"
 #include "daemon/sched/scheduler.h"
 #include "daemon/sched/shares.h"
 
@@ -22,6 +23,9 @@ struct lt_scheduler {
     lt_sequence_state *favoured; /* has the turn; may be NULL */
     int32_t turn_tokens;         /* how long its reply is when the turn ends */
     uint64_t turn_ended_step;
+
+    lt_pacing pacing;
+    bool other_ranks_are_busy;
 
     lt_draft_policy draft_policy;
     lt_scheduler_stats stats;

@@ -182,7 +182,12 @@ static void attend(const attention *a) {
     }
 }
 
-/* Threads take blocks as they come, so there is nothing to plan. */
+/* The CPU needs no split-KV schedule, here or for MLA: threads take blocks as they come. */
+void lt_cpu_gqa_plan(lt_backend *backend, const lt_gqa_plan_params *p) {
+    (void)backend;
+    (void)p;
+}
+
 void lt_cpu_mla_plan(lt_backend *backend, const lt_mla_plan_params *p) {
     (void)backend;
     (void)p;

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "kernels/cpu/cpu.h"
+#include "kernels/select/gpu.h"
 
 /* Left alone, libgomp's threads spin for milliseconds at every barrier, which makes decoding ten times slower as soon
  * as another program wants a core. Tens of microseconds cover the gaps within a step. The only control is the
@@ -138,10 +139,9 @@ static int wait_fence(lt_backend *backend, int32_t fence, lt_error *error) {
     return 0;
 }
 
-static bool mla_is_tuned(lt_backend *backend, lt_mla_cache cache) {
+static lt_gpu describe(const lt_backend *backend) {
     (void)backend;
-    (void)cache;
-    return false;
+    return (lt_gpu){0};
 }
 
 static const lt_device_calls device_calls = {
@@ -162,7 +162,7 @@ static const lt_device_calls device_calls = {
     .fill = fill,
     .set_fence = set_fence,
     .wait_fence = wait_fence,
-    .mla_is_tuned = mla_is_tuned,
+    .describe = describe,
 };
 
 static const lt_ops ops = {
@@ -182,6 +182,7 @@ static const lt_ops ops = {
     .index_store = lt_cpu_index_store,
     .index_scores = lt_cpu_index_scores,
     .index_choose = lt_cpu_index_choose,
+    .gqa_plan = lt_cpu_gqa_plan,
     .gqa_store = lt_cpu_gqa_store,
     .gqa_attention = lt_cpu_gqa_attention,
     .v4_plan = lt_cpu_v4_plan,

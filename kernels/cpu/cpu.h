@@ -51,6 +51,7 @@ void lt_cpu_mla_attention(lt_backend *backend, const lt_mla_attention_params *p)
 void lt_cpu_index_store(lt_backend *backend, const lt_index_store_params *p);
 void lt_cpu_index_scores(lt_backend *backend, const lt_index_scores_params *p);
 void lt_cpu_index_choose(lt_backend *backend, const lt_index_choose_params *p);
+void lt_cpu_gqa_plan(lt_backend *backend, const lt_gqa_plan_params *p);
 void lt_cpu_gqa_store(lt_backend *backend, const lt_gqa_store_params *p);
 void lt_cpu_gqa_attention(lt_backend *backend, const lt_gqa_attention_params *p);
 void lt_cpu_v4_plan(lt_backend *backend, const struct lt_v4_plan_params *p);

@@ -27,8 +27,8 @@ typedef struct lt_sparse_indices {
     int32_t *cache_row; /* [rows][top_k] */
 } lt_sparse_indices;
 
-/* Shares out a step's latent attention among the multiprocessors. One plan serves every layer of the step.
- * Where mla_is_tuned, it leaves out any sequence with more than max_sequence_rows, for mla_expanded to take. */
+/* Schedules a step's split-KV attention over the multiprocessors. One plan serves every layer of the step. Where
+ * mla_expanded can run, the plan leaves to it any sequence with more than max_sequence_rows. */
 typedef struct lt_mla_plan_params {
     lt_batch batch;
     lt_mla_cache cache; /* any layer's */
@@ -49,6 +49,13 @@ typedef struct lt_mla_attention_params {
     void *out;                       /* [rows][heads][latent_dim] */
     lt_sparse_indices choice;
 } lt_mla_attention_params;
+
+/* As lt_mla_plan_params, for the sequences of gqa_attention that have one query token. */
+typedef struct lt_gqa_plan_params {
+    lt_batch batch;
+    lt_gqa_cache cache; /* any layer's */
+    int32_t heads;
+} lt_gqa_plan_params;
 
 /* Normalises each head of q and k if weights are given, rotates them (half-split, whole head), leaves q in place and
  * stores k and v. Padding rows store nothing. */
@@ -72,6 +79,8 @@ typedef struct lt_gqa_attention_params {
     const void *q;
     int64_t q_stride;
     void *out; /* [rows][heads][head_dim]; padding rows are unspecified */
+    /* A copy of batch.sequence in host memory, which lets long sequences take the prefill kernel; NULL in a graph. */
+    const lt_sequence *host_sequence;
 } lt_gqa_attention_params;
 
 /* ---- The indexer, which makes an lt_sparse_indices. Its operations come after the step's mla_plan. ---- */

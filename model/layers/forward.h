@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/backend.h"
+#include "kernels/select/attention.h"
 #include "model/memory/bump.h"
 #include "model/memory/kv_pool.h"
 #include "model/parallel/shard.h"
@@ -75,6 +76,16 @@ void lt_forward(const lt_model *model, const lt_step *step);
 int32_t lt_expert_rows(const lt_model *model);
 
 lt_routing lt_take_routing(lt_bump *bump, size_t rows, int32_t experts, int32_t top_k);
+static inline lt_attention_plan lt_select_for(const lt_model *model, lt_attention_shape shape) {
+    return lt_select_attention(model->backend->device->describe(model->backend), shape);
+}
+
+/* Whether decoding takes a Hopper kernel for attention of this shape, whatever batch that was made for. */
+static inline bool lt_attention_is_tuned(const lt_model *model, lt_attention_shape shape) {
+    shape.batch_rows = shape.sequence_rows = 1;
+    return lt_select_for(model, shape).kernel != LT_ATTENTION_SM80_PAGED;
+}
+
 /* `width` act values for each of the model's rows. */
 static inline void *lt_take_rows(const lt_model *model, lt_bump *bump, int64_t width) {
     return lt_bump_take(bump, (size_t)model->limits.rows * (size_t)width * lt_dtype_bytes(model->backend->act));

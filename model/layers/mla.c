@@ -20,14 +20,17 @@ lt_mla_cache lt_latent_cache(const lt_model *model, int32_t layer) {
     return format_of(&model->config, model->cache.dtype, lt_kv_region(&model->kv, layer, LT_LATENT_REGION));
 }
 
+static lt_attention_shape shape_of(const lt_model *model) {
+    const lt_model_config *c = &model->config;
+    lt_attention_shape shape = lt_mla_shape(lt_latent_cache(model, 0), c->num_attention_heads,
+                                            model->buffers.index.choice.top_k, (lt_batch){0});
+    shape.may_expand = c->qk_nope_head_dim == LT_EXPANDED_DIM && c->v_head_dim == LT_EXPANDED_DIM;
+    return shape;
+}
+
 /* The fewest query rows for which a sequence takes the expanded form; below that the absorbed form is quicker. */
 static int32_t expanded_rows(const lt_pass *p) {
-    enum { LEAST_HEAD_ROWS = 16384 };
-    const lt_model_config *c = p->config;
-    bool can = p->host_sequence && p->ops->mla_expanded && !lt_is_sparse(p) && c->qk_nope_head_dim == LT_EXPANDED_DIM &&
-               c->v_head_dim == LT_EXPANDED_DIM &&
-               p->backend->device->mla_is_tuned(p->backend, lt_latent_cache(p->model, 0));
-    return can ? LT_MAX(LT_EXPANDED_LEAST_ROWS, LEAST_HEAD_ROWS / c->num_attention_heads) : INT32_MAX;
+    return p->host_sequence ? lt_select_for(p->model, shape_of(p->model)).expanded_rows : INT32_MAX;
 }
 
 /* The batch as absorbed attention sees it; max_sequence_rows is 0 if nothing is left for it. */
@@ -179,6 +182,14 @@ void lt_assess_mla(const lt_model *model, lt_runner_info *info) {
         own += pair * c->index_topk;
         pair = (int64_t)c->index_n_heads * c->index_head_dim;
     }
-    info->attention_parity = (int32_t)LT_MIN(LT_CEIL_DIV(own, pair), INT32_MAX);
-    info->tuned_attention = model->backend->device->mla_is_tuned(model->backend, lt_latent_cache(model, 0));
+    info->tuned_attention = lt_attention_is_tuned(model, shape_of(model));
+    lt_prefill_cost *cost = &info->prefill_cost;
+    cost->paged.parity = (int32_t)LT_MIN(LT_CEIL_DIV(own, pair), INT32_MAX);
+    int32_t least_rows = lt_select_for(model, shape_of(model)).expanded_rows;
+    if (least_rows == INT32_MAX)
+        return;
+    int64_t expanded_pair = queries + heads * c->v_head_dim;
+    int64_t up_projection = heads * c->kv_lora_rank * (c->qk_nope_head_dim + c->v_head_dim);
+    cost->expanded_rows = least_rows;
+    cost->expanded = (lt_attention_cost){(int32_t)(own / expanded_pair), (int32_t)(up_projection / expanded_pair)};
 }

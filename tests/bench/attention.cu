@@ -20,7 +20,8 @@ const Shape kShapes[] = {
     {16, 128, 4096, 1, 106},  {16, 128, 4096, 2, 109},  {16, 128, 4096, 4, 114},  {16, 1, 32768, 1, 22.5},
     {16, 16, 32768, 1, 108},  {128, 1, 4096, 1, 16.0},  {128, 16, 4096, 1, 40.9}, {128, 128, 4096, 1, 218},
     {128, 128, 4096, 2, 427}, {128, 128, 4096, 4, 874}, {128, 1, 32768, 1, 28.3}, {128, 16, 32768, 1, 208},
-    {16, 1, 8192, 8192, 0},   {16, 1, 1024, 1024, 0},   {16, 1, 32768, 1024, 0},  {128, 1, 4096, 1024, 0},
+    {16, 1, 8192, 8192, 0},   {16, 1, 1024, 1024, 0},   {16, 1, 32768, 1024, 0},  {16, 1, 32768, 8192, 0},
+    {128, 1, 4096, 1024, 0},
 };
 
 // Writes `rows` random entries, from cache row 0 on, each time it is called.
@@ -76,7 +77,7 @@ void measure_expanded(Bench &bench, const Shape &shape) {
     constexpr int kDim = LT_EXPANDED_DIM;
     lt_mla_cache cache{nullptr, LT_FP8, kLatent, kRope};
     std::string name = format("mla expanded, %d heads, last %d of %d tokens", shape.heads, shape.tokens, shape.context);
-    if (!bench.backend->device->mla_is_tuned(bench.backend, cache) || !bench.begin(name))
+    if (!lt::gpu_of(lt::context(bench.backend)).sm90 || !bench.begin(name))
         return;
     size_t pairs = (size_t)shape.tokens * shape.heads;
     cache.pages = random_latent_pages(bench, shape.context / LT_PAGE_TOKENS);

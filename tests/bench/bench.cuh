@@ -90,6 +90,7 @@ inline const char *name_of(lt_dtype dtype) {
 
 void bench_grouped(Bench &bench);
 void bench_attention(Bench &bench);
+void bench_gqa(Bench &bench);
 void bench_sparse(Bench &bench);
 void bench_v4_attention(Bench &bench);
 void bench_gemm(Bench &bench);

@@ -27,8 +27,8 @@ int main(int argc, char **argv) {
             throw std::runtime_error(error.message);
         Bench bench(backend, filters);
         bench.measure_ceilings();
-        for (auto group : {bench_attention, bench_sparse, bench_v4_attention, bench_gemm, bench_grouped, bench_experts,
-                           bench_exchange, bench_steps, bench_mhc})
+        for (auto group : {bench_attention, bench_gqa, bench_sparse, bench_v4_attention, bench_gemm, bench_grouped,
+                           bench_experts, bench_exchange, bench_steps, bench_mhc})
             group(bench);
         if (json_path && !bench.write_json(json_path))
             throw std::runtime_error(format("cannot write %s", json_path));

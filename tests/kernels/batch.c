@@ -145,6 +145,8 @@ double kt_score_shift(const kt_batch *batch, const lt_sequence *sequence, int32_
         return -120 * along;
     case KT_FAR_BELOW_ZERO:
         return -120;
+    case KT_SINK:
+        return position == 0 ? 12 : 0;
     default:
         return 0;
     }

@@ -3,15 +3,15 @@
 
 #include "tests/kernels/values.h"
 
-enum { KT_MAX_ROWS = 1024, KT_MAX_SEQUENCES = 256, KT_MAX_CONTEXT = 20000 };
+enum { KT_MAX_ROWS = 1024, KT_MAX_SEQUENCES = 256, KT_MAX_CONTEXT = 131072 };
 
 /* `count` sequences of `rows` query tokens that end at `context` tokens, or up to `spread` more. */
 typedef struct kt_run_of_sequences {
     int32_t count, rows, context, spread;
 } kt_run_of_sequences;
 
-/* What is added to the random scores along a sequence. */
-typedef enum kt_scores { KT_LEVEL, KT_PEAKED, KT_GROWING, KT_FALLING, KT_FAR_BELOW_ZERO } kt_scores;
+/* What is added to the random scores along a sequence. KT_SINK lifts the first token far above every other. */
+typedef enum kt_scores { KT_LEVEL, KT_PEAKED, KT_GROWING, KT_FALLING, KT_FAR_BELOW_ZERO, KT_SINK } kt_scores;
 
 typedef struct kt_batch_shape {
     const char *name;

@@ -3,6 +3,8 @@
 #include <math.h>
 #include <string.h>
 
+#include "kernels/select/attention.h"
+
 kt_mla_case kt_mla_make(kt_mla_shape s, const kt_batch_shape *batch, kt_buffer *(*make)(size_t, size_t)) {
     kt_mla_case c = {.s = s, .batch = kt_make_batch(batch), .cache = {NULL, s.dtype, s.latent_dim, s.rope_dim}};
     c.head_stride = NOPE_DIM + s.rope_dim;
@@ -16,6 +18,11 @@ lt_mla_cache kt_mla_cache(const kt_mla_case *c) {
     lt_mla_cache cache = c->cache;
     cache.pages = kt_at(c->pages, 0);
     return cache;
+}
+
+bool kt_mla_is_tuned(const kt_mla_case *c, const lt_backend *backend) {
+    lt_attention_shape shape = lt_mla_shape(c->cache, c->s.heads, c->top_k, c->batch.host);
+    return lt_select_attention(backend->device->describe(backend), shape).kernel != LT_ATTENTION_SM80_PAGED;
 }
 
 size_t kt_mla_query_at(const kt_mla_case *c, int32_t row, int32_t head) {
@@ -111,8 +118,8 @@ static void attention_formula(const void *context, const lt_backend *backend, in
 static kt_bound attention_bound(const kt_mla_case *c, const lt_backend *backend) {
     if (!backend->is_gpu)
         return (kt_bound){2e-4, 1e-4};
-    bool tuned = backend->device->mla_is_tuned((lt_backend *)backend, kt_mla_cache(c));
-    if (tuned && c->s.dtype == LT_FP8 && backend->options.activations != LT_ACTIVATIONS_BF16)
+    bool tuned = kt_mla_is_tuned(c, backend);
+    if (tuned && backend->options.activations != LT_ACTIVATIONS_BF16 && c->s.latent_size == 0)
         return (kt_bound){1.2e-1, 5e-2};
     return tuned ? (kt_bound){2e-2, 1e-2} : (kt_bound){1.2e-2, 6e-3};
 }
@@ -131,13 +138,15 @@ static void fill_token(const kt_mla_case *c, int32_t cache_row, double shift) {
     char *pages = c->pages->initial;
     float scale = 1;
     if (c->s.dtype == LT_FP8) {
-        scale = kt_between(0.35F, 1.4F) / KT_FP8_DEVIATION;
+        scale = kt_between(0.35F, 1.4F) / KT_FP8_DEVIATION * (c->s.latent_size ? c->s.latent_size : 1);
         scale = c->round_scales ? exp2f(rintf(log2f(scale))) : scale;
         memcpy(pages + kt_mla_scale_at(c, cache_row), &scale, sizeof scale);
     }
     int32_t together = 16 / lt_dtype_bytes(c->s.dtype);
     for (int32_t i = 0; i < c->s.latent_dim; i += together)
         kt_fill_stored(pages + kt_mla_value_at(c, cache_row, i), c->s.dtype, together);
+    for (int32_t i = 0; c->s.latent_size && i < c->s.latent_dim; i++)
+        pages[kt_mla_value_at(c, cache_row, i)] &= 0x7F;
     float key[MAX_ROPE];
     kt_fill_normal(key, c->s.rope_dim, c->s.dtype == LT_FP8 ? KT_FP8_DEVIATION : 1);
     key[0] = shift != 0 ? (float)kt_round(shift / (c->scale * SHIFT_QUERY * scale), LT_BF16) : key[0] / SHIFT_QUERY;

@@ -11,6 +11,8 @@ enum { SHIFT_QUERY = 8 };
 typedef struct kt_mla_shape {
     lt_dtype dtype;
     int32_t latent_dim, rope_dim, heads;
+    /* If not 0, FP8 latents are positive and about so large, so that the weight of every token shows in the result. */
+    float latent_size;
 } kt_mla_shape;
 
 /* As in a model, each head's rotated query follows its other part. */
@@ -30,6 +32,7 @@ typedef struct kt_mla_case {
 /* `make` is kt_input or kt_output, for the pages and the queries. */
 kt_mla_case kt_mla_make(kt_mla_shape s, const kt_batch_shape *batch, kt_buffer *(*make)(size_t, size_t));
 lt_mla_cache kt_mla_cache(const kt_mla_case *c);
+bool kt_mla_is_tuned(const kt_mla_case *c, const lt_backend *backend);
 
 /* Where a head's rotated query starts in `q`. */
 size_t kt_mla_query_at(const kt_mla_case *c, int32_t row, int32_t head);

@@ -198,7 +198,13 @@ static void queue_attention(const void *context, lt_backend *backend) {
         .q = kt_at(c->qkv, 0),
         .q_stride = c->stride,
         .out = kt_at(c->out, 0),
+        .host_sequence = c->batch.host.sequence,
     };
+    backend->ops->gqa_plan(backend, &(lt_gqa_plan_params){p.batch, p.cache, p.heads});
+    if (backend->is_gpu) { /* one plan must serve a second layer */
+        backend->ops->gqa_attention(backend, &p);
+        backend->device->fill(backend, p.out, 0xFF, c->out->count * lt_dtype_bytes(backend->act));
+    }
     backend->ops->gqa_attention(backend, &p);
 }
 
@@ -282,7 +288,26 @@ static void published_sizes(void) {
     for (const kt_batch_shape *batch = kt_attention_batches; batch->name; batch++) {
         run_attention((shape){LT_FP8, 9, 3, 64}, batch);
         run_attention((shape){LT_BF16, 12, 2, 128}, batch);
+        run_attention((shape){LT_FP8, 8, 2, 128}, batch);
     }
+}
+
+/* The heads of SmolLM2 and the distills, in batches that Hopper divides among its three kernels. */
+static void deployed_heads(void) {
+    static const kt_batch_shape batches[] = {
+        {"ragged-decodes", .runs = {{40, 1, 1, 600}, {1, 1, 9000}}, .padding_rows = 7, .padding_sequences = 7},
+        {"whole-prompt", .runs = {{1, 1, 70}, {1, 1001, 1001}}},
+        {"all-three", .runs = {{2, 1, 1, 300}, {1, 470, 2500}, {1, 30, 400}, {1, 500, 1800}}, .scores = KT_GROWING},
+        {"junk-beside-prefill", .runs = {{1, 500, 1700}, {1, 500, 1700}, {1, 1, 90}}, .padding_rows = 2, .junk = true},
+    };
+    static const shape shapes[] = {{LT_FP8, 9, 3, 64},    {LT_BF16, 15, 5, 64}, {LT_FP8, 32, 8, 128},
+                                   {LT_BF16, 12, 2, 128}, {LT_FP8, 28, 4, 128}, {LT_FP8, 40, 8, 128},
+                                   {LT_FP8, 8, 1, 128}};
+    for (size_t i = 0; i < LT_COUNT(shapes); i++)
+        for (size_t j = 0; j < LT_COUNT(batches); j++)
+            run_attention(shapes[i], &batches[j]);
+    /* The scratch holds 4,096 tokens of so many KV heads, and the second window starts within the chunk. */
+    run_attention((shape){LT_FP8, 32, 32, 128}, &(kt_batch_shape){"two-windows", .runs = {{1, 300, 4290}}});
 }
 
 static void other_sizes(void) {
@@ -302,6 +327,7 @@ static void other_sizes(void) {
 
 int main(int argc, char **argv) {
     kt_start(argc, argv, kt_attention_limits(MAX_HEADS, MAX_DIM));
-    const struct CMUnitTest tests[] = {KT_TESTS(store), KT_TESTS(published_sizes), KT_TESTS(other_sizes)};
+    const struct CMUnitTest tests[] = {KT_TESTS(store), KT_TESTS(published_sizes), KT_TESTS(deployed_heads),
+                                       KT_TESTS(other_sizes)};
     return cmocka_run_group_tests(tests, NULL, kt_finish);
 }

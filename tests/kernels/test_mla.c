@@ -11,11 +11,21 @@ static void run_every_batch(kt_mla_shape s) {
 }
 
 static void published_sizes(void) {
-    run_every_batch((kt_mla_shape){LT_FP8, 512, 64, 16});
-    run_every_batch((kt_mla_shape){LT_BF16, 512, 64, 16});
-    run_attention((kt_mla_shape){LT_FP8, 512, 64, 16},
-                  &(kt_batch_shape){"very-long", .runs = {{1, 2, KT_MAX_CONTEXT}}});
-    run_attention((kt_mla_shape){LT_FP8, 512, 64, 16}, &(kt_batch_shape){"full-batch", .runs = {{48, 1, 300, 1200}}});
+    run_every_batch((kt_mla_shape){LT_FP8, 512, 64, .heads = 16});
+    run_every_batch((kt_mla_shape){LT_BF16, 512, 64, .heads = 16});
+    run_attention((kt_mla_shape){LT_FP8, 512, 64, .heads = 16},
+                  &(kt_batch_shape){"very-long", .runs = {{1, 2, 20000}}});
+    run_attention((kt_mla_shape){LT_FP8, 512, 64, .heads = 16},
+                  &(kt_batch_shape){"full-batch", .runs = {{48, 1, 300, 1200}}});
+}
+
+/* Beside an attention sink, each of a long context's other tokens has a probability of some millionths. Times the scale
+ * of a tiny latent, that must not underflow on its way into the tensor cores. */
+static void tiny_latents_with_a_sink(void) {
+    run_attention((kt_mla_shape){LT_FP8, 512, 64, 16, .latent_size = 5e-4F},
+                  &(kt_batch_shape){"sink at 131,072", .runs = {{1, 32, 131072}}, .scores = KT_SINK});
+    run_attention((kt_mla_shape){LT_FP8, 512, 64, 16, .latent_size = 1e-5F},
+                  &(kt_batch_shape){"sinks in whole sequences", .runs = {{2, 1, 500, 500}}, .scores = KT_SINK});
 }
 
 static void head_counts(void) {
@@ -30,20 +40,22 @@ static void head_counts(void) {
     static const int32_t heads[] = {4, 20, 32, 64, MAX_HEADS};
     for (size_t i = 0; i < LT_COUNT(heads); i++)
         for (size_t j = 0; j < LT_COUNT(batches); j++)
-            run_attention((kt_mla_shape){LT_FP8, 512, 64, heads[i]}, &batches[j]);
-    run_attention((kt_mla_shape){LT_FP8, 512, 64, MAX_HEADS}, &(kt_batch_shape){"many", .runs = {{70, 1, 1, 400}}});
-    run_attention((kt_mla_shape){LT_BF16, 512, 64, 20}, &batches[2]);
-    run_attention((kt_mla_shape){LT_BF16, 512, 64, MAX_HEADS}, &batches[1]);
+            run_attention((kt_mla_shape){LT_FP8, 512, 64, .heads = heads[i]}, &batches[j]);
+    run_attention((kt_mla_shape){LT_FP8, 512, 64, .heads = MAX_HEADS},
+                  &(kt_batch_shape){"many", .runs = {{70, 1, 1, 400}}});
+    run_attention((kt_mla_shape){LT_BF16, 512, 64, .heads = 20}, &batches[2]);
+    run_attention((kt_mla_shape){LT_BF16, 512, 64, .heads = MAX_HEADS}, &batches[1]);
 }
 
 static void small_sizes(void) {
-    run_every_batch((kt_mla_shape){LT_FP8, 96, 32, 3});
-    run_every_batch((kt_mla_shape){LT_BF16, 64, 32, 4});
-    run_every_batch((kt_mla_shape){LT_F32, 48, 16, 2});
+    run_every_batch((kt_mla_shape){LT_FP8, 96, 32, .heads = 3});
+    run_every_batch((kt_mla_shape){LT_BF16, 64, 32, .heads = 4});
+    run_every_batch((kt_mla_shape){LT_F32, 48, 16, .heads = 2});
 }
 
 int main(int argc, char **argv) {
     kt_start(argc, argv, kt_attention_limits(MAX_HEADS, MAX_LATENT));
-    const struct CMUnitTest tests[] = {KT_TESTS(small_sizes), KT_TESTS(published_sizes), KT_TESTS(head_counts)};
+    const struct CMUnitTest tests[] = {KT_TESTS(small_sizes), KT_TESTS(published_sizes), KT_TESTS(head_counts),
+                                       KT_TESTS(tiny_latents_with_a_sink)};
     return cmocka_run_group_tests(tests, NULL, kt_finish);
 }

@@ -27,7 +27,7 @@ static void queue_expanded(const void *context, lt_backend *backend) {
     const expanded_case *e = context;
     const kt_mla_case *c = &e->mla;
     const lt_sequence *s = c->batch.host.sequence;
-    if (!backend->ops->mla_expanded || !backend->device->mla_is_tuned(backend, c->cache)) {
+    if (!kt_mla_is_tuned(c, backend)) {
         queue_heads(backend, s->rows, &e->absorb_key, c->q, c->q_stride, c->head_stride, c->q_latent);
         kt_mla_queue(c, backend);
         queue_heads(backend, s->rows, &e->absorb_value, c->out, (int64_t)c->s.heads * MAX_LATENT, MAX_LATENT, e->heads);
@@ -59,7 +59,7 @@ static void check_expanded(const void *context, const lt_backend *backend) {
 static void run_expanded(lt_dtype weights, int32_t heads, int32_t work_rows, const kt_batch_shape *batch) {
     if (!kt_begin(0, "expanded %s heads=%d work=%d %s", kt_dtype_name(weights), heads, work_rows, batch->name))
         return;
-    expanded_case e = {kt_mla_make((kt_mla_shape){LT_FP8, MAX_LATENT, MAX_ROPE, heads}, batch, kt_input),
+    expanded_case e = {kt_mla_make((kt_mla_shape){LT_FP8, MAX_LATENT, MAX_ROPE, .heads = heads}, batch, kt_input),
                        kt_random_matrix(weights, heads, MAX_LATENT, NOPE_DIM),
                        kt_random_matrix(weights, heads, LT_EXPANDED_DIM, MAX_LATENT), .work_rows = work_rows};
     kt_mla_case *c = &e.mla;
@@ -81,6 +81,7 @@ static void run_expanded(lt_dtype weights, int32_t heads, int32_t work_rows, con
 /* The least work buffer holds 256 to 384 tokens, so those cases take several windows. */
 static void expanded(void) {
     run_expanded(LT_FP8, 16, KT_MAX_ROWS, &(kt_batch_shape){"whole", .runs = {{1, 700, 700}}});
+    run_expanded(LT_FP8, 32, KT_MAX_ROWS, &(kt_batch_shape){"more items than blocks", .runs = {{1, 1000, 1100}}});
     run_expanded(LT_FP8, 16, 512, &(kt_batch_shape){"growing", .runs = {{1, 512, 1301}}, .scores = KT_GROWING});
     run_expanded(LT_BF16, 3, 512, &(kt_batch_shape){"falling", .runs = {{1, 511, 640}}, .scores = KT_FALLING});
     run_expanded(LT_FP8, 40, 512, &(kt_batch_shape){"one row", .runs = {{1, 1, 129}}, .scores = KT_PEAKED});

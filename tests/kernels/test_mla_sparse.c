@@ -10,8 +10,8 @@ static void sparse(void) {
         {"chunk", .runs = {{1, 1, 70}, {1, 9, 2052}, {3, 1, 3000, 3000}}},
     };
     for (size_t i = 0; i < LT_COUNT(real); i++)
-        kt_mla_attend((kt_mla_shape){LT_FP8, 512, 64, MAX_HEADS}, 2048, &real[i]);
-    kt_mla_attend((kt_mla_shape){LT_BF16, 512, 64, MAX_HEADS}, 2048, &real[2]);
+        kt_mla_attend((kt_mla_shape){LT_FP8, 512, 64, .heads = MAX_HEADS}, 2048, &real[i]);
+    kt_mla_attend((kt_mla_shape){LT_BF16, 512, 64, .heads = MAX_HEADS}, 2048, &real[2]);
 
     static const kt_batch_shape batches[] = {
         {"prefill", .runs = {{1, 131, 131}}},
@@ -21,14 +21,14 @@ static void sparse(void) {
         {"junk", .runs = {{6, 1, 90, 200}}, .padding_rows = 2, .padding_sequences = 2, .junk = true},
     };
     for (size_t i = 0; i < LT_COUNT(batches); i++) {
-        kt_mla_attend((kt_mla_shape){LT_FP8, 512, 64, 16}, 100, &batches[i]);
-        kt_mla_attend((kt_mla_shape){LT_FP8, 96, 32, 3}, 16, &batches[i]);
-        kt_mla_attend((kt_mla_shape){LT_BF16, 64, 32, 52}, 64, &batches[i]);
-        kt_mla_attend((kt_mla_shape){LT_F32, 48, 16, 2}, 70, &batches[i]);
+        kt_mla_attend((kt_mla_shape){LT_FP8, 512, 64, .heads = 16}, 100, &batches[i]);
+        kt_mla_attend((kt_mla_shape){LT_FP8, 96, 32, .heads = 3}, 16, &batches[i]);
+        kt_mla_attend((kt_mla_shape){LT_BF16, 64, 32, .heads = 52}, 64, &batches[i]);
+        kt_mla_attend((kt_mla_shape){LT_F32, 48, 16, .heads = 2}, 70, &batches[i]);
     }
-    kt_mla_attend((kt_mla_shape){LT_FP8, 512, 64, 4}, 16, &batches[0]);
-    kt_mla_attend((kt_mla_shape){LT_FP8, 512, 64, 72}, 200, &batches[2]);
-    kt_mla_attend((kt_mla_shape){LT_FP8, 512, 64, MAX_HEADS}, 448,
+    kt_mla_attend((kt_mla_shape){LT_FP8, 512, 64, .heads = 4}, 16, &batches[0]);
+    kt_mla_attend((kt_mla_shape){LT_FP8, 512, 64, .heads = 72}, 200, &batches[2]);
+    kt_mla_attend((kt_mla_shape){LT_FP8, 512, 64, .heads = MAX_HEADS}, 448,
                   &(kt_batch_shape){"many", .runs = {{75, 1, 300, 500}}});
 }
 

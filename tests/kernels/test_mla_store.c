@@ -129,8 +129,9 @@ static void run_store(kt_mla_shape s, const kt_batch_shape *batch, bool interlea
 
 static void store(void) {
     static const kt_mla_shape shapes[] = {
-        {LT_FP8, 512, 64, 16}, {LT_BF16, 512, 64, 20}, {LT_FP8, 512, 64, 128}, {LT_FP8, 96, 32, 3},
-        {LT_BF16, 64, 32, 4},  {LT_FP8, 32, 16, 2},    {LT_F32, 96, 48, 2},
+        {LT_FP8, 512, 64, .heads = 16}, {LT_BF16, 512, 64, .heads = 20}, {LT_FP8, 512, 64, .heads = 128},
+        {LT_FP8, 96, 32, .heads = 3},   {LT_BF16, 64, 32, .heads = 4},   {LT_FP8, 32, 16, .heads = 2},
+        {LT_F32, 96, 48, .heads = 2},
     };
     for (size_t i = 0; i < LT_COUNT(shapes); i++) {
         for (const kt_batch_shape *batch = kt_store_batches; batch->name; batch++)

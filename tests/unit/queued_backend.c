@@ -9,6 +9,8 @@
 
 #include <cmocka.h>
 
+#include "kernels/select/gpu.h"
+
 #define EACH_OP(X)                                                                                                     \
     X(begin_step)                                                                                                      \
     X(embed)                                                                                                           \
@@ -19,6 +21,7 @@
     X(mla_store)                                                                                                       \
     X(mla_plan)                                                                                                        \
     X(mla_attention)                                                                                                   \
+    X(gqa_plan)                                                                                                        \
     X(gqa_store)                                                                                                       \
     X(gqa_attention) X(route) X(experts) X(sample) X(accept) X(draft_input) X(score) X(randomise) X(quantise)
 
@@ -262,8 +265,9 @@ static void free_graph(lt_backend *backend, lt_graph *graph) {
     free(graph);
 }
 
-static bool mla_is_tuned(lt_backend *backend, lt_mla_cache cache) {
-    return self(backend)->cpu->device->mla_is_tuned(self(backend)->cpu, cache);
+static lt_gpu describe(const lt_backend *backend) {
+    (void)backend;
+    return (lt_gpu){0};
 }
 
 static const lt_device_calls device_calls = {
@@ -285,7 +289,7 @@ static const lt_device_calls device_calls = {
     .end_graph = end_graph,
     .launch_graph = launch_graph,
     .free_graph = free_graph,
-    .mla_is_tuned = mla_is_tuned,
+    .describe = describe,
 };
 
 lt_backend *queued_backend_open(queued_settings settings) {

@@ -11,15 +11,23 @@
 
 enum { SLOTS = 256, CHUNK = 8192, PARITY = 4800, LONG = 100000, MOST_SEQUENCES = 1024 };
 
+static const double SECONDS_PER_WORK = 25e-6;
+
 typedef struct bench {
     lt_scheduler *scheduler;
     lt_sequence_state *sequences[MOST_SEQUENCES];
     int count;
+    int32_t longest_chunk; /* of the latest step */
 } bench;
 
-static bench open_bench(int32_t pages) {
-    lt_scheduler_options options = {SLOTS, CHUNK + SLOTS - 1, CHUNK, pages, .attention_parity = PARITY};
+static bench open_paced_bench(int32_t pages, lt_prefill_cost cost, double step_seconds) {
+    lt_scheduler_options options = {SLOTS, CHUNK + SLOTS - 1,    CHUNK,
+                                    pages, .prefill_cost = cost, .step_seconds = step_seconds};
     return (bench){.scheduler = lt_scheduler_new(&options)};
+}
+
+static bench open_bench(int32_t pages) {
+    return open_paced_bench(pages, (lt_prefill_cost){.paged.parity = PARITY}, 0);
 }
 
 static void close_bench(bench *b) {
@@ -44,30 +52,73 @@ static double step(bench *b) {
     const lt_plan *plan = lt_scheduler_plan(b->scheduler);
     assert_non_null(plan);
     double work = 0;
+    b->longest_chunk = 0;
     for (int32_t i = 0; i < plan->count; i++) {
         const lt_step_sequence *input = &plan->inputs[i];
         work += input->rows * (1 + (input->position + input->rows / 2.0) / PARITY);
+        b->longest_chunk = LT_MAX(b->longest_chunk, input->rows);
         results[i] = (lt_step_result){.sampled = &zero, .accepted = &none};
     }
-    lt_scheduler_complete(b->scheduler, results, 1);
+    lt_scheduler_complete(b->scheduler, results, work * SECONDS_PER_WORK);
     return work;
 }
 
-static void a_lone_prompt_of_one_chunk_takes_one_step(void **state) {
-    (void)state;
-    bench b = open_bench(4096);
-    const lt_sequence_state *prompt = add(&b, 1, 0, CHUNK, 1);
-    step(&b);
-    assert_int_equal(prompt->progress.generated, 1);
-    close_bench(&b);
-}
-
-static void a_long_prompt_runs_in_steps_of_equal_work(void **state) {
+static void a_lone_prompt_takes_full_chunks(void **state) {
     (void)state;
     bench b = open_bench(4096);
     const lt_sequence_state *prompt = add(&b, 1, 0, LONG, 1);
-    for (double work = step(&b); !prompt->progress.generated; work = step(&b))
+    for (step(&b); !prompt->progress.generated; step(&b))
+        assert_int_equal(b.longest_chunk, CHUNK);
+    assert_int_equal(b.longest_chunk, LONG % CHUNK);
+    close_bench(&b);
+}
+
+static void beside_a_stream_it_runs_in_steps_of_equal_work(void **state) {
+    (void)state;
+    bench b = open_bench(4096);
+    const lt_sequence_state *stream = add(&b, 1, 0, 8, 1000);
+    step(&b);
+    const lt_sequence_state *prompt = add(&b, 1, 0, LONG, 1);
+    int32_t steps = 2;
+    for (double work = step(&b); !prompt->progress.generated; work = step(&b), steps++)
         assert_in_range(work, 1.2 * CHUNK, 1.25 * CHUNK);
+    assert_int_equal(stream->progress.generated, steps);
+    close_bench(&b);
+}
+
+static void timed_steps_keep_to_their_seconds(void **state) {
+    (void)state;
+    bench b = open_paced_bench(4096, (lt_prefill_cost){.paged.parity = PARITY}, 0.1);
+    add(&b, 1, 0, 8, 1000);
+    const lt_sequence_state *prompt = add(&b, 1, 0, LONG, 1);
+    step(&b);
+    for (double work = step(&b); !prompt->progress.generated; work = step(&b))
+        assert_in_range(work * SECONDS_PER_WORK * 1e3, 95, 101);
+    close_bench(&b);
+}
+
+/* One rank of eight of R1: the bound must not push its chunks into the absorbed form, which is three times the work. */
+static void chunks_stay_long_enough_for_expanded_attention(void **state) {
+    (void)state;
+    enum { WAVE = 1024 };
+    bench b = open_paced_bench(4096, (lt_prefill_cost){{PARITY, 0}, {PARITY * 1088 / 320, 410}, WAVE}, 0);
+    add(&b, 1, 0, 8, 1000);
+    step(&b);
+    const lt_sequence_state *prompt = add(&b, 1, 0, LONG, 1);
+    for (step(&b); !prompt->progress.generated; step(&b))
+        assert_true(b.longest_chunk >= WAVE && b.longest_chunk % WAVE == 0);
+    close_bench(&b);
+}
+
+static void no_step_is_queued_behind_a_long_one(void **state) {
+    (void)state;
+    bench b = open_paced_bench(4096, (lt_prefill_cost){.paged.parity = PARITY}, 0.1);
+    add(&b, 1, 0, 8, 1000);
+    assert_non_null(lt_scheduler_plan(b.scheduler));
+    assert_false(lt_scheduler_is_saturated(b.scheduler));
+    add(&b, 1, 0, LONG, 1);
+    assert_non_null(lt_scheduler_plan(b.scheduler));
+    assert_true(lt_scheduler_is_saturated(b.scheduler));
     close_bench(&b);
 }
 
@@ -142,8 +193,11 @@ static void a_lone_tenant_is_admitted_in_order_and_never_preempted_for_a_slot(vo
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_lone_prompt_of_one_chunk_takes_one_step),
-        cmocka_unit_test(a_long_prompt_runs_in_steps_of_equal_work),
+        cmocka_unit_test(a_lone_prompt_takes_full_chunks),
+        cmocka_unit_test(beside_a_stream_it_runs_in_steps_of_equal_work),
+        cmocka_unit_test(timed_steps_keep_to_their_seconds),
+        cmocka_unit_test(chunks_stay_long_enough_for_expanded_attention),
+        cmocka_unit_test(no_step_is_queued_behind_a_long_one),
         cmocka_unit_test(a_chat_is_answered_by_the_next_step_and_that_is_short),
         cmocka_unit_test(so_is_one_behind_its_own_tenants_long_prompts),
         cmocka_unit_test(a_new_user_displaces_the_latest_request_of_the_heaviest),

@@ -109,7 +109,7 @@ static totals simulate(bool drafting, bool snapshots) {
                                         drafts,
                                         .adapts_drafts = seed % 7 < 4,
                                         .shares_drafts = drafting && seed % 7 < 2,
-                                        .attention_parity = (int32_t)rig_below(&dice, 300)};
+                                        .prefill_cost.paged.parity = (int32_t)rig_below(&dice, 300)};
         rig r = snapshots ? rig_open_v4(options, seed % 3 ? 0 : 20) : rig_open_with(options);
         r.info.max_context = LT_MIN(r.info.max_context, seed % 8 ? MAX_PROMPT : 3 * MAX_PROMPT);
         r.random = dice.random;

@@ -24,10 +24,12 @@ __device__ __forceinline__ Eight rotate(const Eight &own, const Eight &partner, 
         return out;
     }
     bool first_half = column < dim / 2;
+    const float *first = angles + 2 * (first_half ? column : column - dim / 2);
+    const Eight turns[2] = {Eight::load(first), Eight::load(first + 8)};
 #pragma unroll
     for (int i = 0; i < 8; i++) {
-        float2 turn = reinterpret_cast<const float2 *>(angles)[(first_half ? column : column - dim / 2) + i];
-        out.v[i] = own.v[i] * turn.x + partner.v[i] * (first_half ? -turn.y : turn.y);
+        float cosine = turns[i / 4].v[i % 4 * 2], sine = turns[i / 4].v[i % 4 * 2 + 1];
+        out.v[i] = own.v[i] * cosine + partner.v[i] * (first_half ? -sine : sine);
     }
     return out;
 }

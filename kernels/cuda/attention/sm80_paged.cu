@@ -1,6 +1,7 @@
-// Launches the portable attention kernel for grouped-query and latent caches, and merges its splits of the context.
+// Launches sm80_paged.cuh for GQA and MLA caches, and combines its KV splits.
 #include "kernels/cuda/attention/sm80_paged.cuh"
 
+#include "kernels/cuda/attention/gqa/kernels.cuh"
 #include "kernels/cuda/runtime/ops.cuh"
 
 namespace lt {
@@ -100,16 +101,16 @@ size_t portable_attention_scratch_bytes(const Context &, const lt_op_limits &lim
     return LT_MIN(kMaxScratchBytes, kMaxSplits * split_bytes(limits.rows, limits.heads, limits.value_dim));
 }
 
-void gqa_attention(lt_backend *backend, const lt_gqa_attention_params *params) {
+void portable_gqa_attention(Context &ctx, const lt_gqa_attention_params &params, int fewest_rows) {
     using namespace portable;
-    Context &ctx = context(backend);
-    const lt_gqa_cache cache = params->cache;
+    const lt_gqa_cache cache = params.cache;
     Problem p{};
-    p.batch = params->batch;
-    p.heads = params->heads;
-    p.group = params->heads / cache.kv_heads;
-    p.scale_log2 = params->scale * kLog2e;
-    p.q_rotated = {static_cast<const bf16 *>(params->q), params->q_stride, cache.head_dim};
+    p.batch = params.batch;
+    p.heads = params.heads;
+    p.fewest_rows = fewest_rows;
+    p.group = params.heads / cache.kv_heads;
+    p.scale_log2 = params.scale * kLog2e;
+    p.q_rotated = {static_cast<const bf16 *>(params.q), params.q_stride, cache.head_dim};
     p.pages = static_cast<const char *>(cache.pages);
     p.page_bytes = lt_gqa_page_bytes(cache);
     p.head_bytes = lt_gqa_head_bytes(cache);
@@ -117,7 +118,7 @@ void gqa_attention(lt_backend *backend, const lt_gqa_attention_params *params) {
     p.scale_offset = lt_gqa_scale_offset(cache);
     p.value_dim = p.rotated_dim = cache.head_dim;
     p.fp8 = cache.dtype == LT_FP8;
-    p.out = static_cast<bf16 *>(params->out);
+    p.out = static_cast<bf16 *>(params.out);
     if (cache.head_dim <= 64)
         attend<GroupedLayout<64>>(ctx, "gqa_attention", p);
     else if (cache.head_dim <= 128)

@@ -1,15 +1,16 @@
-// Paged causal attention on mma.sync, for every supported card and for both kinds of cache.
+// Paged causal FlashAttention-2 on mma.sync for sm80 and later, over GQA and MLA caches of any supported size.
 //
 // Either cache has a plane of values, in FP8 or BF16, and a plane of rotated keys in BF16. In a latent cache the values
-// are the rest of the key as well, and all heads share them. A "line" is one head of one query token. A block takes a
-// tile of lines that share a KV head and walks their context 32 tokens at a time. Each warp owns 16 lines and at most
-// 128 channels of either plane, which keeps its queries and sums in registers; warps with the same lines add up their
-// partial scores through shared memory. In sparse attention a tile holds one row's lines, and the context is its list.
+// are the rest of the key as well, and all heads share them. Query heads that share a KV head are packed into the M
+// dimension: a "line" is one (query token, head) pair. A block takes a tile of lines and walks their context 32 tokens
+// at a time. Each warp owns 16 lines and at most 128 channels of either plane, which keeps its queries and accumulators
+// in registers; warps with the same lines add up their partial scores through shared memory. In sparse attention a tile
+// holds one row's lines, and the context is its index list.
 #pragma once
 
 #include <cmath>
 
-#include "kernels/cuda/ptx/common.cuh"
+#include "kernels/cuda/attention/dequant.cuh"
 #include "kernels/cuda/runtime/context.cuh"
 
 namespace lt::portable {
@@ -24,6 +25,7 @@ struct Queries {
 
 struct Problem {
     lt_batch batch;
+    int fewest_rows;  // sequences with fewer, or with more than batch.max_sequence_rows, are left to other kernels
     int heads, group; // query heads: in all, and for each KV head
     float scale_log2;
     Queries q_rotated, q_latent;
@@ -118,7 +120,8 @@ __device__ Tile find_tile(const Problem &p) {
         found.sequence = p.batch.sequence[owner];
         found.first_line = first_line(owner);
     }
-    found.lines = max(0, min(L::kLines, found.sequence.rows * p.group - found.first_line));
+    if (found.sequence.rows >= p.fewest_rows && found.sequence.rows <= p.batch.max_sequence_rows)
+        found.lines = max(0, min(L::kLines, found.sequence.rows * p.group - found.first_line));
     return found;
 }
 
@@ -135,21 +138,11 @@ struct Line {
     }
 };
 
-// ---- From the cache to shared memory, through registers, where FP8 is widened ----
+// ---- From the cache to shared memory, through registers, where FP8 is dequantised ----
 
-// Two of a word's four E4M3 values as BF16, exactly: the bits move into place and a product corrects the exponent.
-__device__ __forceinline__ uint32_t widen_pair(uint32_t four, uint32_t selector) {
-    uint32_t spread = __byte_perm(four, 0, selector);
-    uint32_t bits = (spread & 0x80008000U) | (spread & 0x7F007F00U) >> 4;
-    constexpr uint32_t kTwoToThe120 = 0x7B807B80U, kMinusZero = 0x80008000U;
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(bits) : "r"(kTwoToThe120), "r"(kMinusZero));
-    return bits;
-}
-
-__device__ __forceinline__ uint4 widen(uint4 eight) {
-    constexpr uint32_t kLow = 0x1404, kHigh = 0x3424;
-    return {widen_pair(eight.x, kLow), widen_pair(eight.x, kHigh), widen_pair(eight.y, kLow),
-            widen_pair(eight.y, kHigh)};
+__device__ __forceinline__ uint4 dequantize(uint4 eight) {
+    return {e4m3_to_bf16<0, 1>(eight.x), e4m3_to_bf16<2, 3>(eight.x), e4m3_to_bf16<0, 1>(eight.y),
+            e4m3_to_bf16<2, 3>(eight.y)};
 }
 
 // Where a step's tokens lie. `index` is their page or, in sparse attention, the cache row of this lane's token.
@@ -212,7 +205,7 @@ struct Pieces {
 #pragma unroll
         for (int i = 0; i < kCount; i++)
             *reinterpret_cast<uint4 *>(&shared.tokens[token(i)][first_channel + channel()]) =
-                fp8 ? widen(bits[i]) : bits[i];
+                fp8 ? dequantize(bits[i]) : bits[i];
     }
 };
 
@@ -245,7 +238,7 @@ struct Fetched {
     }
 };
 
-// ---- The products. Of each 16 x 8 result a thread holds two adjacent columns of its first line, then of its second.
+// ---- QK and PV. Of each 16 x 8 result a thread holds two adjacent columns of its first line, then of its second.
 
 using Scores = float[kStepTokens / 8][4];
 
@@ -317,8 +310,8 @@ struct Accumulator {
     float weight[2] = {};             // of this thread's columns only
 
     // Turns scores into probabilities that carry their token's scale.
-    __device__ void soften(Scores &scores, const Problem &p, const float *scales, const Line (&lines)[2],
-                           int position) {
+    __device__ void softmax(Scores &scores, const Problem &p, const float *scales, const Line (&lines)[2],
+                            int position) {
 #pragma unroll
         for (int l = 0; l < 2; l++) {
             float highest = peak[l];
@@ -440,7 +433,7 @@ __global__ void __launch_bounds__(L::kThreads, L::kBlocksPerMultiprocessor)
         if constexpr (L::kChannelWarps > 1)
             combine_scores<L>(scores, shared, has_lines);
         if (has_lines) {
-            accumulator.soften(scores, p, shared.scales, lines, position);
+            accumulator.softmax(scores, p, shared.scales, lines, position);
             accumulator.add_values(scores, shared, first_value);
         }
     }

@@ -9,6 +9,7 @@
 #include "kernels/cuda/megakernel/solo_attention.cuh"
 #include "kernels/cuda/megakernel/solo_fetch.cuh"
 #include "kernels/cuda/runtime/ops.cuh"
+#include "kernels/select/attention.h"
 
 namespace lt::solo {
 namespace {
@@ -300,7 +301,8 @@ bool is_fp8(const lt_matrix &weight, int most_cols) {
 }
 
 bool attention_fits(Context &ctx, const lt_solo_layer &l) {
-    return mla_is_tuned(&ctx, l.cache) && is_fp8(l.qkv, kMostHidden) && l.qkv.rows <= (int)LT_COUNT(Mail::qkv) &&
+    return lt_select_attention(gpu_of(ctx), lt_mla_shape(l.cache, kHeads, 0, {})).kernel != LT_ATTENTION_SM80_PAGED &&
+           is_fp8(l.qkv, kMostHidden) && l.qkv.rows <= (int)LT_COUNT(Mail::qkv) &&
            (!l.q_b.rows || (is_fp8(l.q_b, kMostHidden) && l.q_b.rows == LT_COUNT(Mail::query))) &&
            is_fp8(l.absorb_key, kPlainDim) && l.absorb_key.count == kHeads && is_fp8(l.absorb_value, kLatentDim) &&
            l.absorb_value.rows == kValueDim && is_fp8(l.o, kHeads * kValueDim);

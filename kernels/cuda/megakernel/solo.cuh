@@ -2,7 +2,7 @@
 // solo.cu has the design.
 #pragma once
 
-#include "kernels/cuda/attention/mla/plan.cuh"
+#include "kernels/cuda/attention/mla/layout.cuh"
 #include "kernels/cuda/ptx/sm90_tma.cuh"
 #include "kernels/solo.h"
 

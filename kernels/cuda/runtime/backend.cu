@@ -20,8 +20,9 @@ namespace {
 
 size_t carve_workspace(const Context &ctx, const lt_op_limits &limits, void *memory, Workspace &workspace) {
     workspace.scratch_bytes = 0;
-    for (auto scratch_bytes : {linear_scratch_bytes, route_scratch_bytes, experts_scratch_bytes, mla_scratch_bytes,
-                               portable_attention_scratch_bytes, sample_scratch_bytes, mhc_scratch_bytes}) {
+    for (auto scratch_bytes :
+         {linear_scratch_bytes, route_scratch_bytes, experts_scratch_bytes, mla_scratch_bytes, gqa_scratch_bytes,
+          portable_attention_scratch_bytes, sample_scratch_bytes, mhc_scratch_bytes}) {
         size_t bytes = scratch_bytes(ctx, limits);
         workspace.scratch_bytes = LT_MAX(workspace.scratch_bytes, bytes);
     }
@@ -133,6 +134,10 @@ void free_graph(lt_backend *backend, lt_graph *graph) {
 
 // ---- Opening and closing ----
 
+lt_gpu describe(const lt_backend *backend) {
+    return gpu_of(*static_cast<const Context *>(backend));
+}
+
 void close_backend(lt_backend *backend) {
     if (!backend)
         return;
@@ -169,6 +174,7 @@ const lt_ops kOps = {
     .index_store = entered<index_store>,
     .index_scores = entered<index_scores>,
     .index_choose = entered<index_choose>,
+    .gqa_plan = entered<gqa_plan>,
     .gqa_store = entered<gqa_store>,
     .gqa_attention = entered<gqa_attention>,
     .route = entered<route>,
@@ -216,7 +222,7 @@ const lt_device_calls kDeviceCalls = {
     .end_graph = end_graph,
     .launch_graph = launch_graph,
     .free_graph = free_graph,
-    .mla_is_tuned = mla_is_tuned,
+    .describe = describe,
 };
 
 // Never run: the runtime can describe it only if the build holds code for the card.

@@ -13,7 +13,7 @@ namespace lt {
 struct Workspace {
     void *scratch; // contents last for one operation
     size_t scratch_bytes;
-    void *mla_plan;    // written by mla_plan, read by every layer's mla_attention
+    void *mla_plan;    // the split-KV schedule: written once a step, read by every layer's attention
     int32_t *counters; // [kCounters]; zero between operations
 };
 

@@ -17,6 +17,7 @@ void mla_attention(lt_backend *, const lt_mla_attention_params *);
 void index_store(lt_backend *, const lt_index_store_params *);
 void index_scores(lt_backend *, const lt_index_scores_params *);
 void index_choose(lt_backend *, const lt_index_choose_params *);
+void gqa_plan(lt_backend *, const lt_gqa_plan_params *);
 void gqa_store(lt_backend *, const lt_gqa_store_params *);
 void gqa_attention(lt_backend *, const lt_gqa_attention_params *);
 void route(lt_backend *, const lt_route_params *);
@@ -34,7 +35,6 @@ void pack_fp4(lt_backend *, const lt_pack_fp4_params *);
 void mla_expanded(lt_backend *, const lt_mla_expanded_params *);
 bool run_solo(lt_backend *, const lt_solo_params *);
 
-bool mla_is_tuned(lt_backend *, lt_mla_cache cache);
 void portable_mla_attention(Context &, const lt_mla_attention_params &);
 
 size_t mla_plan_bytes(const Context &, const lt_op_limits &);
@@ -44,6 +44,7 @@ size_t linear_scratch_bytes(const Context &, const lt_op_limits &);
 size_t route_scratch_bytes(const Context &, const lt_op_limits &);
 size_t experts_scratch_bytes(const Context &, const lt_op_limits &);
 size_t mla_scratch_bytes(const Context &, const lt_op_limits &);
+size_t gqa_scratch_bytes(const Context &, const lt_op_limits &);
 size_t portable_attention_scratch_bytes(const Context &, const lt_op_limits &);
 size_t sample_scratch_bytes(const Context &, const lt_op_limits &);
 

@@ -17,9 +17,10 @@ static void assess_attention(const lt_model *model, lt_runner_info *info) {
         own += layer + (ratio == LT_INDEXED_RATIO ? 2 * queries * c->index_topk : 0);
         page += ratio ? LT_V4_PAGE_TOKENS / ratio * pair : 0;
     }
-    info->attention_parity = page ? (int32_t)LT_MIN(LT_CEIL_DIV(own * LT_V4_PAGE_TOKENS, page), INT32_MAX) : INT32_MAX;
-    info->tuned_attention = model->backend->device->mla_is_tuned(
-        model->backend, (lt_mla_cache){NULL, model->cache.dtype, c->head_dim, c->qk_rope_head_dim});
+    info->prefill_cost.paged.parity =
+        page ? (int32_t)LT_MIN(LT_CEIL_DIV(own * LT_V4_PAGE_TOKENS, page), INT32_MAX) : INT32_MAX;
+    const lt_v4_cache keys = {.dtype = model->cache.dtype, .head_dim = c->head_dim, .rope_dim = c->qk_rope_head_dim};
+    info->tuned_attention = lt_attention_is_tuned(model, lt_v4_shape(keys, c->num_attention_heads, (lt_batch){0}));
 }
 
 static void describe(const lt_model_config *c) {

@@ -1,111 +1,77 @@
-// Norm, rotation, rounding and the cache write of grouped-query attention. A warp takes one head of q, k or v.
-#include "kernels/cuda/ptx/common.cuh"
+// Fused QK-norm, RoPE, FP8 quantisation of V and KV cache write for GQA. kLanes lanes take one head of q, k or v. Each
+// holds eight channels of the head's first half and their RoPE partners in the second.
+#include "kernels/cuda/attention/rope.cuh"
 #include "kernels/cuda/runtime/ops.cuh"
 
 namespace lt {
-
 namespace {
 
-constexpr int kWarps = 4;
+constexpr int kThreads = 128;
 
-// A lane's share of a head: four channels of the first half, in v[0] to v[3], and their partners in the second half.
-// Lanes past the end of the half hold zeros.
-struct Share {
-    int channel, half;
-    Eight x{};
-
-    __device__ Share(const bf16 *head, int head_dim) : channel(threadIdx.x % 32 * 4), half(head_dim / 2) {
-        if (!active())
-            return;
-        uint2 first = *reinterpret_cast<const uint2 *>(head + channel);
-        uint2 second = *reinterpret_cast<const uint2 *>(head + half + channel);
-        x = Eight::from_bf16({first.x, first.y, second.x, second.y});
-    }
-
-    __device__ bool active() const { return channel < half; }
-
-    __device__ void normalise(const float *weight, float eps) {
-        float inverse_rms = rsqrtf(warp_sum(x.dot(x)) / static_cast<float>(2 * half) + eps);
-        if (!active())
-            return;
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            x.v[i] *= inverse_rms * weight[i / 4 * half + channel + i % 4];
-    }
-
-    __device__ void rotate(const float2 *angles) {
-        if (!active())
-            return;
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            float2 angle = angles[channel + i];
-            float a = x.v[i], b = x.v[i + 4];
-            x.v[i] = a * angle.x - b * angle.y;
-            x.v[i + 4] = b * angle.x + a * angle.y;
-        }
-    }
-
-    __device__ void store(bf16 *head) const {
-        if (!active())
-            return;
-        uint4 bits = x.to_bf16();
-        *reinterpret_cast<uint2 *>(head + channel) = {bits.x, bits.y};
-        *reinterpret_cast<uint2 *>(head + half + channel) = {bits.z, bits.w};
-    }
-
-    __device__ void store_fp8(char *head, float *scale_out) {
-        float scale = lt_fp8_scale(warp_max(x.largest_magnitude()));
-        if (!active())
-            return;
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            x.v[i] /= scale;
-        uint2 bits = x.to_fp8();
-        *reinterpret_cast<uint32_t *>(head + channel) = bits.x;
-        *reinterpret_cast<uint32_t *>(head + half + channel) = bits.y;
-        if (channel == 0)
-            *scale_out = scale;
-    }
-};
-
-__global__ void __launch_bounds__(kWarps * 32) gqa_store_kernel(lt_gqa_store_params p) {
-    pdl_trigger_and_wait();
+template <int kLanes>
+__global__ __launch_bounds__(kThreads) void gqa_store_kernel(const __grid_constant__ lt_gqa_store_params p) {
+    pdl_trigger();
     const lt_gqa_cache cache = p.cache;
     int64_t row = blockIdx.x;
-    int head = blockIdx.y * kWarps + threadIdx.x / 32, dim = cache.head_dim;
-    if (head >= p.heads + 2 * cache.kv_heads)
-        return;
+    int head = (blockIdx.y * kThreads + threadIdx.x) / kLanes, dim = cache.head_dim;
+    const int column[2] = {int(threadIdx.x % kLanes * 8), int(threadIdx.x % kLanes * 8 + dim / 2)};
+    bool active = head < p.heads + 2 * cache.kv_heads && column[0] < dim / 2;
     bool is_query = head < p.heads, is_value = head >= p.heads + cache.kv_heads;
     head -= is_query ? 0 : is_value ? p.heads + cache.kv_heads : p.heads;
+    const float *norm_weight = is_value ? nullptr : is_query ? p.q_norm_weight : p.k_norm_weight;
+    Eight weight[2] = {}, x[2] = {};
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+        if (active && norm_weight)
+            weight[i] = Eight::load(norm_weight + column[i]);
+    pdl_wait();
+
     int64_t offset = row * p.stride + head * dim;
     int cache_row = p.batch.cache_row[row];
-    Share share(static_cast<const bf16 *>(is_query ? p.q : is_value ? p.v : p.k) + offset, dim);
-    if (cache_row < 0)
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+        if (active)
+            x[i] = Eight::load(static_cast<const bf16 *>(is_query ? p.q : is_value ? p.v : p.k) + offset + column[i]);
+    float squares = warp_sum<kLanes>(x[0].dot(x[0]) + x[1].dot(x[1]));
+    // Attention dequantises E4M3's NaN to a number, so a NaN has to reach the scale, through the second term.
+    float scale = lt_fp8_scale(warp_max<kLanes>(fmaxf(x[0].largest_magnitude(), x[1].largest_magnitude()))) +
+                  warp_sum<kLanes>(x[0].dot({}) + x[1].dot({}));
+    if (!active || cache_row < 0)
         return;
 
-    if (!is_value) {
-        if (const float *weight = is_query ? p.q_norm_weight : p.k_norm_weight)
-            share.normalise(weight, p.eps);
-        share.rotate(reinterpret_cast<const float2 *>(p.angles) + row * (dim / 2));
-    }
-    if (is_query)
-        return share.store(static_cast<bf16 *>(p.q) + offset);
-
-    int64_t page = cache_row / LT_PAGE_TOKENS;
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+        if (norm_weight)
+            x[i] = x[i] * weight[i] * rsqrtf(squares / dim + p.eps);
     int token = cache_row % LT_PAGE_TOKENS;
-    char *keys = static_cast<char *>(cache.pages) + page * lt_gqa_page_bytes(cache) + head * lt_gqa_head_bytes(cache);
+    char *keys = static_cast<char *>(cache.pages) + (int64_t)(cache_row / LT_PAGE_TOKENS) * lt_gqa_page_bytes(cache) +
+                 head * lt_gqa_head_bytes(cache);
     char *plane = is_value ? keys + lt_gqa_value_offset(cache) : keys;
-    if (is_value && cache.dtype == LT_FP8)
-        share.store_fp8(plane + token * dim, reinterpret_cast<float *>(keys + lt_gqa_scale_offset(cache)) + token);
-    else
-        share.store(reinterpret_cast<bf16 *>(plane) + token * dim);
+    bf16 *out = is_query ? static_cast<bf16 *>(p.q) + offset : reinterpret_cast<bf16 *>(plane) + token * dim;
+    bool to_fp8 = is_value && cache.dtype == LT_FP8;
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+        Eight value = is_value ? x[i] : rotate(x[i], x[1 - i], column[i], dim, false, p.angles + row * dim);
+        if (!to_fp8) {
+            value.store(out + column[i]);
+            continue;
+        }
+#pragma unroll
+        for (float &v : value.v)
+            v /= scale;
+        *reinterpret_cast<uint2 *>(plane + token * dim + column[i]) = value.to_fp8();
+    }
+    if (to_fp8 && column[0] == 0)
+        reinterpret_cast<float *>(keys + lt_gqa_scale_offset(cache))[token] = scale;
 }
 
 } // namespace
 
 void gqa_store(lt_backend *backend, const lt_gqa_store_params *p) {
-    dim3 grid(p->batch.rows, LT_CEIL_DIV(p->heads + 2 * p->cache.kv_heads, kWarps));
-    launch(context(backend), "gqa_store", gqa_store_kernel, {grid, kWarps * 32}, *p);
+    int lanes = p->cache.head_dim <= 64 ? 4 : p->cache.head_dim <= 128 ? 8 : 16;
+    auto kernel = lanes == 4 ? gqa_store_kernel<4> : lanes == 8 ? gqa_store_kernel<8> : gqa_store_kernel<16>;
+    dim3 grid(p->batch.rows, LT_CEIL_DIV((p->heads + 2 * p->cache.kv_heads) * lanes, kThreads));
+    launch(context(backend), "gqa_store", kernel, {grid, kThreads}, *p);
 }
 
 } // namespace lt

@@ -167,7 +167,7 @@ struct Shared {
 
     Page page[kStages];
     uint8_t queries[kTokens][LT_TILE_BYTES];
-    Barrier landed[kStages], queries_full;
+    Barrier full[kStages], queries_full;
 };
 
 #if LT_HOPPER
@@ -183,16 +183,16 @@ __device__ __forceinline__ void score_span(const Params &p, const Span &span, Sh
     auto find = [&](int at) { return int2{span.cache_row<kHalves>(at, 0), kHalves ? span.cache_row<true>(at, 1) : 0}; };
     auto fetch = [&](int2 page, int stage) {
         Page &to = shared.page[stage];
-        shared.landed[stage].arrive_expect_tx(kPageBytes);
+        shared.full[stage].arrive_expect_tx(kPageBytes);
         if (!kHalves)
-            tma_load_1d(&to, address(page.x), kPageBytes, shared.landed[stage]);
+            tma_load_1d(&to, address(page.x), kPageBytes, shared.full[stage]);
 #pragma unroll
         for (int half = 0; kHalves && half < 2; half++) {
             unsigned cache_row = half ? page.y : page.x, place = cache_row % LT_PAGE_TOKENS;
             const char *from = address(cache_row);
-            tma_load_1d(to.values + half * kHalf * kDim, from + place * kDim, kHalf * kDim, shared.landed[stage]);
+            tma_load_1d(to.values + half * kHalf * kDim, from + place * kDim, kHalf * kDim, shared.full[stage]);
             tma_load_1d(to.scales + half * kHalf, from + LT_TILE_BYTES + place * sizeof(float), kHalf * sizeof(float),
-                        shared.landed[stage]);
+                        shared.full[stage]);
         }
     };
     auto row_of = [&](int token) { return span.first_row + min(token, span.rows - 1); };
@@ -227,7 +227,7 @@ __device__ __forceinline__ void score_span(const Params &p, const Span &span, Sh
         int stage = turn % kStages;
         bool refills = threadIdx.x == 0 && at + kStages < span.end;
         page = refills ? find(at + kStages) : int2{};
-        shared.landed[stage].wait(turn / kStages);
+        shared.full[stage].wait(turn / kStages);
         float scale = shared.page[stage].scales[own_token()];
 #pragma unroll
         for (int first = 0; first < kTokens; first += kTogether) {
@@ -270,7 +270,7 @@ __launch_bounds__(kWarpgroup,
     auto &shared = *reinterpret_cast<Shared<kTokens> *>(memory);
     pdl_trigger();
     if (threadIdx.x < kStages)
-        shared.landed[threadIdx.x].init(1);
+        shared.full[threadIdx.x].init(1);
     if (threadIdx.x == 0)
         shared.queries_full.init(1);
     fence_proxy_async();

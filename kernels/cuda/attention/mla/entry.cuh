@@ -1,4 +1,4 @@
-// How a warp makes one token's entry in the latent cache: the latent's norm, RoPE and rounding.
+// One warp computes one token's entry of the MLA cache: the latent's RMS norm, RoPE and FP8 quantisation.
 #pragma once
 
 #include "kernels/cuda/attention/rope.cuh"
@@ -74,7 +74,7 @@ class MlaEntry {
     lt_mla_cache cache;
     Eight latent[kEach], key; // the latent starts as the norm's weights
     float scale;
-    // Attention widens E4M3's NaN to a number, so a NaN weight has to reach the token's scale, through this sum.
+    // Attention dequantises E4M3's NaN to a number, so a NaN weight has to reach the token's scale, through this sum.
     float squares = 0;
 
     __device__ __forceinline__ static int column(int i) {

@@ -1,9 +1,11 @@
-// Makes every head's keys and values from the latent cache, as many tokens at a time as the work buffer holds, and has
-// sm90_prefill.cu attend over each such window.
-#include "kernels/cuda/attention/mla/sm90_prefill.cuh"
+// MLA prefill in expanded (MHA) form: up-projects the latent cache to every head's K and V with cuBLASLt, as many
+// tokens at a time as the work buffer holds, and has sm90_prefill.cu attend over each such window.
+#include "kernels/cuda/attention/mla/layout.cuh"
+#include "kernels/cuda/attention/sm90_prefill.cuh"
 #include "kernels/cuda/gemm/cublaslt.cuh"
 #include "kernels/cuda/ptx/common.cuh"
 #include "kernels/cuda/runtime/ops.cuh"
+#include "kernels/expanded.h"
 
 namespace lt {
 namespace {
@@ -12,29 +14,29 @@ __device__ __forceinline__ Eight eight_weights(const lt_matrix &weight, int head
     size_t at = ((size_t)head * weight.rows + row) * weight.cols + col;
     if (weight.dtype == LT_BF16)
         return Eight::load(static_cast<const bf16 *>(weight.data) + at);
-    int band = head * lt_scale_rows(weight.rows) + row / LT_SCALE_BLOCK;
+    int scale_row = head * lt_scale_rows(weight.rows) + row / LT_SCALE_BLOCK;
     return Eight::from_fp8(static_cast<const uint2 *>(weight.data)[at / 8]) *
-           weight.scales[band * lt_scale_stride(weight.cols) + col / LT_SCALE_BLOCK];
+           weight.scales[scale_row * lt_scale_stride(weight.cols) + col / LT_SCALE_BLOCK];
 }
 
-// Both as BF16 [heads * dim][latent]. A block takes kChannels of a head.
+// Dequantises both up-projections to BF16 [heads * dim][latent]. A block takes kChannels of a head.
 constexpr int kChannels = 32, kWeightThreads = kChannels * LT_EXPANDED_DIM / 8;
 
 __global__ void weights_kernel(lt_matrix absorb_key, lt_matrix absorb_value, bf16 *key, bf16 *value) {
-    __shared__ float turned[LT_EXPANDED_DIM][kChannels + 1];
+    __shared__ float transposed[LT_EXPANDED_DIM][kChannels + 1];
     pdl_trigger();
     int head = blockIdx.y, first = kChannels * blockIdx.x;
     int row = threadIdx.x / (kChannels / 8), col = threadIdx.x % (kChannels / 8) * 8;
     int key_row = threadIdx.x % kChannels, key_col = threadIdx.x / kChannels * 8;
     Eight keys = eight_weights(absorb_key, head, first + key_row, key_col);
-    Eight values = eight_weights(absorb_value, head, row, first + col);
+    Eight values = eight_weights(absorb_value, head, channel_of_value_row(row), first + col);
 #pragma unroll
     for (int i = 0; i < 8; i++)
-        turned[key_col + i][key_row] = keys.v[i];
+        transposed[key_col + i][key_row] = keys.v[i];
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < 8; i++)
-        keys.v[i] = turned[row][col + i];
+        keys.v[i] = transposed[row][col + i];
     pdl_wait();
     size_t at = (head * LT_EXPANDED_DIM + row) * kLatentDim + first + col;
     keys.store(key + at), values.store(value + at);
@@ -61,7 +63,7 @@ __global__ void unpack_kernel(const uint8_t *cache, const int32_t *pages, int to
 // out[i][j] = a[i] . b[j]
 void multiply(Context &ctx, const bf16 *a, int a_rows, bf16 *b, int b_rows, bf16 *out) {
     if (!cublas_gemm(ctx, {a_rows, {b, nullptr, LT_BF16, 1, b_rows, kLatentDim}, a, kLatentDim, nullptr, out, b_rows}))
-        fail(ctx, "mla_expanded", "cuBLASLt has no product of this shape");
+        fail(ctx, "mla_expanded", "cuBLASLt has no GEMM of this shape");
 }
 
 } // namespace
@@ -71,24 +73,32 @@ void mla_expanded(lt_backend *backend, const lt_mla_expanded_params *p) {
     int heads = p->absorb_key.count, width = heads * LT_EXPANDED_DIM, context = p->position + p->rows;
     Carver work(p->work);
     bf16 *key_weights = work.take<bf16>(width * kLatentDim), *value_weights = work.take<bf16>(width * kLatentDim);
-    ExpandedWindow window{.log_totals = work.take<float>((size_t)p->rows * heads)};
+    PrefillQueries queries{p->rows,
+                           p->position,
+                           heads,
+                           p->scale,
+                           static_cast<const bf16 *>(p->query),
+                           p->query_stride,
+                           static_cast<bf16 *>(p->out),
+                           work.take<float>((size_t)p->rows * heads)};
+    KvWindow window{.kv_heads = heads, .head_dim = LT_EXPANDED_DIM};
     size_t room = (size_t)p->work_rows * heads * kLatentDim - work.used / sizeof(bf16);
-    int most = room / (kLatentDim + kRopeDim + 2 * width) / kExpandedTile * kExpandedTile;
+    int most = room / (kLatentDim + kRopeDim + 2 * width) / kPrefillTile * kPrefillTile;
     bf16 *latent = work.take<bf16>((size_t)most * kLatentDim);
     window.rotated = work.take<bf16>((size_t)most * kRopeDim);
     window.keys = work.take<bf16>((size_t)most * width), window.values = work.take<bf16>((size_t)most * width);
 
-    launch(ctx, "widening kv_b", weights_kernel, {dim3(kLatentDim / kChannels, heads), kWeightThreads}, p->absorb_key,
-           p->absorb_value, key_weights, value_weights);
+    launch(ctx, "dequantising kv_b", weights_kernel, {dim3(kLatentDim / kChannels, heads), kWeightThreads},
+           p->absorb_key, p->absorb_value, key_weights, value_weights);
     for (window.first = 0; window.first < context; window.first += most) {
         int tokens = LT_MIN(most, context - window.first);
-        window.tokens = LT_ROUND_UP(tokens, kExpandedTile);
+        window.tokens = LT_ROUND_UP(tokens, kPrefillTile);
         launch(ctx, "unpacking latents", unpack_kernel, {dim3(window.tokens / 8), 256},
                static_cast<const uint8_t *>(p->cache.pages), p->pages + window.first / LT_PAGE_TOKENS, tokens, latent,
                window.rotated);
         multiply(ctx, latent, window.tokens, key_weights, width, window.keys);
         multiply(ctx, value_weights, width, latent, window.tokens, window.values);
-        attend_expanded(ctx, *p, window);
+        attend_window(ctx, queries, window);
     }
 }
 

@@ -1,4 +1,5 @@
-// Latent attention on Hopper, straight from the paged FP8 cache. A dense page comes in one flat copy.
+// Absorbed MLA for sm90, dense or sparse, straight from the paged FP8 cache: the producer of sm90_absorbed.cuh. A dense
+// page comes in one TMA copy.
 #include "kernels/cuda/attention/mla/sm90_absorbed.cuh"
 
 #include "kernels/cuda/runtime/ops.cuh"
@@ -65,15 +66,15 @@ __device__ __forceinline__ void run_producer(const MlaJob &job, S &shared) {
             int stage = turn % S::kStages, current = next;
             if (at + 1 < segment.end)
                 next = source(at + 1);
-            shared.freed[stage].wait(turn / S::kStages - 1);
+            shared.empty[stage].wait(turn / S::kStages - 1);
             if (listed) {
                 gather_rows(job, current, shared_address(shared.page[stage]));
-                shared.landed[stage].arrive_after_cp_async();
+                shared.full[stage].arrive_after_cp_async();
             } else if (threadIdx.x == 0) {
-                shared.landed[stage].arrive_expect_tx(kMlaPageBytes);
-                tma_load_1d(shared.page[stage], page_address(job, current), kMlaPageBytes, shared.landed[stage]);
+                shared.full[stage].arrive_expect_tx(kMlaPageBytes);
+                tma_load_1d(shared.page[stage], page_address(job, current), kMlaPageBytes, shared.full[stage]);
             } else {
-                shared.landed[stage].arrive();
+                shared.full[stage].arrive();
             }
         }
     }
@@ -125,11 +126,11 @@ size_t mla_scratch_bytes(const Context &ctx, const lt_op_limits &) {
 
 void mla_attention(lt_backend *backend, const lt_mla_attention_params *p) {
     Context &ctx = context(backend);
-    if (!mla_is_tuned(backend, p->cache))
+    lt_attention_plan plan =
+        lt_select_attention(gpu_of(ctx), lt_mla_shape(p->cache, p->heads, p->choice.top_k, p->batch));
+    if (plan.kernel == LT_ATTENTION_SM80_PAGED)
         return portable_mla_attention(ctx, *p);
-    MlaTiling tiling(ctx, p->batch, p->heads, p->choice.top_k);
-    (p->choice.top_k > 0 ? attend<Mla<true>> : attend<Mla<false>>)(ctx, *p, tiling, MlaPlan::of(ctx),
-                                                                   ctx.options.activations == LT_ACTIVATIONS_BF16);
+    (p->choice.top_k > 0 ? attend<Mla<true>> : attend<Mla<false>>)(ctx, *p, plan, KvPlan::of(ctx));
 }
 
 } // namespace lt

@@ -1,18 +1,20 @@
-// Attention on Hopper in which all heads share one FP8 vector for each token, for decode and prefill alike.
-// sm90_absorbed.cu and attention/v4/sm90.cu each supply a Kind, which fetches the pages and reads the queries.
+// Split-KV attention for sm90 in which all heads share one FP8 key for each token, for decode and short prefill chunks:
+// absorbed MLA, as in FlashMLA, and DeepSeek-V4's MQA. sm90_absorbed.cu and v4/sm90.cu each supply a Kind, which loads
+// the pages and reads the queries.
 //
-// A block works through its part of the plan page by page, in four warpgroups:
-//  - One thread of the first keeps the pages coming. In sparse attention all of its threads put pages together from
-//    the rows on a list, and the others cannot tell the difference.
-//  - The scorer rounds the tile's queries to FP8, multiplies them with the page as it lies in shared memory, and leaves
-//    the probabilities there as F16.
-//  - Two summers each own half of the latent's channels and compute the transposed result, values^T probabilities^T.
-//    The values are then the operand that may come from registers, where they are transposed and widened to F16 on the
-//    way. So the page is never rewritten, the probabilities and sums keep more than FP8's precision, and a tile of 16
-//    rows costs a quarter of one of 64.
+// A block works through its part of the split-KV plan page by page, in four warpgroups:
+//  - The producer loads pages by TMA from one thread. In sparse attention all of its threads gather pages from the rows
+//    of an index list with cp.async, and the consumers cannot tell the difference.
+//  - The QK warpgroup rounds the tile's queries to FP8, multiplies them with the page as it lies in shared memory,
+//  takes
+//    the online softmax and leaves the probabilities in shared memory as F16.
+//  - Two PV warpgroups each own half of the latent's channels and compute the transposed result, V^T P^T. V is then the
+//    wgmma operand that may come from registers, where it is transposed and converted to F16 on the way. So the page is
+//    never rewritten, P and the accumulators keep more than FP8's precision, and a tile of 16 rows costs a quarter of
+//    one of 64.
 #pragma once
 
-#include "kernels/cuda/attention/mla/combine.cuh"
+#include "kernels/cuda/attention/split_kv/combine.cuh"
 #include "kernels/cuda/ptx/sm90_wgmma.cuh"
 
 namespace lt::latent {
@@ -28,18 +30,18 @@ namespace lt::latent {
 template <typename Params>
 struct Job {
     Params p;
-    MlaTiling tiling;
-    MlaPlan plan;
+    lt_kv_tiling tiling;
+    KvPlan plan;
     Partials partials;
 };
 
-// What the scorer hands to the summers for one page.
+// What the QK warpgroup hands to the PV warpgroups for one page.
 template <int kRows>
 struct alignas(1024) Handover {
     uint8_t probabilities[kRows * LT_TILE_ROW_BYTES]; // [row][token] F16
     float rescale[kRows];                             // for the sums so far
     float normaliser[kRows];                          // with a segment's last page
-    int must_rescale[4];                              // by the scorer's warp
+    int must_rescale[4];                              // by the QK warp
 };
 
 // A precise query is the sum of two FP8 terms, which together hold all of BF16's bits.
@@ -55,12 +57,12 @@ struct Shared {
     static constexpr int kStages =
         (226 * 1024 - kQueryTiles * kQueryTileBytes - 2 * sizeof(Handover<kRows>)) / kStageBytes;
 
-    // A product reads 64 rows of each tile. With fewer it runs on into what follows, and those scores are dropped.
+    // A wgmma reads 64 rows of each tile. With fewer it runs on into what follows, and those scores are dropped.
     alignas(1024) uint8_t query[kQueryTiles][kQueryTileBytes];
     uint8_t page[kStages][kStageBytes];
     Handover<kRows> handover[2];
-    float to_log2[kMaxTileRows]; // from a row's products to base-2 exponents
-    Barrier landed[kStages], freed[kStages], scored[2];
+    float to_log2[kMaxTileRows]; // from a row's raw scores to base-2 exponents
+    Barrier full[kStages], empty[kStages], scored[2];
 
     __device__ static int query_offset(int row, int byte) {
         return byte / LT_TILE_ROW_BYTES * kQueryTileBytes + lt_plane_offset(row, byte % LT_TILE_ROW_BYTES);
@@ -75,26 +77,8 @@ struct Query {
 
 #if LT_HOPPER
 
-// The pages of one unit that fall to this block.
-struct Segment {
-    MlaUnit unit;
-    int index, begin, end;
-    MlaCut stop;
-
-    __device__ explicit Segment(const MlaPlan &plan) : stop(plan.cuts[blockIdx.y + 1]) {
-        MlaCut start = plan.cuts[blockIdx.y];
-        enter(plan, start.unit, start.page);
-    }
-    __device__ void enter(const MlaPlan &plan, int next_unit, int first_page) {
-        index = next_unit, begin = end = first_page;
-        if (index < stop.unit || (index == stop.unit && begin < stop.page)) {
-            unit = plan.units[index];
-            end = index == stop.unit ? stop.page : unit.pages();
-        }
-    }
-    __device__ void advance(const MlaPlan &plan) { enter(plan, index + 1, 0); }
-    __device__ bool exists() const { return begin < end; }
-    __device__ bool is_partial() const { return begin > 0 || end < unit.pages(); }
+struct Segment : KvSegment {
+    using KvSegment::KvSegment;
 
     // The tile's rows are consecutive (token, head) pairs.
     template <typename Job>
@@ -105,13 +89,9 @@ struct Segment {
     __device__ int rows(const Job &job) const {
         return min(job.tiling.tile_rows, unit.tokens * job.p.heads - (int)blockIdx.x * job.tiling.tile_rows);
     }
-    template <typename Job>
-    __device__ int first_partial(const Job &job) const {
-        return (partial_slot(blockIdx.y, begin == 0) * job.tiling.lanes + blockIdx.x) * job.tiling.tile_rows;
-    }
 };
 
-// threadIdx.x, read anew each time, so that the compiler keeps nothing derived from it in the fetcher's few registers.
+// threadIdx.x, read anew each time, so that the compiler keeps nothing derived from it in the producer's few registers.
 __device__ __forceinline__ unsigned fresh_thread_index() {
     unsigned thread;
     asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
@@ -129,13 +109,13 @@ __device__ __forceinline__ uint32_t pack_f16(float low, float high) {
     return pair;
 }
 
-__device__ __forceinline__ uint32_t widen_to_f16(uint16_t pair) {
+__device__ __forceinline__ uint32_t e4m3_to_f16(uint16_t pair) {
     uint32_t wide;
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(pair));
     return wide;
 }
 
-// Returns what the row's products must be multiplied by. Its scale is a power of two, so that dividing loses nothing.
+// Returns what the row's raw scores must be multiplied by. Its scale is a power of two, so that dividing loses nothing.
 template <typename S>
 __device__ __forceinline__ float stage_query(const typename S::Job &job, const Query &query, float2 rope, S &shared,
                                              int row) {
@@ -197,40 +177,49 @@ __device__ __forceinline__ void stage_queries(const typename S::Job &job, const 
     sync_warpgroup(1);
 }
 
-// FP8 products accumulate with about 14 bits, so the terms come smallest first and the BF16 ones last.
+// FP8 wgmmas accumulate with about 14 bits, so the terms come smallest first and the BF16 ones last.
 template <typename S>
-__device__ __forceinline__ void start_products(float (&product)[32], S &shared, int turn) {
+__device__ __forceinline__ void start_qk(float (&logit)[32], S &shared, int turn) {
     constexpr int kNarrowDim = S::Kind::kNarrowDim;
     SmemDescriptor queries(shared.query), keys(shared.page[turn % S::kStages]);
-    shared.landed[turn % S::kStages].wait(turn / S::kStages);
+    shared.full[turn % S::kStages].wait(turn / S::kStages);
     if (S::Kind::kGathers)
-        fence_proxy_async(); // gathered rows do not come through the copy engine
+        fence_proxy_async(); // gathered rows do not come through TMA
     wgmma_fence();
 #pragma unroll
     for (int term = S::kPrecise; term >= 0; term--)
 #pragma unroll
         for (int i = 0; i < kNarrowDim / 32; i++)
-            wgmma_e4m3(product, queries.at(term * S::kRestTile * S::kQueryTileBytes + S::query_offset(0, 32 * i)),
+            wgmma_e4m3(logit, queries.at(term * S::kRestTile * S::kQueryTileBytes + S::query_offset(0, 32 * i)),
                        keys.at(lt_plane_offset(0, 32 * i)), i > 0 || term < S::kPrecise);
 #pragma unroll
     for (int byte = kNarrowDim; byte < kNarrowDim + 2 * kRopeDim; byte += 32)
-        wgmma_bf16(product, queries.at(S::query_offset(0, byte)), keys.at(lt_plane_offset(0, byte)), true);
+        wgmma_bf16(logit, queries.at(S::query_offset(0, byte)), keys.at(lt_plane_offset(0, byte)), true);
     wgmma_commit();
 }
 
-// The running softmax of a scorer thread's two rows. Entry 4 j + 2 r + c of a page's scores is token
+// The running softmax of a QK thread's two rows. Entry 4 j + 2 r + c of a page's scores is token
 // 8 j + 2 (lane % 4) + c of the thread's row r.
 struct Softmax {
     // The reference follows the largest score only when that gains more than kSlack, so sums are rarely rescaled.
     static constexpr float kSlack = 3;
-    // Lifts probability * token scale into F16's range; it cancels when the sums are normalised.
-    static constexpr float kLift = 10;
+    // The PV wgmma takes probability * token scale in F16. The reference includes the page's largest scale, so that
+    // those products peak between 2^kPeak and 2^(kPeak + kSlack) whatever the size of the latents. That leaves the
+    // most room below for the many small probabilities of a long context. The factor cancels in the normalisation.
+    static constexpr float kPeak = 12;
 
     float to_log2[2];
     float reference[2] = {-1e30f, -1e30f}, total[2] = {0, 0}, rescale[2] = {1, 1};
 
+    // The base-2 logarithm of the page's largest token scale, rounded up. The whole warp calls it.
+    __device__ __forceinline__ static float log2_of_scales(const uint8_t *page) {
+        constexpr uint32_t kLeastScale = (127 - 32) << 23;
+        uint2 two = reinterpret_cast<const uint2 *>(page + kMlaScaleOffset)[threadIdx.x % 32];
+        return int(__reduce_max_sync(kAllLanes, max(max(two.x, two.y), kLeastScale)) >> 23) - 126;
+    }
+
     // Turns scores into F16 probabilities times the tokens' scales.
-    __device__ __forceinline__ void update(const float (&score)[32], const float2 *token_scales,
+    __device__ __forceinline__ void update(const float (&score)[32], const float2 *token_scales, float log2_scale,
                                            uint32_t (&weights)[16]) {
         float offset[2];
 #pragma unroll
@@ -239,10 +228,10 @@ struct Softmax {
 #pragma unroll
             for (int j = 0; j < 8; j++)
                 largest[j % 2] = fmaxf(largest[j % 2], fmaxf(score[4 * j + 2 * r], score[4 * j + 2 * r + 1]));
-            float next = warp_max<4>(fmaxf(largest[0], largest[1])) * to_log2[r];
+            float next = fmaf(warp_max<4>(fmaxf(largest[0], largest[1])), to_log2[r], log2_scale - kPeak);
             next = next > reference[r] + kSlack ? next : reference[r];
             rescale[r] = fast_exp2(reference[r] - next);
-            reference[r] = next, offset[r] = kLift - next, total[r] *= rescale[r];
+            reference[r] = next, offset[r] = -next, total[r] *= rescale[r];
         }
 #pragma unroll
         for (int i = 0; i < 16; i++) {
@@ -260,7 +249,7 @@ struct Softmax {
         float sum = warp_sum<4>(total[r]), log_weight = reference[r] + __log2f(sum);
         if (!kSinks)
             return {sum == 0 ? 0 : __fdividef(1, sum), log_weight};
-        sink = sink * kLog2e + kLift;
+        sink *= kLog2e;
         log_weight = fmaxf(log_weight, sink) + __log2f(1 + fast_exp2(-fabsf(log_weight - sink)));
         return {fast_exp2(reference[r] - log_weight), log_weight};
     }
@@ -278,7 +267,7 @@ __device__ __forceinline__ void clear_unused_rows(uint8_t *page, int used_tokens
 }
 
 template <typename S>
-__device__ __forceinline__ void run_scorer(const typename S::Job &job, S &shared) {
+__device__ __forceinline__ void run_qk(const typename S::Job &job, S &shared) {
     // The tensor cores start on the next page during this one's softmax.
     constexpr bool kLookAhead = !S::kPrecise;
     int warp = __shfl_sync(kAllLanes, threadIdx.x / 32 % 4, 0), lane = threadIdx.x % 32, row = 16 * warp + lane / 4;
@@ -289,7 +278,7 @@ __device__ __forceinline__ void run_scorer(const typename S::Job &job, S &shared
     for (int turn = 0; segment.exists(); segment.advance(job.plan)) {
         stage_queries(job, segment, shared);
         Softmax softmax{{shared.to_log2[row], shared.to_log2[row + 8]}};
-        float product[32];
+        float logit[32];
         auto take_page = [&](int at, bool last) {
             uint8_t *page = shared.page[turn % S::kStages];
             auto token_scales = reinterpret_cast<const float2 *>(page + kMlaScaleOffset) + lane % 4;
@@ -301,19 +290,19 @@ __device__ __forceinline__ void run_scorer(const typename S::Job &job, S &shared
                         last && segment.begin == 0 && head < job.p.heads)
                         sink[r] = job.p.sinks[head];
             if (!kLookAhead)
-                start_products(product, shared, turn);
+                start_qk(logit, shared, turn);
             wgmma_wait<0>();
-            pin(product);
+            pin(logit);
             int behind = segment.unit.position - at * LT_PAGE_TOKENS; // the first token's place in the page
             if (S::Kind::kHasUnusedRows && last && behind + segment.unit.tokens < LT_PAGE_TOKENS)
                 clear_unused_rows(page, behind + segment.unit.tokens);
-            float score[32];
+            float log2_scale = Softmax::log2_of_scales(page), score[32];
 #pragma unroll
             for (int i = 0; i < 32; i++)
-                score[i] = product[i] * (i % 2 ? token_scales[i / 4 * 4].y : token_scales[i / 4 * 4].x);
+                score[i] = logit[i] * (i % 2 ? token_scales[i / 4 * 4].y : token_scales[i / 4 * 4].x);
             pin(score);
             if (kLookAhead && !last)
-                start_products(product, shared, turn + 1);
+                start_qk(logit, shared, turn + 1);
 
             uint32_t weights[16];
             if (behind < LT_PAGE_TOKENS - 1) {
@@ -324,11 +313,11 @@ __device__ __forceinline__ void run_scorer(const typename S::Job &job, S &shared
                     score[i] = i / 4 * 8 + i % 2 <= seen[i / 2 % 2] ? score[i] : -INFINITY;
             }
             if (has_rows)
-                softmax.update(score, token_scales, weights);
+                softmax.update(score, token_scales, log2_scale, weights);
 
             // The handover is free once the page of two turns ago is.
             if (turn >= 2)
-                shared.freed[(turn - 2) % S::kStages].wait((turn - 2) / S::kStages);
+                shared.empty[(turn - 2) % S::kStages].wait((turn - 2) / S::kStages);
             auto &handover = shared.handover[turn % 2];
             bool must_rescale = __any_sync(kAllLanes, softmax.rescale[0] != 1 || softmax.rescale[1] != 1);
             if (lane == 0)
@@ -347,13 +336,13 @@ __device__ __forceinline__ void run_scorer(const typename S::Job &job, S &shared
                 if (last)
                     handover.normaliser[row + 8 * r] = closed.x;
                 if (last && segment.is_partial())
-                    job.partials.log_weight[segment.first_partial(job) + row + 8 * r] = closed.y;
+                    job.partials.log_weight[segment.first_partial(job.tiling) + row + 8 * r] = closed.y;
             }
             fence_proxy_async();
             shared.scored[turn++ % 2].arrive_warp();
         };
         if (kLookAhead)
-            start_products(product, shared, turn);
+            start_qk(logit, shared, turn);
 #pragma unroll 1
         for (int at = segment.begin; at < segment.end - 1; at++)
             take_page(at, false);
@@ -361,7 +350,7 @@ __device__ __forceinline__ void run_scorer(const typename S::Job &job, S &shared
     }
 }
 
-// A summer warp's four runs of 16 channels, for all rows: sum[m][4 j + 2 c + r] is channel 2 (lane / 4) + c of run m
+// A PV warp's four runs of 16 channels, for all rows: sum[m][4 j + 2 c + r] is channel 2 (lane / 4) + c of run m
 // and row 8 j + 2 (lane % 4) + r. If the warpgroup has the BF16 channels, they are each warp's last run, so that all
 // four warps do the same work. There the channel is lane / 4 + 8 c.
 template <int kRows, bool kWide>
@@ -408,8 +397,8 @@ struct Sums {
 #pragma unroll
             for (int i = 0; i < (mixed ? 2 : 4); i++) {
                 uint32_t by_channel = __byte_perm(raw[i], 0, 0x3120);
-                fragment[i / 2][i % 2 * 2] = widen_to_f16(by_channel);
-                fragment[i / 2][i % 2 * 2 + 1] = widen_to_f16(by_channel >> 16);
+                fragment[i / 2][i % 2 * 2] = e4m3_to_f16(by_channel);
+                fragment[i / 2][i % 2 * 2 + 1] = e4m3_to_f16(by_channel >> 16);
             }
 #pragma unroll
             for (int i = 0; i < 4 && mixed; i++)
@@ -460,10 +449,10 @@ struct Sums {
 };
 
 template <bool kWide, typename S>
-__device__ __forceinline__ void run_summer(const typename S::Job &job, S &shared) {
+__device__ __forceinline__ void run_pv(const typename S::Job &job, S &shared) {
     int turn = 0;
     Sums<S::kRows, kWide> sums;
-    // Waiting for the scorer implies pdl_wait().
+    // Waiting for the QK warpgroup implies pdl_wait().
     for (Segment segment(job.plan); segment.exists(); segment.advance(job.plan)) {
         for (int at = segment.begin; at < segment.end; at++, turn++) {
             auto &handover = shared.handover[turn % 2];
@@ -474,12 +463,12 @@ __device__ __forceinline__ void run_summer(const typename S::Job &job, S &shared
             sums.add_page(shared.page[turn % S::kStages], handover.probabilities, at > segment.begin);
             if (at + 1 == segment.end)
                 sums.scale_rows(handover.normaliser);
-            shared.freed[turn % S::kStages].arrive_warp();
+            shared.empty[turn % S::kStages].arrive_warp();
         }
         if constexpr (kWide)
             sums.rotate_back(job.p.angles + segment.unit.first_row * kRopeDim);
         bf16 *out = segment.is_partial()
-                        ? job.partials.value + (size_t)segment.first_partial(job) * kLatentDim
+                        ? job.partials.value + (size_t)segment.first_partial(job.tiling) * kLatentDim
                         : static_cast<bf16 *>(job.p.out) + (size_t)segment.first_pair(job) * kLatentDim;
         sums.store(out, segment.rows(job));
     }
@@ -487,7 +476,7 @@ __device__ __forceinline__ void run_summer(const typename S::Job &job, S &shared
 
 #endif
 
-// The fetcher has 32 registers. If it wants more, the compiler serialises the other warpgroups' products.
+// The producer has 32 registers. If it wants more, the compiler serialises the other warpgroups' wgmmas.
 template <typename S>
 __global__ __launch_bounds__(4 * kWarpgroup, 1) void attention_kernel(const __grid_constant__ typename S::Job job) {
 #if LT_HOPPER
@@ -496,7 +485,7 @@ __global__ __launch_bounds__(4 * kWarpgroup, 1) void attention_kernel(const __gr
     pdl_trigger();
     constexpr int kProducers = S::Kind::kGathers ? kWarpgroup : 1;
     if (threadIdx.x < S::kStages)
-        shared.landed[threadIdx.x].init(kProducers), shared.freed[threadIdx.x].init(8);
+        shared.full[threadIdx.x].init(kProducers), shared.empty[threadIdx.x].init(8);
     if (threadIdx.x < 2)
         shared.scored[threadIdx.x].init(4);
     fence_proxy_async();
@@ -508,14 +497,14 @@ __global__ __launch_bounds__(4 * kWarpgroup, 1) void attention_kernel(const __gr
         if (S::Kind::kGathers || threadIdx.x == 0)
             S::Kind::fetch(job, shared);
     } else if (role == 1) {
-        run_scorer(job, shared);
+        run_qk(job, shared);
     } else {
         setmaxnreg_inc<176>();
         constexpr bool kWide = S::Kind::kNarrowDim < kLatentDim;
         if (kWide && role == 3)
-            run_summer<kWide>(job, shared);
+            run_pv<kWide>(job, shared);
         else
-            run_summer<false>(job, shared);
+            run_pv<false>(job, shared);
     }
 #endif
 }
@@ -535,14 +524,14 @@ void launch_rows(Context &ctx, const Job<typename Kind::Params> &job, bool preci
 }
 
 template <typename Kind>
-void attend(Context &ctx, const typename Kind::Params &p, const MlaTiling &tiling, const MlaPlan &plan, bool precise) {
+void attend(Context &ctx, const typename Kind::Params &p, const lt_attention_plan &chosen, const KvPlan &plan) {
     using Job = latent::Job<typename Kind::Params>;
     Carver scratch(ctx.workspace.scratch);
-    Job job{p, tiling, plan, Partials(scratch, ctx)};
-    int rows = tiling.tile_rows;
+    Job job{p, chosen.tiling, plan, Partials(scratch, ctx)};
+    int rows = chosen.tiling.tile_rows;
     (rows == 16   ? launch_rows<Kind, 16>
      : rows == 32 ? launch_rows<Kind, 32>
-                  : launch_rows<Kind, 64>)(ctx, job, precise);
+                  : launch_rows<Kind, 64>)(ctx, job, !chosen.rounds_queries);
     merge(ctx, job);
 }
 

@@ -1,14 +1,14 @@
 // Finds each row's sequence, and shares out the attention of V4's three kinds of layer, a block for each kind.
-#include "kernels/cuda/attention/mla/split_kv.cuh"
+#include "kernels/cuda/attention/split_kv/partition.cuh"
 #include "kernels/cuda/attention/v4/v4.cuh"
 
 namespace lt {
 namespace {
 
-// Like mla_plan's kernel it does not release its dependents early, so they may read the plan and the batch before
+// Like mla_plan's kernel it does not call pdl_trigger(), so later kernels may read the plan and the batch before
 // pdl_wait(). The last block finds the sequences.
 __global__ __launch_bounds__(kPlanThreads) void plan_kernel(const __grid_constant__ lt_v4_plan_params p,
-                                                            const __grid_constant__ MlaTiling tiling,
+                                                            const __grid_constant__ lt_kv_tiling tiling,
                                                             const __grid_constant__ V4Plan plans) {
     pdl_wait();
     const lt_batch &batch = p.batch;
@@ -23,7 +23,7 @@ __global__ __launch_bounds__(kPlanThreads) void plan_kernel(const __grid_constan
     }
     lt_v4_cache cache = p.cache;
     cache.ratio = blockIdx.x == 0 ? 0 : blockIdx.x == 1 ? LT_V4_INDEXED_RATIO : LT_V4_PAGE_TOKENS;
-    const MlaPlan &plan = plans.at_ratio(cache.ratio);
+    const KvPlan &plan = plans.at_ratio(cache.ratio);
     int top_k = cache.ratio == LT_V4_INDEXED_RATIO ? p.top_k : 0, units = 0;
     for (int row = threadIdx.x; row - (int)threadIdx.x < batch.rows; row += kPlanThreads) {
         bool real = row < batch.rows && batch.cache_row[row] >= 0;
@@ -46,9 +46,10 @@ size_t v4_plan_bytes(const Context &ctx, const lt_op_limits &limits) {
 
 void v4_plan(lt_backend *backend, const lt_v4_plan_params *p) {
     Context &ctx = context(backend);
+    lt_attention_plan plan = select_v4_attention(ctx, p->cache, p->heads, p->batch);
     if (p->batch.max_sequence_rows > 0)
-        launch(ctx, "v4_plan", plan_kernel, {v4_is_tuned(ctx, p->cache) ? 4u : 1u, kPlanThreads}, *p,
-               v4_tiling(ctx, p->batch, p->heads), V4Plan::of(ctx));
+        launch(ctx, "v4_plan", plan_kernel, {plan.kernel == LT_ATTENTION_SM90_ABSORBED ? 4u : 1u, kPlanThreads}, *p,
+               plan.tiling, V4Plan::of(ctx));
 }
 
 } // namespace lt

@@ -98,7 +98,7 @@ struct Keys {
 #pragma unroll
             for (int pass = 0; pass < kPasses; pass++)
                 *reinterpret_cast<uint4 *>(&shared.tokens[threadIdx.x / 32 * kCount + i][column_in_pass(pass)]) =
-                    is_narrow(cache, column_in_pass(pass)) ? widen(bits[i][pass]) : bits[i][pass];
+                    is_narrow(cache, column_in_pass(pass)) ? dequantize(bits[i][pass]) : bits[i][pass];
         if (threadIdx.x < kStepTokens)
             shared.scales[threadIdx.x] = scale;
     }
@@ -167,7 +167,7 @@ __global__ void __launch_bounds__(L::kThreads, 1) v4_kernel(const __grid_constan
             queries.add_scores(scores, shared, first_channel);
         combine_scores<L>(scores, shared, has_lines);
         if (has_lines) {
-            accumulator.soften(scores, problem, shared.scales, lines, first);
+            accumulator.softmax(scores, problem, shared.scales, lines, first);
             accumulator.add_values(scores, shared, first_channel);
         }
     }

@@ -1,5 +1,6 @@
-// V4's attention on Hopper. Pages are put together from a row's window and entries, wherever those lie. The queries'
-// norm and rotation happen on their way into shared memory, and the rotation back on the results' way out.
+// DeepSeek-V4's attention for sm90: the producer of mla/sm90_absorbed.cuh. It gathers pages from a row's sliding window
+// and compressed entries. The queries' RMS norm and RoPE are fused into their load, and the inverse RoPE into the
+// epilogue.
 #include "kernels/cuda/attention/mla/sm90_absorbed.cuh"
 #include "kernels/cuda/attention/v4/v4.cuh"
 
@@ -14,7 +15,6 @@ struct V4 {
         int page_shift; // a page has 2 to this power entries
     };
     static constexpr const char *kName = "v4_attention";
-    // The model keeps its queries in BF16, and rounding them to FP8 would move the results by some percent.
     static constexpr bool kMayRound = false;
 
 #if LT_HOPPER
@@ -24,14 +24,14 @@ struct V4 {
 
     // The key of this page that this lane finds, counted from the row's first entry; so the window's are negative.
     // Past the end, the last one repeats.
-    __device__ __forceinline__ static int own_key(const Params &p, const MlaUnit &unit, int page, int position) {
+    __device__ __forceinline__ static int own_key(const Params &p, const KvUnit &unit, int page, int position) {
         unsigned thread = fresh_thread_index();
         int key = page * LT_PAGE_TOKENS + thread / 32 * 16 + thread % 16;
         return min(key, unit.position) - min(position + 1, p.cache.window);
     }
 
     // An entry's number if it is listed, and otherwise its page.
-    __device__ __forceinline__ static int look_up(const Params &p, const MlaUnit &unit, int page, int position) {
+    __device__ __forceinline__ static int look_up(const Params &p, const KvUnit &unit, int page, int position) {
         int key = own_key(p, unit, page, position);
         if (key < 0)
             return 0;
@@ -40,7 +40,7 @@ struct V4 {
                    : p.batch.pages[p.sequence_of[unit.first_row].first_page + (key >> p.page_shift)];
     }
 
-    __device__ __forceinline__ static const char *locate(const Params &p, const MlaUnit &unit, int page, int position,
+    __device__ __forceinline__ static const char *locate(const Params &p, const KvUnit &unit, int page, int position,
                                                          unsigned found) {
         int key = own_key(p, unit, page, position);
         if (key < 0) {
@@ -82,7 +82,7 @@ struct V4 {
         Segment segment(job.plan);
 #pragma unroll 1
         for (int turn = 0; segment.exists(); segment.advance(job.plan)) {
-            const MlaUnit &unit = segment.unit;
+            const KvUnit &unit = segment.unit;
             if (turn > 0 && threadIdx.x == 0)
                 tma_prefetch_l2(queries(job, segment), segment.rows(job) * kLatentDim * sizeof(bf16));
             int position = p.batch.position[unit.first_row];
@@ -96,9 +96,9 @@ struct V4 {
 #pragma unroll 1
             for (int at = segment.begin; at < segment.end; at++, turn++) {
                 int stage = turn % S::kStages, found = look_up(p, unit, at + 1, position);
-                shared.freed[stage].wait(turn / S::kStages - 1);
+                shared.empty[stage].wait(turn / S::kStages - 1);
                 gather(key, shared_address(shared.page[stage]));
-                shared.landed[stage].arrive_after_cp_async();
+                shared.full[stage].arrive_after_cp_async();
                 key = locate(p, unit, at + 1, position, found);
             }
         }
@@ -136,11 +136,12 @@ void v4_attention(lt_backend *backend, const lt_v4_attention_params *p) {
     Context &ctx = context(backend);
     if (p->batch.rows == 0 || p->batch.max_sequence_rows == 0)
         return;
-    if (!v4_is_tuned(ctx, p->cache))
+    lt_attention_plan chosen = select_v4_attention(ctx, p->cache, p->heads, p->batch);
+    if (chosen.kernel == LT_ATTENTION_SM80_PAGED)
         return portable_v4_attention(ctx, *p);
     V4Plan plan = V4Plan::of(ctx);
     V4::Params params{*p, plan.sequence_of, __builtin_ctz(lt_page_keys(p->cache.ratio))};
-    attend<V4>(ctx, params, v4_tiling(ctx, p->batch, p->heads), plan.at_ratio(p->cache.ratio), true);
+    attend<V4>(ctx, params, chosen, plan.at_ratio(p->cache.ratio));
 }
 
 } // namespace lt

@@ -1,7 +1,7 @@
 // V4's operations on CUDA, and the plan that they share.
 #pragma once
 
-#include "kernels/cuda/attention/mla/plan.cuh"
+#include "kernels/cuda/attention/split_kv/plan.cuh"
 #include "kernels/v4_attention.h"
 
 namespace lt {
@@ -17,7 +17,7 @@ size_t v4_plan_bytes(const Context &, const lt_op_limits &);
 // It takes the place of mla_plan's. Every row is a unit, and its keys, 64 at a time, are its pages.
 struct V4Plan {
     lt_sequence *sequence_of; // [rows]
-    MlaPlan window_only, indexed, dense;
+    KvPlan window_only, indexed, dense;
 
     V4Plan(Carver &carver, const Context &ctx, const lt_op_limits &limits)
         : sequence_of(carver.take<lt_sequence>(limits.rows)), window_only(carver, ctx, limits),
@@ -27,19 +27,14 @@ struct V4Plan {
         Carver carver(ctx.workspace.mla_plan);
         return {carver, ctx, ctx.limits};
     }
-    __host__ __device__ const MlaPlan &at_ratio(int ratio) const {
+    __host__ __device__ const KvPlan &at_ratio(int ratio) const {
         return ratio == 0 ? window_only : ratio == LT_V4_INDEXED_RATIO ? indexed : dense;
     }
 };
 
-inline bool v4_is_tuned(const Context &ctx, const lt_v4_cache &cache) {
-    return ctx.hopper && cache.dtype == LT_FP8 && cache.head_dim == kLatentDim && cache.rope_dim == kRopeDim;
-}
-
-// The number of keys only guides the width of the tiles.
-inline MlaTiling v4_tiling(const Context &ctx, const lt_batch &batch, int heads) {
-    constexpr int kUsualKeys = 640;
-    return {ctx, batch, heads, kUsualKeys};
+inline lt_attention_plan select_v4_attention(const Context &ctx, const lt_v4_cache &cache, int heads,
+                                             const lt_batch &batch) {
+    return lt_select_attention(gpu_of(ctx), lt_v4_shape(cache, heads, batch));
 }
 
 } // namespace lt

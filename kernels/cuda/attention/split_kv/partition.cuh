@@ -1,7 +1,7 @@
-// Cuts the units of plan.cuh into parts. One block does it.
+// Load balancing for split-KV attention: cuts the units of plan.cuh into parts of equal cost. One block does it.
 #pragma once
 
-#include "kernels/cuda/attention/mla/plan.cuh"
+#include "kernels/cuda/attention/split_kv/plan.cuh"
 #include "kernels/cuda/ptx/common.cuh"
 
 namespace lt {
@@ -32,7 +32,7 @@ __device__ int scan(int count, Value value, Visit visit) {
 }
 
 // The cut at a given cost from the start, wherever it falls.
-__device__ inline MlaCut cut_at_cost(const MlaPlan &plan, int units, int cost) {
+__device__ inline KvCut cut_at_cost(const KvPlan &plan, int units, int cost) {
     int low = 0, high = units;
     while (low < high) {
         int middle = (low + high + 1) / 2;
@@ -45,7 +45,7 @@ __device__ inline MlaCut cut_at_cost(const MlaPlan &plan, int units, int cost) {
 }
 
 // Completes a plan whose units the block has written.
-__device__ inline void cut_into_parts(const MlaPlan &plan, const MlaTiling &tiling, int units) {
+__device__ inline void cut_into_parts(const KvPlan &plan, const lt_kv_tiling &tiling, int units) {
     __shared__ int longest, split_count;
     if (threadIdx.x == 0)
         longest = 1, split_count = 0;
@@ -67,7 +67,7 @@ __device__ inline void cut_into_parts(const MlaPlan &plan, const MlaTiling &tili
     int even_cost = max(kUnitCost + shortest_piece, LT_CEIL_DIV(total, tiling.parts));
     bool deal = units_each * (piece + kUnitCost) <= even_cost + 2 * kUnitCost + even_cost / 32;
     for (int part = threadIdx.x; part <= tiling.parts; part += kPlanThreads) {
-        MlaCut cut{part / pieces * units_each, part % pieces * piece};
+        KvCut cut{part / pieces * units_each, part % pieces * piece};
         if (!deal)
             cut = cut_at_cost(plan, units, part * even_cost);
         if (cut.unit >= units)
@@ -79,10 +79,10 @@ __device__ inline void cut_into_parts(const MlaPlan &plan, const MlaTiling &tili
     __syncthreads();
 
     for (int part = threadIdx.x; part < tiling.parts; part += kPlanThreads) {
-        MlaCut start = plan.cuts[part], end = plan.cuts[part + 1];
+        KvCut start = plan.cuts[part], end = plan.cuts[part + 1];
         if (end.page == 0 || (start.unit == end.unit && start.page > 0))
             continue;
-        MlaUnit unit = plan.units[end.unit];
+        KvUnit unit = plan.units[end.unit];
         int last = part + 1, beyond = tiling.parts;
         while (last + 1 < beyond) {
             int middle = (last + beyond) / 2;

@@ -1,16 +1,18 @@
-// Merging the partial results of the units that plan.cuh splits. A Job is that of sm90_absorbed.cuh.
+// The combine step of split-KV attention: merges the partial results of the units that plan.cuh splits, weighted by
+// their log-sum-exp.
 #pragma once
 
 #include <algorithm>
 
-#include "kernels/cuda/attention/mla/plan.cuh"
+#include "kernels/cuda/attention/mla/layout.cuh"
+#include "kernels/cuda/attention/split_kv/plan.cuh"
 #include "kernels/cuda/ptx/common.cuh"
 
-namespace lt::latent {
+namespace lt {
 
 // Normalised results of the parts of split units, and the base-2 logarithms of their weights.
 struct Partials {
-    bf16 *value;       // [slot][lane][tile_rows][kLatentDim]
+    bf16 *value;       // [slot][lane][tile_rows][value dim], which is at most kLatentDim
     float *log_weight; // [slot][lane][tile_rows]
 
     Partials(Carver &carver, const Context &ctx)
@@ -18,11 +20,13 @@ struct Partials {
     static size_t rows(const Context &ctx) { return 2 * ctx.multiprocessors * kMaxTileRows; }
 };
 
-// A warp merges 256 / kWays channels of one row, and its lanes share out the parts kWays ways.
-template <int kWays, int kInFlight, typename Job>
-__device__ __forceinline__ void merge_row(const Job &job, const MlaSplit &split, int row, int channel) {
+// A warp merges 256 / kWays channels of one row into `out`, and its lanes share out the parts kWays ways. `row` counts
+// through the lanes' tiles, and `channel` is this lane's first.
+template <int kDim, int kWays, int kInFlight>
+__device__ __forceinline__ void merge_row(const Partials &partials, const lt_kv_tiling &tiling, const KvSplit &split,
+                                          int row, int channel, bf16 *out) {
     constexpr int kWidth = 32 / kWays;
-    int lane = threadIdx.x % 32, slot_rows = job.tiling.lanes * job.tiling.tile_rows;
+    int lane = threadIdx.x % 32, slot_rows = tiling.lanes * tiling.tile_rows;
     float reference = -1e30f, total = 0;
     Eight sum = {};
     for (int first = lane / kWidth; first < split.parts; first += kWays * kInFlight) {
@@ -32,8 +36,8 @@ __device__ __forceinline__ void merge_row(const Job &job, const MlaSplit &split,
         for (int i = 0; i < kInFlight; i++) {
             int part = first + kWays * i, at = partial_slot(split.first_part + part, part == 0) * slot_rows + row;
             bool real = part < split.parts;
-            log_weight[i] = real ? job.partials.log_weight[at] : -INFINITY;
-            value[i] = real ? *reinterpret_cast<uint4 *>(job.partials.value + at * kLatentDim + channel) : uint4{};
+            log_weight[i] = real ? partials.log_weight[at] : -INFINITY;
+            value[i] = real ? *reinterpret_cast<uint4 *>(partials.value + at * kDim + channel) : uint4{};
             next = fmaxf(next, log_weight[i]);
         }
         total *= exp2f(reference - next), sum = sum * exp2f(reference - next), reference = next;
@@ -55,9 +59,10 @@ __device__ __forceinline__ void merge_row(const Job &job, const MlaSplit &split,
                 v += __shfl_xor_sync(kAllLanes, v, step);
     }
     if (lane < kWidth)
-        sum.store(static_cast<bf16 *>(job.p.out) + ((size_t)split.first_row * job.p.heads + row) * kLatentDim +
-                  channel);
+        sum.store(out + channel);
 }
+
+// ---- The combine kernel of mla/sm90_absorbed.cuh, whose Job it takes ----
 
 // Units with more parts than kInFlight loads would cover take kMostInFlight at a time.
 template <int kWays, int kInFlight, int kMostInFlight = kInFlight, typename Job>
@@ -66,15 +71,16 @@ __device__ __forceinline__ void merge_splits(const Job &job, int splits) {
     int lane = threadIdx.x % 32, slot_rows = job.tiling.lanes * job.tiling.tile_rows;
     for (int item = threadIdx.x / 32 * gridDim.x + blockIdx.x; item < splits * slot_rows * kChunks;
          item += gridDim.x * 8) {
-        MlaSplit split = job.plan.splits[item / kChunks / slot_rows];
+        KvSplit split = job.plan.splits[item / kChunks / slot_rows];
         int row = item / kChunks % slot_rows, channel = (item % kChunks * kWidth + lane % kWidth) * 8;
         if (row >= split.tokens * job.p.heads)
             continue;
         pdl_wait();
+        bf16 *out = static_cast<bf16 *>(job.p.out) + ((size_t)split.first_row * job.p.heads + row) * kLatentDim;
         if (kMostInFlight > kInFlight && split.parts > kWays * kInFlight)
-            merge_row<kWays, kMostInFlight>(job, split, row, channel);
+            merge_row<kLatentDim, kWays, kMostInFlight>(job.partials, job.tiling, split, row, channel, out);
         else
-            merge_row<kWays, kInFlight>(job, split, row, channel);
+            merge_row<kLatentDim, kWays, kInFlight>(job.partials, job.tiling, split, row, channel, out);
     }
 }
 
@@ -101,4 +107,4 @@ void merge(Context &ctx, const Job &job) {
            {dim3(rows ? blocks : 0), 256}, job);
 }
 
-} // namespace lt::latent
+} // namespace lt
