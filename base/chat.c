@@ -90,6 +90,11 @@ bool lt_chat_has_tools(const lt_chat *chat) {
     return false;
 }
 
+bool lt_chat_asks_to_think(const lt_chat *chat) {
+    return chat->thinking == LT_THINKING_DEFAULT ? chat->effort.name > LT_EFFORT_NONE
+                                                 : chat->thinking == LT_THINKING_ON;
+}
+
 const lt_tool *lt_chat_find_tool(const lt_chat *chat, lt_string name) {
     for (size_t list = 0; list <= chat->message_count; list++) {
         lt_tools tools = lt_chat_tools(chat, list);

@@ -131,6 +131,9 @@ int lt_chat_set_effort(lt_chat *chat, lt_string effort, lt_error *error);
 lt_tools lt_chat_tools(const lt_chat *chat, size_t index);
 bool lt_chat_has_tools(const lt_chat *chat);
 
+/* Whether it turns thinking on, in so many words or by asking for effort. */
+bool lt_chat_asks_to_think(const lt_chat *chat);
+
 /* The first declared tool of that name, or NULL. */
 const lt_tool *lt_chat_find_tool(const lt_chat *chat, lt_string name);
 

@@ -20,8 +20,8 @@ static const char *const chat_keys[] = {"messages",
 /* No prompt format has a place for a speaker's name, `mask` marks a turn for training, `annotations` repeat what is in
  * the text, `prefix` asks for what a last message gets anyway, and the prefix cache needs no `cache_control`. */
 static const char *const message_keys[] = {
-    "role", "content", "reasoning_content", "reasoning",   "tool_calls", "tool_call_id", "tools", "task",
-    "name", "mask",    "refusal",           "annotations", "prefix",     "cache_control"};
+    "role", "content", "reasoning_content", "reasoning",   "tool_calls", "tool_call_id",  "tools",   "task",
+    "name", "mask",    "refusal",           "annotations", "prefix",     "cache_control", "thinking"};
 
 static bool is_among(const char *key, const char *const *keys, size_t count) {
     for (size_t i = 0; i < count; i++)
@@ -111,6 +111,28 @@ int lt_tool_from_json(const json_t *function, lt_arena *arena, lt_tool *tool, lt
     return kept ? 0 : lt_fail(error, -ENOMEM, "needs more memory than is left");
 }
 
+/* A copy of the `function` of a tool or a call. V4.1's `namespace`, a name or {"name", "description"} in either object,
+ * goes into the function's name and description, as in its template. */
+static json_t *qualified_function(const json_t *entry) {
+    json_t *function = json_copy(lt_json_member(entry, "function"));
+    const json_t *space = lt_json_member(entry, "namespace");
+    space = space ? space : lt_json_member(lt_json_member(entry, "function"), "namespace");
+    lt_string prefix = text_of(json_is_object(space) ? lt_json_member(space, "name") : space);
+    lt_string name = text_of(lt_json_member(function, "name")), about = text_of(lt_json_member(space, "description"));
+    int status = 0;
+    json_object_del(function, "namespace");
+    if (prefix.size > 0 && name.size > 0 && !strstr(name.data, "::"))
+        status = json_object_set_new(function, "name", json_sprintf("%s::%s", prefix.data, name.data));
+    if (about.size > 0 && status == 0)
+        status = json_object_set_new(
+            function, "description",
+            json_sprintf("%s\n%s", about.data, text_of(lt_json_member(function, "description")).data));
+    if (status == 0)
+        return function;
+    json_decref(function);
+    return NULL;
+}
+
 static int read_tools(const json_t *list, lt_arena *arena, lt_tools *tools, lt_error *error) {
     if (!list)
         return 0;
@@ -121,7 +143,9 @@ static int read_tools(const json_t *list, lt_arena *arena, lt_tools *tools, lt_e
         return no_memory(error);
     *tools = (lt_tools){items, json_array_size(list)};
     for (size_t i = 0; i < tools->count; i++) {
-        int status = lt_tool_from_json(lt_json_member(json_array_get(list, i), "function"), arena, &items[i], error);
+        json_t *function = qualified_function(json_array_get(list, i));
+        int status = lt_tool_from_json(function, arena, &items[i], error);
+        json_decref(function);
         if (status < 0)
             return lt_fail(error, status, "tools[%zu] %s", i, error->message);
     }
@@ -142,7 +166,12 @@ static int read_calls(const json_t *list, lt_arena *arena, lt_message *message, 
     for (size_t i = 0; i < message->call_count; i++) {
         const json_t *entry = json_array_get(list, i), *function = lt_json_member(entry, "function");
         const json_t *arguments = lt_json_member(function, "arguments");
-        if (!read_name(function, &calls[i].name))
+        json_t *qualified = qualified_function(entry);
+        bool is_named = read_name(qualified, &calls[i].name), kept = lt_arena_keep(arena, &calls[i].name);
+        json_decref(qualified);
+        if (!kept)
+            return no_memory(error);
+        if (!is_named)
             return lt_fail(error, -EINVAL, "tool_calls[%zu] needs a function with a name", i);
         calls[i].id = text_of(lt_json_member(entry, "id"));
         calls[i].arguments = text_of(arguments);
@@ -174,12 +203,20 @@ static bool add_part(const json_t *part, lt_buffer *content, lt_buffer *reasonin
     return json_is_string(text);
 }
 
+static int refuse_part(const json_t *part, size_t index, lt_error *error) {
+    static const char *const media[] = {"image", "audio", "video", "file", "document"};
+    for (size_t i = 0; i < LT_COUNT(media); i++)
+        if (strstr(text_of(lt_json_member(part, "type")).data, media[i]))
+            return lt_fail(error, -ENOTSUP, "content[%zu]: %s input is not supported, only text", index, media[i]);
+    return lt_fail(error, -EINVAL, "content[%zu] must be {\"type\": \"text\", \"text\": ...}", index);
+}
+
 static int read_parts(const json_t *parts, lt_arena *arena, lt_message *message, lt_error *error) {
     lt_buffer content = {0}, reasoning = {0};
     int status = 0;
     for (size_t i = 0; i < json_array_size(parts) && status == 0; i++)
         if (!add_part(json_array_get(parts, i), &content, message->role == LT_ROLE_ASSISTANT ? &reasoning : &content))
-            status = lt_fail(error, -EINVAL, "content[%zu] must be {\"type\": \"text\", \"text\": ...}", i);
+            status = refuse_part(json_array_get(parts, i), i, error);
     message->content = lt_buffer_view(&content);
     bool kept = !content.failed && !reasoning.failed && lt_arena_keep(arena, &message->content);
     if (kept && message->reasoning.size == 0) {
@@ -213,9 +250,13 @@ static int read_message(json_t *object, lt_unknown_keys unknown, lt_arena *arena
             return lt_fail(error, -EINVAL, "unknown key \"%.100s\"", key);
     }
     const json_t *task = lt_json_member(object, "task");
-    bool has_other_spelling = json_string_length(lt_json_member(object, "reasoning")) > 0 &&
-                              json_string_length(lt_json_member(object, "reasoning_content")) == 0;
-    const char *reasoning_key = has_other_spelling ? "reasoning" : "reasoning_content";
+    const char *reasoning_key = json_string_length(lt_json_member(object, "reasoning_content")) > 0
+                                    ? "reasoning_content"
+                                : json_string_length(lt_json_member(object, "reasoning")) > 0 ? "reasoning"
+                                : json_string_length(lt_json_member(object, "thinking")) > 0  ? "thinking"
+                                                                                              : "reasoning_content";
+    if (json_array_size(lt_json_member(object, "images")) > 0)
+        return lt_fail(error, -ENOTSUP, "image input is not supported, only text");
     if (lt_json_member(object, "function_call"))
         return lt_fail(error, -EINVAL, "function_call is not supported: send tool_calls");
     int status = lt_role_parse(text_of(lt_json_member(object, "role")), &message->role, error);

@@ -183,7 +183,7 @@ static const setting settings[] = {
     {"check-finite", NULL, "off", parse_word, AT(check_finite), "log where a NaN or an infinity first appears; slow",
      .words = off_on},
     {"chat-format", "NAME", "auto", parse_chat_format, AT(chat_format),
-     .help = "v2, v3, r1, v3.1, v3.2, v4, v4-0731 or chatml"},
+     .help = "v2, v3, r1, v3.1, v3.2, v4, v4-0731, v4.1, v4.1-1017 or chatml"},
     {"default-temperature", "X", "auto", parse_real, AT(defaults.temperature),
      "for requests that give none; auto is the model's", .highest = 100},
     {"default-top-p", "X", "auto", parse_real, AT(defaults.top_p), "likewise", .highest = 1},

@@ -86,6 +86,8 @@ static int open_text(lt_served *served, const lt_config *config, lt_error *error
     if (status < 0)
         return status;
     served->generation = *lt_text_generation(served->text);
+    if (lt_text_template_difference(served->text))
+        lt_log(LOG_WARNING, "some messages will be refused: %s", lt_text_template_difference(served->text));
     if (config->prefix_cache && !(served->token_cache = lt_token_cache_new(TOKEN_CACHE_BYTES)))
         return lt_fail(error, -ENOMEM, "out of memory");
     return 0;

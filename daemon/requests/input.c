@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "daemon/requests/validate.h"
+#include "model/chat/markers.h"
 
 /* These keep the answer to a tokenize request within one message. A byte of a token may decode to three. */
 enum { MAX_TOKENIZED = 1 << 22, MAX_DETOKENIZED_BYTES = 8 << 20 };
@@ -61,6 +62,13 @@ static int copy_ids(const Lt__TokenList *given, size_t max_tokens, lt_prompt *pr
     return 0;
 }
 
+/* In raw text the marker would become V4.1's image token, which means nothing without the image. */
+static int refuse_image(lt_string raw, lt_error *error) {
+    if (!memmem(raw.data, raw.size, LT_DEEPSEEK_IMAGE, strlen(LT_DEEPSEEK_IMAGE)))
+        return 0;
+    return lt_fail(error, -ENOTSUP, "the prompt has " LT_DEEPSEEK_IMAGE ", but image input is not supported");
+}
+
 int lt_input_encode(lt_request *request, const lt_served *served, size_t max_tokens, lt_transcript *transcript,
                     lt_prompt *prompt) {
     const Lt__Request *message = request->message;
@@ -84,9 +92,11 @@ int lt_input_encode(lt_request *request, const lt_served *served, size_t max_tok
     if (input->kind_case == LT__INPUT__KIND_PROMPT && input->has_suffix)
         return lt_text_encode_fim(text, lt_wire_string(input->prompt), lt_wire_string(input->suffix), max_tokens,
                                   prompt, error);
-    if (input->kind_case == LT__INPUT__KIND_PROMPT)
-        return lt_text_encode_raw(text, lt_wire_string(input->prompt), max_tokens, prompt, error);
-    return lt_text_encode(text, lt_wire_string(input->text), max_tokens, prompt, error);
+    bool adds_bos = input->kind_case == LT__INPUT__KIND_PROMPT;
+    lt_string raw = lt_wire_string(adds_bos ? input->prompt : input->text);
+    if (message->kind_case == LT__REQUEST__KIND_GENERATE && (status = refuse_image(raw, error)) < 0)
+        return status;
+    return (adds_bos ? lt_text_encode_raw : lt_text_encode)(text, raw, max_tokens, prompt, error);
 }
 
 static int detokenize(lt_request *request, const lt_served *served) {

@@ -51,9 +51,11 @@ typedef struct lt_format {
     const lt_chat_format *spec; /* NULL if the folder has none */
     lt_error why_none;
     lt_thinks thinks;
-    int32_t bos, end_of_turn; /* ids; bos is -1 where the format has none */
-    bool template_reasons;    /* ChatML: the template knows think tags, and cuts reasoning from earlier turns */
-    lt_buffer default_system; /* ChatML: for a conversation that does not open with a system message */
+    int32_t bos, end_of_turn;    /* ids; bos is -1 where the format has none */
+    bool template_reasons;       /* ChatML: the template knows think tags, and cuts reasoning from earlier turns */
+    bool results_on_own_lines;   /* R1: its published templates differ in this */
+    bool doubles_example_braces; /* ChatML: Qwen2.5's first template does, in its instructions for tools */
+    lt_buffer default_system;    /* ChatML: for a conversation that does not open with a system message */
 } lt_format;
 
 struct lt_chat_format {
@@ -71,12 +73,13 @@ struct lt_chat_format {
     lt_late_system late_system;
     bool cuts_typed_reasoning; /* the renderer cuts an earlier reply at its </think>, as the template does */
     bool has_message_tools;    /* a system message may declare tools of its own */
+    bool developer_asks;       /* a developer message that the assistant answers is a question, not a system message */
     bool has_tasks;            /* messages may have a task, and the role latest_reminder */
 
     const lt_call_syntax *calls; /* NULL if it has no tools */
 
     lt_thinks thinks;
-    /* Every reply opens with <think> or a lone </think>, with no newlines. Otherwise the tags have lines of their own.
-     */
+    bool template_thinks_only_if_asked; /* every published one does, so another default is an edit */
+    /* Every reply opens with <think> or a lone </think>, with no newlines. Otherwise the tags have their own lines. */
     bool has_think_switch;
 };

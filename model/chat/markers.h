@@ -5,6 +5,7 @@
 #define LT_DEEPSEEK_EOS "<｜end▁of▁sentence｜>"
 #define LT_DEEPSEEK_USER "<｜User｜>"
 #define LT_DEEPSEEK_ASSISTANT "<｜Assistant｜>"
+#define LT_DEEPSEEK_IMAGE "<｜deepseek_image｜>"
 #define LT_CHATML_START "<|im_start|>"
 #define LT_CHATML_END "<|im_end|>"
 #define LT_THINK_OPEN "<think>"

@@ -185,7 +185,8 @@ static int order_results(draft *d, lt_error *error) {
 static void rename_developers(draft *d) {
     for (size_t i = 0; i < d->count; i++) {
         bool is_answered = i + 1 == d->count || d->messages[i + 1].role == LT_ROLE_ASSISTANT;
-        bool asks = d->format->spec->has_tasks && is_answered && (i == 0 || d->messages[i - 1].role != LT_ROLE_TOOL);
+        bool asks =
+            d->format->spec->developer_asks && is_answered && (i == 0 || d->messages[i - 1].role != LT_ROLE_TOOL);
         if (d->messages[i].role == LT_ROLE_DEVELOPER)
             d->messages[i].role = asks ? LT_ROLE_USER : LT_ROLE_SYSTEM;
     }
@@ -229,9 +230,7 @@ static bool decide_thinking(const lt_format *format, const lt_turns *turns, type
     bool has_reasoning = turns->partial.reasoning.size > 0;
     if (typed == OPEN_THOUGHT || (typed == CLOSED_THOUGHT && has_reasoning))
         return true;
-    if (turns->chat.thinking != LT_THINKING_DEFAULT)
-        return turns->chat.thinking == LT_THINKING_ON;
-    return has_reasoning || turns->chat.effort.name > LT_EFFORT_NONE;
+    return lt_chat_asks_to_think(&turns->chat) || (has_reasoning && turns->chat.thinking == LT_THINKING_DEFAULT);
 }
 
 int lt_chat_normalize(const lt_format *format, const lt_chat *chat, lt_arena *arena, lt_turns *turns, lt_error *error) {

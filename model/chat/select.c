@@ -7,8 +7,9 @@
 #include <strings.h>
 
 /* In the order in which they are tried. */
-static const lt_chat_format *const formats[] = {&lt_format_v4_0731, &lt_format_v4, &lt_format_chatml, &lt_format_v32,
-                                                &lt_format_v31,     &lt_format_r1, &lt_format_v3,     &lt_format_v2};
+static const lt_chat_format *const formats[] = {&lt_format_v41_1017, &lt_format_v41, &lt_format_v4_0731, &lt_format_v4,
+                                                &lt_format_chatml,   &lt_format_v32, &lt_format_v31,     &lt_format_r1,
+                                                &lt_format_v3,       &lt_format_v2};
 
 int lt_format_find(const char *name, const lt_chat_format **spec, lt_error *error) {
     *spec = NULL;

@@ -25,13 +25,40 @@ static const char *embedded_template(const json_t *settings) {
     return lt_json_text(list).data;
 }
 
-static int read_prompt_rules(lt_text *text, const char *dir, const char *chat_format, lt_error *error) {
-    json_t *settings = NULL, *config = NULL;
+/* A format that the operator names is used whatever the template says. */
+static int compare_template(lt_text *text, const lt_format_clues *clues, lt_error *error) {
+    const lt_format *format = &text->format;
+    const lt_chat_format *named;
+    if (!format->spec || !*clues->chat_template || lt_format_find(clues->name, &named, error) < 0 || named)
+        return 0;
+    lt_template_differences differences = {0};
+    if (lt_template_compare(text, clues->chat_template, clues->bos >= 0 ? clues->bos : format->bos,
+                            clues->eos >= 0 ? clues->eos : format->end_of_turn, &differences) < 0)
+        return lt_fail(error, -ENOMEM, "out of memory");
+    text->template_differences = differences;
+    return 0;
+}
+
+/* tokenizer_config.json, with what older tools keep in two files beside it. */
+static int read_settings(const char *dir, json_t **settings, lt_error *error) {
+    static const char *const names[] = {"tokenizer_config.json", "special_tokens_map.json", "chat_template.json"};
+    int status = (*settings = json_object()) ? 0 : lt_fail(error, -ENOMEM, "out of memory");
+    for (size_t i = 0; i < LT_COUNT(names) && status == 0; i++) {
+        json_t *file = NULL;
+        status = lt_folder_read_optional_json(dir, names[i], &file, error);
+        if (file && json_object_update_missing(*settings, file) < 0)
+            status = lt_fail(error, -ENOMEM, "out of memory");
+        json_decref(file);
+    }
+    return status;
+}
+
+static int read_prompt_rules(lt_text *text, const char *dir, const json_t *settings, const char *chat_format,
+                             lt_error *error) {
+    json_t *config = NULL;
     lt_buffer template = {0};
     int status = lt_folder_read(dir, "chat_template.jinja", &template, error);
     if (status == 0 || status == -ENOENT)
-        status = lt_folder_read_optional_json(dir, "tokenizer_config.json", &settings, error);
-    if (status == 0)
         status = lt_folder_read_optional_json(dir, "config.json", &config, error);
     if (status == 0) {
         lt_format_clues clues = {
@@ -48,9 +75,10 @@ static int read_prompt_rules(lt_text *text, const char *dir, const char *chat_fo
         if (json_is_true(add_bos) && clues.bos >= 0)
             text->raw_bos = clues.bos;
         status = lt_format_select(&text->format, &clues, error);
+        if (status == 0)
+            status = compare_template(text, &clues, error);
     }
     free(template.bytes);
-    json_decref(settings);
     json_decref(config);
     return status;
 }
@@ -69,10 +97,14 @@ int lt_text_open(const char *dir, const char *chat_format, lt_text **text, lt_er
     if (!fresh)
         return lt_fail(error, -ENOMEM, "out of memory");
     int status = lt_folder_check(dir, error);
+    json_t *settings = NULL;
     if (status == 0)
-        status = lt_tokenizer_load(&fresh->tokenizer, dir, error);
+        status = read_settings(dir, &settings, error);
     if (status == 0)
-        status = read_prompt_rules(fresh, dir, chat_format, error);
+        status = lt_tokenizer_load(&fresh->tokenizer, dir, settings, error);
+    if (status == 0)
+        status = read_prompt_rules(fresh, dir, settings, chat_format, error);
+    json_decref(settings);
     if (status == 0)
         status = lt_generation_load(dir, &fresh->generation, error);
     if (status == 0 && fresh->format.spec)
@@ -105,6 +137,10 @@ const char *lt_text_format_name(const lt_text *text) {
 
 bool lt_text_can_think(const lt_text *text) {
     return text->format.thinks != LT_THINKS_NEVER;
+}
+
+const char *lt_text_template_difference(const lt_text *text) {
+    return text->template_differences.count > 0 ? text->template_differences.items[0].refusal.message : NULL;
 }
 
 const lt_generation *lt_text_generation(const lt_text *text) {
@@ -204,7 +240,7 @@ int lt_text_encode_chat(const lt_text *text, const lt_chat *chat, size_t max_tok
 int lt_text_encode_cached(const lt_text *text, const lt_chat *chat, const lt_cache_user *cache, size_t max_tokens,
                           lt_prompt *prompt, lt_error *error) {
     int status = lt_format_check(&text->format, chat, error);
-    if (status < 0)
+    if (status < 0 || (status = lt_template_check(text, chat, error)) < 0)
         return status;
     lt_encoder encoder;
     lt_encoder_start(&encoder, &text->tokenizer, max_tokens);

@@ -15,8 +15,11 @@ void lt_text_close(lt_text *text);
 /* For checking a flag early: -EINVAL, listing the names, unless lt_text_open would take this one. */
 int lt_text_check_format(const char *chat_format, lt_error *error);
 
-/* "v2", "v3", "r1", "v3.1", "v3.2", "v4", "v4-0731", "chatml" or "none". */
+/* As --chat-format names it, or "none". */
 const char *lt_text_format_name(const lt_text *text);
+
+/* Why some chats are refused, if the folder's template writes other text than its format; otherwise NULL. */
+const char *lt_text_template_difference(const lt_text *text);
 
 /* Whether a chat may turn thinking on. */
 bool lt_text_can_think(const lt_text *text);

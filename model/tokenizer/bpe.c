@@ -79,16 +79,25 @@ static int add_merge(lt_bpe *bpe, const json_t *model, size_t index, lt_buffer *
     return 0;
 }
 
+static int refuse_option(const json_t *model, const char *key, lt_error *error) {
+    const json_t *value = json_object_get(model, key);
+    bool is_set = json_is_true(value) || json_number_value(value) != 0 || json_string_length(value) > 0;
+    return is_set ? lt_fail(error, -ENOTSUP, "model.%s is not supported", key) : 0;
+}
+
 static int check_model(const json_t *model, lt_error *error) {
-    static const char *const unsupported[] = {"dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix",
-                                              "byte_fallback"};
-    for (size_t i = 0; i < LT_COUNT(unsupported); i++) {
-        const json_t *value = json_object_get(model, unsupported[i]);
-        if (json_is_true(value) || json_number_value(value) != 0 || json_string_length(value) > 0)
-            return lt_fail(error, -ENOTSUP, "model.%s is not supported", unsupported[i]);
-    }
-    if (!json_is_array(json_object_get(model, "merges")))
-        return lt_fail(error, -EINVAL, "model.merges is missing");
+    if (refuse_option(model, "dropout", error) < 0 || refuse_option(model, "continuing_subword_prefix", error) < 0 ||
+        refuse_option(model, "end_of_word_suffix", error) < 0)
+        return -ENOTSUP;
+    return json_is_array(json_object_get(model, "merges")) ? 0 : lt_fail(error, -EINVAL, "model.merges is missing");
+}
+
+/* These options apply only to a byte without a token. UTF-8 never has C0, C1, or F5 and above. */
+static int check_fallbacks(const lt_bpe *bpe, const json_t *model, lt_error *error) {
+    for (int byte = 0; byte < 0xF5; byte++)
+        if (bpe->byte_tokens[byte] < 0 && byte != 0xC0 && byte != 0xC1)
+            return refuse_option(model, "unk_token", error) < 0 ? -ENOTSUP
+                                                                : refuse_option(model, "byte_fallback", error);
     return 0;
 }
 
@@ -125,6 +134,7 @@ int lt_bpe_load(lt_bpe *bpe, const lt_vocabulary *vocabulary, const json_t *mode
         bpe->whole_mask = slots - 1;
     }
     index_tokens(bpe, json_object_get(model, "vocab"));
+    status = check_fallbacks(bpe, model, error);
     lt_buffer joined = {0};
     for (size_t i = 0; i < merge_count && status == 0; i++)
         status = add_merge(bpe, model, i, &joined, error);

@@ -74,7 +74,7 @@ static int add_split(lt_splitter *splitter, const json_t *step, lt_error *error)
     return add_pattern(splitter, pattern, error); /* `invert` swaps matches and gaps, and both become pieces */
 }
 
-static int add_step(lt_splitter *splitter, const json_t *step, lt_error *error) {
+int lt_splitter_add(lt_splitter *splitter, const json_t *step, lt_error *error) {
     const char *type = lt_json_name(step, "type");
     if (splitter->byte_level)
         return lt_fail(error, -ENOTSUP, "pre_tokenizer: %s after ByteLevel is not supported", type);
@@ -92,14 +92,7 @@ static int add_step(lt_splitter *splitter, const json_t *step, lt_error *error) 
     return json_is_false(json_object_get(step, "use_regex")) ? 0 : add_pattern(splitter, GPT2_PATTERN, error);
 }
 
-int lt_splitter_load(lt_splitter *splitter, const json_t *pre_tokenizer, lt_error *error) {
-    const json_t *steps = json_object_get(pre_tokenizer, "pretokenizers");
-    size_t count = steps ? json_array_size(steps) : json_is_object(pre_tokenizer);
-    for (size_t i = 0; i < count; i++) {
-        int status = add_step(splitter, steps ? json_array_get(steps, i) : pre_tokenizer, error);
-        if (status < 0)
-            return status;
-    }
+int lt_splitter_finish(lt_splitter *splitter, lt_error *error) {
     if (!splitter->byte_level)
         return lt_fail(error, -ENOTSUP, "a pre_tokenizer without ByteLevel is not supported");
     if (!(splitter->limits = pcre2_match_context_create(NULL)))

@@ -16,8 +16,10 @@ typedef struct lt_splitter {
     bool byte_level;
 } lt_splitter;
 
-/* `splitter` starts zeroed, and is to be released even after a failure. */
-int lt_splitter_load(lt_splitter *splitter, const json_t *pre_tokenizer, lt_error *error);
+/* `splitter` starts zeroed, and is to be released even after a failure. Add each step of the pre_tokenizer, and then
+ * finish. */
+int lt_splitter_add(lt_splitter *splitter, const json_t *step, lt_error *error);
+int lt_splitter_finish(lt_splitter *splitter, lt_error *error);
 void lt_splitter_release(lt_splitter *splitter);
 
 typedef struct lt_piece_sink {

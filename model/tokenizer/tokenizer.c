@@ -34,7 +34,18 @@ static int read_post_processor(lt_tokenizer *tokenizer, const json_t *step, lt_e
     return 0;
 }
 
-/* A component is null, one step, or a Sequence with its steps under `key`. */
+static int read_pre_tokenizer(lt_tokenizer *tokenizer, const json_t *step, lt_error *error) {
+    return lt_splitter_add(&tokenizer->splitter, step, error);
+}
+
+static int read_decoder(lt_tokenizer *tokenizer, const json_t *step, lt_error *error) {
+    (void)tokenizer;
+    if (has_type(step, "ByteLevel"))
+        return 0;
+    return lt_fail(error, -ENOTSUP, "decoder \"%s\" is not supported", lt_json_name(step, "type"));
+}
+
+/* A component is null, one step, or a Sequence of components under `key`. */
 static int read_steps(lt_tokenizer *tokenizer, const json_t *component, const char *key,
                       int (*read_step)(lt_tokenizer *, const json_t *, lt_error *), lt_error *error) {
     if (!has_type(component, "Sequence"))
@@ -42,20 +53,54 @@ static int read_steps(lt_tokenizer *tokenizer, const json_t *component, const ch
     const json_t *steps = json_object_get(component, key);
     int status = 0;
     for (size_t i = 0; i < json_array_size(steps) && status == 0; i++)
-        status = read_step(tokenizer, json_array_get(steps, i), error);
+        status = read_steps(tokenizer, json_array_get(steps, i), key, read_step, error);
     return status;
 }
 
+/* transformers 5 saves DeepSeek's tokenizers with Llama's SentencePiece steps, which lose every space. */
+static int check_not_rewritten(const json_t *file, lt_error *error) {
+    const json_t *vocabulary = json_object_get(json_object_get(file, "model"), "vocab");
+    if (!has_type(json_object_get(file, "pre_tokenizer"), "Metaspace") || !json_object_get(vocabulary, "Ġ"))
+        return 0;
+    return lt_fail(
+        error, -ENOTSUP,
+        "it has the pre_tokenizer \"Metaspace\" over a byte-level vocabulary, as transformers 5 wrongly saves "
+        "it: take this file from the model that this one was made from");
+}
+
+/* Some tools list a new token only in tokenizer_config.json, from where transformers adds it. */
+static int add_configured_tokens(json_t *file, const json_t *settings, lt_error *error) {
+    json_t *known = json_object(), *added = json_object_get(file, "added_tokens"), *entry;
+    int status = known && (json_is_array(added) || json_object_set_new(file, "added_tokens", added = json_array()) == 0)
+                     ? 0
+                     : -ENOMEM;
+    for (size_t i = 0; i < json_array_size(added) && status == 0; i++)
+        status = json_object_set_new(known, lt_json_name(json_array_get(added, i), "content"), json_true());
+    const char *id;
+    json_object_foreach(json_object_get(settings, "added_tokens_decoder"), id, entry) {
+        if (status == 0 && json_is_object(entry) && !json_object_get(known, lt_json_name(entry, "content")))
+            status = json_object_set_new(entry, "id", json_real((double)strtol(id, NULL, 10))) |
+                     json_array_append(added, entry);
+    }
+    json_decref(known);
+    return status < 0 ? lt_fail(error, -ENOMEM, "out of memory") : 0;
+}
+
 static int read_file(lt_tokenizer *tokenizer, const json_t *file, lt_error *error) {
-    const json_t *model = json_object_get(file, "model"), *decoder = json_object_get(file, "decoder");
+    const json_t *model = json_object_get(file, "model");
     /* Files from before the type was recorded are all BPE. */
     if (json_object_get(model, "type") && !has_type(model, "BPE"))
         return lt_fail(error, -ENOTSUP, "model \"%s\" is not supported", lt_json_name(model, "type"));
-    int status = read_steps(tokenizer, json_object_get(file, "normalizer"), "normalizers", read_normalizer, error);
+    int status = check_not_rewritten(file, error);
     if (status == 0)
-        status = lt_splitter_load(&tokenizer->splitter, json_object_get(file, "pre_tokenizer"), error);
-    if (status == 0 && json_is_object(decoder) && !has_type(decoder, "ByteLevel"))
-        status = lt_fail(error, -ENOTSUP, "decoder \"%s\" is not supported", lt_json_name(decoder, "type"));
+        status = read_steps(tokenizer, json_object_get(file, "normalizer"), "normalizers", read_normalizer, error);
+    if (status == 0)
+        status =
+            read_steps(tokenizer, json_object_get(file, "pre_tokenizer"), "pretokenizers", read_pre_tokenizer, error);
+    if (status == 0)
+        status = lt_splitter_finish(&tokenizer->splitter, error);
+    if (status == 0)
+        status = read_steps(tokenizer, json_object_get(file, "decoder"), "decoders", read_decoder, error);
     if (status == 0)
         status = lt_vocabulary_load(&tokenizer->vocabulary, file, error);
     if (status == 0)
@@ -66,14 +111,16 @@ static int read_file(lt_tokenizer *tokenizer, const json_t *file, lt_error *erro
     return status;
 }
 
-int lt_tokenizer_load(lt_tokenizer *tokenizer, const char *dir, lt_error *error) {
+int lt_tokenizer_load(lt_tokenizer *tokenizer, const char *dir, const json_t *settings, lt_error *error) {
     json_t *file = NULL;
     int status = lt_folder_read_json(dir, "tokenizer.json", &file, error);
     if (status < 0)
         return status;
     lt_error cause;
     tokenizer->leading_token = -1;
-    status = read_file(tokenizer, file, &cause);
+    status = add_configured_tokens(file, settings, &cause);
+    if (status == 0)
+        status = read_file(tokenizer, file, &cause);
     json_decref(file);
     return status < 0 ? lt_fail(error, status, "%s/tokenizer.json: %s", dir, cause.message) : 0;
 }

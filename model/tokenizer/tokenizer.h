@@ -14,8 +14,9 @@ typedef struct lt_tokenizer {
     int32_t leading_token; /* what the post-processor puts before a text, or -1 */
 } lt_tokenizer;
 
-/* `tokenizer` starts zeroed, must not move, and is to be released even after a failure. */
-int lt_tokenizer_load(lt_tokenizer *tokenizer, const char *dir, lt_error *error);
+/* `tokenizer` starts zeroed, must not move, and is to be released even after a failure. `settings` is
+ * tokenizer_config.json, or NULL. */
+int lt_tokenizer_load(lt_tokenizer *tokenizer, const char *dir, const json_t *settings, lt_error *error);
 void lt_tokenizer_release(lt_tokenizer *tokenizer);
 
 /* Text gathers until a marker or the end, so that it merges across the borders between a template and its messages.

@@ -71,8 +71,11 @@ static int add_token(lt_vocabulary *vocabulary, const json_t *entry, lt_error *e
         if (json_is_true(json_object_get(entry, unsupported[i])))
             return lt_fail(error, -ENOTSUP, "added token %s: %s is not supported", added.text.data, unsupported[i]);
     lt_token *token = &vocabulary->tokens[added.id];
+    if (token->is_added && !lt_string_equal(lt_vocabulary_text(vocabulary, added.id), added.text))
+        return lt_fail(error, -EINVAL, "added token %s has the id %d, which another has", added.text.data, added.id);
     if (token->size == 0 && set_text(vocabulary, added.id, NULL, added.text) < 0)
         return lt_fail(error, -ENOMEM, "out of memory");
+    token->is_added = true;
     token->special = json_is_true(json_object_get(entry, "special"));
     /* DeepSeek's role, tool and think tokens are not flagged special; their brackets give them away. */
     token->marker = token->special || strpbrk(added.text.data, "<[") || strstr(added.text.data, "｜");

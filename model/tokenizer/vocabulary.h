@@ -7,8 +7,9 @@
 
 typedef struct lt_token {
     uint32_t offset, size; /* in lt_vocabulary.bytes */
-    bool special;          /* left out of replies */
-    bool marker;           /* steers the model, so message text must never produce it */
+    bool is_added;
+    bool special; /* left out of replies */
+    bool marker;  /* steers the model, so message text must never produce it */
 } lt_token;
 
 typedef struct lt_added_token {

@@ -22,7 +22,7 @@ static const char usage[] =
     "  text       raw text, with no BOS\n"
     "  tokens     ids to decode\n"
     "\n"
-    "  --chat-format NAME  auto, v2, v3, r1, v3.1, v3.2, v4, v4-0731 or chatml\n";
+    "  --chat-format NAME  auto, v2, v3, r1, v3.1, v3.2, v4, v4-0731, v4.1, v4.1-1017 or chatml\n";
 
 static void print_string(lt_string text) {
     json_t *string = json_stringn(text.data, text.size);

@@ -168,7 +168,8 @@ size_t fuzz_mutate_json(uint8_t *data, size_t size, size_t max_size, unsigned se
 /* ---- The model ---- */
 
 lt_text *fuzz_text(unsigned format) {
-    static const char *const formats[FUZZ_FORMATS] = {"v3.1", "v2", "v3", "r1", "chatml", "v3.2", "v4", "v4-0731"};
+    static const char *const formats[FUZZ_FORMATS] = {"v3.1", "v2", "v3",      "r1",   "chatml",
+                                                      "v3.2", "v4", "v4-0731", "v4.1", "v4.1-1017"};
     static lt_text *texts[LT_COUNT(formats)];
     format %= LT_COUNT(formats);
     const char *model = getenv("LATENT_FUZZ_MODEL");

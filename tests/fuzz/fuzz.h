@@ -34,5 +34,5 @@ void fuzz_write_folder(const uint8_t *data, size_t size, const char *const *name
 size_t fuzz_mutate_json(uint8_t *data, size_t size, size_t max_size, unsigned seed);
 
 /* The tokenizer that seeds.py wrote to $LATENT_FUZZ_MODEL, with one of the prompt formats. */
-enum { FUZZ_FORMATS = 8 };
+enum { FUZZ_FORMATS = 10 };
 lt_text *fuzz_text(unsigned format);

@@ -136,6 +136,13 @@ def call_streams() -> Iterator[bytes]:
             yield bytes([number, 0]) + text.encode()
 
 
+def templates() -> Iterator[bytes]:
+    yield b"{# a #}{% for m in messages[::-1] if m.role in ('user',) %}{{- m['content'] -}}{% break %}{% endfor %}"
+    yield b"{% if not x is none and 3 % 2 < 2 %}{{ 'a\\u00e9'.split('a')[-1] | trim }}{% else %}b{% endif %}"
+    yield b"{% set n = namespace(a=[1]) %}{% set n.a = n.a + range(3) | sort %}{{ dict(n, **{'b': 'x' * 2}) | tojson }}"
+    yield b"{% macro f(a, b=1) %}{{ f(a - 1) if a else b }}{% endmacro %}{{ f(2) }}"
+
+
 def write(folder: Path, seeds: list[Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for number, seed in enumerate(seeds):
@@ -148,6 +155,7 @@ def main(out: Path) -> None:
     write(out / "request", [*recorded("Request"), *turns()])
     write(out / "event", [*recorded("Event"), encoded("Event", f"id: 1 tool_call {{ {WIRE_CALL} }}")])
     write(out / "chat", list(chats()))
+    write(out / "jinja", list(templates()))
     write(out / "calls", list(call_streams()))
     write(out / "markdown", [b"\x18\x03# a\n- **b** `c` [d](e)\n\n```\nf\n```\n| g | h |\n|---|---|\n| *i* | j |\n"])
     gpqa = b'Question,Correct Answer,Incorrect Answer 1,Incorrect Answer 2,Incorrect Answer 3\n"a\n""b",1,2,3,4\n'

@@ -7,6 +7,8 @@ follows what. Its tokenizer has one token a byte, so a prompt's length in tokens
 import json
 import struct
 
+from text_folders import V31_TEMPLATE
+
 BOS, EOS, THINK, END_THINK = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<think>", "</think>"
 MARKERS = [BOS, EOS, "<｜User｜>", "<｜Assistant｜>", THINK, END_THINK]
 WIDTH, VOCABULARY = 128, 384
@@ -31,7 +33,7 @@ def write_tokenizer(folder, words):
         "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
     }
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    settings = {"bos_token": BOS, "eos_token": EOS, "chat_template": "{% if thinking %}<｜User｜>{% endif %}"}
+    settings = {"bos_token": BOS, "eos_token": EOS, "chat_template": V31_TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 

@@ -108,7 +108,7 @@ def test_each_bad_request_is_refused_by_name(daemon):
         ({**chat, "messages": [USER, {"role": "user"}]}, "messages[1]: content must be"),
         ({**chat, "messages": [{**USER, "role": "user\0x"}]}, "role must be"),
         ({**chat, "messages": [{**USER, "role": "pirate"}]}, "pirate"),
-        ({**chat, "messages": [{**USER, "content": [{"type": "image_url"}]}]}, "content[0]"),
+        ({**chat, "messages": [{**USER, "content": [{"type": "image_url"}]}]}, "image input is not supported"),
         ({**chat, "messages": [{**USER, "contents": ""}]}, 'unknown key "contents"'),
         ({**chat, "messages": [{**USER, "tool_calls": [{}]}]}, "tool_calls[0] needs a function"),
         ({"tools": [{}]}, "tools needs messages"),

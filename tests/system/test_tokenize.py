@@ -1,10 +1,26 @@
 """`latent-model tokenize`: prompt formats, markers, BOS and refusals."""
 
+import copy
 import json
 
 import pytest
 from harness import call
-from text_folders import ASSISTANT, BOS, BYTE_LEVEL, EOS, MARKERS, USER, added, chat, splits, tokenize, tokenizer, write
+from text_folders import (
+    CHATML_TEMPLATE,
+    V3_TEMPLATE,
+    ASSISTANT,
+    BOS,
+    BYTE_LEVEL,
+    EOS,
+    MARKERS,
+    USER,
+    added,
+    chat,
+    splits,
+    tokenize,
+    tokenizer,
+    write,
+)
 
 FORMATS = ["v2", "v3", "r1", "v3.1", "v3.2", "v4", "chatml"]
 FIRST_MARKER = 256
@@ -94,14 +110,18 @@ def test_a_raw_prompt_gets_one_bos_if_the_model_wants_it(tmp_path):
 
 
 def test_chatml_takes_its_default_system_prompt_from_the_template(tmp_path):
-    template = r"""{{ '<|im_start|>system\n' + given + '<|im_end|>' }}{{ '<|im_start|>system\nI\'m B.<|im_end|>\n' }}"""
+    default = r"{% if messages[0].role != 'system' %}{{ '<|im_start|>system\nI\'m B.<|im_end|>\n' }}{% endif %}"
+    template = (
+        r"{% if given %}{{ '<|im_start|>system\n' + given + '<|im_end|>' }}{% endif %}" + default + CHATML_TEMPLATE
+    )
     folder = write(tmp_path, tokenizer(), chat_template=template)
     assert render(folder, chat(("user", "q"))) == "<|im_start|>system\nI'm B.<|im_end|>\n" + CHATML_TURN
     assert render(folder, chat(("system", "S"), ("user", "q"))) == "<|im_start|>system\nS<|im_end|>\n" + CHATML_TURN
 
 
 def test_chatml_with_a_thinking_switch(tmp_path):
-    folder = write(tmp_path, tokenizer(), chat_template="<|im_start|> </think> {% if enable_thinking is false %}")
+    switch = r"{% if enable_thinking is false %}{{ '<think>\n\n</think>\n\n' }}{% endif %}"
+    folder = write(tmp_path, tokenizer(), chat_template=CHATML_TEMPLATE + switch)
     assert render(folder, chat(("user", "q"))) == CHATML_TURN + "<think>\n\n</think>\n\n"
     assert render(folder, chat(("user", "q"), thinking=True)) == CHATML_TURN
     history = chat(("user", "q"), ("assistant", "<think>r</think>\n\na"), ("user", "q"), thinking=True)
@@ -109,7 +129,7 @@ def test_chatml_with_a_thinking_switch(tmp_path):
 
 
 def test_chatml_that_always_thinks(tmp_path):
-    template = r"{% if add_generation_prompt %}{{ '<|im_start|>assistant\n<think>\n' }}"
+    template = CHATML_TEMPLATE + r"{{ '<think>\n' }}"
     assert (
         render(write(tmp_path, tokenizer(), chat_template=template), chat(("user", "q"))) == CHATML_TURN + "<think>\n"
     )
@@ -117,7 +137,7 @@ def test_chatml_that_always_thinks(tmp_path):
 
 def test_the_template_file_wins_over_the_configuration(tmp_path):
     folder = write(tmp_path, tokenizer(), chat_template=USER)
-    (folder / "chat_template.jinja").write_text("<|im_start|>")
+    (folder / "chat_template.jinja").write_text(CHATML_TEMPLATE)
     assert render(folder, chat(("user", "q"))) == CHATML_TURN
 
 
@@ -157,10 +177,12 @@ def test_a_line_that_is_not_json_fails_alone(folder):
     ("parts", "cause"),
     [
         ({"model": {"type": "Unigram"}}, "Unigram"),
-        ({"model": {**tokenizer()["model"], "byte_fallback": True}}, "byte_fallback"),
+        ({"model": {"vocab": {"a": 0}, "merges": [], "byte_fallback": True}}, "byte_fallback"),
+        ({"added_tokens": [added(300, "<m>", True), added(300, "<n>", True)]}, "<n> has the id 300"),
+        ({"decoder": {"type": "Sequence", "decoders": [{"type": "Replace"}, {"type": "Fuse"}]}}, "Replace"),
         ({"model": {**tokenizer()["model"], "merges": ["a zz"]}}, "merge 0"),
         ({"normalizer": {"type": "Sequence", "normalizers": [{"type": "Lowercase"}]}}, "Lowercase"),
-        ({"pre_tokenizer": {"type": "Metaspace"}}, "Metaspace"),
+        ({"pre_tokenizer": {"type": "Metaspace"}}, "as transformers 5 wrongly saves it"),
         ({"pre_tokenizer": {**BYTE_LEVEL, "add_prefix_space": True}}, "add_prefix_space"),
         ({"pre_tokenizer": splits(r"[\p{L}&&[^a]]")}, "a class within a class"),
         ({"post_processor": {"type": "BertProcessing"}}, "BertProcessing"),
@@ -171,6 +193,32 @@ def test_a_line_that_is_not_json_fails_alone(folder):
 def test_an_unsupported_tokenizer_is_refused_by_name(tmp_path, parts, cause):
     done = call("latent-model", "tokenize", write(tmp_path, tokenizer(**parts)))
     assert done.returncode == 1 and "tokenizer.json" in done.stderr and cause in done.stderr
+
+
+def test_a_tokenizer_as_other_tools_save_it(tmp_path):
+    requests = [{"prompt": "a b<think>é"}, chat(("system", "S"), ("user", "a b"))]
+    merges = [("Ġ", "b")]
+    wanted = tokenize(write(tmp_path, tokenizer(merges), chat_template=V3_TEMPLATE), requests)
+    contents = tokenizer(
+        merges,
+        pre_tokenizer={"type": "Sequence", "pretokenizers": [{"type": "Sequence", "pretokenizers": [BYTE_LEVEL]}]},
+        decoder={"type": "Sequence", "decoders": [BYTE_LEVEL]},
+        truncation={"max_length": 2},
+        padding={"strategy": {"Fixed": 64}},
+    )
+    contents["model"] |= {"merges": ["Ġ b"], "byte_fallback": True, "unk_token": EOS, "end_of_word_suffix": ""}
+    listed = {str(token.pop("id")): token for token in copy.deepcopy(contents["added_tokens"])}
+    del contents["added_tokens"][3:]
+    files = {
+        "tokenizer.json": contents,
+        "tokenizer_config.json": {"added_tokens_decoder": listed},
+        "special_tokens_map.json": {"bos_token": {"content": BOS}, "eos_token": EOS},
+        "chat_template.json": {"chat_template": V3_TEMPLATE},
+    }
+    for name, document in files.items():
+        (tmp_path / name).write_text(json.dumps(document))
+    assert tokenize(tmp_path, requests) == wanted
+    assert all("tokens" in reply for reply in wanted)
 
 
 @pytest.mark.parametrize("unit", ["a", " ", "\u0301\u0316"])

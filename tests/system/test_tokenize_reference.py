@@ -4,6 +4,7 @@ import itertools
 import json
 import lzma
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -87,10 +88,13 @@ def assert_same_encoding(folder, texts):
 
 
 def conversations():
-    """Every order of up to four roles, with contents that merge with the text around them."""
+    """Orders of up to five roles, with contents that merge with the text around them. Those where the assistant does
+    not answer a user are written otherwise on purpose: see test_agent_conversations.py."""
     rng = random.Random(2)
-    for length in range(1, 5):
+    for length in range(1, 6):
         for roles in itertools.product(["system", "user", "assistant"], repeat=length):
+            if not re.fullmatch("(s*u[su]*a)*(s*u[su]*)?", "".join(role[0] for role in roles)):
+                continue
             yield [(role, rng.choice(["", "\n", " "]) + "x" + "".join(rng.choices(FRAGMENTS, k=3))) for role in roles]
 
 

@@ -8,6 +8,21 @@ BOS, EOS, USER, ASSISTANT = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sen
 MARKERS = [BOS, EOS, "<|im_start|>", "<|im_end|>", USER, ASSISTANT, "<think>", "</think>"]
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
 
+# Templates that write what the formats v3, v3.1 and chatml do, for plain chats.
+V3_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}<｜User｜>{% elif m.role == 'assistant' %}"
+    "<｜Assistant｜>{% endif %}{{ m.content }}{{ eos_token if m.role == 'assistant' }}{% endfor %}<｜Assistant｜>"
+)
+V31_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}<｜User｜>{% elif m.role == 'assistant' %}"
+    "<｜Assistant｜></think>{% endif %}{{ m.content.split('</think>')[-1] }}{{ eos_token if m.role == 'assistant' }}"
+    "{% endfor %}<｜Assistant｜>{{ '<think>' if thinking else '</think>' }}"
+)
+CHATML_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
 PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 ALPHABET = [chr(code) for code in [*PRINTABLE, *range(256, 256 + 68)]]
 

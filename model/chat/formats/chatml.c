@@ -12,9 +12,9 @@ static const char before_tools[] =
     "You are provided with function signatures within <tools></tools> XML tags:\n<tools>";
 static const char after_tools[] =
     "\n</tools>\n\nFor each function call, return a json object with function name and arguments within "
-    "<tool_call></tool_call> XML tags:\n"
-    "<tool_call>\n{\"name\": <function-name>, \"arguments\": <args-json-object>}\n</tool_call>";
+    "<tool_call></tool_call> XML tags:\n<tool_call>\n";
 
+#define EXAMPLE_CALL "{\"name\": <function-name>, \"arguments\": <args-json-object>}"
 #define NO_THOUGHT LT_THINK_OPEN "\n\n" LT_THINK_CLOSE "\n\n"
 
 /* Returns how many messages it has used. */
@@ -34,6 +34,8 @@ static size_t write_system(const lt_writer *w) {
             lt_write_markup(w, "}");
         }
         lt_write_markup(w, after_tools);
+        lt_write_markup(w, w->format->doubles_example_braces ? "{" EXAMPLE_CALL "}" : EXAMPLE_CALL);
+        lt_write_markup(w, "\n" LT_CHATML_CALL_CLOSE);
     }
     lt_write_markup(w, LT_CHATML_END "\n");
     return is_given;
@@ -132,6 +134,7 @@ static int adapt(lt_format *format, const lt_format_clues *clues) {
     for (const char *at = template; (at = strstr(at, "add_generation_prompt")); at++)
         ending = at;
     format->bos = lt_template_mentions(template, "bos_token") ? clues->bos : -1;
+    format->doubles_example_braces = strstr(template, "<args-json-object>}}") != NULL;
     format->template_reasons = strstr(template, LT_THINK_CLOSE) != NULL;
     format->thinks = lt_template_mentions(template, "enable_thinking") ? LT_THINKS_ON_REQUEST
                      : strstr(ending, LT_THINK_OPEN)                   ? LT_THINKS_ALWAYS

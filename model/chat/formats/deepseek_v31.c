@@ -32,5 +32,6 @@ const lt_chat_format lt_format_v31 = {
     .cuts_typed_reasoning = true,
     .calls = &calls,
     .thinks = LT_THINKS_ON_REQUEST,
+    .template_thinks_only_if_asked = true,
     .has_think_switch = true,
 };

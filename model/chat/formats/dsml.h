@@ -1,4 +1,4 @@
-/* What the formats that call tools in DSML share: V3.2 and V4. Nothing is escaped in DSML. */
+/* What the formats that call tools in DSML share: V3.2, V4 and V4.1. Nothing is escaped in DSML. */
 #pragma once
 
 #include "model/chat/writer.h"

@@ -48,7 +48,7 @@ static void write_result(const lt_writer *w, const lt_v3_dialect *dialect, size_
     const lt_message *message = &w->messages[index];
     bool first = !lt_has_role(w, index - 1, LT_ROLE_TOOL), last = !lt_has_role(w, index + 1, LT_ROLE_TOOL);
     lt_write_markup(w, first ? dialect->results_open : dialect->result_separator);
-    lt_write_markup(w, "<｜tool▁output▁begin｜>");
+    lt_write_markup(w, LT_V3_RESULT_OPEN);
     lt_write_text(w, message->content);
     lt_write_markup(w, "<｜tool▁output▁end｜>");
     if (last)

@@ -9,6 +9,7 @@ typedef struct lt_v3_dialect {
     const char *parallel_calls_rule; /* the last line of the tool instructions */
 } lt_v3_dialect;
 
+#define LT_V3_RESULT_OPEN "<｜tool▁output▁begin｜>"
 #define LT_V3_RESULTS .results_open = "<｜tool▁outputs▁begin｜>", .results_close = "<｜tool▁outputs▁end｜>"
 #define LT_V3_PARALLEL_CALLS_RULE "- For multiple tool calls, start each on a new line"
 
