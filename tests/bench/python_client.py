@@ -10,17 +10,18 @@ import random
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from latent_client import AsyncClient, Client, Request
 
-STREAMS, STREAM_TOKENS, LATENCY_RUNS, THROUGHPUT_RUNS = 64, 256, 15, 3
+STREAMS, STREAM_TOKENS, LATENCY_RUNS, THROUGHPUT_RUNS = 64, 256, 15, 5
 
 
 def chat(client: Client, tokens: int, tools: int) -> Request:
-    """Random words in messages of 50, to about so many tokens in all."""
+    """A chat of random words, with about so many tokens in all."""
     draw = random.Random(tokens)
     words = "file test build error value list read write open the of and to in is return".split()
     fields = {name: {"type": "string", "description": " ".join(draw.choices(words, k=12))} for name in words[:4]}
@@ -43,16 +44,21 @@ def through_c(request: Request, streams: int) -> float:
 
 def through_threads(request: Request, streams: int) -> float:
     with Client() as client, ThreadPoolExecutor(streams) as pool:
+        started = threading.Barrier(streams)
+        list(pool.map(lambda _: started.wait(), range(streams)))
         start = time.perf_counter()
-        list((pool.map if streams > 1 else map)(lambda _: client.generate(**request), range(streams)))
+        list((pool.map if streams > 1 else map)(lambda _: list(client.stream(**request)), range(streams)))
         return time.perf_counter() - start
 
 
 def through_asyncio(request: Request, streams: int) -> float:
+    async def read(client: AsyncClient) -> int:
+        return len([event async for event in client.stream(**request)])
+
     async def run() -> float:
         async with AsyncClient() as client:
             start = time.perf_counter()
-            await asyncio.gather(*(client.generate(**request) for _ in range(streams)))
+            await asyncio.gather(*(read(client) for _ in range(streams)))
             return time.perf_counter() - start
 
     return asyncio.run(run())

@@ -142,7 +142,9 @@ def test_leaving_a_stream_cancels_it(client, caller):
 
 def test_streams_may_be_interleaved_and_shared_by_threads(client):
     def count(tokens):
-        return len(client.generate("q", **LONG | {"max_tokens": tokens}).tokens)
+        request = LONG | {"max_tokens": tokens}
+        reply = client.generate("q", **request) if tokens % 2 else Reply.from_events([*client.stream("q", **request)])
+        return len(reply.tokens)
 
     first, second = (client.stream("q", **LONG | {"max_tokens": tokens}) for tokens in (30, 3))
     assert len(next(first).tokens) + sum(len(event.tokens) for event in [*second, *first]) == 33

@@ -29,11 +29,11 @@ class AsyncClient:
 
     def stream(self, message: str | None = None, /, **request: Unpack[Request]) -> AsyncGenerator[Event, None]:
         """Yields the reply's events. The request is sent when the first is asked for, and cancelled if you stop."""
-        return self._stream(message, request, None)
+        return self._events(message, request, None, is_streamed=True)
 
     async def generate(self, message: str | None = None, /, **request: Unpack[Request]) -> Reply:
         """`message` is the user's, and follows any `messages`."""
-        return Reply.from_events([event async for event in self.stream(message, **request)])
+        return Reply.from_events([event async for event in self._events(message, request, None, is_streamed=False)])
 
     def conversation(self, system: str | None = None, *, saved: bytes | None = None) -> "AsyncConversation":
         """A new conversation, or one that goes on from AsyncConversation.save's bytes."""
@@ -74,12 +74,12 @@ class AsyncClient:
             self._reconnection = asyncio.ensure_future(asyncio.to_thread(self._connection.reconnect))
         await asyncio.shield(self._reconnection)
 
-    async def _stream(
-        self, message: str | None, request: Request, conversation: "AsyncConversation | None"
+    async def _events(
+        self, message: str | None, request: Request, conversation: "AsyncConversation | None", is_streamed: bool
     ) -> AsyncGenerator[Event, None]:
         connection = self._connection
         arrival = asyncio.Event()
-        pending = Pending(arrival.set)
+        pending = Pending(arrival.set, is_streamed)
         await self._follow_restart()
         if conversation:
             await conversation.idle()
@@ -114,7 +114,8 @@ class AsyncConversation(BaseConversation):
             await turn[1].wait()
 
     def stream(self, message: str | None = None, /, **request: Unpack[Request]) -> AsyncGenerator[Event, None]:
-        return self._client._stream(message, request, self)
+        return self._client._events(message, request, self, is_streamed=True)
 
     async def generate(self, message: str | None = None, /, **request: Unpack[Request]) -> Reply:
-        return Reply.from_events([event async for event in self.stream(message, **request)])
+        events = self._client._events(message, request, self, is_streamed=False)
+        return Reply.from_events([event async for event in events])

@@ -4,6 +4,8 @@ import contextlib
 import select
 import threading
 from collections.abc import Callable, Generator, Iterator
+from ctypes import c_void_p
+from queue import SimpleQueue
 from typing import Any, Self, Unpack
 
 from ._connection import BaseConversation, Connection, Pending, Socket, native_request
@@ -11,6 +13,20 @@ from ._types import Event, Reply, Request
 
 # Closing a descriptor does not wake a thread that polls it, so the thread looks this often.
 POLL_MS = 200
+
+
+class _Waiter(Pending):
+    """A request that threads may sleep on, each on a queue of its own."""
+
+    def __init__(self, is_streamed: bool) -> None:
+        sleepers: list[SimpleQueue[None]] = []
+
+        def wake() -> None:
+            for sleeper in sleepers[:]:
+                sleeper.put(None)
+
+        super().__init__(wake, is_streamed)
+        self.sleepers = sleepers
 
 
 class Client:
@@ -21,8 +37,8 @@ class Client:
 
     def __init__(self, socket: Socket = None, *, timeout: float | None = 30, tenant: str | None = None) -> None:
         self._connection = Connection(socket, timeout, tenant)
-        self._waiters: list[threading.Condition] = []
-        self._polling = False
+        self._polling = threading.Lock()  # held by the one thread that polls and dispatches for all
+        self._sleepers: list[SimpleQueue[None]] = []
 
     def __enter__(self) -> Self:
         return self
@@ -36,11 +52,11 @@ class Client:
 
     def stream(self, message: str | None = None, /, **request: Unpack[Request]) -> Generator[Event, None, None]:
         """Yields the reply's events. The request is sent when the first is asked for, and cancelled if you stop."""
-        return self._stream(message, request, None)
+        return self._events(message, request, None, is_streamed=True)
 
     def generate(self, message: str | None = None, /, **request: Unpack[Request]) -> Reply:
         """`message` is the user's, and follows any `messages`."""
-        return Reply.from_events(list(self.stream(message, **request)))
+        return Reply.from_events(list(self._events(message, request, None, is_streamed=False)))
 
     def conversation(self, system: str | None = None, *, saved: bytes | None = None) -> "Conversation":
         """A new conversation, or one that goes on from Conversation.save's bytes."""
@@ -53,57 +69,70 @@ class Client:
         """What `latent status --json` prints."""
         return self._connection.status()
 
-    def _poll(self) -> None:
-        """Sleeps without the lock until the daemon has written, and dispatches."""
+    def _hand_on(self) -> None:
+        """Wakes a sleeping thread to poll, if none does."""
+        if not self._polling.locked():
+            for sleeper in self._sleepers[:1]:
+                sleeper.put(None)
+
+    def _try_to_poll(self, is_ready: Callable[[], object]) -> bool:
+        """Dispatches until `is_ready()`, and at least once. False if another thread is at it."""
         connection = self._connection
-        poller = select.poll()
-        poller.register(connection.fd(), select.POLLIN)
+        if not self._polling.acquire(blocking=False):
+            return False
         try:
-            self._polling = True
-            connection.lock.release()
-            poller.poll(POLL_MS)
+            while True:
+                with connection.lock:
+                    if connection.is_open:
+                        connection.dispatch()
+                    if is_ready():
+                        return True
+                    poller = select.poll()
+                    poller.register(connection.fd(), select.POLLIN)
+                poller.poll(POLL_MS)
         finally:
-            connection.lock.acquire()
-            self._polling = False
-        if connection.is_open:
-            connection.dispatch()
+            self._polling.release()
 
-    def _wait(self, arrival: threading.Condition, is_ready: Callable[[], object]) -> None:
-        """With the lock held once. One waiting thread polls for all, and hands that job on when it leaves."""
-        self._waiters.append(arrival)
+    def _wait(self, pending: _Waiter, is_ready: Callable[[], object]) -> None:
+        """A thread that only sleeps takes no lock, so that waking many streams at once is cheap."""
+        sleeper: SimpleQueue[None] = SimpleQueue()
+        self._sleepers.append(sleeper)
+        pending.sleepers.append(sleeper)
         try:
-            while not is_ready():
-                if self._polling:
-                    arrival.wait()
-                else:
-                    self._poll()
+            while not is_ready() and not self._try_to_poll(is_ready):
+                sleeper.get()
         finally:
-            self._waiters.remove(arrival)
-            if self._waiters and not self._polling:
-                self._waiters[0].notify_all()
+            pending.sleepers.remove(sleeper)
+            self._sleepers.remove(sleeper)
+            self._hand_on()
 
-    def _stream(
-        self, message: str | None, request: Request, conversation: "Conversation | None"
+    def _submit(self, native: c_void_p, pending: _Waiter, conversation: "Conversation | None") -> None:
+        connection = self._connection
+        connection.handle()  # raises if it is closed or inherited
+        try:
+            self._try_to_poll(lambda: True)  # notices a daemon that has gone
+        finally:
+            self._hand_on()
+        with connection.lock:
+            if connection.needs_reconnect():
+                connection.reconnect()
+            connection.submit(native, pending, conversation)
+
+    def _events(
+        self, message: str | None, request: Request, conversation: "Conversation | None", is_streamed: bool
     ) -> Generator[Event, None, None]:
-        connection = self._connection
-        arrival = threading.Condition(connection.lock)
-        pending = Pending(arrival.notify_all)
+        connection, pending = self._connection, _Waiter(is_streamed)
         try:
-            with native_request(message, request) as native, connection.lock:
-                if conversation:
-                    conversation._wait_for_turn()
-                if not self._polling:
-                    connection.dispatch()
-                if connection.needs_reconnect():
-                    connection.reconnect()
-                connection.submit(native, pending, conversation)
-                if conversation:
-                    conversation._turn = (pending, arrival)
+            with native_request(message, request) as native:
+                with conversation._next_turn(pending) if conversation else contextlib.nullcontext():
+                    self._submit(native, pending, conversation)
+            if not is_streamed:
+                self._wait(pending, lambda: not connection.is_in_flight(pending))
             while connection.is_in_flight(pending) or pending.events:
                 if not pending.events:
-                    with connection.lock:
-                        self._wait(arrival, lambda: pending.events)
-                yield pending.pop()
+                    self._wait(pending, lambda: pending.events or not connection.is_in_flight(pending))
+                if pending.events:
+                    yield pending.pop()
         finally:
             connection.cancel(pending)
 
@@ -111,26 +140,34 @@ class Client:
 class Conversation(BaseConversation):
     """Each request adds its messages, and then its reply. Tools stay declared until a turn declares others."""
 
-    _turn: tuple[Pending, threading.Condition] | None = None
+    _turn: _Waiter | None = None
 
     def __init__(self, client: Client, system: str | None, saved: bytes | None) -> None:
         super().__init__(client._connection, system, saved)
         self._client = client
+        self._submitting = threading.Lock()
+
+    def stream(self, message: str | None = None, /, **request: Unpack[Request]) -> Generator[Event, None, None]:
+        return self._client._events(message, request, self, is_streamed=True)
+
+    def generate(self, message: str | None = None, /, **request: Unpack[Request]) -> Reply:
+        return Reply.from_events(list(self._client._events(message, request, self, is_streamed=False)))
 
     def _wait_for_turn(self) -> None:
-        while (turn := self._turn) and self._connection.is_in_flight(turn[0]):
-            self._client._wait(turn[1], lambda: not self._connection.is_in_flight(turn[0]))
+        if turn := self._turn:
+            self._client._wait(turn, lambda: not self._connection.is_in_flight(turn))
+
+    @contextlib.contextmanager
+    def _next_turn(self, turn: _Waiter) -> Iterator[None]:
+        with self._submitting:
+            self._wait_for_turn()
+            self._turn = turn
+            yield
 
     @contextlib.contextmanager
     def _settled(self) -> Iterator[None]:
         """A cancelled turn joins the conversation only when the daemon has confirmed its end."""
+        if self._turn and self._turn.is_abandoned:
+            self._wait_for_turn()
         with self._connection.lock:
-            if self._turn and self._turn[0].is_abandoned:
-                self._wait_for_turn()
             yield
-
-    def stream(self, message: str | None = None, /, **request: Unpack[Request]) -> Generator[Event, None, None]:
-        return self._client._stream(message, request, self)
-
-    def generate(self, message: str | None = None, /, **request: Unpack[Request]) -> Reply:
-        return Reply.from_events(list(self.stream(message, **request)))

@@ -47,9 +47,13 @@ def native_request(message: str | None, request: Request) -> Iterator[c_void_p]:
 
 
 class Pending:
-    """A request in flight, with its events that have not been read. `wake` is called when one arrives."""
+    """A request in flight, with its events that have not been read.
 
-    def __init__(self, wake: Callable[[], object]) -> None:
+    `wake` is called when one arrives, or without `is_streamed` only for the last.
+    """
+
+    def __init__(self, wake: Callable[[], object], is_streamed: bool) -> None:
+        self.is_streamed = is_streamed
         self.id = c_uint64()
         self.wake = wake
         self.is_abandoned = False
@@ -115,19 +119,22 @@ class Connection:
 
     def _fail_all(self, code: str, message: str) -> None:
         while self.in_flight:
-            _, pending = self.in_flight.popitem()
+            request_id, pending = next(iter(self.in_flight.items()))
             pending.events.append({"error": {"code": code, "message": message}})
+            del self.in_flight[request_id]
             pending.wake()
 
     def _sort_events(self) -> None:
         try:
             for fields in take_json(self.lib.latent_event_log_take(self._log)):
-                if pending := self.in_flight.get(fields["request_id"]):
-                    pending.events.append(fields)
-                    pending.wake()
-                if fields["type"] in ("finish", "error"):
-                    self.in_flight.pop(fields["request_id"], None)
+                if not (pending := self.in_flight.get(fields["request_id"])):
+                    continue
+                pending.events.append(fields)
+                if is_last := fields["type"] in ("finish", "error"):
+                    del self.in_flight[fields["request_id"]]
                     self._daemon_is_leaving |= fields.get("error", {}).get("code") == "unavailable"
+                if is_last or pending.is_streamed:
+                    pending.wake()
         except BaseException:  # such as Ctrl-C: no stream may go on with a gap in it
             for request_id in list(self.in_flight):
                 self.lib.latent_cancel(self._handle, request_id)
