@@ -71,6 +71,11 @@ void lt_buffer_quote(lt_buffer *buffer, const char *text, size_t size) {
     lt_buffer_put(buffer, "\"");
 }
 
+void lt_buffer_member(lt_buffer *buffer, const char *before, lt_string text) {
+    lt_buffer_put(buffer, before);
+    lt_buffer_quote(buffer, text.data, text.size);
+}
+
 void lt_buffer_move(lt_buffer *buffer, lt_buffer *from) {
     lt_buffer_add(buffer, from->bytes, from->size);
     buffer->failed |= from->failed;

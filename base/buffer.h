@@ -26,6 +26,9 @@ void lt_buffer_print(lt_buffer *buffer, const char *format, ...) __attribute__((
 /* As a JSON string, with U+FFFD for each byte that is not UTF-8. */
 void lt_buffer_quote(lt_buffer *buffer, const char *text, size_t size);
 
+/* Adds `before`, such as a JSON member's name, and then the text quoted. */
+void lt_buffer_member(lt_buffer *buffer, const char *before, lt_string text);
+
 /* Adds what `from` holds, and empties it. */
 void lt_buffer_move(lt_buffer *buffer, lt_buffer *from);
 

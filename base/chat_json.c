@@ -327,7 +327,7 @@ static int read_tool_choice(const json_t *request, lt_arena *arena, lt_chat *cha
 }
 
 /* Clients of vLLM and SGLang give thinking and the effort among the template's arguments. */
-static int read_thinking(const json_t *request, lt_chat *chat, lt_error *error) {
+int lt_thinking_from_json(const json_t *request, lt_chat *chat, lt_error *error) {
     const json_t *arguments = lt_json_member(request, "chat_template_kwargs");
     const json_t *thinking = lt_json_member(request, "thinking"), *effort = lt_json_member(request, "reasoning_effort");
     thinking = thinking ? thinking : lt_json_member(arguments, "thinking");
@@ -376,7 +376,7 @@ static int read_ending(const json_t *request, lt_chat *chat, lt_error *error) {
 int lt_chat_from_json(const json_t *request, lt_unknown_keys unknown, lt_arena *arena, lt_chat *chat, lt_error *error) {
     *chat = (lt_chat){0};
     const json_t *messages = lt_json_member(request, "messages"), *tools = lt_json_member(request, "tools");
-    int status = read_thinking(request, chat, error);
+    int status = lt_thinking_from_json(request, chat, error);
     if (status < 0 || (status = read_tool_choice(request, arena, chat, error)) < 0)
         return status;
     const char *asked = chat->thinking == LT_THINKING_ON                                ? "thinking"

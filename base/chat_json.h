@@ -19,5 +19,8 @@ bool lt_is_chat_key(const char *key);
  * has none and the other keys must ask for nothing. `chat` points into `request` and `arena`. */
 int lt_chat_from_json(const json_t *request, lt_unknown_keys unknown, lt_arena *arena, lt_chat *chat, lt_error *error);
 
+/* Reads only thinking, reasoning_effort and chat_template_kwargs, and leaves the rest of `chat`. */
+int lt_thinking_from_json(const json_t *request, lt_chat *chat, lt_error *error);
+
 /* Reads OpenAI's `function` object. `tool` points into `arena` alone. */
 int lt_tool_from_json(const json_t *function, lt_arena *arena, lt_tool *tool, lt_error *error);

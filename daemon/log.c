@@ -1,6 +1,8 @@
 /* The journal, standard error and sd_notify. */
 #include "daemon/log.h"
 
+#include "base/journal.h"
+
 #include <inttypes.h>
 #include <pthread.h>
 #include <stdarg.h>
@@ -8,7 +10,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <systemd/sd-daemon.h>
 #include <unistd.h>
 
@@ -25,19 +26,8 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static bool to_journal, to_terminal, progress_is_shown, is_stopping;
 static char prefix[24];
 
-/* The variable is inherited by programs whose output goes elsewhere, so it has to match. */
-static bool stderr_is_journal(void) {
-    const char *stream = getenv("JOURNAL_STREAM");
-    struct stat file;
-    if (!stream || fstat(STDERR_FILENO, &file) < 0)
-        return false;
-    char identity[48];
-    snprintf(identity, sizeof identity, "%ju:%ju", (uintmax_t)file.st_dev, (uintmax_t)file.st_ino);
-    return strcmp(stream, identity) == 0;
-}
-
 void lt_log_init(void) {
-    to_journal = stderr_is_journal();
+    to_journal = lt_stderr_is_journal();
     to_terminal = isatty(STDERR_FILENO);
 }
 

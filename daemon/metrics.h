@@ -1,17 +1,8 @@
 /* Counts and times of requests, all users together. For the I/O thread. */
 #pragma once
 
+#include "base/histogram.h"
 #include "daemon/requests/request.h"
-
-enum { LT_TIME_BOUNDS = 18 };
-
-/* In seconds, ascending. */
-extern const double lt_time_bounds[LT_TIME_BOUNDS];
-
-typedef struct lt_time_histogram {
-    uint64_t counts[LT_TIME_BOUNDS + 1]; /* of times up to each bound and above the one before; then of the rest */
-    double seconds;
-} lt_time_histogram;
 
 /* Starts zeroed. */
 typedef struct lt_metrics {

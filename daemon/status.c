@@ -34,6 +34,8 @@ static void describe_served(Lt__Status *status, const lt_served *served, lt_sche
     status->drafted_tokens = stats.drafted_tokens;
     status->accepted_tokens = stats.accepted_tokens;
     status->counters->preemptions = stats.preemptions;
+    status->counters->has_evicted_tokens = true;
+    status->counters->evicted_tokens = stats.evicted_pages * info->page_tokens;
 }
 
 static Lt__Histogram describe_times(const lt_time_histogram *times) {

@@ -23,7 +23,7 @@ write_file = install -D -m 644 /dev/stdin $(call staged,$(1))
 MANUALS := $(notdir $(wildcard packaging/man/*))
 manual_path = $(MANDIR)/man$(subst .,,$(suffix $(1)))/$(1)
 # The manual keeps its folders, so that its links work where it is installed.
-DOCS := README.md CHANGELOG.md $(wildcard docs/*.md docs/internals/*.md)
+DOCS := README.md CHANGELOG.md docs/grafana.json $(wildcard docs/*.md docs/internals/*.md)
 reload_systemd = if [ -d /run/systemd/system ]; then systemctl daemon-reload; fi
 
 define install_manual

@@ -1,10 +1,14 @@
 /* Samples carry no timestamps, which a textfile collector would refuse. */
 #include "client/common/prometheus.h"
 
+#include "base/integer.h"
+
 #include <inttypes.h>
 
-static void write_head(FILE *out, const char *name, const char *type, const char *help) {
-    fprintf(out, "# HELP latentd_%s %s\n# TYPE latentd_%s %s\n", name, help, name, type);
+enum { LABEL_ENTRIES = sizeof(lt_labels) / sizeof(char *) };
+
+void lt_prometheus_head(FILE *out, const char *name, const char *type, const char *help) {
+    fprintf(out, "# HELP %s %s\n# TYPE %s %s\n", name, help, name, type);
 }
 
 static void write_label(FILE *out, char before, const char *name, const char *value) {
@@ -17,53 +21,104 @@ static void write_label(FILE *out, char before, const char *name, const char *va
     fputc('"', out);
 }
 
-static void write_histogram(FILE *out, const char *name, const char *help, const latent_histogram *histogram) {
-    if (!histogram->counts)
-        return;
-    write_head(out, name, "histogram", help);
-    uint64_t count = 0;
-    for (size_t i = 0; i < histogram->bound_count; i++) {
-        count += histogram->counts[i];
-        fprintf(out, "latentd_%s_bucket{le=\"%g\"} %" PRIu64 "\n", name, histogram->bounds[i], count);
-    }
-    count += histogram->counts[histogram->bound_count];
-    fprintf(out, "latentd_%s_bucket{le=\"+Inf\"} %" PRIu64 "\n", name, count);
-    fprintf(out, "latentd_%s_sum %.6f\nlatentd_%s_count %" PRIu64 "\n", name, histogram->sum, name, count);
+/* Writes a sample up to its value. `bound` is a histogram's label `le`, or NULL. */
+static void begin_sample(FILE *out, const char *name, const char *suffix, const lt_labels labels, const char *bound) {
+    fprintf(out, "%s%s", name, suffix);
+    int written = 0;
+    for (int i = 0; i < LABEL_ENTRIES; i += 2)
+        if (labels[i + 1])
+            write_label(out, written++ ? ',' : '{', labels[i], labels[i + 1]);
+    if (bound)
+        write_label(out, written++ ? ',' : '{', "le", bound);
+    fputs(written ? "} " : " ", out);
 }
 
-void lt_prometheus_write(FILE *out, const latent_status *status) {
-    write_head(out, "info", "gauge", "What is being served.");
-    fputs("latentd_info", out);
-    write_label(out, '{', "version", status->version);
-    write_label(out, ',', "model", status->model);
-    write_label(out, ',', "device", status->device);
-    fputs("} 1\n", out);
+void lt_prometheus_sample(FILE *out, const char *name, const lt_labels labels, uint64_t value) {
+    begin_sample(out, name, "", labels, NULL);
+    fprintf(out, "%" PRIu64 "\n", value);
+}
 
-    const struct {
-        const char *name, *type, *help;
-        uint64_t value;
-    } samples[] = {
-        {"ready", "gauge", "Whether the model is loaded.", status->ready},
-        {"clients", "gauge", "Open connections.", status->clients},
-        {"requests_running", "gauge", "Requests that have a slot.", status->running},
-        {"requests_queued", "gauge", "Requests that wait for a slot or for pages.", status->queued},
-        {"slots", "gauge", "The most requests that run together.", status->max_batch},
-        {"kv_pool_tokens", "gauge", "The size of the KV pool.", status->kv_tokens_total},
-        {"kv_held_tokens", "gauge", "What running requests hold of the KV pool.", status->kv_tokens_held},
-        {"requests_total", "counter", "Requests taken in.", status->requests},
-        {"refused_requests_total", "counter", "Requests turned away at a limit.", status->refused_requests},
-        {"preemptions_total", "counter", "Times that a running request was queued again.", status->preemptions},
-        {"prompt_tokens_total", "counter", "Tokens of prompts, cached ones included.", status->prompt_tokens},
-        {"cached_tokens_total", "counter", "Tokens of prompts found in the prefix cache.", status->cached_tokens},
-        {"generated_tokens_total", "counter", "Tokens sent to clients.", status->generated_tokens},
-        {"drafted_tokens_total", "counter", "Drafts checked.", status->drafted_tokens},
-        {"accepted_tokens_total", "counter", "Drafts accepted.", status->accepted_tokens},
-    };
-    for (size_t i = 0; i < sizeof samples / sizeof *samples; i++) {
-        write_head(out, samples[i].name, samples[i].type, samples[i].help);
-        fprintf(out, "latentd_%s %" PRIu64 "\n", samples[i].name, samples[i].value);
+void lt_prometheus_histogram(FILE *out, const char *name, const lt_labels labels, const latent_histogram *histogram) {
+    uint64_t count = 0;
+    for (size_t i = 0; i <= histogram->bound_count; i++) {
+        char bound[32] = "+Inf";
+        if (i < histogram->bound_count)
+            snprintf(bound, sizeof bound, "%g", histogram->bounds[i]);
+        begin_sample(out, name, "_bucket", labels, bound);
+        fprintf(out, "%" PRIu64 "\n", count += histogram->counts[i]);
     }
-    write_histogram(out, "time_to_first_token_seconds", "From a request's arrival to its first token.",
-                    &status->first_token_seconds);
-    write_histogram(out, "time_per_token_seconds", "The wait for each later token.", &status->token_seconds);
+    begin_sample(out, name, "_sum", labels, NULL);
+    fprintf(out, "%.6f\n", histogram->sum);
+    begin_sample(out, name, "_count", labels, NULL);
+    fprintf(out, "%" PRIu64 "\n", count);
+}
+
+/* ---- The daemon's ---- */
+
+typedef struct metric {
+    const char *name, *type, *help;
+    uint64_t value;
+} metric;
+
+/* Past the last, the name is NULL. */
+static metric metric_at(const latent_status *status, size_t index) {
+    const metric metrics[] = {
+        {"latentd_ready", "gauge", "Whether the model is loaded.", status->ready},
+        {"latentd_clients", "gauge", "Open connections.", status->clients},
+        {"latentd_requests_running", "gauge", "Requests that have a slot.", status->running},
+        {"latentd_requests_queued", "gauge", "Requests that wait for a slot or for pages.", status->queued},
+        {"latentd_slots", "gauge", "The most requests that run together.", status->max_batch},
+        {"latentd_kv_pool_tokens", "gauge", "The size of the KV pool.", status->kv_tokens_total},
+        {"latentd_kv_held_tokens", "gauge", "What running requests hold of the KV pool.", status->kv_tokens_held},
+        {"latentd_requests_total", "counter", "Requests taken in.", status->requests},
+        {"latentd_refused_requests_total", "counter", "Requests turned away at a limit.", status->refused_requests},
+        {"latentd_preemptions_total", "counter", "Times that a running request was queued again.", status->preemptions},
+        {"latentd_prompt_tokens_total", "counter", "Tokens of prompts, cached ones included.", status->prompt_tokens},
+        {"latentd_cached_tokens_total", "counter", "Tokens of prompts found in the prefix cache.",
+         status->cached_tokens},
+        {"latentd_evicted_tokens_total", "counter", "Cached tokens that gave way in the KV pool.",
+         status->evicted_tokens},
+        {"latentd_generated_tokens_total", "counter", "Tokens sent to clients.", status->generated_tokens},
+        {"latentd_drafted_tokens_total", "counter", "Drafts checked.", status->drafted_tokens},
+        {"latentd_accepted_tokens_total", "counter", "Drafts accepted.", status->accepted_tokens},
+    };
+    return index < LT_COUNT(metrics) ? metrics[index] : (metric){0};
+}
+
+static void write_times(FILE *out, const lt_prometheus_daemon *daemons, size_t count, bool is_first_token) {
+    const char *name = is_first_token ? "latentd_time_to_first_token_seconds" : "latentd_time_per_token_seconds";
+    lt_prometheus_head(out, name, "histogram",
+                       is_first_token ? "From a request's arrival to its first token."
+                                      : "The wait for each later token.");
+    for (size_t i = 0; i < count; i++) {
+        const latent_status *status = daemons[i].status;
+        const latent_histogram *times = !status          ? NULL
+                                        : is_first_token ? &status->first_token_seconds
+                                                         : &status->token_seconds;
+        if (times && times->counts)
+            lt_prometheus_histogram(out, name, (lt_labels){"daemon", daemons[i].name}, times);
+    }
+}
+
+void lt_prometheus_write(FILE *out, const lt_prometheus_daemon *daemons, size_t count) {
+    lt_prometheus_head(out, "latentd_info", "gauge", "What is being served.");
+    for (size_t i = 0; i < count; i++) {
+        const latent_status *status = daemons[i].status;
+        if (status)
+            lt_prometheus_sample(out, "latentd_info",
+                                 (lt_labels){"daemon", daemons[i].name, "version", status->version, "model",
+                                             status->model, "device", status->device},
+                                 1);
+    }
+    static const latent_status none;
+    metric each;
+    for (size_t index = 0; (each = metric_at(&none, index)).name; index++) {
+        lt_prometheus_head(out, each.name, each.type, each.help);
+        for (size_t i = 0; i < count; i++)
+            if (daemons[i].status)
+                lt_prometheus_sample(out, each.name, (lt_labels){"daemon", daemons[i].name},
+                                     metric_at(daemons[i].status, index).value);
+    }
+    write_times(out, daemons, count, true);
+    write_times(out, daemons, count, false);
 }

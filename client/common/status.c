@@ -114,7 +114,7 @@ typedef struct view {
 
 static void show(view *self, const latent_status *status) {
     if (self->as_prometheus) {
-        lt_prometheus_write(stdout, status);
+        lt_prometheus_write(stdout, &(lt_prometheus_daemon){.status = status}, 1);
     } else if (self->as_json) {
         json_t *json = lt_status_to_json(status);
         json_dumpf(json, stdout, JSON_REAL_PRECISION(4));

@@ -42,9 +42,15 @@ void lt_complain(const char *format, ...) {
     va_end(args);
     lt_progress_clear();
     fflush(stdout); /* in a log of both, the complaint comes after what led to it */
-    fputs("latent: ", stderr);
-    lt_write_harmless(stderr, message, strlen(message));
-    fputc('\n', stderr);
+    /* One write for the line, so that the lines of several threads do not mix. */
+    char line[4 * sizeof message];
+    FILE *out = fmemopen(line, sizeof line, "w");
+    if (!out)
+        return;
+    lt_write_harmless(out, message, strlen(message));
+    fputc('\n', out);
+    fclose(out);
+    fprintf(stderr, "latent: %s", line);
 }
 
 void lt_progress_show(const char *format, ...) {

@@ -44,7 +44,7 @@ static bool is_own_host(const lt_gateway *gateway, const char *name) {
 
 /* A page has no API key and cannot reach a Unix socket, so those need a check only if the operator asks for one. */
 static bool is_host_allowed(const lt_gateway *gateway, const char *host) {
-    if (!host || (!gateway->allowed_hosts && (gateway->keys.count > 0 || gateway->listens_on_unix_socket)))
+    if (!host || (!gateway->allowed_hosts && (gateway->has_keys || gateway->listens_on_unix_socket)))
         return true;
     char name[NI_MAXHOST];
     host_name(host, name);
@@ -54,27 +54,51 @@ static bool is_host_allowed(const lt_gateway *gateway, const char *host) {
 bool lt_access_check_site(const lt_gateway *gateway, const char *host, const char *origin, lt_http_error *error) {
     if (!is_host_allowed(gateway, host))
         return lt_http_fail(error, 403, "host_not_allowed", "requests for the host '%.100s' need --allow-host", host);
-    if (gateway->keys.count == 0 && origin && !lt_access_allows_origin(gateway, origin))
+    if (!gateway->has_keys && origin && !lt_access_allows_origin(gateway, origin))
         return lt_http_fail(error, 403, "origin_not_allowed", "requests from web pages need --allow-origin");
     return true;
 }
 
-static bool admit_user(const lt_gateway *gateway, const lt_peer *peer, lt_http_error *error) {
-    /* For the gateway's own user, the daemon's socket will answer by itself. */
-    int status = peer->uid == geteuid() ? 0 : lt_peer_may_connect(peer, gateway->socket_path);
+bool lt_access_check_daemon(const lt_tenant *tenant, const char *socket_path, lt_http_error *error) {
+    const lt_peer *user = tenant->user;
+    /* For the gateway's own user, connecting is the check. */
+    int status = !user || user->uid == geteuid() ? 0 : lt_peer_may_connect(user, socket_path);
     if (status == -EACCES)
         return lt_http_fail(error, 403, "permission_denied",
-                            "uid %u may not use latentd: is this user in the group of its socket?",
-                            (unsigned)peer->uid);
+                            "%s may not use latentd: is this user in the group of its socket?", user->user_name);
     return status == 0 ||
            lt_http_fail(error, 503, "no_daemon", "latentd's socket cannot be reached: %s", strerror(-status));
 }
 
-bool lt_access_admit(const lt_gateway *gateway, lt_caller *caller, const char *authorization, lt_tenant *tenant,
-                     lt_http_error *error) {
-    if (gateway->keys.count > 0)
-        return lt_keys_admit(&gateway->keys, authorization, tenant) ||
-               lt_http_fail(error, 401, "invalid_api_key", "send a valid API key as 'Authorization: Bearer KEY'");
+bool lt_access_is_operator(const lt_gateway *gateway, const lt_tenant *tenant) {
+    return (tenant->user && (tenant->user->uid == 0 || tenant->user->uid == geteuid())) ||
+           is_listed(tenant->label, gateway->operators);
+}
+
+/* Fails, with the last daemon's cause, unless some daemon admits the user. */
+static bool admit_user(const lt_gateway *gateway, const lt_tenant *tenant, lt_http_error *error) {
+    lt_http_error refusal = {0};
+    for (size_t i = 0; i < gateway->models.count; i++)
+        if (lt_access_check_daemon(tenant, gateway->models.items[i].socket_path, &refusal))
+            return true;
+    *error = refusal;
+    return false;
+}
+
+static const char *bearer_token(const char *authorization) {
+    static const char scheme[] = "Bearer ";
+    if (!authorization || strncasecmp(authorization, scheme, strlen(scheme)) != 0)
+        return NULL;
+    return authorization + strlen(scheme) + strspn(authorization + strlen(scheme), " ");
+}
+
+bool lt_access_admit(lt_gateway *gateway, lt_caller *caller, const char *authorization, const char *api_key,
+                     lt_tenant *tenant, lt_http_error *error) {
+    if (gateway->has_keys)
+        return lt_keys_admit(&gateway->keys, bearer_token(authorization), tenant) ||
+               lt_keys_admit(&gateway->keys, api_key, tenant) ||
+               lt_http_fail(error, 401, "invalid_api_key",
+                            "send a valid API key as 'Authorization: Bearer KEY' or 'x-api-key: KEY'");
     lt_peer *peer = &caller->peer;
     int status = caller->is_identified ? 0 : lt_peer_identify(caller->fd, peer);
     if (status < 0) {
@@ -84,10 +108,12 @@ bool lt_access_admit(const lt_gateway *gateway, lt_caller *caller, const char *a
                             strerror(-status));
     }
     caller->is_identified = true;
+    snprintf(tenant->label, sizeof tenant->label, "%s", peer->is_local ? peer->user_name : peer->address);
     if (!peer->is_local) {
         snprintf(tenant->name, sizeof tenant->name, "address %s", peer->address);
         return true;
     }
     snprintf(tenant->name, sizeof tenant->name, "uid %u", (unsigned)peer->uid);
-    return admit_user(gateway, peer, error);
+    tenant->user = peer;
+    return admit_user(gateway, tenant, error);
 }

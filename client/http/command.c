@@ -22,16 +22,30 @@ enum { LEAST_KEEP_ALIVE_MS = 10, DRAIN_POLL_NS = 20 * 1000 * 1000 };
 /* In multiples of --max-body, or of its default if that is more: one parsed body, and all requests' memory. */
 enum { DEFAULT_BODY_MIB = 16, BODIES_PER_TREE = 8, BODIES_IN_MEMORY = 64 };
 
-/* Without a named file, the unit's credential `api-keys` is used if it has one. */
-static int read_keys(const char *path, lt_keys *keys, lt_error *error) {
+/* The path of the unit's credential `api-keys`, or NULL if it has none. */
+static const char *find_credential(char path[PATH_MAX]) {
     const char *credentials = getenv("CREDENTIALS_DIRECTORY");
-    char credential[PATH_MAX];
-    if (!path && credentials) {
-        snprintf(credential, sizeof credential, "%s/api-keys", credentials);
-        if (access(credential, F_OK) == 0 || errno != ENOENT)
-            path = credential;
-    }
-    return path ? lt_keys_read(path, keys, error) : 0;
+    if (!credentials)
+        return NULL;
+    snprintf(path, PATH_MAX, "%s/api-keys", credentials);
+    return access(path, F_OK) == 0 || errno != ENOENT ? path : NULL;
+}
+
+static void reload_keys(lt_gateway *gateway, const char *path) {
+    lt_error error;
+    if (!path)
+        lt_complain("there is no file of API keys to read again");
+    else if (lt_keys_read(path, &gateway->keys, &error) < 0)
+        lt_complain("the API keys stay as they were: %s", error.message);
+    else
+        lt_complain("read %s again; API keys: %zu", path, gateway->keys.count);
+}
+
+/* SIGHUP reloads the keys, unless it comes from the closing of the gateway's terminal. */
+static void wait_for_stop(lt_gateway *gateway, const char *keys_path, const sigset_t *signals) {
+    bool had_terminal = isatty(STDERR_FILENO);
+    for (int received; sigwait(signals, &received) == 0 && received == SIGHUP && had_terminal == isatty(STDERR_FILENO);)
+        reload_keys(gateway, keys_path);
 }
 
 /* Each connection takes a second descriptor, for the daemon. */
@@ -43,16 +57,17 @@ static void allow_many_descriptors(void) {
 
 /* A second signal ends the wait. */
 static void drain(const lt_gateway *gateway, const sigset_t *signals, double seconds) {
-    for (double end = lt_cli_seconds() + seconds; gateway->active_requests > 0 && lt_cli_seconds() < end;)
+    for (double end = lt_cli_seconds() + seconds; gateway->metrics.active_requests > 0 && lt_cli_seconds() < end;)
         if (sigtimedwait(signals, NULL, &(struct timespec){0, DRAIN_POLL_NS}) > 0)
             return;
 }
 
-static int serve(lt_gateway *gateway, const lt_http_listener *listener, double drain_seconds) {
+static int serve(lt_gateway *gateway, const lt_http_listener *listener, const char *keys_path, double drain_seconds) {
     sigset_t signals;
     sigemptyset(&signals);
     sigaddset(&signals, SIGTERM);
     sigaddset(&signals, SIGINT);
+    sigaddset(&signals, SIGHUP);
     pthread_sigmask(SIG_BLOCK, &signals, NULL);
     signal(SIGPIPE, SIG_IGN);
     allow_many_descriptors();
@@ -63,26 +78,29 @@ static int serve(lt_gateway *gateway, const lt_http_listener *listener, double d
         lt_complain("cannot serve on %s: %s", listener->name, strerror(errno));
         return LT_CLI_FAILED;
     }
-    if (!listener->is_local && gateway->keys.count == 0)
+    if (!listener->is_local && !gateway->has_keys)
         lt_complain("anyone on another host who can reach this address may use the model; see --api-keys");
     lt_complain("listening on %s; API keys: %zu", listener->name, gateway->keys.count);
     sd_notify(false, "READY=1");
 
-    sigwait(&signals, &(int){0});
+    wait_for_stop(gateway, keys_path, &signals);
+    sigdelset(&signals, SIGHUP);
     sd_notify(false, "STOPPING=1");
     gateway->is_stopping = true;
     lt_http_quiesce(server);
     drain(gateway, &signals, drain_seconds);
     lt_http_stop(server);
-    lt_vocabulary_drop(gateway->vocabularies.latest);
     return LT_CLI_OK;
 }
 
 static int run(lt_gateway *gateway, const char *keys_path, double drain_seconds) {
     lt_error error;
     lt_http_listener listener;
-    /* A mistake in the keys is one in the configuration, which the unit does not try again. */
-    if (read_keys(keys_path, &gateway->keys, &error) < 0)
+    char credential[PATH_MAX];
+    keys_path = keys_path ? keys_path : find_credential(credential);
+    gateway->has_keys = keys_path != NULL;
+    /* Bad keys exit like a wrong call, after which the unit does not restart. */
+    if (keys_path && lt_keys_read(keys_path, &gateway->keys, &error) < 0)
         return lt_cli_wrong_call("http", "%s", error.message);
     int result = lt_http_listen(gateway->address, &listener, &error);
     if (result == -EINVAL)
@@ -91,21 +109,36 @@ static int run(lt_gateway *gateway, const char *keys_path, double drain_seconds)
         lt_complain("%s", error.message);
         return LT_CLI_FAILED;
     }
-    int status = serve(gateway, &listener, drain_seconds);
+    int status = serve(gateway, &listener, keys_path, drain_seconds);
     lt_http_listener_close(&listener);
     return status;
 }
 
+/* Each option may be NULL. */
+static int read_models(lt_http_models *models, const char *list, const char *name, const char *socket_path,
+                       lt_error *error) {
+    if (!list)
+        return lt_http_models_add(models, name, lt_client_socket_path(&(latent_options){.socket_path = socket_path}),
+                                  error);
+    if (name || socket_path)
+        return lt_fail(error, -EINVAL, "--models takes the place of --model-name and --socket");
+    return lt_http_models_parse(models, list, error);
+}
+
 int lt_command_http(int argc, char **argv) {
-    lt_gateway gateway = {.address = "127.0.0.1:8000", .vocabularies.lock = PTHREAD_MUTEX_INITIALIZER};
-    const char *keys_path = NULL;
+    lt_gateway gateway = {
+        .address = "127.0.0.1:8000", .keys.lock = PTHREAD_MUTEX_INITIALIZER, .metrics.lock = PTHREAD_MUTEX_INITIALIZER};
+    const char *keys_path = NULL, *models = NULL, *model_name = NULL, *socket_path = NULL;
     int64_t body_mib = DEFAULT_BODY_MIB, connections = 4096;
     double drain_seconds = 30, keep_alive_seconds = 5;
     const lt_cli_option options[] = {
         {"listen", "ADDR:PORT", "or the path of a Unix socket (default 127.0.0.1:8000)", .text = &gateway.address},
-        {"api-keys", "FILE", "admit only these keys, one a line; each is a tenant", .text = &keys_path},
-        {"model-name", "NAME", "serve by this name alone (default: the folder's, and any other)",
-         .text = &gateway.model_name},
+        {"api-keys", "FILE", "admit only these keys, each a tenant; SIGHUP reads them again", .text = &keys_path},
+        {"model-name", "NAME", "serve by this name alone (default: the folder's, and any other)", .text = &model_name},
+        {"models", "NAME=SOCKET,...", "serve several daemons, by a request's model; * takes any other",
+         .text = &models},
+        {"operators", "CALLER,...", "who may see all tenants' metrics, as the log names them",
+         .text = &gateway.operators},
         {"allow-origin", "ORIGIN", "let web pages from there call it; * for all", .text = &gateway.allowed_origin},
         {"allow-host", "NAME,...", "further names that clients may call it by; * for all",
          .text = &gateway.allowed_hosts},
@@ -116,13 +149,12 @@ int lt_command_http(int argc, char **argv) {
          .max = 1 << 16},
         {"drain-timeout", "SECONDS", "how long requests may go on after SIGTERM (default 30)", .number = &drain_seconds,
          .max = 86400},
-        LT_CLI_SOCKET_OPTION(&gateway.socket_path),
+        LT_CLI_SOCKET_OPTION(&socket_path),
         {0},
     };
     const lt_cli_syntax syntax = {
-        .description =
-            "Serves OpenAI's API for the daemon: /v1/chat/completions, /v1/completions and /v1/models, with\n"
-            "/health and /metrics. A socket that systemd passes takes the place of --listen.",
+        .description = "Serves OpenAI's Chat Completions, Completions and Responses, Anthropic's Messages, /tokenize,\n"
+                       "/health and /metrics. A socket that systemd passes takes the place of --listen.",
         .options = options,
     };
     int status = lt_cli_parse(&syntax, argc, argv, NULL);
@@ -133,8 +165,12 @@ int lt_command_http(int argc, char **argv) {
     gateway.max_tree_bytes = BODIES_PER_TREE * unit;
     lt_http_quota_init(&gateway.quota, (size_t)connections, BODIES_IN_MEMORY * unit);
     gateway.keep_alive_ms = LT_MAX((int)(1000 * keep_alive_seconds), LEAST_KEEP_ALIVE_MS);
-    gateway.socket_path = lt_client_socket_path(&(latent_options){.socket_path = gateway.socket_path});
-    status = run(&gateway, keys_path, drain_seconds);
+    lt_error error;
+    status = read_models(&gateway.models, models, model_name, socket_path, &error) < 0
+                 ? lt_cli_wrong_call("http", "%s", error.message)
+                 : run(&gateway, keys_path, drain_seconds);
+    lt_http_metrics_release(&gateway.metrics);
+    lt_http_models_release(&gateway.models);
     lt_keys_release(&gateway.keys);
     return status;
 }

@@ -6,7 +6,9 @@
 #include "client/http/body.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <poll.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 /* What a reply's parts take as JSON, twice over, since a whole reply is copied once. */
@@ -40,15 +42,17 @@ static bool charge_for_parsing(lt_driver *self, lt_string text) {
 }
 
 static bool connect_to_daemon(lt_driver *self) {
-    const lt_api_request *request = &self->request;
     const latent_status *status;
-    self->client = lt_gateway_connect(self->gateway, self->tenant, 0, &status, &self->error);
-    if (!self->client || !lt_gateway_model(self->gateway, status, request->model[0] ? request->model : NULL,
-                                           self->reply.model, &self->error))
+    lt_http_model *model = lt_http_models_find(&self->gateway->models, self->request.model, &self->error);
+    if (!model || !(self->client = lt_gateway_connect(model, self->tenant, 0, &status, &self->error)))
         return false;
-    if (!request->needs_vocabulary)
+    lt_http_model_name(model, status, self->reply.model);
+    self->reply.context_tokens = status->max_context;
+    if (!status->ready && self->request.job == LT_API_TOKENIZE)
+        return lt_http_fail(&self->error, 503, "unavailable", "the model is still loading");
+    if (!self->request.needs_vocabulary)
         return true;
-    self->vocabulary = lt_vocabulary_hold(&self->gateway->vocabularies, self->client, status, &self->error);
+    self->vocabulary = lt_vocabulary_hold(&model->vocabularies, self->client, status, &self->error);
     self->reply.vocabulary = self->vocabulary ? self->vocabulary->tokens : NULL;
     return self->vocabulary != NULL;
 }
@@ -56,23 +60,42 @@ static bool connect_to_daemon(lt_driver *self) {
 /* ---- Events ---- */
 
 static size_t event_bytes(const lt_driver *self, const latent_event *event) {
-    size_t text = event->text_size + event->reasoning_size + (event->tool_call ? event->tool_call->arguments_size : 0);
+    size_t text =
+        event->text_size + event->reasoning_size + (event->tool_delta ? event->tool_delta->arguments_size : 0);
     size_t bytes = BYTES_PER_TEXT_BYTE * text + BYTES_PER_LOGPROB * event->logprob_count * (1 + event->top_count);
     if (event->type == LATENT_EVENT_PROMPT) /* each choice echoes it */
         return (bytes + BYTES_PER_ECHOED_TOKEN * event->token_count) * self->request.choices;
+    if (event->type == LATENT_EVENT_FINISH) /* only that of a tokenize has ids */
+        bytes += (self->request.needs_vocabulary ? 4 : 1) * event->token_count * BYTES_PER_ECHOED_TOKEN;
     return bytes;
 }
 
 static bool charge_for_reply(lt_driver *self) {
-    return lt_lease_resize(self->lease, LT_ROUND_UP(self->reply_bytes + 1, CHARGE_STEP_BYTES), &self->error);
+    return lt_lease_resize(
+        self->lease, LT_ROUND_UP(self->request.kept_bytes + self->reply_bytes + 1, CHARGE_STEP_BYTES), &self->error);
 }
 
-static void add_usage(latent_usage *sum, const latent_event *finish) {
-    sum->completion_tokens += finish->usage->completion_tokens;
-    if (finish->choice == 0) {
-        sum->prompt_tokens += finish->usage->prompt_tokens;
-        sum->cached_tokens += finish->usage->cached_tokens;
+/* A prompt's usage comes with its first token, or without one at its finish. */
+static void count(lt_driver *self, size_t prompt, const latent_event *event) {
+    latent_usage *sum = &self->reply.usage;
+    if (self->request.job != LT_API_GENERATE) {
+        sum->prompt_tokens = (uint32_t)event->token_count;
+        return;
     }
+    if ((event->start || event->usage) && event->choice == 0 && !self->is_counted[prompt]) {
+        self->is_counted[prompt] = true;
+        sum->prompt_tokens += event->start ? event->start->prompt_tokens : event->usage->prompt_tokens;
+        sum->cached_tokens += event->start ? event->start->cached_tokens : event->usage->cached_tokens;
+    }
+    if (event->type == LATENT_EVENT_TOKENS) {
+        if (sum->completion_tokens == 0) {
+            self->first_token_us = lt_monotonic_us();
+            self->queue_seconds = event->start ? event->start->queue_seconds : 0;
+        }
+        sum->completion_tokens += (uint32_t)event->token_count;
+    }
+    for (int i = 0; event->type == LATENT_EVENT_FINISH && i < LT_FINISH_REASONS; i++)
+        self->finishes[i] += !strcmp(event->finish_reason, lt_finish_reasons[i]);
 }
 
 static int on_event(const latent_event *event, void *user) {
@@ -88,30 +111,47 @@ static int on_event(const latent_event *event, void *user) {
     self->reply_bytes += event_bytes(self, event);
     if (!charge_for_reply(self))
         return 0;
-    if (event->type == LATENT_EVENT_FINISH)
-        add_usage(&self->reply.usage, event);
     size_t prompt = 0;
     while (self->request_ids[prompt] != event->request_id)
         prompt++;
-    self->api->on_event(self->state, &self->reply, prompt, event, self->out);
+    count(self, prompt, event);
+    if (self->api->on_event)
+        self->api->on_event(self->state, &self->reply, prompt, event, self->out);
     return 0;
 }
 
+static int submit_prompt(lt_driver *self, size_t index, latent_error *cause) {
+    latent_request *prompt = self->request.prompts[index];
+    latent_request_set_tenant(prompt, self->tenant->name, LATENT_STRLEN);
+    if (self->request.job == LT_API_TOKENIZE)
+        return latent_submit_tokenize(self->client, prompt, on_event, self, &self->request_ids[index], cause);
+    if (self->request.choices > 1)
+        latent_request_set_choices(prompt, (int32_t)self->request.choices);
+    return latent_submit(self->client, prompt, on_event, self, &self->request_ids[index], cause);
+}
+
 static bool submit(lt_driver *self) {
-    for (size_t i = 0; i < self->request.prompt_count; i++) {
-        latent_request *request = self->request.prompts[i];
-        latent_request_set_tenant(request, self->tenant->name, LATENT_STRLEN);
-        if (self->request.choices > 1)
-            latent_request_set_choices(request, (int32_t)self->request.choices);
-        latent_error cause;
-        if (latent_submit(self->client, request, on_event, self, &self->request_ids[i], &cause) < 0)
-            return lt_http_fail_from_daemon(&self->error, &cause);
-    }
-    return true;
+    const lt_api_request *request = &self->request;
+    latent_error cause;
+    int status = 0;
+    if (request->job == LT_API_DETOKENIZE)
+        status = latent_submit_detokenize(self->client, request->tokens, request->token_count, on_event, self,
+                                          self->request_ids, &cause);
+    for (size_t i = 0; i < request->prompt_count && status == 0; i++)
+        status = submit_prompt(self, i, &cause);
+    return status == 0 || lt_http_fail_from_daemon(&self->error, &cause);
+}
+
+static void name_reply(lt_api_reply *reply) {
+    uint64_t random[2];
+    arc4random_buf(random, sizeof random);
+    snprintf(reply->id, sizeof reply->id, "%016" PRIx64 "%016" PRIx64, random[0], random[1]);
+    reply->created = time(NULL);
 }
 
 bool lt_driver_start(lt_driver *driver, lt_buffer *body) {
     driver->reply.request = &driver->request;
+    name_reply(&driver->reply);
     driver->state = calloc(1, driver->api->state_bytes);
     lt_string text = lt_buffer_view(body);
     bool has_started = (driver->state || lt_http_fail_no_memory(&driver->error)) && charge_for_parsing(driver, text) &&
@@ -120,6 +160,8 @@ bool lt_driver_start(lt_driver *driver, lt_buffer *body) {
         latent_request_free(driver->request.prompts[i]);
         driver->request.prompts[i] = NULL;
     }
+    free(driver->request.tokens);
+    driver->request.tokens = NULL;
     lt_buffer_release(body);
     lt_body_return_memory(driver->lease->bytes);
     /* Until the first event, a copy of the text may wait for the daemon to read it, or to be echoed. */
@@ -161,6 +203,22 @@ lt_driver_state lt_driver_wait(lt_driver *driver) {
     return LT_DRIVER_FINISHED;
 }
 
+void lt_driver_end_stream(lt_driver *driver) {
+    lt_http_error_find_param(&driver->error, driver->api->own_keys);
+    driver->api->write_error(driver->state, &driver->reply, &driver->error, driver->out);
+}
+
+void lt_driver_describe(const lt_driver *driver, int64_t arrival_us, lt_http_outcome *outcome) {
+    outcome->model = driver->reply.model;
+    if (driver->request.job != LT_API_GENERATE)
+        return;
+    outcome->usage = driver->reply.usage;
+    memcpy(outcome->finishes, driver->finishes, sizeof driver->finishes);
+    outcome->finishes[LT_FINISH_CANCELLED] += outcome->status == LT_HTTP_ABANDONED && lt_driver_is_in_flight(driver);
+    outcome->queue_seconds = driver->queue_seconds;
+    outcome->first_token_seconds = driver->first_token_us ? 1e-6 * (double)(driver->first_token_us - arrival_us) : 0;
+}
+
 bool lt_driver_is_in_flight(const lt_driver *driver) {
     return driver->client && latent_in_flight(driver->client) > 0;
 }
@@ -168,7 +226,7 @@ bool lt_driver_is_in_flight(const lt_driver *driver) {
 void lt_driver_release(lt_driver *driver) {
     latent_close(driver->client);
     lt_vocabulary_drop(driver->vocabulary);
-    if (driver->state)
+    if (driver->state && driver->api->release)
         driver->api->release(driver->state);
     free(driver->state);
 }

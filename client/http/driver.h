@@ -21,7 +21,11 @@ typedef struct lt_driver {
     latent_client *client;
     lt_shared_vocabulary *vocabulary;
     uint64_t request_ids[LT_API_MAX_CHOICES]; /* for each prompt */
-    size_t reply_bytes;                       /* an estimate of what the API holds or has written to `out` */
+    bool is_counted[LT_API_MAX_CHOICES];      /* whether `reply.usage` has that prompt */
+    uint32_t finishes[LT_FINISH_REASONS];
+    int64_t first_token_us;
+    double queue_seconds;
+    size_t reply_bytes; /* an estimate of what the API holds or has written to `out` */
 } lt_driver;
 
 typedef enum lt_driver_state {
@@ -37,6 +41,13 @@ bool lt_driver_start(lt_driver *driver, lt_buffer *body);
 /* Blocks until the request has ended or the caller has hung up. A stream also returns, as LT_DRIVER_RUNNING, when `out`
  * has bytes: its next events, or after a silence a keep-alive comment. Empty `out` before each call. */
 lt_driver_state lt_driver_wait(lt_driver *driver);
+
+/* After LT_DRIVER_FAILED: writes the error as the last events of a stream that has begun. */
+void lt_driver_end_stream(lt_driver *driver);
+
+/* Fills in the model, the tokens and the times of an outcome that has its status. Accepts a driver that has not
+ * started. */
+void lt_driver_describe(const lt_driver *driver, int64_t arrival_us, lt_http_outcome *outcome);
 
 /* Whether the daemon still works on it. */
 bool lt_driver_is_in_flight(const lt_driver *driver);

@@ -1,5 +1,7 @@
 #include "client/http/error.h"
 
+#include "client/lib/request_keys.h"
+
 #include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -41,6 +43,14 @@ bool lt_http_fail_from_daemon(lt_http_error *error, const latent_error *cause) {
 
 bool lt_http_fail_no_memory(lt_http_error *error) {
     return lt_http_fail(error, 503, "out_of_memory", "the gateway is out of memory");
+}
+
+void lt_http_error_find_param(lt_http_error *error, const char *own_keys) {
+    char key[sizeof error->param];
+    snprintf(key, sizeof key, "%.*s", (int)strspn(error->message, "abcdefghijklmnopqrstuvwxyz_"), error->message);
+    bool is_own = own_keys && lt_is_listed(own_keys, key);
+    if (error->status == 400 && (is_own || lt_is_request_key(key))) /* the daemon knows a prompt's ids as `tokens` */
+        snprintf(error->param, sizeof error->param, "%s", !is_own && !strcmp(key, "tokens") ? "prompt" : key);
 }
 
 bool lt_http_check_parsed(lt_http_error *error, int status, const lt_error *cause) {

@@ -1,18 +1,20 @@
 #include "client/http/gateway.h"
 
 #include "client/common/prometheus.h"
+#include "client/http/access.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* A probe wants a prompt answer more than it wants to outlast a restart. */
+/* A health check or a scrape should fail quickly, and not wait for a daemon that is restarting. */
 enum { PROBE_TIMEOUT_MS = 5000 };
 
-latent_client *lt_gateway_connect(const lt_gateway *gateway, const lt_tenant *tenant, int timeout_ms,
+latent_client *lt_gateway_connect(const lt_http_model *model, const lt_tenant *tenant, int timeout_ms,
                                   const latent_status **status, lt_http_error *error) {
+    if (!lt_access_check_daemon(tenant, model->socket_path, error))
+        return NULL;
     const latent_options options = {
-        .size = sizeof options, .socket_path = gateway->socket_path, .timeout_ms = timeout_ms, .tenant = tenant->name};
+        .size = sizeof options, .socket_path = model->socket_path, .timeout_ms = timeout_ms, .tenant = tenant->name};
     latent_client *client = NULL;
     latent_error cause;
     if (latent_connect(&options, &client, &cause) == 0 && latent_get_status(client, status, &cause) == 0)
@@ -22,80 +24,98 @@ latent_client *lt_gateway_connect(const lt_gateway *gateway, const lt_tenant *te
     return NULL;
 }
 
-bool lt_gateway_model(const lt_gateway *gateway, const latent_status *status, const char *asked,
-                      char name[LT_MODEL_NAME_BYTES], lt_http_error *error) {
-    if (!gateway->model_name) {
-        lt_model_name(status->model, name);
-        return true;
-    }
-    snprintf(name, LT_MODEL_NAME_BYTES, "%s", gateway->model_name);
-    return !asked || !strcmp(asked, name) ||
-           lt_http_fail(error, 404, "model_not_found", "the model here is '%s', not '%.100s'", name, asked);
-}
-
-bool lt_gateway_health(const lt_gateway *gateway, lt_buffer *out, lt_http_error *error) {
+static bool check_health(const lt_http_model *model, lt_http_error *error) {
     const latent_status *status;
-    latent_client *client = lt_gateway_connect(gateway, &(lt_tenant){"health"}, PROBE_TIMEOUT_MS, &status, error);
+    latent_client *client = lt_gateway_connect(model, &(lt_tenant){.name = "health"}, PROBE_TIMEOUT_MS, &status, error);
     if (!client) /* this route takes no key, so it does not tell the daemon's path */
         return lt_http_fail(error, 503, "unavailable", "latentd cannot be reached");
     bool is_ready = status->ready ||
                     lt_http_fail(error, 503, "unavailable", "the model is %.0f%% loaded", 100 * status->load_progress);
     latent_close(client);
-    lt_buffer_put(out, "{\"status\":\"ok\"}");
     return is_ready;
 }
 
-bool lt_gateway_models(const lt_gateway *gateway, const lt_tenant *tenant, const char *id, lt_buffer *out,
-                       lt_http_error *error) {
-    const latent_status *status;
-    latent_client *client = lt_gateway_connect(gateway, tenant, 0, &status, error);
-    char name[LT_MODEL_NAME_BYTES];
-    bool is_found = client && lt_gateway_model(gateway, status, id, name, error);
-    if (is_found) {
-        lt_buffer_put(out, id ? "{\"id\":" : "{\"object\":\"list\",\"data\":[{\"id\":");
-        lt_buffer_quote(out, name, strlen(name));
-        lt_buffer_print(out, ",\"object\":\"model\",\"created\":0,\"owned_by\":\"latentd\",\"max_model_len\":%u}%s",
-                        status->max_context, id ? "" : "]}");
-    }
-    latent_close(client);
-    return is_found;
+bool lt_gateway_health(const lt_gateway *gateway, lt_buffer *out, lt_http_error *error) {
+    for (size_t i = 0; i < gateway->models.count; i++)
+        if (!check_health(&gateway->models.items[i], error))
+            return false;
+    lt_buffer_put(out, "{\"status\":\"ok\"}");
+    return true;
 }
 
-static void add_daemon_metrics(const latent_status *status, lt_buffer *out) {
+static bool write_model(const lt_http_model *model, const lt_tenant *tenant, int timeout_ms, const char *before,
+                        lt_buffer *out, lt_http_error *error) {
+    const latent_status *status;
+    latent_client *client = lt_gateway_connect(model, tenant, timeout_ms, &status, error);
+    if (!client)
+        return false;
+    char name[LT_MODEL_NAME_BYTES];
+    lt_http_model_name(model, status, name);
+    lt_buffer_put(out, before);
+    lt_buffer_member(out, "{\"id\":", lt_string_of(name));
+    lt_buffer_print(out, ",\"object\":\"model\",\"created\":0,\"owned_by\":\"latentd\",\"max_model_len\":%u}",
+                    status->max_context);
+    latent_close(client);
+    return true;
+}
+
+/* The list leaves out the daemons that do not answer or do not admit the caller, unless that is all of them. */
+bool lt_gateway_models(const lt_gateway *gateway, const lt_tenant *tenant, const char *id, lt_buffer *out,
+                       lt_http_error *error) {
+    const lt_http_models *models = &gateway->models;
+    if (id) {
+        const lt_http_model *model = lt_http_models_find(models, id, error);
+        return model && write_model(model, tenant, 0, "", out, error);
+    }
+    lt_buffer_put(out, "{\"object\":\"list\",\"data\":[");
+    size_t listed = 0;
+    lt_http_error failure = {0};
+    for (size_t i = 0; i < models->count; i++)
+        listed += write_model(&models->items[i], tenant, models->count > 1 ? PROBE_TIMEOUT_MS : 0, listed ? "," : "",
+                              out, &failure);
+    lt_buffer_put(out, "]}");
+    if (listed == 0)
+        *error = failure;
+    return listed > 0;
+}
+
+static void write_daemon_metrics(const lt_http_models *models, const lt_tenant *tenant, lt_prometheus_daemon *daemons,
+                                 latent_client **clients, FILE *stream) {
+    size_t count = 0;
+    for (const lt_http_model *model = models->items; model < models->items + models->count; model++) {
+        if (lt_http_model_is_alias(models, model))
+            continue;
+        const latent_status *status;
+        clients[count] = lt_gateway_connect(model, tenant, PROBE_TIMEOUT_MS, &status, &(lt_http_error){0});
+        daemons[count] = (lt_prometheus_daemon){model->name ? model->name : "*", clients[count] ? status : NULL};
+        count++;
+    }
+    if (count == 1)
+        daemons[0].name = NULL;
+    lt_prometheus_head(stream, "latent_http_daemon_up", "gauge", "Whether latentd answers.");
+    for (size_t i = 0; i < count; i++)
+        lt_prometheus_sample(stream, "latent_http_daemon_up", (lt_labels){"daemon", daemons[i].name},
+                             clients[i] != NULL);
+    lt_prometheus_write(stream, daemons, count);
+    for (size_t i = 0; i < count; i++)
+        latent_close(clients[i]);
+}
+
+void lt_gateway_metrics(lt_gateway *gateway, const lt_tenant *tenant, lt_buffer *out) {
+    lt_prometheus_daemon *daemons = calloc(gateway->models.count, sizeof *daemons);
+    latent_client **clients = (latent_client **)calloc(gateway->models.count, sizeof(latent_client *));
     char *text = NULL;
     size_t size = 0;
-    FILE *stream = open_memstream(&text, &size);
-    if (stream)
-        lt_prometheus_write(stream, status);
+    FILE *stream = daemons && clients ? open_memstream(&text, &size) : NULL;
+    if (stream) {
+        lt_http_metrics_write(&gateway->metrics, lt_access_is_operator(gateway, tenant) ? NULL : tenant->label, stream);
+        write_daemon_metrics(&gateway->models, tenant, daemons, clients, stream);
+    }
     if (stream && fclose(stream) == 0)
         lt_buffer_add(out, text, size);
     else
         out->failed = true;
     free(text);
-}
-
-static void add_head(lt_buffer *out, const char *name, const char *type, const char *help) {
-    lt_buffer_print(out, "# HELP latent_http_%s %s\n# TYPE latent_http_%s %s\n", name, help, name, type);
-}
-
-static void add_metric(lt_buffer *out, const char *name, const char *type, const char *help, uint64_t value) {
-    add_head(out, name, type, help);
-    lt_buffer_print(out, "latent_http_%s %" PRIu64 "\n", name, value);
-}
-
-void lt_gateway_metrics(const lt_gateway *gateway, const lt_tenant *tenant, lt_buffer *out) {
-    const latent_status *status;
-    latent_client *client = lt_gateway_connect(gateway, tenant, PROBE_TIMEOUT_MS, &status, &(lt_http_error){0});
-    add_metric(out, "daemon_up", "gauge", "Whether latentd answers.", client != NULL);
-    add_metric(out, "requests_active", "gauge", "Requests being served, this one included.", gateway->active_requests);
-    add_metric(out, "abandoned_requests_total", "counter", "Requests whose client went away.",
-               gateway->abandoned_requests);
-    add_head(out, "responses_total", "counter", "Responses begun, by status.");
-    for (int code = 0; code < LT_HTTP_STATUSES; code++)
-        if (gateway->responses[code])
-            lt_buffer_print(out, "latent_http_responses_total{code=\"%d\"} %" PRIu64 "\n", code,
-                            gateway->responses[code]);
-    if (client)
-        add_daemon_metrics(status, out);
-    latent_close(client);
+    free((void *)clients);
+    free(daemons);
 }

@@ -11,7 +11,13 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MAX_LINE_BYTES = 4096, NAME_DIGEST_BYTES = 16, LEAST_KEY_BYTES = 16, LEAST_RANDOM_RUN = 8 };
+enum {
+    MAX_LINE_BYTES = 4096,
+    NAME_DIGEST_BYTES = 16,
+    LABEL_DIGEST_DIGITS = 8,
+    LEAST_KEY_BYTES = 16,
+    LEAST_RANDOM_RUN = 8
+};
 
 #define DIGITS "0123456789"
 #define LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
@@ -25,11 +31,10 @@ static lt_tenant tenant_of(const char *key, size_t size) {
     return tenant;
 }
 
-/* Whether letters and digits mix in one run, as they do in hex, base64 and UUIDs, and do not in words or dates. */
-static bool has_random_run(const char *key) {
-    for (size_t run; *(key += strcspn(key, LETTERS DIGITS)); key += run) {
-        run = strspn(key, LETTERS DIGITS);
-        if (run >= LEAST_RANDOM_RUN && strspn(key, LETTERS) < run && strspn(key, DIGITS) < run)
+bool lt_may_hold_a_key(const char *text) {
+    for (size_t run; *(text += strcspn(text, LETTERS DIGITS)); text += run) {
+        run = strspn(text, LETTERS DIGITS);
+        if (run >= LEAST_RANDOM_RUN && strspn(text, LETTERS) < run && strspn(text, DIGITS) < run)
             return true;
     }
     return false;
@@ -38,7 +43,20 @@ static bool has_random_run(const char *key) {
 /* The characters are those of a bearer token (RFC 6750), which leaves out quotes, commas and NAME=KEY. */
 static bool looks_like_key(const char *key) {
     const char *padding = key + strspn(key, LETTERS DIGITS "-._~+/");
-    return strlen(key) >= LEAST_KEY_BYTES && !padding[strspn(padding, "=")] && has_random_run(key);
+    return strlen(key) >= LEAST_KEY_BYTES && !padding[strspn(padding, "=")] && lt_may_hold_a_key(key);
+}
+
+/* The note's words, joined by dashes, and the start of the key's digest: the-build-farm-1a2b3c4d. A note that may be
+ * a second key is not used. */
+static void set_label(lt_tenant *tenant, const char *note) {
+    char words[LT_LABEL_BYTES - LABEL_DIGEST_DIGITS] = "";
+    note = lt_may_hold_a_key(note) ? "" : note;
+    for (size_t run; *(note += strcspn(note, LETTERS DIGITS)); note += run) {
+        run = strspn(note, LETTERS DIGITS);
+        if (strlen(words) + run + 1 < sizeof words)
+            snprintf(words + strlen(words), run + 2, "%.*s-", (int)run, note);
+    }
+    snprintf(tenant->label, sizeof tenant->label, "%s%.*s", *words ? words : "key-", LABEL_DIGEST_DIGITS, tenant->name);
 }
 
 /* A message never quotes the line, which may be a key after all. */
@@ -51,8 +69,8 @@ static int add_line(lt_keys *keys, const lt_line *line, lt_error *error) {
                        line->number);
     char text[MAX_LINE_BYTES + 1];
     snprintf(text, sizeof text, "%.*s", (int)line->size, line->text);
-    char *key = text + strspn(text, " \t");
-    key[strcspn(key, " \t")] = '\0';
+    char *note = text + strspn(text, " \t");
+    const char *key = strsep(&note, " \t");
     if (!*key || *key == '#' || *key == ';' || !strncmp(key, "//", 2))
         return 0;
     if (!looks_like_key(key))
@@ -65,11 +83,12 @@ static int add_line(lt_keys *keys, const lt_line *line, lt_error *error) {
     if (!tenants)
         return lt_fail(error, -ENOMEM, "out of memory");
     keys->tenants = tenants;
-    tenants[keys->count++] = tenant_of(key, strlen(key));
+    tenants[keys->count] = tenant_of(key, strlen(key));
+    set_label(&tenants[keys->count++], note ? note : "");
     return 0;
 }
 
-int lt_keys_read(const char *path, lt_keys *keys, lt_error *error) {
+static int read_file(const char *path, lt_keys *keys, lt_error *error) {
     lt_lines lines = {.fd = open(path, O_RDONLY | O_CLOEXEC), .max_line_bytes = MAX_LINE_BYTES};
     if (lines.fd < 0)
         return lt_fail(error, -EIO, "cannot read %s: %s", path, strerror(errno));
@@ -87,20 +106,34 @@ int lt_keys_read(const char *path, lt_keys *keys, lt_error *error) {
     return keys->count > 0 ? 0 : lt_fail(error, -EINVAL, "%s holds no key", path);
 }
 
-void lt_keys_release(lt_keys *keys) {
-    free(keys->tenants);
-    *keys = (lt_keys){0};
+int lt_keys_read(const char *path, lt_keys *keys, lt_error *error) {
+    lt_keys fresh = {0};
+    int status = read_file(path, &fresh, error);
+    lt_tenant *unused = fresh.tenants;
+    if (status == 0) {
+        pthread_mutex_lock(&keys->lock);
+        unused = keys->tenants;
+        keys->tenants = fresh.tenants;
+        keys->count = fresh.count;
+        pthread_mutex_unlock(&keys->lock);
+    }
+    free(unused);
+    return status;
 }
 
-bool lt_keys_admit(const lt_keys *keys, const char *authorization, lt_tenant *tenant) {
-    static const char scheme[] = "Bearer ";
-    if (!authorization || strncasecmp(authorization, scheme, strlen(scheme)) != 0)
+void lt_keys_release(lt_keys *keys) {
+    free(keys->tenants);
+}
+
+bool lt_keys_admit(lt_keys *keys, const char *key, lt_tenant *tenant) {
+    if (!key)
         return false;
-    const char *key = authorization + strlen(scheme);
-    key += strspn(key, " ");
-    *tenant = tenant_of(key, strlen(key));
+    lt_tenant given = tenant_of(key, strlen(key));
     bool is_known = false;
-    for (size_t i = 0; i < keys->count; i++)
-        is_known |= CRYPTO_memcmp(tenant, &keys->tenants[i], sizeof *tenant) == 0;
+    pthread_mutex_lock(&keys->lock);
+    for (size_t i = 0; i < keys->count && !is_known; i++)
+        if ((is_known = CRYPTO_memcmp(given.name, keys->tenants[i].name, sizeof given.name) == 0))
+            *tenant = keys->tenants[i];
+    pthread_mutex_unlock(&keys->lock);
     return is_known;
 }

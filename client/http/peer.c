@@ -8,6 +8,7 @@
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <pwd.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -92,11 +93,15 @@ static int find_owner(const endpoint *source, const endpoint *target, uid_t *uid
     return answer.found.idiag_inode ? 0 : -ECONNRESET;
 }
 
-/* A uid without an entry has no groups. */
-static int look_up_groups(lt_peer *peer) {
+/* Finds the user's name, and the groups unless they are known. A uid without an entry has no groups. */
+static int look_up_user(lt_peer *peer) {
+    snprintf(peer->user_name, sizeof peer->user_name, "%u", (unsigned)peer->uid);
     struct passwd entry, *found;
     char strings[PASSWD_BYTES];
     if (getpwuid_r(peer->uid, &entry, strings, sizeof strings, &found) != 0 || !found)
+        return 0;
+    snprintf(peer->user_name, sizeof peer->user_name, "%s", entry.pw_name);
+    if (peer->groups)
         return 0;
     for (int count = 32;;) {
         free(peer->groups);
@@ -122,8 +127,10 @@ int lt_peer_identify(int fd, lt_peer *peer) {
     socklen_t own_size = sizeof own, other_size = sizeof other;
     if (getsockname(fd, &own.any, &own_size) < 0)
         return -errno;
-    if (own.any.sa_family == AF_UNIX)
-        return identify_on_unix_socket(fd, peer);
+    if (own.any.sa_family == AF_UNIX) {
+        int status = identify_on_unix_socket(fd, peer);
+        return status < 0 ? status : look_up_user(peer);
+    }
     if (getpeername(fd, &other.any, &other_size) < 0)
         return -errno;
     if (getnameinfo(&other.any, other_size, peer->address, sizeof peer->address, NULL, 0, NI_NUMERICHOST) != 0)
@@ -132,7 +139,7 @@ int lt_peer_identify(int fd, lt_peer *peer) {
     if (status < 0)
         return status == -ENOENT && !is_loopback(peer->address) ? 0 : status;
     peer->is_local = true;
-    return look_up_groups(peer);
+    return look_up_user(peer);
 }
 
 void lt_peer_release(lt_peer *peer) {

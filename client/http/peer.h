@@ -8,7 +8,8 @@ typedef struct lt_peer {
     bool is_local;    /* in this network namespace, so that it has a uid and groups */
     char address[48]; /* numeric; empty on a Unix socket */
     uid_t uid;
-    gid_t *groups; /* the process's on a Unix socket; over TCP, the user's in the group database */
+    char user_name[48]; /* or the uid in digits, if it has none */
+    gid_t *groups;      /* the process's on a Unix socket; over TCP, the user's in the group database */
     size_t group_count;
 } lt_peer;
 

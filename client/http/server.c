@@ -1,13 +1,19 @@
 #include "client/http/server.h"
 
+#include "base/clock.h"
 #include "base/integer.h"
 #include "client/http/access.h"
-#include "client/http/api/openai/error.h"
+#include "client/http/api/anthropic/response.h"
 #include "client/http/api/openai/response.h"
+#include "client/http/api/responses/response.h"
+#include "client/http/api/tokenize.h"
 #include "client/http/body.h"
 #include "client/http/driver.h"
+#include "client/http/journal.h"
 
 #include <microhttpd.h>
+#include <netdb.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -16,16 +22,23 @@ enum { IDLE_SECONDS = 75, STREAM_BLOCK_BYTES = 16 << 10 };
 /* Connections that were evicted count for libmicrohttpd until their threads have ended. */
 enum { CLOSING_CONNECTIONS = 256 };
 
-static const lt_api *const apis[] = {&lt_openai_chat, &lt_openai_completions};
+static const lt_api *const apis[] = {&lt_openai_chat,        &lt_openai_completions,     &lt_openai_responses,
+                                     &lt_anthropic_messages, &lt_anthropic_count_tokens, &lt_vllm_tokenize,
+                                     &lt_vllm_detokenize};
 
-/* API is a POST to one of `apis`. The rest, but for PREFLIGHT, are a GET. */
-typedef enum route { HEALTH, METRICS, MODELS, API, PREFLIGHT } route;
+/* API is a POST to one of `apis`, and PREFLIGHT a browser's OPTIONS. The rest are a GET. */
+typedef enum route { UNKNOWN, HEALTH, METRICS, MODELS, API, PREFLIGHT } route;
 
-static const char models_path[] = "/v1/models";
+static const char *const route_names[] = {[UNKNOWN] = "unknown",
+                                          [HEALTH] = "/health",
+                                          [METRICS] = "/metrics",
+                                          [MODELS] = "/v1/models",
+                                          [PREFLIGHT] = "preflight"};
 
 typedef struct connection_state {
     lt_caller caller;
     lt_http_lease lease;
+    char address[48]; /* numeric; empty on a Unix socket */
 } connection_state;
 
 /* A request and its response. */
@@ -34,7 +47,10 @@ typedef struct exchange {
     struct MHD_Connection *connection;
     connection_state *shared; /* with the connection's other requests */
     route route;
-    const lt_api *api; /* with the route API */
+    const lt_api *api;     /* with the route API */
+    char unknown_path[64]; /* with the route UNKNOWN, if it may be logged */
+    int64_t arrival_us;
+    unsigned status; /* once a response is queued */
     lt_tenant tenant;
     lt_http_error refusal; /* sent once the body has gone by, since many clients read nothing before that */
     bool closes_connection;
@@ -56,7 +72,7 @@ static const char *method_of(const exchange *self) {
     return self->route == API ? "POST" : "GET";
 }
 
-/* Responses */
+/* ---- Responses ---- */
 
 static enum MHD_Result respond(exchange *self, unsigned status, const char *type, struct MHD_Response *response) {
     if (!response)
@@ -76,7 +92,7 @@ static enum MHD_Result respond(exchange *self, unsigned status, const char *type
     for (size_t i = 0; i < LT_COUNT(headers); i++)
         if (headers[i][1])
             MHD_add_response_header(response, headers[i][0], headers[i][1]);
-    self->gateway->responses[status]++;
+    self->gateway->metrics.responses[self->status = status]++;
     enum MHD_Result result = MHD_queue_response(self->connection, status, response);
     MHD_destroy_response(response);
     return result;
@@ -89,9 +105,14 @@ static enum MHD_Result respond_with_buffer(exchange *self, unsigned status, cons
                    MHD_create_response_from_buffer(self->out.size, self->out.bytes, MHD_RESPMEM_PERSISTENT));
 }
 
-static enum MHD_Result respond_with_error(exchange *self, const lt_http_error *error) {
+static enum MHD_Result respond_with_error(exchange *self, lt_http_error *error) {
+    /* Anthropic's clients name themselves in a header, which is all that tells them apart on the common routes. */
+    const lt_api *api = self->api                           ? self->api
+                        : header(self, "anthropic-version") ? &lt_anthropic_messages
+                                                            : &lt_openai_chat;
+    lt_http_error_find_param(error, api->own_keys);
     lt_buffer_release(&self->out);
-    (self->api ? self->api->write_error : lt_openai_write_error)(error, false, &self->out);
+    api->write_error(NULL, NULL, error, &self->out);
     return respond_with_buffer(self, error->status, "application/json");
 }
 
@@ -115,7 +136,7 @@ static ssize_t read_stream(void *user, uint64_t position, char *into, size_t roo
             return MHD_CONTENT_READER_END_OF_STREAM;
         wait_for_output(self);
         if (self->state == LT_DRIVER_FAILED)
-            self->api->write_error(&self->driver.error, true, &self->out);
+            lt_driver_end_stream(&self->driver);
     }
     if (self->state == LT_DRIVER_ABANDONED || self->out.failed)
         return MHD_CONTENT_READER_END_WITH_ERROR;
@@ -156,50 +177,59 @@ static enum MHD_Result answer(exchange *self, const char *path) {
         lt_gateway_metrics(self->gateway, &self->tenant, &self->out);
         return respond_with_buffer(self, 200, "text/plain; version=0.0.4; charset=utf-8");
     }
-    const char *id = strlen(path) > sizeof models_path ? path + sizeof models_path : NULL; /* after the slash */
+    size_t id_start = strlen(route_names[MODELS]) + 1;
+    const char *id = strlen(path) > id_start ? path + id_start : NULL;
     bool is_fine = self->route == HEALTH
                        ? lt_gateway_health(self->gateway, &self->out, &self->refusal)
                        : lt_gateway_models(self->gateway, &self->tenant, id, &self->out, &self->refusal);
     return is_fine ? respond_with_buffer(self, 200, "application/json") : respond_with_error(self, &self->refusal);
 }
 
-/* Requests */
+/* ---- Requests ---- */
 
-static bool find_route(exchange *self, const char *path) {
+/* An operator needs to know which route a client misses. A path may hold anything, so only a plain one is kept. */
+static void note_unknown_path(exchange *self, const char *path) {
+    if (strlen(path) < sizeof self->unknown_path && !path[strspn(path, "abcdefghijklmnopqrstuvwxyz0123456789/_-.")] &&
+        !lt_may_hold_a_key(path))
+        snprintf(self->unknown_path, sizeof self->unknown_path, "%s", path);
+}
+
+static void find_route(exchange *self, const char *path) {
     for (size_t i = 0; i < LT_COUNT(apis); i++)
         if (!strcmp(path, apis[i]->route))
             self->api = apis[i];
-    size_t length = strlen(models_path);
+    size_t length = strlen(route_names[MODELS]);
     if (self->api)
         self->route = API;
-    else if (!strcmp(path, "/health"))
+    else if (!strcmp(path, route_names[HEALTH]))
         self->route = HEALTH;
-    else if (!strcmp(path, "/metrics"))
+    else if (!strcmp(path, route_names[METRICS]))
         self->route = METRICS;
-    else if (!strncmp(path, models_path, length) && (!path[length] || path[length] == '/'))
+    else if (!strncmp(path, route_names[MODELS], length) && (!path[length] || path[length] == '/'))
         self->route = MODELS;
     else
-        return false;
-    return true;
+        note_unknown_path(self, path);
 }
 
 static bool admit(exchange *self, const char *path, const char *method) {
     lt_http_error *refusal = &self->refusal;
-    bool has_route = find_route(self, path);
+    find_route(self, path);
     if (!lt_access_check_site(self->gateway, header(self, "Host"), header(self, "Origin"), refusal))
         return false;
     if (is_origin_allowed(self) && !strcmp(method, "OPTIONS")) {
         self->route = PREFLIGHT;
         return true;
     }
-    if (!has_route)
+    /* The caller is identified first, so that the log says whose request had a wrong route. */
+    bool is_admitted =
+        self->route == HEALTH || lt_access_admit(self->gateway, &self->shared->caller, header(self, "Authorization"),
+                                                 header(self, "x-api-key"), &self->tenant, refusal);
+    if (self->route == UNKNOWN)
         return lt_http_fail(refusal, 404, "not_found", "there is no route %.200s", path);
     if (strcmp(!strcmp(method, "HEAD") ? "GET" : method, method_of(self)) != 0)
         return lt_http_fail(refusal, 405, "method_not_allowed", "this route takes %s", method_of(self));
-    if (self->route == HEALTH)
-        return true;
-    if (!lt_access_admit(self->gateway, &self->shared->caller, header(self, "Authorization"), &self->tenant, refusal))
-        return false;
+    if (self->route == HEALTH || !is_admitted)
+        return is_admitted;
     self->closes_connection = !lt_lease_claim(&self->shared->lease, self->tenant.name, refusal);
     return !self->closes_connection;
 }
@@ -256,12 +286,35 @@ static enum MHD_Result on_request(void *user, struct MHD_Connection *connection,
         self->shared = shared;
         self->gateway = user;
         self->connection = connection;
-        self->gateway->active_requests++;
+        self->arrival_us = lt_monotonic_us();
+        self->gateway->metrics.active_requests++;
         return receive_headers(self, path, method);
     }
     size_t piece = *size;
     *size = 0;
     return piece > 0 ? receive_body(self, bytes, piece) : answer(self, path);
+}
+
+static void report(const exchange *self, bool was_completed) {
+    const lt_http_error *error = self->refusal.status ? &self->refusal : &self->driver.error;
+    /* Clients often hang up as soon as they have read a stream's last event, which is not abandoning it. */
+    bool is_abandoned = !error->status && !was_completed && (!self->status || lt_driver_is_in_flight(&self->driver));
+    lt_http_outcome outcome = {
+        .caller = self->tenant.label,
+        .address = self->shared->address,
+        .route = self->route == API ? self->api->route : route_names[self->route],
+        .path = self->unknown_path,
+        .status = is_abandoned    ? LT_HTTP_ABANDONED
+                  : error->status ? error->status
+                                  : self->status,
+        .cause = is_abandoned ? "abandoned" : error->code,
+        .param = error->param,
+        .is_probe = self->route == HEALTH || self->route == METRICS,
+        .seconds = 1e-6 * (double)(lt_monotonic_us() - self->arrival_us),
+    };
+    lt_driver_describe(&self->driver, self->arrival_us, &outcome);
+    lt_http_metrics_count(&self->gateway->metrics, &outcome);
+    lt_journal_request(&outcome);
 }
 
 static void on_end(void *user, struct MHD_Connection *connection, void **state, enum MHD_RequestTerminationCode how) {
@@ -270,8 +323,7 @@ static void on_end(void *user, struct MHD_Connection *connection, void **state, 
     exchange *self = *state;
     if (!self)
         return;
-    /* Clients often hang up as soon as they have read the stream's last event. */
-    gateway->abandoned_requests += how != MHD_REQUEST_TERMINATED_COMPLETED_OK && lt_driver_is_in_flight(&self->driver);
+    report(self, how == MHD_REQUEST_TERMINATED_COMPLETED_OK);
     size_t held_bytes = self->shared->lease.bytes;
     lt_driver_release(&self->driver);
     lt_buffer_release(&self->out);
@@ -279,7 +331,7 @@ static void on_end(void *user, struct MHD_Connection *connection, void **state, 
     free(self);
     lt_body_return_memory(held_bytes);
     *state = NULL;
-    gateway->active_requests--;
+    gateway->metrics.active_requests--;
 }
 
 /* Called before a connection's thread starts, and after it has ended but before the socket is closed. */
@@ -289,6 +341,11 @@ static void on_connection(void *user, struct MHD_Connection *connection, void **
     connection_state *shared = *state;
     if (what == MHD_CONNECTION_NOTIFY_STARTED && (*state = shared = calloc(1, sizeof *shared))) {
         shared->caller.fd = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+        const struct sockaddr *from =
+            MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CLIENT_ADDRESS)->client_addr;
+        if (!gateway->listens_on_unix_socket)
+            getnameinfo(from, from->sa_family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6),
+                        shared->address, sizeof shared->address, NULL, 0, NI_NUMERICHOST);
         lt_lease_begin(&shared->lease, &gateway->quota, shared->caller.fd);
     } else if (what == MHD_CONNECTION_NOTIFY_CLOSED && shared) {
         lt_lease_end(&shared->lease);

@@ -40,7 +40,13 @@ static int view_prompt(latent_event *event, const Lt__PromptInfo *prompt) {
                     prompt->n_top_logprobs);
 }
 
-static int view_tokens(latent_event *event, const Lt__Tokens *tokens) {
+static int view_tokens(lt_client_event *view, const Lt__Tokens *tokens) {
+    latent_event *event = &view->event;
+    if (tokens->start) {
+        view->start =
+            (latent_start){tokens->start->prompt_tokens, tokens->start->cached_tokens, tokens->start->queue_seconds};
+        event->start = &view->start;
+    }
     if (tokens->n_logprobs > 0 && tokens->n_logprobs != tokens->n_ids)
         return -EPROTO;
     event->text = text_of(tokens->text);
@@ -76,6 +82,8 @@ static int view_finish(lt_client_event *view, const Lt__Finish *finish) {
                                  .accepted_tokens = finish->usage->accepted_tokens};
     view->event.usage = &view->usage;
     view->event.finish_reason = finish_reason_name(finish->reason);
+    view->event.stop = finish->has_stop ? text_of(finish->stop) : NULL;
+    view->event.stop_size = finish->stop.len;
     return 1;
 }
 
@@ -103,7 +111,7 @@ static int view_kind(lt_client_event *view, const Lt__Event *wire) {
         return view_prompt(&view->event, wire->prompt);
     case LT__EVENT__KIND_TOKENS:
         view->event = blank_event(LATENT_EVENT_TOKENS, wire->id);
-        return view_tokens(&view->event, wire->tokens);
+        return view_tokens(view, wire->tokens);
     case LT__EVENT__KIND_TOOL_CALL:
         view->event = blank_event(LATENT_EVENT_TOOL_CALL, wire->id);
         view->event.tool_call = view_call(view, wire->tool_call);
@@ -178,6 +186,7 @@ latent_status lt_client_status_from_wire(const Lt__Status *wire) {
         .requests = counters.requests,
         .refused_requests = counters.refused_requests,
         .preemptions = counters.preemptions,
+        .evicted_tokens = counters.evicted_tokens,
         .prompt_tokens = counters.prompt_tokens,
         .cached_tokens = counters.cached_tokens,
         .generated_tokens = counters.generated_tokens,

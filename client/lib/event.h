@@ -9,6 +9,7 @@
 typedef struct lt_client_event {
     latent_event event;
     latent_usage usage;
+    latent_start start;
     latent_error error;
     latent_tool_call tool_call;
 } lt_client_event;

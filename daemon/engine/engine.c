@@ -128,12 +128,22 @@ static int load(lt_engine *engine, lt_error *error) {
 
 /* ---- Steps ---- */
 
+static void note_starts(const lt_engine *engine, const lt_joint_step *step) {
+    double now = lt_now_seconds();
+    for (int32_t pool = 0; pool < engine->served.pools; pool++)
+        for (int32_t i = 0; step->plans[pool] && i < step->plans[pool]->count; i++)
+            if (step->plans[pool]->sequences[i]->progress.started_seconds == 0)
+                step->plans[pool]->sequences[i]->progress.started_seconds = now;
+}
+
 /* With `may_sleep`, it returns false only when the engine is stopping. */
 static bool next_step(lt_engine *engine, lt_joint_step *step, bool may_sleep) {
     bool is_planned = false;
     pthread_mutex_lock(&engine->lock);
     while (!engine->stopping && !(is_planned = lt_dp_router_plan(engine->pools, step)) && may_sleep)
         pthread_cond_wait(&engine->changed, &engine->lock);
+    if (is_planned)
+        note_starts(engine, step);
     pthread_mutex_unlock(&engine->lock);
     return is_planned;
 }

@@ -185,6 +185,11 @@ static lt_outcome send_next_token(lt_connection *connection, lt_request *request
     tokens.top_ids = top_ids;
     tokens.top_logprobs = top_logprobs;
     tokens.n_top_ids = tokens.n_top_logprobs = top_count;
+    Lt__Start start = LT__START__INIT;
+    start.prompt_tokens = sequence->task.prompt_tokens;
+    start.cached_tokens = request->cached_tokens;
+    start.queue_seconds = (float)request->queue_seconds;
+    tokens.start = index == 0 ? &start : NULL;
 
     lt_reply_chunk chunk = {0};
     if (request->reply && !is_stop_token)
@@ -217,6 +222,10 @@ static void send_finish(lt_connection *connection, lt_request *request, Lt__Fini
     Lt__Finish finish = LT__FINISH__INIT;
     finish.reason = reason == LT__FINISH_REASON__STOP && request->sent_call ? LT__FINISH_REASON__TOOL_CALLS : reason;
     finish.usage = &usage;
+    if (request->is_scheduled && request->reply) {
+        finish.stop = lt_wire_bytes(lt_reply_stop_string(request->reply));
+        finish.has_stop = finish.stop.len > 0;
+    }
     if (request->is_scheduled && request->turn)
         lt_turn_end(request, &finish);
     Lt__Event event = event_for(request, LT__EVENT__KIND_FINISH);
@@ -235,6 +244,8 @@ void lt_send_cancelled(lt_connection *connection, lt_request *request) {
 
 bool lt_send_progress(lt_connection *connection, lt_request *request, const lt_progress *progress) {
     request->cached_tokens = progress->cached_tokens;
+    if (request->sent_tokens == 0) /* until then, noted_seconds is its arrival */
+        request->queue_seconds = progress->started_seconds - request->noted_seconds;
     if (!request->sent_prompt && progress->scored == lt_sequence_targets(request->sequence)) {
         request->sent_prompt = true;
         if (!send_prompt(connection, request)) {

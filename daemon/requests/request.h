@@ -50,7 +50,7 @@ typedef struct lt_request {
     size_t charged_bytes, message_bytes;
     bool noted_prompt;
     int32_t noted_tokens;
-    double noted_seconds;
+    double noted_seconds, queue_seconds;
 
     /* The service's. */
     lt_client *client;                 /* NULL once the final event is sent or the client has gone */

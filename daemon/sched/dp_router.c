@@ -159,6 +159,7 @@ lt_scheduler_stats lt_dp_router_describe(const lt_dp_router *pools) {
         sum.waiting += one.waiting;
         sum.held_pages += one.held_pages;
         sum.preemptions += one.preemptions;
+        sum.evicted_pages += one.evicted_pages;
         sum.drafted_tokens += one.drafted_tokens;
         sum.accepted_tokens += one.accepted_tokens;
     }

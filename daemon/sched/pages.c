@@ -39,7 +39,7 @@ struct lt_pages {
     size_t key_bytes;
     int32_t count, available, page_tokens;
     struct page_queue empty, idle; /* both are taken from the front */
-    uint64_t seed, last_serial;
+    uint64_t seed, last_serial, evictions;
 };
 
 lt_pages *lt_pages_new(int32_t count, int32_t page_tokens, int32_t snapshots, uint64_t seed) {
@@ -92,6 +92,10 @@ int32_t lt_pages_available(const lt_pages *pages) {
     return pages->available;
 }
 
+uint64_t lt_pages_evictions(const lt_pages *pages) {
+    return pages->evictions;
+}
+
 static void drop_snapshot(lt_pages *pages, int32_t id) {
     if (pages->snapshots)
         lt_snapshots_drop(pages->snapshots, id);
@@ -112,6 +116,7 @@ int32_t lt_pages_take(lt_pages *pages) {
     if (taken->serial) {
         LIST_REMOVE(taken, indexed);
         taken->serial = 0;
+        pages->evictions++;
         drop_snapshot(pages, id);
     }
     return id;

@@ -32,6 +32,9 @@ lt_snapshots *lt_pages_snapshots(const lt_pages *pages);
 /* How many pages nobody holds, cached ones included. */
 int32_t lt_pages_available(const lt_pages *pages);
 
+/* How many cached pages have been taken for another use. */
+uint64_t lt_pages_evictions(const lt_pages *pages);
+
 /* Holds an empty page, or failing that the cached page that has gone unused longest. One must be available. */
 int32_t lt_pages_take(lt_pages *pages);
 

@@ -62,6 +62,7 @@ lt_pages *lt_scheduler_cache(lt_scheduler *scheduler) {
 lt_scheduler_stats lt_scheduler_describe(const lt_scheduler *scheduler) {
     lt_scheduler_stats stats = scheduler->stats;
     stats.held_pages = scheduler->options.pages - lt_pages_available(scheduler->pages);
+    stats.evicted_pages = lt_pages_evictions(scheduler->pages);
     return stats;
 }
 

@@ -94,7 +94,7 @@ bool lt_scheduler_has_updates(const lt_scheduler *scheduler);
 
 typedef struct lt_scheduler_stats {
     int32_t running, waiting, held_pages;
-    uint64_t preemptions;
+    uint64_t preemptions, evicted_pages;
     int32_t drafts;                           /* of the latest step */
     uint64_t drafted_tokens, accepted_tokens; /* drafts verified so far, and accepted */
 } lt_scheduler_stats;

@@ -36,9 +36,10 @@ typedef enum lt_outcome {
 } lt_outcome;
 
 typedef struct lt_progress {
-    int32_t generated;     /* entries of `logprobs` and `origins`, and of `tokens` after the prompt */
-    int32_t scored;        /* entries of `scores` */
-    int32_t cached_tokens; /* of the prompt, at the first admission */
+    int32_t generated;      /* entries of `logprobs` and `origins`, and of `tokens` after the prompt */
+    int32_t scored;         /* entries of `scores` */
+    int32_t cached_tokens;  /* of the prompt, at the first admission */
+    double started_seconds; /* the engine's: when its first step was planned, on the monotonic clock */
     lt_outcome outcome;
     bool released; /* the scheduler is done with the sequence, which may be freed */
 } lt_progress;

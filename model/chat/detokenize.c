@@ -22,6 +22,7 @@ typedef struct channel {
     size_t released; /* by the last call; dropped at the next */
     search *endings;
     size_t ending_count;
+    lt_string found; /* the ending that cut it last */
 } channel;
 
 struct lt_reply {
@@ -98,8 +99,10 @@ static bool channel_put(channel *c, lt_string character) {
     for (search *s = c->endings; s < c->endings + c->ending_count; s++) {
         for (size_t i = 0; i < character.size; i++)
             s->matched = advance(s, s->matched, character.data[i]);
-        if (s->matched == s->size)
-            cut = LT_MAX(cut, s->size);
+        if (s->matched == s->size && s->size > cut) {
+            cut = s->size;
+            c->found = (lt_string){s->pattern, s->size};
+        }
     }
     c->text.size -= cut;
     for (size_t i = 0; i < c->ending_count && cut > 0; i++)
@@ -337,6 +340,10 @@ lt_reply_chunk lt_reply_finish(lt_reply *reply) {
 
 lt_reply_chunk lt_reply_cut(lt_reply *reply) {
     return end(reply, true);
+}
+
+lt_string lt_reply_stop_string(const lt_reply *reply) {
+    return reply->answer.found;
 }
 
 bool lt_reply_is_verbatim(const lt_reply *reply, lt_sampled_reply *sampled) {

@@ -59,6 +59,9 @@ lt_reply_chunk lt_reply_push(lt_reply *reply, int32_t token);
 lt_reply_chunk lt_reply_finish(lt_reply *reply);
 lt_reply_chunk lt_reply_cut(lt_reply *reply);
 
+/* The stop string that ended the reply; empty if none did. */
+lt_string lt_reply_stop_string(const lt_reply *reply);
+
 /* After the end: whether the tokens pushed are the reply's text and calls, no more and no less, and so can stand for it
  * in a later prompt. Fills all of `sampled` but its ids. */
 bool lt_reply_is_verbatim(const lt_reply *reply, lt_sampled_reply *sampled);

@@ -121,6 +121,35 @@ def chats() -> Iterator[Json]:
     yield {"messages": messages, "thinking": True, "reasoning_effort": "max"}
 
 
+def http_bodies() -> Iterator[Json]:
+    """The member `user` is what the model says."""
+    text, schema = {"type": "text", "text": "x-anthropic-billing-header: a\nb"}, {"type": "object"}
+    blocks = [{"type": "thinking", "signature": "plain:r"}, {"type": "tool_use", "id": "1", "name": "f", "input": {}}]
+    result = {"type": "tool_result", "tool_use_id": "1", "is_error": True, "content": [text]}
+    messages: Json = {
+        "system": [text],
+        "messages": [{"role": "assistant", "content": blocks}, {"role": "user", "content": [result, text]}],
+        "tools": [{"name": "f", "input_schema": schema, "input_examples": [{}]}],
+        "tool_choice": {"type": "tool", "name": "f"},
+        "thinking": {"type": "adaptive", "display": "omitted"},
+        "output_config": {"effort": "low", "format": {"type": "json_schema", "schema": schema}},
+    }
+    custom = {"type": "custom", "name": "f", "format": {"type": "grammar", "syntax": "regex", "definition": "a"}}
+    items: list[Json] = [{"role": "user", "content": [text]}, {"type": "reasoning", "summary": [text]}]
+    items += [{"type": "custom_tool_call", "namespace": "n", "name": "f", "input": "a", "call_id": "1"}]
+    responses: Json = {
+        "input": [*items, {"type": "function_call_output", "call_id": "1", "output": "r"}],
+        "tools": [custom, {"type": "namespace", "name": "n", "tools": [{"type": "function", "name": "f"}]}],
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [custom]},
+        "text": {"format": {"type": "json_schema", "schema": schema}},
+        "include": ["reasoning.encrypted_content"],
+    }
+    completion: Json = {"prompt": ["a", [1]], "n": 2, "echo": True, "options": {"num_predict": 3}, "stop": "a"}
+    for body in messages, responses, completion, {"tokens": [1]}, *chats():
+        for stream in False, True:
+            yield body | {"stream": stream, "user": json.dumps({"input": 'é😀"\n'})}
+
+
 def call_streams() -> Iterator[bytes]:
     v3 = "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>%s<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
     parameter = '<｜DSML｜parameter name="a" string="%s">[1]</｜DSML｜parameter>\n'
@@ -156,6 +185,7 @@ def main(out: Path) -> None:
     write(out / "event", [*recorded("Event"), encoded("Event", f"id: 1 tool_call {{ {WIRE_CALL} }}")])
     write(out / "chat", list(chats()))
     write(out / "jinja", list(templates()))
+    write(out / "http_api", list(http_bodies()))
     write(out / "calls", list(call_streams()))
     write(out / "markdown", [b"\x18\x03# a\n- **b** `c` [d](e)\n\n```\nf\n```\n| g | h |\n|---|---|\n| *i* | j |\n"])
     gpqa = b'Question,Correct Answer,Incorrect Answer 1,Incorrect Answer 2,Incorrect Answer 3\n"a\n""b",1,2,3,4\n'

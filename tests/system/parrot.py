@@ -4,6 +4,7 @@ Its one layer adds nothing, so each token depends on the one before alone, and t
 follows what. Its tokenizer has one token a byte, so a prompt's length in tokens shows what went into it.
 """
 
+import itertools
 import json
 import struct
 
@@ -63,9 +64,11 @@ def write_weights(folder, follows):
     (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(text)) + text + body)
 
 
-def write(folder, answer, reasoning=("Let me ", "ponder."), endless=False):
-    """`answer` and `reasoning` are the tokens to say: all different, and two bytes or longer."""
-    words = [*MARKERS, *reasoning, *answer]
+def write(folder, answer, reasoning=("Let me ", "ponder."), endless=False, after_result=()):
+    """`answer` and `reasoning` are the tokens to say: all different, and two bytes or longer. It says `after_result`
+    instead where a prompt ends with the byte ">", as V3.1's does after a tool's result."""
+    words = [*MARKERS, *reasoning, *answer, *after_result]
+    second = [ord(">"), *map(words.index, [*after_result, EOS])] if after_result else []
     speech = [words.index(word) for word in [THINK, *reasoning, END_THINK, *answer, answer[0] if endless else EOS]]
     config = {
         "model_type": "llama",
@@ -86,5 +89,5 @@ def write(folder, answer, reasoning=("Let me ", "ponder."), endless=False):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     write_tokenizer(folder, words)
-    write_weights(folder, dict(zip(speech, speech[1:], strict=False)))
+    write_weights(folder, dict([*itertools.pairwise(speech), *itertools.pairwise(second)]))
     return folder

@@ -41,7 +41,7 @@ def missing_sources(text):
     """A path may leave out its first folders, as `gemm/linear.cu` does. Folders count only in backticks."""
     files = re.findall(r"(?<![\w./*-])([\w./-]*\w\.(?:c|cc|h|cu|cuh|mk|proto|py|sh))(?![\w/])", text)
     folders = re.findall(r"`([a-z][\w/]*)/`", text) + re.findall(rf"`((?:{'|'.join(FOLDERS)})/[\w/]*\w)`", text)
-    examples = {"program.c", "stdio.h", "benchmark_serving.py", "tests/kernels/test_NAME.c"}
+    examples = {"model/arch/NAME", "program.c", "stdio.h", "benchmark_serving.py", "tests/kernels/test_NAME.c"}
     return {name for name in {*files, *folders} - examples if not any(str(s).endswith(f"/{name}") for s in SOURCES)}
 
 

@@ -112,7 +112,11 @@ def test_tool_calls_whole_streamed_and_sent_back(tmp_path):
             assert (choice.finish_reason, choice.message.content) == ("tool_calls", "Let me look.")
             assert [json.loads(call.function.arguments) for call in calls] == [{"cmd": "make 2>&1"}, {}]
             assert len({call.id for call in calls}) == 2
-        message = first.choices[0].message
+        chunks = chat.create(**HELLO, tools=TOOLS, stream=True)
+        pieces = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or [] if call.index == 0]
+        assert [bool(piece.id and piece.function.name) for piece in pieces] == [True] + [False] * (len(pieces) - 1)
+        assert [piece.function.arguments for piece in pieces if "make 2" in piece.function.arguments][0].endswith("2")
+        message = streamed.choices[0].message
         results = [{"role": "tool", "tool_call_id": call.id, "content": "ok"} for call in message.tool_calls]
         second = chat.create(model="any", messages=[*HELLO["messages"], message, *results], tools=TOOLS)
         assert 0 < second.usage.prompt_tokens_details.cached_tokens < second.usage.prompt_tokens
@@ -198,6 +202,22 @@ def test_echoed_top_logprobs_are_those_of_a_draw_at_each_position(client):
     for position, echoed in enumerate(top(prompt, echo=True, max_tokens=0, n=2)[1:], 1):
         (drawn,) = top(prompt[:position], max_tokens=1)
         assert {token: echoed[token] for token in drawn} == pytest.approx(drawn, abs=0.05)
+
+
+def test_tokenize_and_detokenize_are_vllms(speaker):
+    def post(route, **body):
+        return json.loads(speaker.ask(route, body).text)
+
+    raw = post("/tokenize", model="any", prompt="é<think>", add_special_tokens=False, return_token_strs=True)
+    spelled = ["bytes:\\xc3", "bytes:\\xa9", "<think>"]
+    assert raw == {"count": 3, "max_model_len": 16384, "tokens": [0xC3, 0xA9, 260], "token_strs": spelled}
+    assert post("/detokenize", tokens=[0, *raw["tokens"]]) == {"prompt": "\0é<think>"}
+    chat = post("/tokenize", **HELLO, tools=TOOLS)
+    usage = speaker.client().chat.completions.create(**HELLO, tools=TOOLS).usage
+    assert (chat["count"], chat["token_strs"]) == (usage.prompt_tokens, None)
+    assert post("/tokenize", prompt="a" * 20_000, add_special_tokens=False)["count"] == 20_000
+    for tokens in [384], [-1], "a", None:
+        assert post("/detokenize", tokens=tokens)["error"]["type"] == "invalid_request_error"
 
 
 def test_the_list_of_models_may_have_a_trailing_slash(speaker):

@@ -221,6 +221,12 @@ typedef struct latent_usage {
     uint32_t prompt_tokens, completion_tokens, cached_tokens, drafted_tokens, accepted_tokens;
 } latent_usage;
 
+/* What is known of a request once its prompt has been prefilled. */
+typedef struct latent_start {
+    uint32_t prompt_tokens, cached_tokens;
+    float queue_seconds; /* from its arrival in the daemon to its first step */
+} latent_start;
+
 /* Valid until the callback returns. Fields that do not belong to the type are zero, and texts are then empty. */
 typedef struct latent_event {
     latent_event_type type;
@@ -260,6 +266,10 @@ typedef struct latent_event {
     bool prompt_is_longer;
 
     const latent_tool_call *tool_delta; /* TOOL_DELTA */
+
+    const latent_start *start; /* the first TOKENS of each choice */
+    const char *stop;          /* FINISH: the stop string that ended the reply, or NULL */
+    size_t stop_size;
 } latent_event;
 
 /* Returns 0 to go on, or anything else to cancel the request. It may call latent_submit and latent_cancel. */
@@ -319,6 +329,7 @@ typedef struct latent_status {
     uint32_t synthetic_layers; /* 0 for all */
 
     const char *model_fingerprint; /* changes with the weights, configs or tokenizer; empty while loading */
+    uint64_t evicted_tokens;       /* from the KV pool's prefix cache, since the daemon started */
 } latent_status;
 
 /* The client owns *status, which lasts until the next latent_get_status or latent_close. */

@@ -13,9 +13,9 @@ static void next_item(lt_buffer *list) {
         lt_buffer_put(list, ",");
 }
 
-static lt_string token_bytes(const lt_openai_choice *self, int32_t token) {
+static lt_string token_bytes(const latent_vocabulary *vocabulary, int32_t token) {
     lt_string bytes = {0};
-    bytes.data = latent_vocabulary_token(self->vocabulary, token, &bytes.size);
+    bytes.data = latent_vocabulary_token(vocabulary, token, &bytes.size);
     return bytes.size ? bytes : lt_string_of("");
 }
 
@@ -33,6 +33,10 @@ static void write_token(lt_buffer *out, lt_string bytes) {
     lt_buffer_put(out, "\"");
 }
 
+void lt_openai_write_token(lt_buffer *out, const latent_vocabulary *vocabulary, int32_t token) {
+    write_token(out, token_bytes(vocabulary, token));
+}
+
 static void write_logprob(lt_buffer *out, const char *before, double logprob) {
     lt_buffer_print(out, "%s%.9g", before, fmax(logprob, LOWEST_LOGPROB));
 }
@@ -40,7 +44,7 @@ static void write_logprob(lt_buffer *out, const char *before, double logprob) {
 /* Leaves the object open. */
 static void write_chat_entry(lt_openai_choice *self, int32_t token, float logprob) {
     lt_buffer *out = &self->lists.tokens;
-    lt_string bytes = token_bytes(self, token);
+    lt_string bytes = token_bytes(self->vocabulary, token);
     lt_buffer_put(out, "{\"token\":");
     write_token(out, bytes);
     write_logprob(out, ",\"logprob\":", logprob);
@@ -79,14 +83,14 @@ static void begin_completion_entry(lt_openai_choice *self, lt_string bytes, bool
 /* For the token that entry `at` of the event's log-probabilities scores. It is always among the alternatives. */
 static void add_completion_logprobs(lt_openai_choice *self, int32_t token, const latent_event *event, size_t at) {
     lt_buffer *top = &self->lists.top;
-    begin_completion_entry(self, token_bytes(self, token), true);
+    begin_completion_entry(self, token_bytes(self->vocabulary, token), true);
     write_logprob(&self->lists.logprobs, "", event->logprobs[at]);
     bool is_listed = false;
     for (size_t rank = 0; rank < event->top_count + !is_listed; rank++) {
         bool is_ranked = rank < event->top_count;
         size_t entry = at * event->top_count + rank;
         lt_buffer_put(top, rank ? "," : "{");
-        write_token(top, token_bytes(self, is_ranked ? event->top_tokens[entry] : token));
+        write_token(top, token_bytes(self->vocabulary, is_ranked ? event->top_tokens[entry] : token));
         write_logprob(top, ":", is_ranked ? event->top_logprobs[entry] : event->logprobs[at]);
         is_listed |= is_ranked && event->top_tokens[entry] == token;
     }
@@ -95,7 +99,7 @@ static void add_completion_logprobs(lt_openai_choice *self, int32_t token, const
 
 static void add_prompt_logprobs(lt_openai_choice *self, const latent_event *event) {
     /* A BOS that the daemon put there is not in the echoed text. */
-    lt_string first = token_bytes(self, event->tokens[0]);
+    lt_string first = token_bytes(self->vocabulary, event->tokens[0]);
     begin_completion_entry(
         self, first, self->text.size >= first.size && first.size && !memcmp(self->text.bytes, first.data, first.size));
     lt_buffer_put(&self->lists.logprobs, "null");
@@ -107,7 +111,7 @@ static void add_prompt_logprobs(lt_openai_choice *self, const latent_event *even
 static void add_echo(lt_openai_choice *self, const latent_event *event) {
     lt_buffer_add(&self->text, json_string_value(self->prompt), json_string_length(self->prompt));
     for (size_t i = 0; !json_is_string(self->prompt) && i < event->token_count; i++) {
-        lt_string bytes = token_bytes(self, event->tokens[i]);
+        lt_string bytes = token_bytes(self->vocabulary, event->tokens[i]);
         lt_buffer_add(&self->text, bytes.data, bytes.size);
     }
     if (self->request->wants_logprobs && event->token_count > 0)
@@ -126,19 +130,22 @@ static void add_tokens(lt_openai_choice *self, const latent_event *event) {
     }
 }
 
+/* Adds a whole call, or in a stream a piece of one, of which only the first has the id and the name. */
 static void add_call(lt_openai_choice *self, const latent_tool_call *call) {
     lt_buffer *out = &self->calls;
+    bool is_new = strcmp(call->id, self->last_call_id) != 0;
+    snprintf(self->last_call_id, sizeof self->last_call_id, "%s", call->id);
+    self->call_count += is_new;
     next_item(out);
     lt_buffer_put(out, "{");
     if (self->request->streams)
-        lt_buffer_print(out, "\"index\":%zu,", self->call_count);
-    self->call_count++;
-    lt_buffer_put(out, "\"id\":");
-    lt_buffer_quote(out, call->id, strlen(call->id));
-    lt_buffer_put(out, ",\"type\":\"function\",\"function\":{\"name\":");
-    lt_buffer_quote(out, call->name, strlen(call->name));
-    lt_buffer_put(out, ",\"arguments\":");
-    lt_buffer_quote(out, call->arguments, call->arguments_size);
+        lt_buffer_print(out, "\"index\":%zu,", self->call_count - 1);
+    if (is_new) {
+        lt_buffer_member(out, "\"id\":", lt_string_of(call->id));
+        lt_buffer_member(out, ",\"type\":\"function\",\"function\":{\"name\":", lt_string_of(call->name));
+    }
+    lt_buffer_member(out, is_new ? ",\"arguments\":" : "\"function\":{\"arguments\":",
+                     (lt_string){call->arguments, call->arguments_size});
     lt_buffer_put(out, "}}");
 }
 
@@ -147,18 +154,21 @@ bool lt_openai_choice_add(lt_openai_choice *choice, const latent_event *event) {
         add_echo(choice, event);
     else if (event->type == LATENT_EVENT_TOKENS)
         add_tokens(choice, event);
-    else if (event->type == LATENT_EVENT_TOOL_CALL)
+    else if (event->type == LATENT_EVENT_TOOL_DELTA && choice->request->streams)
+        add_call(choice, event->tool_delta);
+    else if (event->type == LATENT_EVENT_TOOL_CALL && !choice->request->streams)
         add_call(choice, event->tool_call);
     else if (event->type == LATENT_EVENT_FINISH)
         snprintf(choice->finish_reason, sizeof choice->finish_reason, "%s", event->finish_reason);
     else
         return false;
-    return true;
+    /* A token of a call's markup has nothing to show. */
+    return event->type != LATENT_EVENT_TOKENS || event->text_size + event->reasoning_size + event->logprob_count > 0 ||
+           choice->call_count == 0;
 }
 
 static void write_text(lt_buffer *out, const char *before, lt_buffer *text) {
-    lt_buffer_put(out, before);
-    lt_buffer_quote(out, text->bytes, text->size);
+    lt_buffer_member(out, before, lt_buffer_view(text));
     out->failed |= text->failed;
     text->size = 0;
 }

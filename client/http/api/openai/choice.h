@@ -19,14 +19,18 @@ typedef struct lt_openai_choice {
     lt_buffer text, reasoning, calls;
     lt_logprob_lists lists;
     size_t call_count;
+    char last_call_id[64];
     char finish_reason[16];
     bool was_written;
 } lt_openai_choice;
 
-/* False for an event of a kind that it has no use for. */
+/* False if the event gives a stream nothing to send. */
 bool lt_openai_choice_add(lt_openai_choice *choice, const latent_event *event);
 
 /* Writes what has come since the last call: a stream's next piece, or the whole choice. */
 void lt_openai_choice_write(lt_openai_choice *choice, lt_buffer *out);
+
+/* A token's text as a JSON string, as it stands among log-probabilities. */
+void lt_openai_write_token(lt_buffer *out, const latent_vocabulary *vocabulary, int32_t token);
 
 void lt_openai_choice_release(lt_openai_choice *choice);

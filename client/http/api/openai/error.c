@@ -1,9 +1,5 @@
 #include "client/http/api/openai/error.h"
 
-#include "client/lib/request_keys.h"
-
-#include <stdio.h>
-
 /* Agents and proxies compact their history when they see these words, and some read the two lengths from them. */
 static void word_overflow(const lt_http_error *error, lt_error *worded) {
     bool fills = error->prompt_tokens == error->context_tokens;
@@ -16,29 +12,32 @@ static void word_overflow(const lt_http_error *error, lt_error *worded) {
                                          : "");
 }
 
-/* A message about one key starts with it. The daemon knows the ids of a prompt as `tokens`. */
-static void write_param(const lt_http_error *error, lt_buffer *out) {
-    char key[64];
-    snprintf(key, sizeof key, "%.*s", (int)strspn(error->message, "abcdefghijklmnopqrstuvwxyz_"), error->message);
-    if (error->status == 400 && lt_is_request_key(key))
-        lt_buffer_print(out, "\"%s\"", !strcmp(key, "tokens") ? "prompt" : key);
-    else
-        lt_buffer_put(out, "null");
-}
-
-void lt_openai_write_error(const lt_http_error *error, bool ends_stream, lt_buffer *out) {
-    const char *type = error->status == 429   ? "rate_limit_error"
-                       : error->status >= 500 ? "server_error"
-                                              : "invalid_request_error";
-    const char *code = !strcmp(error->code, "context_exceeded") ? "context_length_exceeded" : error->code;
+void lt_openai_write_message(const lt_http_error *error, lt_buffer *out) {
     lt_error worded;
     if (error->context_tokens)
         word_overflow(error, &worded);
-    else
-        lt_error_set(&worded, "%s", error->message);
-    lt_buffer_print(out, "%s{\"error\":{\"message\":", ends_stream ? "data: " : "");
-    lt_buffer_quote(out, worded.message, strlen(worded.message));
-    lt_buffer_print(out, ",\"type\":\"%s\",\"code\":\"%s\",\"param\":", type, code);
-    write_param(error, out);
-    lt_buffer_put(out, ends_stream ? "}}\n\ndata: [DONE]\n\n" : "}}");
+    lt_buffer_member(out, "\"message\":", lt_string_of(error->context_tokens ? worded.message : error->message));
+}
+
+void lt_openai_write_cause(const lt_http_error *error, lt_buffer *out) {
+    lt_openai_write_message(error, out);
+    lt_buffer_print(out, ",\"code\":\"%s\",\"param\":",
+                    !strcmp(error->code, "context_exceeded") ? "context_length_exceeded" : error->code);
+    lt_buffer_print(out, error->param[0] ? "\"%s\"" : "null%s", error->param);
+}
+
+void lt_openai_write_error_member(const lt_http_error *error, lt_buffer *out) {
+    const char *type = error->status == 429   ? "rate_limit_error"
+                       : error->status >= 500 ? "server_error"
+                                              : "invalid_request_error";
+    lt_buffer_put(out, "\"error\":{");
+    lt_openai_write_cause(error, out);
+    lt_buffer_print(out, ",\"type\":\"%s\"}", type);
+}
+
+void lt_openai_write_error(void *state, const lt_api_reply *reply, const lt_http_error *error, lt_buffer *out) {
+    (void)reply;
+    lt_buffer_put(out, state ? "data: {" : "{");
+    lt_openai_write_error_member(error, out);
+    lt_buffer_put(out, state ? "}\n\ndata: [DONE]\n\n" : "}");
 }

@@ -3,9 +3,7 @@
 #include "client/http/api/openai/choice.h"
 #include "client/http/api/openai/error.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
-#include <time.h>
 
 typedef struct response {
     lt_openai_request request;
@@ -39,24 +37,21 @@ static bool parse_completion(void *state, json_t *body, lt_api_request *request,
     return parse(state, body, request, error);
 }
 
-static void make_head(response *self, const char *model) {
+static void make_head(response *self, const lt_api_reply *reply) {
     const lt_openai_request *request = &self->request;
-    uint64_t id[2];
-    arc4random_buf(id, sizeof id);
     const char *object = !request->is_chat  ? "text_completion"
                          : request->streams ? "chat.completion.chunk"
                                             : "chat.completion";
-    lt_buffer_print(&self->head,
-                    "%s{\"id\":\"%s-%016" PRIx64 "%016" PRIx64 "\",\"object\":\"%s\",\"created\":%lld,\"model\":",
-                    request->streams ? "data: " : "", request->is_chat ? "chatcmpl" : "cmpl", id[0], id[1], object,
-                    (long long)time(NULL));
-    lt_buffer_quote(&self->head, model, strlen(model));
+    lt_buffer_print(&self->head, "%s{\"id\":\"%s-%s\",\"object\":\"%s\",\"created\":%lld,\"model\":",
+                    request->streams ? "data: " : "", request->is_chat ? "chatcmpl" : "cmpl", reply->id, object,
+                    (long long)reply->created);
+    lt_buffer_quote(&self->head, reply->model, strlen(reply->model));
     lt_buffer_put(&self->head, ",\"choices\":[");
 }
 
 static void write_head(response *self, const lt_api_reply *reply, lt_buffer *out) {
     if (self->head.size == 0)
-        make_head(self, reply->model);
+        make_head(self, reply);
     lt_buffer_append(out, lt_buffer_view(&self->head));
     out->failed |= self->head.failed;
 }

@@ -1,26 +1,9 @@
-#include "client/http/model.h"
+#include "client/http/vocabulary.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-void lt_model_name(const char *folder, char name[LT_MODEL_NAME_BYTES]) {
-    const char *repository = strstr(folder, "models--");
-    char owner[100], model[100];
-    if (repository && sscanf(repository, "models--%99[^/]", owner) == 1 && strstr(owner, "--")) {
-        char *dashes = strstr(owner, "--");
-        snprintf(model, sizeof model, "%s", dashes + 2);
-        *dashes = '\0';
-        snprintf(name, LT_MODEL_NAME_BYTES, "%s/%s", owner, model);
-        return;
-    }
-    const char *end = folder + strlen(folder);
-    while (end > folder + 1 && end[-1] == '/')
-        end--;
-    const char *slash = memrchr(folder, '/', (size_t)(end - folder)), *start = slash ? slash + 1 : folder;
-    snprintf(name, LT_MODEL_NAME_BYTES, "%.*s", (int)(end - start), start);
-}
 
 void lt_vocabulary_drop(lt_shared_vocabulary *vocabulary) {
     if (!vocabulary || --vocabulary->holders > 0)

@@ -1,17 +1,14 @@
-/* What the gateway knows of the daemon's model: a name for it, and its tokens' texts. */
+/* The texts of a model's tokens, fetched from its daemon once and shared by all requests. */
 #pragma once
 
 #include "client/http/api.h"
 
 #include <pthread.h>
 
-/* The folder's name, or OWNER/NAME for a snapshot in the hub's cache. */
-void lt_model_name(const char *folder, char name[LT_MODEL_NAME_BYTES]);
-
 /* A vocabulary lasts while the cache or any request holds it, since the daemon may restart with another model. */
 typedef struct lt_shared_vocabulary {
     latent_vocabulary *tokens;
-    char *model; /* what tells this model from another */
+    char *model; /* the model's folder and sizes, which identify it */
     _Atomic size_t holders;
 } lt_shared_vocabulary;
 
