@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "base/version.h"
+#include "daemon/engine/fabric.h"
 #include "daemon/log.h"
 #include "daemon/ranks/follower.h"
 #include "daemon/ranks/host.h"
@@ -72,6 +73,7 @@ static int serve(const lt_config *config) {
 }
 
 int main(int argc, char **argv) {
+    lt_run_fabric_probe(argc, argv);
     lt_log_init();
     if (lt_is_rank_process(argc, argv))
         return lt_run_worker_rank() < 0 ? EXIT_FAILURE : EXIT_SUCCESS;

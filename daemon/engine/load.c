@@ -9,6 +9,7 @@
 
 #include "base/clock.h"
 #include "base/model_files.h"
+#include "daemon/engine/fabric.h"
 #include "daemon/log.h"
 #include "daemon/ranks/network.h"
 #include "daemon/startup.h"
@@ -23,18 +24,20 @@ static int open_gpu(const lt_backend_options *options, const lt_loading *loading
                     lt_error *error) {
     int64_t deadline_ms = lt_now_ms() + 1000 * (int64_t)FABRIC_TIMEOUT_S;
     int status = lt_cuda_open(options, backend, error);
-    if (status == -EAGAIN) {
-        lt_startup_stage("waiting for NVIDIA's Fabric Manager");
-        lt_log(LOG_NOTICE, "%s; trying again for up to %d s", error->message, FABRIC_TIMEOUT_S);
-    }
-    for (; status == -EAGAIN; status = lt_cuda_open(options, backend, error)) {
+    if (status != -EAGAIN)
+        return status;
+    lt_startup_stage("waiting for NVIDIA's Fabric Manager");
+    lt_log(LOG_NOTICE, "%s; trying again for up to %d s", error->message, FABRIC_TIMEOUT_S);
+    do {
         if (loading->is_cancelled && loading->is_cancelled(loading->context))
             return lt_fail(error, -ECANCELED, "latentd is stopping");
         if (lt_now_ms() >= deadline_ms)
             return lt_fail(error, -ENXIO, "%s, after %d s; see `systemctl status nvidia-fabricmanager`", error->message,
                            FABRIC_TIMEOUT_S);
         usleep(FABRIC_RETRY_US);
-    }
+    } while (lt_fabric_is_pending(options->device_index));
+    if ((status = lt_cuda_open(options, backend, error)) == -EAGAIN)
+        return lt_fail(error, -ENXIO, "Fabric Manager is ready now, but CUDA needs a new process; start latentd again");
     return status;
 }
 

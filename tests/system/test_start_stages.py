@@ -91,18 +91,24 @@ def test_a_failed_start_names_its_stage(manager, model, tmp_path):
     assert "start: reading the checkpoint's headers was given up after" in manager.log()
 
 
-@pytest.mark.parametrize("ending", ["ready", "stopped"])
+@pytest.mark.parametrize("ending", ["ready", "needs a new process", "stopped"])
 def test_a_start_waits_for_fabric_manager(model, tmp_path, ending):
     if "libcublas" not in run("readelf", "--dynamic", BUILD / "bin" / "latentd"):
         pytest.skip("this build has no CUDA")
     build_library("libcuda.c", tmp_path / "libcuda.so.1")
     path = f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', '')}"
     env = {"LD_LIBRARY_PATH": path, "FABRIC_READY": str(tmp_path / "ready")}
+    env |= {"KEEPS_ANSWER": "1"} if ending == "needs a new process" else {}
     with launch("--model", model, "--kv-tokens", 1024, env=env) as daemon:
         wait_until(lambda: "error 802" in daemon.log(), "it says why it waits")
         assert not daemon.status()["ready"]
-        if ending == "ready":
+        if ending != "stopped":
             (tmp_path / "ready").touch()
+        if ending == "needs a new process":
+            assert daemon.process.wait(PATIENCE_SECONDS) == 1
+            assert "Fabric Manager is ready now" in daemon.log()
+            return
+        if ending == "ready":
             daemon.wait_for_status(ready=True)  # on the CPU, since the stand-in has no GPU
             assert "waiting for NVIDIA's Fabric Manager" in stages(daemon.log())
         daemon.stop()

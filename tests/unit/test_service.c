@@ -15,6 +15,7 @@
 #include <cmocka.h>
 #include <latent/client.h>
 
+#include "daemon/engine/fabric.h"
 #include "daemon/service.h"
 #include "tests/unit/fake_model.h"
 
@@ -55,9 +56,13 @@ static void close_backend(lt_backend *backend) {
     (void)backend;
 }
 
+bool lt_fabric_is_pending(int device_index) {
+    (void)device_index;
+    return fixture.fabric_refusals > 0 && fixture.fabric_refusals--;
+}
+
 int lt_cuda_open(const lt_backend_options *options, lt_backend **backend, lt_error *error) {
-    (void)options;
-    if (fixture.fabric_refusals > 0 && fixture.fabric_refusals--)
+    if (lt_fabric_is_pending(options->device_index))
         return lt_fail(error, -EAGAIN, "Fabric Manager is not ready");
     static const lt_device_calls calls = {.close = close_backend, .free_bytes = no_bytes};
     static lt_backend gpu = {.device = &calls, .is_gpu = true, .name = "cuda:0 (Fake (rev. 2))"};

@@ -233,14 +233,11 @@ __global__ void probe_kernel() {}
 __device__ int code_is_sm90a = LT_HOPPER;
 
 // False while the driver gives cudaErrorSystemNotReady. The runtime would repeat that error for the life of the
-// process, so the driver is asked directly, and unloaded again to make the next try a fresh one.
+// process, so the driver is asked directly.
 bool fabric_is_ready() {
     void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
     auto init = driver ? reinterpret_cast<int (*)(unsigned)>(dlsym(driver, "cuInit")) : nullptr;
-    if (!init || init(0) != cudaErrorSystemNotReady)
-        return true;
-    dlclose(driver);
-    return false;
+    return !init || init(0) != cudaErrorSystemNotReady;
 }
 
 int fail_for_fabric(lt_error *error) {
