@@ -31,7 +31,8 @@ typedef struct staged_setup {
 
 typedef struct decode_graph {
     int32_t sequences;
-    lt_graph *graph;
+    lt_step_shape shape;
+    lt_graph *graph;         /* NULL until a step of this size has run, which loads its kernels */
     lt_graph *layers, *rest; /* the same in two parts, captured when a masked step first needs them */
 } decode_graph;
 
@@ -169,6 +170,14 @@ static decode_graph *graph_for(lt_runner *runner, lt_step_shape shape) {
     return NULL;
 }
 
+static int capture(lt_runner *runner, decode_graph *decode, lt_error *error) {
+    lt_backend *backend = runner->backend;
+    lt_step step = on_device(runner, decode->shape);
+    backend->device->begin_graph(backend);
+    lt_forward(&runner->resident.model, &step);
+    return backend->device->end_graph(backend, &decode->graph, error);
+}
+
 static int check_group(const lt_runner *runner, lt_error *error) {
     lt_group *group = runner->resident.model.group;
     return group ? group->check(group, error) : 0;
@@ -198,12 +207,13 @@ int lt_runner_submit(lt_runner *runner, const lt_step_sequence *sequences, int32
     decode_graph *decode = graph_for(runner, widest);
     if (decode)
         shape = padded_to(shape, decode->sequences);
-    interval between = {runner, masker, shape.masks, decode, .error = error};
-    if (masker && decode && !decode->rest && (status = capture_parts(&between, shape)))
+    bool has_graph = decode && decode->graph;
+    interval between = {runner, masker, shape.masks, has_graph ? decode : NULL, .error = error};
+    if (masker && has_graph && !decode->rest && (status = capture_parts(&between, shape)))
         return status;
     queue_step(runner, sequences, count, shape, has_own_rows && !decode ? &ranks : NULL, decode ? decode->graph : NULL,
                masker ? &between : NULL);
-    return between.status;
+    return !between.status && decode && !has_graph ? capture(runner, decode, error) : between.status;
 }
 
 int lt_runner_collect(lt_runner *runner, const lt_step_result **results, lt_error *error) {
@@ -295,8 +305,9 @@ static int allocate_staging(lt_runner *runner, lt_error *error) {
 }
 
 /* Runs one throwaway sequence, so that the back end loads its kernels now and not in a capture or a user's request.
- * It writes only to the last page. With `padding` above 0, the step has the shape of that many decoding sequences. */
-static int warm_up(lt_runner *runner, int32_t rows, int32_t padding, int32_t drafts, lt_step_shape *shape,
+ * It writes only to the last page. With `padding` above 0, the step has the shape of that many decoding sequences.
+ * Without `runs` it only gives the shape. */
+static int warm_up(lt_runner *runner, int32_t rows, int32_t padding, int32_t drafts, bool runs, lt_step_shape *shape,
                    lt_error *error) {
     static const int32_t tokens[WARM_UP_ROWS];
     int32_t pages[WARM_UP_ROWS / LT_PAGE_TOKENS];
@@ -314,25 +325,18 @@ static int warm_up(lt_runner *runner, int32_t rows, int32_t padding, int32_t dra
         return status;
     if (padding)
         *shape = padded_to(*shape, padding);
+    if (!runs)
+        return 0;
     queue_step(runner, &sequence, 1, *shape, NULL, NULL, NULL);
     const lt_step_result *results = NULL;
     return lt_runner_collect(runner, &results, error);
 }
 
-static int capture(lt_runner *runner, int32_t sequences, int32_t drafts, lt_error *error) {
-    lt_backend *backend = runner->backend;
-    lt_step_shape shape;
-    int status = warm_up(runner, 1, sequences, drafts, &shape, error);
-    if (status)
-        return status;
-    lt_step step = on_device(runner, shape);
-    lt_graph *graph = NULL;
-    backend->device->begin_graph(backend);
-    lt_forward(&runner->resident.model, &step);
-    status = backend->device->end_graph(backend, &graph, error);
-    if (!status)
-        runner->graphs[drafts][runner->graph_count[drafts]++] = (decode_graph){.sequences = sequences, .graph = graph};
-    return status;
+static int add_graph(lt_runner *runner, int32_t sequences, int32_t drafts, bool captures, lt_error *error) {
+    decode_graph *decode = &runner->graphs[drafts][runner->graph_count[drafts]++];
+    decode->sequences = sequences;
+    int status = warm_up(runner, 1, sequences, drafts, captures, &decode->shape, error);
+    return !status && captures ? capture(runner, decode, error) : status;
 }
 
 /* 1, 2, 4, 8, 16, 24, 32, 48, ... 128, 160, ... 512, 768, ...: 39 sizes up to LT_MAX_BATCH. */
@@ -346,7 +350,7 @@ static int report_left_out(lt_runner *runner, const lt_runner_options *options, 
     lt_group *group = runner->resident.model.group;
     memset(group->left_out, 0, sizeof group->left_out);
     lt_step_shape shape;
-    int status = warm_up(runner, 1, 1, options->fixed_drafts, &shape, error);
+    int status = warm_up(runner, 1, 1, options->fixed_drafts, true, &shape, error);
     for (size_t i = 0; i < LT_COUNT(names) && !status; i++)
         if (group->left_out[i].calls)
             lt_report(&(lt_reporter){options->log, options->context},
@@ -362,17 +366,21 @@ static int prepare(lt_runner *runner, const lt_runner_options *options, lt_error
     int status = 0;
     if (runner->backend->is_gpu) {
         lt_step_shape shape;
-        status = warm_up(runner, LT_MIN(WARM_UP_ROWS, info->prefill_chunk), 0, info->max_drafts, &shape, error);
+        status = warm_up(runner, LT_MIN(WARM_UP_ROWS, info->prefill_chunk), 0, info->max_drafts, true, &shape, error);
     }
     if (!options->graphs || !runner->backend->device->begin_graph)
         return status;
+    /* After a restart clients are waiting, so each graph is captured when a step first has its size. */
+    int64_t is_lazy = options->persistent && options->persistent->weights.was_adopted;
     if (!status)
+        status = lt_agree_on_least(runner->resident.model.group, &is_lazy, error);
+    if (!status && !is_lazy)
         lt_begin_stage(options, "capturing CUDA graphs");
     for (int32_t drafts = options->fixed_drafts; drafts <= info->max_drafts && !status; drafts++) {
         for (int32_t size = 1; size < info->slots && !status; size = next_graph_size(size))
-            status = capture(runner, size, drafts, error);
+            status = add_graph(runner, size, drafts, !is_lazy, error);
         if (!status)
-            status = capture(runner, info->slots, drafts, error);
+            status = add_graph(runner, info->slots, drafts, !is_lazy, error);
     }
     return status;
 }
