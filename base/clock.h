@@ -18,6 +18,13 @@ static inline double lt_now_seconds(void) {
     return 1e-6 * (double)lt_monotonic_us();
 }
 
+/* A time of lt_now_seconds, for waits on CLOCK_MONOTONIC. */
+static inline struct timespec lt_timespec_at(double seconds) {
+    struct timespec at = {(time_t)seconds, 0};
+    at.tv_nsec = (long)(1e9 * (seconds - (double)at.tv_sec));
+    return at;
+}
+
 static inline int64_t lt_deadline_in(int timeout_ms) {
     return lt_monotonic_us() + (int64_t)timeout_ms * 1000;
 }

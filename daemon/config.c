@@ -74,6 +74,22 @@ static int parse_size(const setting *self, const char *value, lt_config *config,
     return 0;
 }
 
+static int parse_memory(const setting *self, const char *value, lt_config *config, lt_error *error) {
+    if (strcmp(value, "auto") != 0)
+        return parse_number(self, value, config, error);
+    *(int *)field_of(self, config) = LT_AUTO_MIB;
+    return 0;
+}
+
+static int parse_number_or_off(const setting *self, const char *value, lt_config *config, lt_error *error) {
+    return parse_number(self, strcmp(value, "off") == 0 ? "0" : value, config, error);
+}
+
+static int parse_text_or_off(const setting *self, const char *value, lt_config *config, lt_error *error) {
+    *(char *)field_of(self, config) = '\0';
+    return strcmp(value, "off") == 0 ? 0 : parse_text(self, value, config, error);
+}
+
 static int parse_word(const setting *self, const char *value, lt_config *config, lt_error *error) {
     for (int i = 0; self->words[i]; i++) {
         if (strcmp(value, self->words[i]) == 0) {
@@ -170,6 +186,12 @@ static const setting settings[] = {
     {"max-batch", "N", "auto", parse_size, AT(max_batch), .help = "the most requests that run together"},
     {"prefill-chunk", "N", "auto", parse_size, AT(prefill_chunk), .help = "the most tokens of a prompt in one step"},
     {"prefix-cache", "on|off", "on", parse_word, AT(prefix_cache), "reuse the KV of earlier requests", .words = off_on},
+    {"kv-host-memory", "MIB|auto", "auto", parse_memory, AT(kv_host_mib),
+     .help = "the prefix cache in host memory; auto is a quarter with a GPU, 0 is off"},
+    {"kv-disk", "DIR", "off", parse_text_or_off, AT(kv_disk), .help = "keep the prefix cache in this folder too"},
+    {"kv-disk-size", "MIB", "102400", parse_count, AT(kv_disk_mib), .help = "the most that it takes there"},
+    {"idle-sleep", "SECONDS", "off", parse_number_or_off, AT(idle_sleep_s),
+     .help = "free the GPUs' memory after so long without a request"},
     {"graphs", "on|off", "on", parse_word, AT(graphs), "run decode steps as CUDA graphs", .words = off_on},
     {"kernels", "tuned|portable", "tuned", parse_word, AT(portable_kernels), "portable leaves out the Hopper kernels",
      .words = WORDS("tuned", "portable")},
@@ -408,6 +430,8 @@ static int check_together(lt_config *config, lt_error *error) {
         return lt_fail(error, -EINVAL, "no model: give --model DIR, or set 'model' in " DEFAULT_FILE);
     if (config->kv_dtype == LT_F32 && config->device == LT_DEVICE_CUDA)
         return lt_fail(error, -EINVAL, "--kv-dtype f32 works only with --device cpu");
+    if (*config->kv_disk && !config->prefix_cache)
+        return lt_fail(error, -EINVAL, "--kv-disk needs --prefix-cache on");
     if (config->synthetic_layers && !config->synthetic_weights)
         return lt_fail(error, -EINVAL, "--synthetic-layers needs --synthetic-weights");
     return lt_resolve_rank_settings(config, error);

@@ -23,6 +23,8 @@ typedef struct lt_request_defaults {
     lt_effort effort;                                           /* while thinking */
 } lt_request_defaults;
 
+enum { LT_AUTO_MIB = -1 };
+
 /* Settings chosen from a list of words are ints that hold the enum named beside them. A size of 0 is "auto". */
 typedef struct lt_config {
     lt_action action;
@@ -36,6 +38,10 @@ typedef struct lt_config {
     int kv_tokens, max_context, max_batch, prefill_chunk, synthetic_layers;
     int prefix_cache, graphs, portable_kernels, synthetic_weights, check_finite; /* 0 or 1 */
     int mtp;
+    int kv_host_mib;        /* or LT_AUTO_MIB; 0 is off */
+    char kv_disk[PATH_MAX]; /* empty for off */
+    int kv_disk_mib;
+    int idle_sleep_s; /* 0 is off */
     int stall_timeout_s, step_timeout_s, drain_timeout_s, crash_reuses;
     int user_connections, user_memory_mib, user_requests, user_request_mib;
     lt_request_defaults defaults;

@@ -3,6 +3,7 @@
 #include "daemon/fd_store.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,6 +14,7 @@
 #include <unistd.h>
 
 #include "daemon/log.h"
+#include "daemon/tiers/storage.h"
 #include "model/report.h"
 
 enum { BARRIER_US = 5000000, PADDING = 8 };
@@ -33,7 +35,8 @@ typedef struct description {
 } description;
 
 /* In the order of lt_kept_fds. */
-static const char *const kept_names[LT_KEPT_FDS] = {"weights", "weights-description", "kv-pool", "kv-pool-description"};
+static const char *const kept_names[LT_KEPT_FDS] = {"weights", "weights-description", "kv-pool", "kv-pool-description",
+                                                    "kv-host"};
 
 typedef struct fd_name {
     char text[40];
@@ -50,10 +53,12 @@ typedef struct entry {
 struct lt_fd_store {
     lt_persistent_memory memory; /* first, so that its callbacks find the store */
     entry weights, pool;
+    long capacity; /* of systemd's store; 0 without one */
+    int host_tier_fd;
     lt_kept_fds others[LT_MAX_RANKS]; /* by rank, until they are passed on */
 };
 
-static const lt_kept_fds nothing_kept = {{-1, -1, -1, -1}};
+static const lt_kept_fds nothing_kept = {{-1, -1, -1, -1, -1}};
 
 static fd_name name_of(int32_t rank, int which) {
     fd_name name;
@@ -65,6 +70,11 @@ static void close_fd(int *fd) {
     if (*fd >= 0)
         close(*fd);
     *fd = -1;
+}
+
+static void close_entry(entry *e) {
+    close_fd(&e->persistent->fd);
+    close_fd(&e->description_fd);
 }
 
 static void remove_name(const char *name) {
@@ -92,8 +102,7 @@ static void drop(const lt_persistent_memory *memory, lt_persistent *persistent, 
     lt_fd_store *store = (lt_fd_store *)memory;
     entry *e = persistent == store->weights.persistent ? &store->weights : &store->pool;
     lt_log(LOG_NOTICE, "dropping the kept %s: %s", e->title, reason);
-    close_fd(&persistent->fd);
-    close_fd(&e->description_fd);
+    close_entry(e);
     remove_entry(e);
     sd_notify_barrier(0, BARRIER_US);
 }
@@ -103,9 +112,13 @@ static void keep_weights(lt_persistent_memory *memory);
 /* ---- Opening ---- */
 
 static bool match_rank_fd(lt_fd_store *store, const lt_config *config, const char *name, int fd) {
+    if (store->host_tier_fd < 0 && lt_may_have_host_tier(config) && strcmp(name, kept_names[LT_HOST_TIER_FD]) == 0) {
+        store->host_tier_fd = fd;
+        return true;
+    }
     int32_t first = config->host_index * lt_ranks_per_host(config);
     for (int32_t rank = first; rank < first + lt_ranks_per_host(config); rank++) {
-        for (int which = 0; which < LT_KEPT_FDS; which++) {
+        for (int which = 0; which < LT_DEVICE_FDS; which++) {
             int *place = &store->others[rank].fds[which];
             if (*place < 0 && strcmp(name, name_of(rank, which).text) == 0) {
                 *place = fd;
@@ -128,7 +141,7 @@ static int take_inherited(lt_fd_store *store, const lt_config *config, int *list
             *listen_fd = fd;
         } else if (sd_is_socket(fd, AF_UNSPEC, 0, -1) > 0) {
             valid = false;
-        } else if (!store || !match_rank_fd(store, config, names[i], fd)) {
+        } else if (!store->capacity || !match_rank_fd(store, config, names[i], fd)) {
             close(fd);
             remove_name(names[i]);
             has_removed = true;
@@ -160,16 +173,12 @@ static void read_description(entry *e) {
     e->persistent->pages = d->pages;
 }
 
-/* Leaves `*store` NULL if systemd has none. */
 static int new_store(int32_t ranks, lt_fd_store **store, lt_error *error) {
     const char *variable = getenv("FDSTORE");
-    long capacity = variable ? strtol(variable, NULL, 10) : 0;
-    *store = NULL;
-    if (capacity <= 0 || !getenv("NOTIFY_SOCKET"))
-        return 0;
-    if (ranks > 1 && capacity < (long)LT_KEPT_FDS * ranks)
+    long capacity = variable && getenv("NOTIFY_SOCKET") ? strtol(variable, NULL, 10) : 0;
+    if (ranks > 1 && capacity > 0 && capacity < (long)LT_DEVICE_FDS * ranks)
         lt_log(LOG_WARNING, "systemd's store is too small for %d ranks, which need FileDescriptorStoreMax=%d", ranks,
-               LT_KEPT_FDS * ranks);
+               LT_DEVICE_FDS * ranks + 1);
     lt_fd_store *fresh = *store = malloc(sizeof *fresh);
     if (!fresh)
         return lt_fail(error, -ENOMEM, "out of memory");
@@ -177,6 +186,8 @@ static int new_store(int32_t ranks, lt_fd_store **store, lt_error *error) {
         .memory = {.weights.fd = -1, .pool.fd = -1, .drop = drop, .keep_weights = keep_weights},
         .weights = {.title = "weights", .persistent = &fresh->memory.weights, .description_fd = -1},
         .pool = {.title = "prefix cache", .persistent = &fresh->memory.pool, .description_fd = -1},
+        .capacity = LT_MAX(capacity, 0),
+        .host_tier_fd = -1,
     };
     for (int32_t rank = 0; rank < LT_MAX_RANKS; rank++)
         fresh->others[rank] = nothing_kept;
@@ -197,19 +208,37 @@ static void take_own(lt_fd_store *store, int32_t rank, lt_kept_fds kept, int cra
     open_entry(&store->pool, rank, &kept, 2);
     if (store->memory.pool.fd >= 0)
         remove_entry(&store->pool);
-    if (weights->description_fd >= 0 && (weights->description.crashes++ > crash_reuses || !write_description(weights)))
-        weights->persistent->objection = "they have been through more crashes than --crash-reuses allows";
+    store->host_tier_fd = store->host_tier_fd < 0 ? kept.fds[LT_HOST_TIER_FD] : store->host_tier_fd;
+    if (weights->description_fd < 0 || (weights->description.crashes++ <= crash_reuses && write_description(weights)))
+        return;
+    weights->persistent->objection = "they have been through more crashes than --crash-reuses allows";
+    if (store->host_tier_fd >= 0 && ftruncate(store->host_tier_fd, 0) == 0)
+        lt_log(LOG_NOTICE, "dropping the prefix cache in host memory, which may be the cause of the crashes");
+}
+
+/* It never takes a place in systemd's store that the device's memory needs. */
+static int make_host_tier(lt_fd_store *store, const lt_config *config, lt_error *error) {
+    if (store->host_tier_fd >= 0 || !lt_may_have_host_tier(config))
+        return 0;
+    if ((store->host_tier_fd = memfd_create("latentd-prefix-cache", MFD_CLOEXEC)) < 0)
+        return lt_fail(error, -EIO, "cannot make a memfd for the prefix cache: %m");
+    if (store->capacity > (long)LT_DEVICE_FDS * lt_ranks_per_host(config))
+        store_fd(kept_names[LT_HOST_TIER_FD], store->host_tier_fd);
+    return 0;
 }
 
 int lt_fd_store_open(const lt_config *config, int *listen_fd, lt_fd_store **store, lt_error *error) {
     *listen_fd = -1;
     int status = new_store(lt_ranks_per_host(config), store, error);
-    if (status < 0 || (status = take_inherited(*store, config, listen_fd, error)) < 0) {
+    if (status < 0 || (status = take_inherited(*store, config, listen_fd, error)) < 0 ||
+        (status = make_host_tier(*store, config, error)) < 0) {
         lt_fd_store_close(*store, false);
         return status;
     }
-    if (*store && config->host_index == 0)
-        take_own(*store, 0, lt_fd_store_take_rank_fds(*store, 0), config->crash_reuses);
+    if (config->host_index == 0) {
+        take_own(*store, 0, (*store)->others[0], config->crash_reuses);
+        (*store)->others[0] = nothing_kept;
+    }
     return 0;
 }
 
@@ -226,6 +255,8 @@ lt_kept_fds lt_fd_store_take_rank_fds(lt_fd_store *store, int32_t rank) {
         return nothing_kept;
     lt_kept_fds kept = store->others[rank];
     store->others[rank] = nothing_kept;
+    if (store->host_tier_fd >= 0)
+        kept.fds[LT_HOST_TIER_FD] = fcntl(store->host_tier_fd, F_DUPFD_CLOEXEC, 0);
     return kept;
 }
 
@@ -236,10 +267,9 @@ void lt_fd_store_close(lt_fd_store *store, bool orderly) {
         store->weights.description.crashes--;
         write_description(&store->weights);
     }
-    close_fd(&store->weights.description_fd);
-    close_fd(&store->pool.description_fd);
-    close_fd(&store->memory.weights.fd);
-    close_fd(&store->memory.pool.fd);
+    close_entry(&store->weights);
+    close_entry(&store->pool);
+    close_fd(&store->host_tier_fd);
     for (int32_t rank = 0; rank < LT_MAX_RANKS; rank++)
         for (int which = 0; which < LT_KEPT_FDS; which++)
             close_fd(&store->others[rank].fds[which]);
@@ -247,7 +277,23 @@ void lt_fd_store_close(lt_fd_store *store, bool orderly) {
 }
 
 lt_persistent_memory *lt_fd_store_memory(lt_fd_store *store) {
-    return store ? &store->memory : NULL;
+    return store && store->capacity ? &store->memory : NULL;
+}
+
+int lt_fd_store_host_tier(const lt_fd_store *store) {
+    return store ? store->host_tier_fd : -1;
+}
+
+void lt_fd_store_release_device(lt_fd_store *store) {
+    if (!lt_fd_store_memory(store))
+        return;
+    entry *const entries[] = {&store->weights, &store->pool};
+    for (size_t i = 0; i < LT_COUNT(entries); i++) {
+        close_entry(entries[i]);
+        remove_entry(entries[i]);
+        entries[i]->persistent->was_adopted = false;
+    }
+    sd_notify_barrier(0, BARRIER_US);
 }
 
 int32_t lt_fd_store_shutdown_id(const lt_fd_store *store) {
@@ -340,7 +386,7 @@ static void *save_several(lt_pages *const *caches, int32_t count, size_t *bytes)
 }
 
 int32_t lt_fd_store_keep_caches(lt_fd_store *store, lt_pages *const *caches, int32_t count) {
-    if (!store)
+    if (!lt_fd_store_memory(store))
         return 0;
     size_t bytes = 0;
     void *saved = count == 1 ? lt_pages_save(caches[0], &bytes) : save_several(caches, count, &bytes);
@@ -352,7 +398,7 @@ int32_t lt_fd_store_keep_caches(lt_fd_store *store, lt_pages *const *caches, int
 }
 
 void lt_fd_store_keep_pool(lt_fd_store *store, int32_t shutdown_id) {
-    if (!store || !shutdown_id)
+    if (!lt_fd_store_memory(store) || !shutdown_id)
         return;
     keep(&store->pool, shutdown_id, NULL, 0);
     /* systemd ignores a message from a process other than the main one, once that process has ended. */

@@ -1,6 +1,7 @@
 /* What systemd's descriptor store holds for the next process: the weights from the end of their loading on, and the KV
- * pool only from an orderly stop to the next start, so that a crash takes the prefix cache with it. Each rank stores
- * its own. One thread at a time may use a store. */
+ * pool only from an orderly stop to the next start, so that a crash takes it along. Each rank stores its own. The
+ * prefix cache's tier in host memory, one for each host, is there from the start. One thread at a time may use a store.
+ */
 #pragma once
 
 #include "daemon/config.h"
@@ -8,15 +9,16 @@
 
 typedef struct lt_fd_store lt_fd_store;
 
-enum { LT_KEPT_FDS = 4 };
+/* Four for the device, and then the host tier. */
+enum { LT_DEVICE_FDS = 4, LT_HOST_TIER_FD = LT_DEVICE_FDS, LT_KEPT_FDS };
 
 /* What was stored for one rank; -1 for what was not. */
 typedef struct lt_kept_fds {
     int fds[LT_KEPT_FDS];
 } lt_kept_fds;
 
-/* Takes what the process inherited. `*listen_fd` is the socket, or -1. `*store` is NULL unless $FDSTORE says that there
- * is one. Weights that have been through more crashes than the configuration allows will not be used. */
+/* Takes what the process inherited. `*listen_fd` is the socket, or -1. Nothing is kept unless $FDSTORE says that
+ * systemd has a store. Weights that have been through more crashes than the configuration allows will not be used. */
 int lt_fd_store_open(const lt_config *config, int *listen_fd, lt_fd_store **store, lt_error *error);
 
 /* The same for a rank other than 0, whose parent has passed on its descriptors. */
@@ -31,6 +33,12 @@ lt_kept_fds lt_fd_store_take_rank_fds(lt_fd_store *store, int32_t rank);
 
 /* For lt_runner_options. The runner stores fresh weights through it, as soon as they are loaded. */
 lt_persistent_memory *lt_fd_store_memory(lt_fd_store *store);
+
+/* The memfd of this host's tier of the prefix cache, which stays the store's; -1 if there is none. */
+int lt_fd_store_host_tier(const lt_fd_store *store);
+
+/* Lets go of the device's memory, here and in systemd, once the runner is closed. */
+void lt_fd_store_release_device(lt_fd_store *store);
 
 /* The pools of several ranks belong together only if one stop kept them all, and it marks them with a random shutdown
  * id. This is the adopted pool's, or 0 without one. */

@@ -78,6 +78,10 @@ void lt_log_ready(const char *model, const char *device) {
     sd_notifyf(0, "READY=1\nSTATUS=Serving %s on %s", model, device);
 }
 
+void lt_log_asleep(void) {
+    sd_notify(0, "STATUS=Asleep");
+}
+
 void lt_log_draining(uint32_t requests, int timeout_s) {
     lt_log(LOG_INFO, "waiting up to %d s for %" PRIu32 " requests; another signal cuts them", timeout_s, requests);
     sd_notifyf(0, "STOPPING=1\nSTATUS=Draining requests\nEXTEND_TIMEOUT_USEC=%" PRId64,

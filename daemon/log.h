@@ -20,6 +20,7 @@ void lt_log_progress_line(const char *line);
 /* Sets systemd's status line, unless the daemon is stopping. Progress also extends systemd's start timeout. */
 void lt_log_starting(bool has_progressed, const char *format, ...) __attribute__((format(printf, 2, 3)));
 void lt_log_ready(const char *model, const char *device);
+void lt_log_asleep(void); /* only for systemd */
 void lt_log_draining(uint32_t requests, int timeout_s);
 /* `failure` is NULL for an orderly stop. */
 void lt_log_stopping(const char *failure);

@@ -14,6 +14,7 @@
 #include "daemon/ranks/network.h"
 #include "daemon/ranks/process.h"
 #include "daemon/service.h"
+#include "daemon/tiers/folder.h"
 
 enum { EXIT_WRONG_CALL = 2 };
 
@@ -57,11 +58,14 @@ static int serve(const lt_config *config) {
         return EXIT_FAILURE;
     }
     signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN); /* a limit on the size of files is only a full disk */
     raise_descriptor_limit();
     int listen_fd;
     lt_fd_store *store;
     lt_error error;
-    if (lt_fd_store_open(config, &listen_fd, &store, &error) < 0) {
+    /* The folder stays claimed until the process ends. */
+    if ((*config->kv_disk && lt_kv_disk_claim(config, &error) < 0) ||
+        lt_fd_store_open(config, &listen_fd, &store, &error) < 0) {
         lt_log(LOG_ERR, "%s", error.message);
         return EXIT_FAILURE;
     }

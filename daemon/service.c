@@ -15,7 +15,7 @@
 #include "daemon/requests/events.h"
 #include "daemon/requests/quota.h"
 #include "daemon/requests/workers.h"
-#include "daemon/status.h"
+#include "daemon/sleep.h"
 
 enum { MAX_CLIENT_REQUESTS = 4096, UPDATES_BATCH = 256 };
 
@@ -49,6 +49,7 @@ typedef struct service {
     lt_metrics metrics;
     uint32_t clients, unscheduled;
     lt_watchdog watchdog;
+    lt_sleep sleep;
     int stop_fd;
     int stop_signals;          /* with any, new requests are refused */
     int64_t drain_deadline_ms; /* 0 until it drains */
@@ -74,6 +75,14 @@ static void fail_request(service *self, lt_request *request, Lt__ErrorCode code,
     close_request(self, request);
 }
 
+static void fail_all_requests(service *self, Lt__ErrorCode code, const char *message) {
+    lt_request *request;
+    LIST_FOREACH(request, &self->requests, service_link) {
+        if (request->client)
+            fail_request(self, request, code, message);
+    }
+}
+
 static void forget_request(lt_request *request) {
     LIST_REMOVE(request, service_link);
     lt_quota_release(request);
@@ -93,6 +102,7 @@ static void schedule(service *self, lt_request *request) {
     self->unscheduled--;
     request->sequence->owner = request;
     request->sequence->paused = request->client->is_paused;
+    lt_sleep_note_request(&self->sleep);
     lt_engine_add(self->engine, request->sequence);
 }
 
@@ -164,6 +174,10 @@ static bool open_request(service *self, lt_client *client, Lt__Request *message)
     }
     if (self->stop_signals) {
         lt_connection_send_error(client->connection, message->id, LT__ERROR_CODE__UNAVAILABLE, stopping_message);
+        return false;
+    }
+    if (self->sleep.is_ordered && message->kind_case == LT__REQUEST__KIND_GENERATE) {
+        lt_connection_send_error(client->connection, message->id, LT__ERROR_CODE__UNAVAILABLE, lt_asleep_message);
         return false;
     }
     if (client->request_count >= MAX_CLIENT_REQUESTS) {
@@ -253,11 +267,18 @@ static int ms_to_next_deadline(const service *self) {
         deadline_ms = LT_MIN(deadline_ms, TAILQ_FIRST(&self->paused)->deadline_ms);
     if (self->drain_deadline_ms)
         deadline_ms = LT_MIN(deadline_ms, self->drain_deadline_ms);
+    if (self->served)
+        deadline_ms = LT_MIN(deadline_ms, lt_sleep_deadline(&self->sleep));
     int64_t left_ms = deadline_ms - lt_now_ms();
     return left_ms < 0 ? 0 : (int)LT_MIN(left_ms, INT_MAX);
 }
 
 /* ---- The server's callbacks ---- */
+
+static lt_status_source status_source(const service *self) {
+    return (lt_status_source){self->config,  self->engine,      self->served,
+                              self->clients, self->unscheduled, &self->metrics};
+}
 
 static void *on_opened(void *context, lt_connection *connection, uid_t uid) {
     service *self = context;
@@ -289,10 +310,13 @@ static void on_request(void *context, void *sender, Lt__Request *message) {
     case LT__REQUEST__KIND_CANCEL:
         cancel_request(self, client, message->id);
         break;
-    case LT__REQUEST__KIND_STATUS:
-        lt_send_status(client->connection, message->id,
-                       &(lt_status_source){self->config, self->engine, self->served, self->clients, self->unscheduled,
-                                           &self->metrics});
+    case LT__REQUEST__KIND_STATUS: {
+        lt_status_source source = status_source(self);
+        lt_send_status(client->connection, message->id, &source);
+        break;
+    }
+    case LT__REQUEST__KIND_SLEEP:
+        lt_sleep_command(&self->sleep, client->connection, client->uid, message->id, message->sleep->asleep);
         break;
     case LT__REQUEST__KIND_VOCABULARY:
         lt_send_vocabulary(client->connection, message->id, self->served);
@@ -320,6 +344,7 @@ static void on_closed(void *context, void *closed) {
     while (!LIST_EMPTY(&client->requests))
         close_request(self, LIST_FIRST(&client->requests));
     set_paused(self, client, false);
+    lt_sleep_forget(&self->sleep, client->connection, NULL);
     lt_conversations_release(&client->conversations);
     self->clients--;
     free(client);
@@ -401,6 +426,16 @@ static bool keeps_serving(service *self) {
     return lt_now_ms() < self->drain_deadline_ms;
 }
 
+/* Returns whether it has failed the requests, which makes updates. */
+static bool advance_sleep(service *self) {
+    lt_status_source source = status_source(self);
+    lt_error error;
+    if (lt_sleep_advance(&self->sleep, !LIST_EMPTY(&self->requests), &source, &error) == 0)
+        return false;
+    fail_all_requests(self, LT__ERROR_CODE__UNAVAILABLE, error.message);
+    return true;
+}
+
 static int run(service *self, lt_error *error) {
     for (bool was_busy = false; keeps_serving(self);) {
         const lt_served *served = NULL;
@@ -419,6 +454,7 @@ static int run(service *self, lt_error *error) {
             take_prepared(self, request);
         fail_stalled_clients(self);
         was_busy = send_updates(self);
+        was_busy |= advance_sleep(self);
     }
     return 0;
 }
@@ -438,7 +474,9 @@ static int start(service *self, lt_fd_store *store, int listen_fd, lt_error *err
         return status;
     lt_log(LOG_INFO, "listening on %s with %s", listen_fd < 0 ? self->config->socket : "the socket from systemd",
            lt_server_poller_name(self->server));
-    return lt_engine_start(self->config, store, wake_server, self->server, &self->engine, error);
+    status = lt_engine_start(self->config, store, wake_server, self->server, &self->engine, error);
+    self->sleep = (lt_sleep){.config = self->config, .engine = self->engine};
+    return status;
 }
 
 /* Takes the status so far, with its error, and returns the final one. */
@@ -446,11 +484,8 @@ static int stop(service *self, int status, lt_error *error) {
     lt_log_stopping(status < 0 ? error->message : NULL);
     /* A model that has served will serve again after the restart. One that did not load may never. */
     Lt__ErrorCode code = status < 0 && !self->served ? LT__ERROR_CODE__INTERNAL : LT__ERROR_CODE__UNAVAILABLE;
-    lt_request *request;
-    LIST_FOREACH(request, &self->requests, service_link) {
-        if (request->client)
-            fail_request(self, request, code, status < 0 ? error->message : stopping_message);
-    }
+    fail_all_requests(self, code, status < 0 ? error->message : stopping_message);
+    lt_sleep_forget(&self->sleep, NULL, status < 0 ? error->message : stopping_message);
     /* A step can take long to end, so clients are woken before it is awaited. */
     if (self->engine) {
         self->stop_signals++;
@@ -465,7 +500,7 @@ static int stop(service *self, int status, lt_error *error) {
     lt_server_free(self->server);
     if (stop_status == -ETIMEDOUT)
         return stop_status;
-    for (lt_request *next = LIST_FIRST(&self->requests); (request = next);) {
+    for (lt_request *next = LIST_FIRST(&self->requests), *request; (request = next);) {
         next = LIST_NEXT(request, service_link);
         lt_quota_release(request);
         lt_request_free(request);

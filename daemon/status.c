@@ -38,6 +38,17 @@ static void describe_served(Lt__Status *status, const lt_served *served, lt_sche
     status->counters->evicted_tokens = stats.evicted_pages * info->page_tokens;
 }
 
+static Lt__CacheTier describe_tier(const lt_served *served, const lt_tiers_stats *stats, lt_tier which) {
+    const lt_tier_stats *own = &stats->tier[which];
+    Lt__CacheTier tier = LT__CACHE_TIER__INIT;
+    tier.bytes = served->tier_bytes[which];
+    tier.tokens_total = own->pages * served->info.page_tokens;
+    tier.tokens_held = own->held_pages * served->info.page_tokens;
+    tier.hit_tokens = own->hit_pages * served->info.page_tokens;
+    tier.pending_writes = own->unwritten_blocks;
+    return tier;
+}
+
 static Lt__Histogram describe_times(const lt_time_histogram *times) {
     Lt__Histogram histogram = LT__HISTOGRAM__INIT;
     histogram.bounds = (double *)lt_time_bounds;
@@ -83,8 +94,19 @@ void lt_send_status(lt_connection *connection, uint64_t request_id, const lt_sta
     status.counters = &counters;
     status.first_token_seconds = &first_token;
     status.token_seconds = &later_tokens;
-    if (source->served)
-        describe_served(&status, source->served, lt_engine_describe(source->engine));
+    Lt__CacheTier host, disk;
+    if (source->served) {
+        lt_scheduler_stats stats = lt_engine_describe(source->engine);
+        describe_served(&status, source->served, stats);
+        host = describe_tier(source->served, &stats.tiers, LT_HOST_TIER);
+        disk = describe_tier(source->served, &stats.tiers, LT_DISK_TIER);
+        status.kv_host = &host;
+        status.kv_disk = &disk;
+        lt_sleep_state state = lt_engine_sleep_state(source->engine);
+        status.has_asleep = true;
+        status.asleep = state == LT_ASLEEP || state == LT_WAKING;
+        status.device_bytes_used = state == LT_ASLEEP ? 0 : status.device_bytes_used;
+    }
 
     Lt__Event event = LT__EVENT__INIT;
     event.id = request_id;

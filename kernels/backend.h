@@ -1,5 +1,5 @@
 /* A device: its memory, its one queue of work and its operations. One thread at a time may use a back end, except that
- * the staging and upload calls may come from any thread. */
+ * the staging, upload and copy_2d calls may come from any thread. */
 #pragma once
 
 #include "base/error.h"
@@ -38,6 +38,12 @@ typedef struct lt_op_limits {
     int32_t logit_rows, vocab;
 } lt_op_limits;
 
+/* Rows of equal length, at equal distances on either side. */
+typedef struct lt_copy_2d {
+    void *device, *host;
+    size_t device_pitch, host_pitch, row_bytes, rows;
+} lt_copy_2d;
+
 typedef struct lt_graph lt_graph;
 
 enum { LT_FENCES = 4 };
@@ -62,8 +68,10 @@ typedef struct lt_device_calls {
     void (*release_staging)(lt_backend *, void *memory);
     /* Copies beside the queue, and returns when the bytes have arrived. */
     int (*upload)(lt_backend *, void *device, const void *host, size_t bytes, lt_error *);
+    /* Likewise, in either direction, with staging memory. It takes no part of the device that operations need. */
+    int (*copy_2d)(lt_backend *, const lt_copy_2d *copies, int32_t count, bool to_device, lt_error *);
 
-    /* Called once, before any operation; `memory` comes from allocate. */
+    /* Called for each model, before its first operation; `memory` comes from allocate. */
     size_t (*workspace_bytes)(lt_backend *, const lt_op_limits *);
     void (*bind_workspace)(lt_backend *, const lt_op_limits *, void *memory);
 

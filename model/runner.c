@@ -53,6 +53,10 @@ const lt_runner_info *lt_runner_describe(const lt_runner *runner) {
     return &runner->resident.info;
 }
 
+int lt_runner_copy_block(lt_runner *runner, const lt_block_copy *copy, lt_error *error) {
+    return lt_copy_block(runner->backend, &runner->resident.model.kv, &runner->resident.page_layout, copy, error);
+}
+
 /* ---- Steps ---- */
 
 static lt_step_shape padded_to(lt_step_shape shape, int32_t sequences) {

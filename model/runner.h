@@ -11,6 +11,9 @@ enum { LT_MAX_MTP_DRAFTS = 3 }; /* DSpark makes up to LT_MAX_DRAFTS */
 
 typedef enum lt_quantize { LT_QUANTIZE_OFF, LT_QUANTIZE_FP8, LT_QUANTIZE_NVFP4 } lt_quantize;
 
+/* What the prefix cache is made of. */
+typedef enum lt_block_kind { LT_PAGE_BLOCK, LT_SNAPSHOT_BLOCK, LT_BLOCK_KINDS } lt_block_kind;
+
 /* An allocation that outlives the process. It goes into lt_runner_open as an earlier process left it, and comes out as
  * the one in use. */
 typedef struct lt_persistent {
@@ -43,6 +46,7 @@ typedef struct lt_runner_options {
     bool synthetic_weights;
     int32_t synthetic_layers;
     bool no_snapshots;                /* for a caller that keeps no prefix cache */
+    bool takes_reserve;               /* for a caller that has checked that the sizes which it gives still fit */
     lt_persistent_memory *persistent; /* or NULL. An adopted pool keeps the content of all pages but its last. */
 
     /* With several ranks, all open a runner with the same options, and each with its own group, which outlives the
@@ -96,12 +100,28 @@ typedef struct lt_runner_info {
      * of that part. Both are 0 for other models. */
     int32_t snapshots;    /* ids 0 to snapshots - 1; at least two for each slot */
     int32_t snapshot_lag; /* how far behind a step's end a snapshot may lie; at least 2 * max_drafts */
+
+    /* For copies of the cache outside the pool. */
+    uint64_t block_bytes[LT_BLOCK_KINDS];
+    uint64_t cache_id;            /* of the files and options that shape those bytes; equal on a host's ranks */
+    bool ranks_have_equal_caches; /* as with a latent cache under tensor parallelism, and with one rank */
 } lt_runner_info;
 
 /* Returns once a token can be served. The back end must outlive the runner. */
 int lt_runner_open(lt_backend *backend, const lt_runner_options *options, lt_runner **runner, lt_error *error);
 void lt_runner_close(lt_runner *runner);
 const lt_runner_info *lt_runner_describe(const lt_runner *runner);
+
+typedef struct lt_block_copy {
+    lt_block_kind kind;
+    int32_t id;
+    void *host; /* staging memory, [block_bytes] */
+    bool to_device;
+} lt_block_copy;
+
+/* Copies a page or a snapshot beside the steps, and returns when it has arrived. Any thread may call it. No step in
+ * flight may write the block, or use one that is being overwritten. */
+int lt_runner_copy_block(lt_runner *runner, const lt_block_copy *copy, lt_error *error);
 
 typedef struct lt_logit_bias {
     int32_t token;

@@ -180,7 +180,7 @@ V4_FAMILIES: dict[str, Json] = {
         "expert_dtype": "fp8",
     },
 }
-_ALL_FAMILIES = FAMILIES | SPARSE_FAMILIES | V4_FAMILIES
+ALL_FAMILIES = FAMILIES | SPARSE_FAMILIES | V4_FAMILIES
 
 
 _DEEPSEEK_CONTROLS = ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜User｜>", "<｜Assistant｜>"]
@@ -268,7 +268,7 @@ class Checkpoint:
     @staticmethod
     def make(family: str, seed: int = 0, **changes: Any) -> Checkpoint:
         """`family` is a key of FAMILIES, SPARSE_FAMILIES or V4_FAMILIES. `changes` replace keys of its config."""
-        config = {**_ALL_FAMILIES[family], **changes}
+        config = {**ALL_FAMILIES[family], **changes}
         return Checkpoint(config, (V4Maker if family in V4_FAMILIES else Maker)(config, seed).model())
 
     def save(self, folder: Path, shards: int = 1) -> Path:
@@ -304,6 +304,6 @@ def write(folder: Path, family: str = "deepseek_v3", seed: int = 0, shards: int 
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3 or sys.argv[1] not in _ALL_FAMILIES:
-        sys.exit(f"usage: checkpoints.py {'|'.join(_ALL_FAMILIES)} FOLDER")
+    if len(sys.argv) != 3 or sys.argv[1] not in ALL_FAMILIES:
+        sys.exit(f"usage: checkpoints.py {'|'.join(ALL_FAMILIES)} FOLDER")
     write(Path(sys.argv[2]), sys.argv[1])

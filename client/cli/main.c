@@ -22,6 +22,8 @@ static const struct {
     {"list", lt_command_list, "list the models that have been pulled"},
     {"batch", lt_command_batch, "answer requests given as JSON Lines"},
     {"status", lt_command_status, "show what the daemon is doing"},
+    {"sleep", lt_command_sleep, "free the daemon's GPU memory"},
+    {"wake", lt_command_wake, "load its model again"},
     {"http", lt_command_http, "serve OpenAI's API for the daemon"},
     {"bench", lt_command_bench, "measure the daemon's speed as a client sees it"},
     {"eval", lt_command_eval, "score the model on a data set"},

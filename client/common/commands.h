@@ -10,4 +10,6 @@ int lt_command_list(int argc, char **argv);
 int lt_command_pull(int argc, char **argv);
 int lt_command_report(int argc, char **argv);
 int lt_command_run(int argc, char **argv);
+int lt_command_sleep(int argc, char **argv);
 int lt_command_status(int argc, char **argv);
+int lt_command_wake(int argc, char **argv);

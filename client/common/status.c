@@ -48,14 +48,22 @@ void lt_status_print_configuration(const latent_status *status) {
               status->prefill_chunk, status->mtp);
 }
 
+static void print_tier(const char *label, const latent_cache_tier *tier) {
+    if (tier->bytes)
+        print_row(label, "%" PRIu64 " of %" PRIu64 " tokens cached, in up to %.2f GiB; %" PRIu64 " tokens of hits",
+                  tier->tokens_held, tier->tokens_total, gibibytes(tier->bytes), tier->hit_tokens);
+}
+
 static void print_status(const latent_status *status) {
     if (!status->ready) {
         print_row("state", "not ready, %.0f%% loaded (latentd %s)", 100 * status->load_progress, status->version);
         print_row("model", "%s", status->model);
         return;
     }
-    print_row("state", "ready (latentd %s)", status->version);
+    print_row("state", "%s (latentd %s)", status->asleep ? "asleep" : "ready", status->version);
     lt_status_print_configuration(status);
+    print_tier("host KV", &status->kv_host);
+    print_tier("disk KV", &status->kv_disk);
     print_row("clients", "%u", status->clients);
     print_row("requests", "%u running, %u queued, holding %" PRIu64 " KV tokens", status->running, status->queued,
               status->kv_tokens_held);

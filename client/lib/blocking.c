@@ -116,6 +116,28 @@ int latent_get_status(latent_client *client, const latent_status **status, laten
     return 0;
 }
 
+static int set_asleep(latent_client *client, bool asleep, latent_error *error) {
+    Lt__Sleep command = LT__SLEEP__INIT;
+    command.asleep = asleep;
+    Lt__Request wire = LT__REQUEST__INIT;
+    wire.kind_case = LT__REQUEST__KIND_SLEEP;
+    wire.sleep = &command;
+    Lt__Event *reply = NULL;
+    int result = get_ready(client, error);
+    if (!result)
+        result = round_trip(client, &wire, LT__EVENT__KIND_STATUS, &reply, error);
+    lt_message_free(reply);
+    return result;
+}
+
+int latent_sleep(latent_client *client, latent_error *error) {
+    return set_asleep(client, true, error);
+}
+
+int latent_wake(latent_client *client, latent_error *error) {
+    return set_asleep(client, false, error);
+}
+
 int latent_get_vocabulary(latent_client *client, latent_vocabulary **vocabulary, latent_error *error) {
     Lt__GetVocabulary question = LT__GET_VOCABULARY__INIT;
     Lt__Request wire = LT__REQUEST__INIT;

@@ -21,7 +21,7 @@ static const struct {
     {-ENOBUFS, LT__ERROR_CODE__STALLED, "stalled"},
     {-ERANGE, LT__ERROR_CODE__NON_FINITE, "non_finite"},
     {-ECONNREFUSED, 0, "no_daemon"},
-    {-EACCES, 0, "permission_denied"},
+    {-EACCES, LT__ERROR_CODE__FORBIDDEN, "permission_denied"},
     {-EPROTONOSUPPORT, 0, "version_mismatch"},
     {-ETIMEDOUT, 0, "timeout"},
     {-ECONNRESET, 0, "disconnected"},

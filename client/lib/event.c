@@ -149,6 +149,13 @@ static latent_histogram view_histogram(const Lt__Histogram *wire) {
     return (latent_histogram){wire->bounds, wire->counts, wire->n_bounds, wire->sum};
 }
 
+static latent_cache_tier tier_from_wire(const Lt__CacheTier *wire) {
+    if (!wire)
+        return (latent_cache_tier){0};
+    return (latent_cache_tier){wire->bytes, wire->tokens_total, wire->tokens_held, wire->hit_tokens,
+                               wire->pending_writes};
+}
+
 latent_status lt_client_status_from_wire(const Lt__Status *wire) {
     Lt__Counters counters = wire->counters ? *wire->counters : (Lt__Counters)LT__COUNTERS__INIT;
     return (latent_status){
@@ -199,6 +206,9 @@ latent_status lt_client_status_from_wire(const Lt__Status *wire) {
         .dp_attention = wire->dp_attention,
         .one_rank = wire->one_rank,
         .synthetic_layers = wire->synthetic_layers,
+        .asleep = wire->asleep,
+        .kv_host = tier_from_wire(wire->kv_host),
+        .kv_disk = tier_from_wire(wire->kv_disk),
         .model_fingerprint = wire->model_fingerprint,
     };
 }

@@ -8,6 +8,12 @@ double lt_status_acceptance(const latent_status *status) {
     return (double)status->accepted_tokens / (double)status->drafted_tokens;
 }
 
+static json_t *tier_to_json(const latent_cache_tier *tier) {
+    return json_pack("{so so so so so}", "bytes", count(tier->bytes), "tokens_total", count(tier->tokens_total),
+                     "tokens_held", count(tier->tokens_held), "hit_tokens", count(tier->hit_tokens), "pending_writes",
+                     count(tier->pending_writes));
+}
+
 json_t *lt_status_to_json(const latent_status *status) {
     json_t *json = json_object();
     json_object_set_new(json, "ready", json_boolean(status->ready));
@@ -57,5 +63,8 @@ json_t *lt_status_to_json(const latent_status *status) {
     json_object_set_new(json, "hosts", count(status->hosts));
     json_object_set_new(json, "one_rank", json_boolean(status->one_rank));
     json_object_set_new(json, "synthetic_layers", count(status->synthetic_layers));
+    json_object_set_new(json, "asleep", json_boolean(status->asleep));
+    json_object_set_new(json, "kv_host", tier_to_json(&status->kv_host));
+    json_object_set_new(json, "kv_disk", tier_to_json(&status->kv_disk));
     return json;
 }

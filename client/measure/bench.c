@@ -10,6 +10,8 @@
 #include <inttypes.h>
 #include <string.h>
 
+enum { USUAL_TURNS = 8 };
+
 static const struct {
     const char *name;
     int64_t input_tokens, output_tokens;
@@ -77,12 +79,16 @@ int lt_bench_settle(lt_bench *job, const char *command) {
 }
 
 json_t *lt_bench_describe(const lt_bench *job, lt_report *report) {
-    json_object_update_new(report->json,
-                           json_pack("{s:s, s:I, s:I, s:f, s:f, s:I, s:I}", "method",
-                                     job->is_closed_loop ? "inferencex" : "rounds", "input_tokens",
-                                     (json_int_t)job->input_tokens, "output_tokens", (json_int_t)job->output_tokens,
-                                     "range_ratio", job->range_ratio, "temperature", job->temperature, "warmup",
-                                     (json_int_t)job->warmups, "repeats", (json_int_t)job->repeats));
+    json_object_update_new(report->json, json_pack("{s:s, s:I, s:I, s:f, s:f, s:I, s:I}", "method",
+                                                   job->is_closed_loop ? "inferencex"
+                                                   : job->turns        ? "turns"
+                                                                       : "rounds",
+                                                   "input_tokens", (json_int_t)job->input_tokens, "output_tokens",
+                                                   (json_int_t)job->output_tokens, "range_ratio", job->range_ratio,
+                                                   "temperature", job->temperature, "warmup", (json_int_t)job->warmups,
+                                                   "repeats", (json_int_t)job->repeats));
+    if (job->turns)
+        json_object_set_new(report->json, "turns", json_integer(job->turns));
     /* InferenceX asks that results which it did not produce be labelled unofficial. */
     if (job->is_closed_loop)
         json_object_update_new(report->json, json_pack("{s:I, s:b}", "seed", (json_int_t)job->seed, "unofficial", 1));
@@ -98,6 +104,8 @@ int lt_bench_run(const lt_bench *job, lt_report *report, lt_error *error) {
     if (job->input_tokens + job->output_tokens > report->status->max_context)
         return lt_fail(error, -E2BIG, "%" PRId64 " tokens in and %" PRId64 " out do not fit the context of %u tokens",
                        job->input_tokens, job->output_tokens, report->status->max_context);
+    if (job->turns)
+        return lt_bench_turns(job, report, error);
     int result = job->plot_path ? lt_file_check_replaceable(job->plot_path, error) : 0;
     if (result == 0)
         result = job->is_closed_loop ? lt_bench_serving(job, report, error) : lt_bench_steady(job, report, error);
@@ -106,10 +114,15 @@ int lt_bench_run(const lt_bench *job, lt_report *report, lt_error *error) {
 
 static int choose_method(lt_bench *job, const char *method, const char *command) {
     job->is_closed_loop = job->workload || job->plot_path || job->range_ratio >= 0 || job->seed >= 0;
-    if (method && !strcmp(method, "inferencex"))
+    bool has_turns = job->turns || job->conversations;
+    if (has_turns || (method && !strcmp(method, "turns"))) {
+        job->turns = job->turns ? job->turns : USUAL_TURNS;
+        if (job->is_closed_loop || job->warmups >= 0 || job->repeats >= 0 || (method && strcmp(method, "turns") != 0))
+            return lt_cli_wrong_call(command, "conversations go only with the tokens, --concurrency and --temperature");
+    } else if (method && !strcmp(method, "inferencex"))
         job->is_closed_loop = true;
     else if (method && strcmp(method, "rounds") != 0)
-        return lt_cli_wrong_call(command, "--method takes inferencex or rounds, not '%s'", method);
+        return lt_cli_wrong_call(command, "--method takes inferencex, rounds or turns, not '%s'", method);
     else if (method && job->is_closed_loop)
         return lt_cli_wrong_call(command, "--workload, --range-ratio, --seed and --plot need --method inferencex");
     return LT_CLI_GO_ON;
@@ -120,17 +133,22 @@ int lt_command_bench(int argc, char **argv) {
     lt_report report = {0};
     const char *method = NULL;
     const lt_cli_option options[] = {
-        {"method", "inferencex|rounds", "see above", .text = &method},
+        {"method", "inferencex|rounds|turns", "see above", .text = &method},
         LT_BENCH_OPTIONS(&job),
+        {"turns", "N", "of each conversation (default 8)", .integer = &job.turns, .min = 2, .max = LT_BENCH_MAX_TOKENS},
+        {"conversations", "N", "how many take turns (default: enough to hold four times the KV pool)",
+         .integer = &job.conversations, .min = 1, .max = LT_BENCH_MAX_TOKENS},
         {"temperature", "T", "for sampling (default 0, greedy)", .number = &job.temperature, .max = 100},
         LT_REPORT_OPTIONS(&report),
         {0},
     };
     const lt_cli_syntax syntax = {
         .description =
-            "Measures the daemon as a client sees it, by one of two methods.\n\n"
+            "Measures the daemon as a client sees it, by one of three methods.\n\n"
             "InferenceX's keeps each stream busy with requests of varied lengths, and gives latencies and the\n"
             "throughput per GPU. --workload, --range-ratio, --seed and --plot each choose it.\n\n"
+            "Conversations that take turns, and grow by a prompt and a reply each time, give the hit rate of the\n"
+            "prefix cache and its tiers. --turns and --conversations each choose that.\n\n"
             "Otherwise a round sends all its streams at once. That gives the rate of prefill, and the rate of\n"
             "decoding, summed over the streams, in the window in which all of them are decoding.",
         .options = options,

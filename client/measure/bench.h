@@ -1,4 +1,5 @@
-/* The settings of `latent bench`, and its two methods: fixed rounds, and InferenceX's closed loop. */
+/* The settings of `latent bench`, and its methods: fixed rounds, InferenceX's closed loop, and conversations of many
+ * turns. */
 #pragma once
 
 #include "client/measure/report.h"
@@ -15,6 +16,7 @@ typedef struct lt_bench {
     const char *workload, *concurrency, *plot_path;
     int64_t input_tokens, output_tokens, warmups, repeats, seed;
     double range_ratio, temperature;
+    int64_t turns, conversations; /* 0 turns for the other methods; 0 conversations to go by the KV pool */
 
     bool is_closed_loop; /* InferenceX's method */
     int64_t levels[LT_BENCH_MAX_LEVELS];
@@ -64,6 +66,7 @@ int lt_bench_run(const lt_bench *job, lt_report *report, lt_error *error);
 /* The methods. Each begins with lt_bench_describe, which records the settings and returns the list for results. */
 int lt_bench_steady(const lt_bench *job, lt_report *report, lt_error *error);
 int lt_bench_serving(const lt_bench *job, lt_report *report, lt_error *error);
+int lt_bench_turns(const lt_bench *job, lt_report *report, lt_error *error);
 json_t *lt_bench_describe(const lt_bench *job, lt_report *report);
 
 /* Draws the results of lt_bench_serving. */

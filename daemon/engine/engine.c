@@ -8,8 +8,8 @@
 
 #include "base/clock.h"
 #include "daemon/engine/masks.h"
+#include "daemon/engine/state.h"
 #include "daemon/log.h"
-#include "daemon/ranks/ranks.h"
 #include "daemon/startup.h"
 
 /* Far beyond the longest chunk of prefill on either device. */
@@ -18,28 +18,8 @@ enum { GPU_STEP_TIMEOUT_S = 120, CPU_STEP_TIMEOUT_S = 1800, STOP_POLL_US = 1000 
 /* How long the thread has to come out of a collective that was aborted. */
 enum { ABORT_TIMEOUT_MS = 3000 };
 
-struct lt_engine {
-    const lt_config *config;
-    lt_fd_store *store;
-    void (*wake)(void *context);
-    void *context;
-    pthread_t thread;
-    lt_served served;
-    lt_ranks *ranks;   /* NULL for a single process */
-    double step_start; /* when the device began the oldest step in flight */
-    lt_joint_step steps[LT_STEPS_IN_FLIGHT];
-    uint64_t submitted, collected;
-
-    pthread_mutex_t lock; /* over the rest */
-    pthread_cond_t changed;
-    lt_dp_router *pools; /* NULL while loading */
-    float load_progress;
-    bool stopping, finished;
-    bool is_abandoned; /* nobody waits for the thread any more, and `wake` is gone */
-    int64_t hang_ms;   /* when the call that the thread is in counts as hung; 0 outside the device */
-    int failure;
-    lt_error error;
-};
+/* How long an orderly stop waits for the prefix cache to reach its tiers. */
+static const double STOP_SAVE_SECONDS = 5;
 
 /* ---- Loading ---- */
 
@@ -69,6 +49,10 @@ static bool note_own_progress(void *context, uint64_t done_bytes, uint64_t total
     return note_progress(engine, all.done_bytes, all.total_bytes);
 }
 
+static void note_own_answer(void *engine, int32_t id, int status) {
+    lt_engine_note_answer(engine, 0, id, status);
+}
+
 static int rendezvous(void *context, lt_served *served, const lt_runner_options *options, lt_error *error) {
     return lt_ranks_rendezvous(((lt_engine *)context)->ranks, served, options, error);
 }
@@ -89,6 +73,7 @@ static lt_dp_router *new_pools(const lt_engine *engine) {
         .snapshot_lag = info->snapshot_lag,
         .prefill_cost = info->prefill_cost,
         .step_seconds = engine->served.backend->is_gpu ? GPU_STEP_SECONDS : 0,
+        .tiers = engine->served.tiers.options,
         .prefix_cache = engine->config->prefix_cache,
         .max_drafts = info->max_drafts,
         .shares_drafts = info->shares_drafts,
@@ -100,7 +85,7 @@ static lt_dp_router *new_pools(const lt_engine *engine) {
 
 static int load(lt_engine *engine, lt_error *error) {
     lt_served *served = &engine->served;
-    lt_loading loading = {0, lt_fd_store_memory(engine->store), rendezvous, note_own_progress, is_cancelled, engine};
+    lt_loading loading = {0, engine->store, rendezvous, note_own_progress, is_cancelled, note_own_answer, engine};
     int status = lt_served_load(served, engine->config, &loading, error);
     if (status < 0)
         return status;
@@ -111,6 +96,10 @@ static int load(lt_engine *engine, lt_error *error) {
     lt_dp_router *pools = new_pools(engine);
     if (!pools)
         return lt_fail(error, -ENOMEM, "out of memory for the scheduler");
+    if ((status = lt_engine_open_tiers(engine, pools, error)) < 0) {
+        lt_dp_router_free(pools);
+        return status;
+    }
     bool pools_match = served->memory.shutdown_id == shutdown_id;
     if (!pools_match)
         lt_log(LOG_NOTICE, "dropping the kept prefix cache: the ranks' pools were not kept together");
@@ -136,16 +125,23 @@ static void note_starts(const lt_engine *engine, const lt_joint_step *step) {
                 step->plans[pool]->sequences[i]->progress.started_seconds = now;
 }
 
-/* With `may_sleep`, it returns false only when the engine is stopping. */
-static bool next_step(lt_engine *engine, lt_joint_step *step, bool may_sleep) {
-    bool is_planned = false;
+typedef enum next_work { NO_STEP, STEP, STOP } next_work;
+
+/* Plans a step and takes transfers. With `may_wait`, it waits for either, or for a reason to stop, sleep or wake. */
+static next_work find_work(lt_engine *engine, lt_joint_step *step, bool may_wait) {
     pthread_mutex_lock(&engine->lock);
-    while (!engine->stopping && !(is_planned = lt_dp_router_plan(engine->pools, step)) && may_sleep)
-        pthread_cond_wait(&engine->changed, &engine->lock);
+    bool is_planned = false;
+    for (; !engine->stopping; pthread_cond_wait(&engine->changed, &engine->lock)) {
+        lt_engine_set_tier_time(engine);
+        is_planned = engine->state == LT_AWAKE && lt_dp_router_plan(engine->pools, step);
+        if (lt_engine_take_transfers(engine) || is_planned || !may_wait || lt_engine_state_is_due(engine))
+            break;
+    }
     if (is_planned)
         note_starts(engine, step);
+    next_work next = engine->stopping ? STOP : is_planned ? STEP : NO_STEP;
     pthread_mutex_unlock(&engine->lock);
-    return is_planned;
+    return next;
 }
 
 static int step_timeout_s(const lt_engine *engine) {
@@ -229,13 +225,17 @@ static int run_steps(lt_engine *engine, lt_error *error) {
     int depth = engine->served.backend->is_gpu ? LT_STEPS_IN_FLIGHT : 1;
     for (;;) {
         int in_flight = (int)(engine->submitted - engine->collected);
-        bool is_planned = in_flight < depth &&
-                          next_step(engine, &engine->steps[engine->submitted % LT_STEPS_IN_FLIGHT], in_flight == 0);
-        if (!is_planned && in_flight == 0)
+        lt_joint_step *step = &engine->steps[engine->submitted % LT_STEPS_IN_FLIGHT];
+        next_work next = in_flight < depth ? find_work(engine, step, in_flight == 0) : NO_STEP;
+        if (next == STOP && in_flight == 0)
             return 0;
         if (in_flight == 0)
             engine->step_start = lt_now_seconds();
-        int status = is_planned ? submit(engine, error) : collect(engine, error);
+        int status = lt_engine_start_transfers(engine, error);
+        if (status == 0)
+            status = next == STEP    ? submit(engine, error)
+                     : in_flight > 0 ? collect(engine, error)
+                                     : lt_engine_change_state(engine, error);
         if (status < 0)
             return lt_fail(error, status, "the model failed: %s", error->message);
     }
@@ -256,13 +256,25 @@ static void note_failure(void *context, int status, const lt_error *error) {
     pthread_mutex_unlock(&engine->lock);
 }
 
+static int64_t unwritten_blocks(const lt_tiers_stats *stats) {
+    return stats->tier[LT_HOST_TIER].unwritten_blocks + stats->tier[LT_DISK_TIER].unwritten_blocks;
+}
+
+static int serve(lt_engine *engine, lt_error *error) {
+    int status = run_steps(engine, error);
+    /* The flag was set with `stopping`, which has been seen under the lock. */
+    if (status == 0 && engine->keeps_cache)
+        status = lt_engine_drain_transfers(engine, unwritten_blocks, STOP_SAVE_SECONDS, error);
+    return status;
+}
+
 static void *run(void *context) {
     lt_engine *engine = context;
     pthread_setname_np(pthread_self(), "latentd-engine");
     lt_error error = {0};
     int status = load(engine, &error);
     if (status == 0)
-        status = run_steps(engine, &error);
+        status = serve(engine, &error);
     else
         lt_startup_end(status);
     if (status < 0)
@@ -287,7 +299,8 @@ int lt_engine_start(const lt_config *config, lt_fd_store *store, void (*wake)(vo
         .changed = PTHREAD_COND_INITIALIZER,
     };
     int status =
-        lt_ranks_start(config, store, (lt_ranks_hooks){note_progress, note_failure, fresh}, &fresh->ranks, error);
+        lt_ranks_start(config, store, (lt_ranks_hooks){note_progress, note_failure, lt_engine_note_answer, fresh},
+                       &fresh->ranks, error);
     if (status < 0) {
         free(fresh);
         return status;
@@ -328,7 +341,8 @@ static bool await_thread(lt_engine *engine, bool is_orderly, bool *has_aborted, 
     int64_t give_up_ms = INT64_MAX;
     pthread_mutex_lock(&engine->lock);
     engine->stopping = true;
-    is_orderly &= engine->pools != NULL;
+    is_orderly &= engine->pools != NULL && engine->state != LT_WAKING;
+    engine->keeps_cache = is_orderly;
     for (;;) {
         bool hangs = check_progress(engine, error) < 0;
         bool aborts = engine->ranks && !*has_aborted && (!is_orderly || hangs || engine->failure < 0);
@@ -359,8 +373,9 @@ int lt_engine_stop(lt_engine *engine, bool keep_cache, lt_error *error) {
         return -ETIMEDOUT;
     }
     pthread_join(engine->thread, NULL);
+    lt_tier_storage_close(&engine->served.tiers);
     const lt_served *served = NULL;
-    int status = engine->pools ? lt_engine_check(engine, &served, error) : 0;
+    int status = engine->pools && engine->state != LT_WAKING ? lt_engine_check(engine, &served, error) : 0;
     if (served && !has_aborted) {
         lt_pages *caches[LT_MAX_RANKS];
         int32_t count = keep_cache ? lt_dp_router_caches(engine->pools, caches) : 0;
@@ -380,6 +395,7 @@ void lt_engine_free(lt_engine *engine) {
     lt_dp_router_free(engine->pools);
     lt_ranks_free(engine->ranks);
     lt_served_close(&engine->served);
+    free(engine->transfers);
     free(engine);
 }
 

@@ -36,3 +36,13 @@ int32_t lt_engine_take_updates(lt_engine *engine, lt_updates *updates, int32_t c
 lt_scheduler_stats lt_engine_describe(lt_engine *engine);
 
 void lt_engine_pause(lt_engine *engine, lt_sequence_state *sequence, bool paused);
+
+typedef enum lt_sleep_state { LT_AWAKE, LT_FALLING_ASLEEP, LT_ASLEEP, LT_WAKING } lt_sleep_state;
+
+/* Asks the engine to free the device's memory, for which it must have no sequence, or to load the model again.
+ * Sequences that are added after the latter wait for it. */
+void lt_engine_want_sleep(lt_engine *engine, bool wants_sleep);
+lt_sleep_state lt_engine_sleep_state(lt_engine *engine);
+
+/* True, once, if the engine could not wake. It then stays asleep until it is asked again. */
+bool lt_engine_take_wake_failure(lt_engine *engine, lt_error *error);

@@ -122,7 +122,7 @@ static lt_runner_options runner_options(const lt_served *served, const lt_config
         .synthetic_weights = config->synthetic_weights,
         .synthetic_layers = config->synthetic_layers,
         .no_snapshots = !config->prefix_cache,
-        .persistent = loading->persistent,
+        .persistent = lt_fd_store_memory(loading->store),
         .log = log_runner_line,
         .stage = begin_runner_stage,
         .progress = loading->progress,
@@ -166,12 +166,15 @@ static int open_runner(lt_served *served, const lt_config *config, const lt_load
         return status;
     options.layout = served->layout;
     options.group = served->group;
+    served->runner_options = options;
     size_t free_before = backend->device->free_bytes(backend);
     if ((status = lt_runner_open(backend, &options, &served->runner, error)) < 0)
         return status;
 
     lt_runner_info *info = &served->info;
     *info = *lt_runner_describe(served->runner);
+    snprintf(served->model_type, sizeof served->model_type, "%s", info->model_type);
+    info->model_type = served->model_type;
     info->max_context = (int32_t)LT_MIN(info->max_context, (int64_t)info->pages * info->page_tokens);
     /* On a GPU, graphs and libraries take memory that the runner does not count. So do other ranks on the same. */
     size_t free_after = backend->device->free_bytes(backend);
@@ -181,6 +184,23 @@ static int open_runner(lt_served *served, const lt_config *config, const lt_load
         (lt_rank_memory){info->weight_bytes, info->kv_bytes, info->work_bytes,
                          .used_bytes = LT_MAX(measured, info->weight_bytes + info->kv_bytes + info->work_bytes)};
     return 0;
+}
+
+static int open_tiers(lt_served *served, const lt_config *config, const lt_loading *loading, uint64_t files_id,
+                      lt_error *error) {
+    const lt_tier_setup setup = {.config = config,
+                                 .rank = loading->rank,
+                                 .layout = served->layout,
+                                 .group = served->group,
+                                 .host_fd = lt_fd_store_host_tier(loading->store),
+                                 .files_id = files_id,
+                                 .backend = served->backend,
+                                 .runner = &served->runner,
+                                 .answer = loading->answer,
+                                 .context = loading->context};
+    int status = lt_tier_storage_open(&served->tiers, &setup, error);
+    memcpy(served->tier_bytes, served->tiers.bytes, sizeof served->tier_bytes);
+    return status;
 }
 
 static void log_summary(const lt_served *served, const lt_config *config, int64_t elapsed_ms) {
@@ -214,9 +234,8 @@ int lt_served_load(lt_served *served, const lt_config *config, const lt_loading 
 
     /* The weights come last, so that any other mistake shows at once. */
     bool leads = loading->rank == 0;
-    if (leads)
-        snprintf(served->model_fingerprint, sizeof served->model_fingerprint, "%016" PRIx64,
-                 lt_model_files_fingerprint(config->model));
+    uint64_t files_id = leads ? lt_model_files_fingerprint(config->model) : 0;
+    snprintf(served->model_fingerprint, sizeof served->model_fingerprint, "%016" PRIx64, files_id);
     lt_startup_stage("opening the device");
     int status = open_backend(config, loading, &served->backend, error);
     if (status < 0 || (leads && (status = open_text(served, config, error)) < 0))
@@ -224,7 +243,8 @@ int lt_served_load(lt_served *served, const lt_config *config, const lt_loading 
     name_device(served, config);
     if (leads)
         lt_log(LOG_INFO, "loading %s on %s", config->model, served->backend->name);
-    if ((status = open_runner(served, config, loading, error)) < 0)
+    if ((status = open_runner(served, config, loading, error)) < 0 ||
+        (status = open_tiers(served, config, loading, files_id, error)) < 0)
         return status;
     if (served->text)
         lt_startup_stage("preparing structured output");
@@ -246,6 +266,7 @@ int lt_served_submit(const lt_served *served, const lt_plan *plan, const lt_mask
 }
 
 void lt_served_close(lt_served *served) {
+    lt_tier_storage_close(&served->tiers);
     if (served->runner)
         lt_runner_close(served->runner);
     if (served->group)

@@ -2,15 +2,18 @@
 #pragma once
 
 #include "daemon/config.h"
+#include "daemon/fd_store.h"
 #include "daemon/ranks/message.h"
 #include "daemon/sched/scheduler.h"
+#include "daemon/tiers/storage.h"
 #include "model/grammar/constraint.h"
 
-/* Once loaded, any thread may read all but `backend`, `group` and `runner`. */
+/* Once loaded, any thread may read all but `backend`, `group`, `runner` and `tiers`. */
 typedef struct lt_served {
     lt_backend *backend;
-    lt_group *group; /* NULL for a single rank */
-    lt_runner *runner;
+    lt_group *group;   /* NULL for a single rank */
+    lt_runner *runner; /* NULL while asleep */
+    lt_tier_storage tiers;
     lt_text *text;         /* NULL for synthetic weights from a folder without a tokenizer, and on ranks other than 0 */
     lt_grammars *grammars; /* NULL without `text` */
     lt_token_cache *token_cache; /* NULL without `text`, or with --prefix-cache off */
@@ -25,6 +28,12 @@ typedef struct lt_served {
     char model_fingerprint[17]; /* in hex; on rank 0 */
     bool graphs;
     lt_rank_memory memory; /* on rank 0, of all ranks together */
+    uint64_t tier_bytes[LT_TIERS];
+    char model_type[64]; /* `info` points here, which outlasts the runner */
+
+    /* For waking. */
+    lt_runner_options runner_options;
+    uint64_t reload_bytes; /* of the device, that must be free */
 } lt_served;
 
 /* As in lt_runner_options. */
@@ -32,12 +41,13 @@ typedef bool lt_load_progress(void *context, uint64_t done_bytes, uint64_t total
 
 typedef struct lt_loading {
     int32_t rank;
-    lt_persistent_memory *persistent; /* may be NULL */
+    lt_fd_store *store; /* may be NULL */
     /* Called once the device is open. With other ranks it opens served->group, and may change served->layout. */
     int (*rendezvous)(void *context, lt_served *served, const lt_runner_options *options, lt_error *error);
     lt_load_progress *progress;
     bool (*is_cancelled)(void *context); /* may be NULL */
-    void *context;
+    lt_transfer_answer *answer;
+    void *context; /* must last as long as what is loaded */
 } lt_loading;
 
 /* `served` starts zeroed, and must be closed even after a failure. It begins the stages of startup.h, and the caller

@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "daemon/engine/load.h"
+#include "daemon/engine/release.h"
 #include "daemon/log.h"
 #include "daemon/ranks/network.h"
 #include "daemon/ranks/process.h"
@@ -22,6 +22,7 @@ enum { PROGRESS_INTERVAL_MS = 100, ABORT_TIMEOUT_S = 2 };
 typedef struct follower {
     lt_assignment assignment;
     int control;
+    pthread_mutex_t send_lock; /* the copier's threads write to it too */
     lt_fd_store *store;
     lt_served served;
     int64_t next_progress_ms;
@@ -64,10 +65,25 @@ static int unexpected_message(lt_error *error) {
     return lt_fail(error, -EPROTO, "rank 0 sent a message that makes no sense here");
 }
 
+static int send_message(follower *self, const lt_rank_message *message) {
+    pthread_mutex_lock(&self->send_lock);
+    int status = lt_rank_message_send(self->control, message);
+    pthread_mutex_unlock(&self->send_lock);
+    return status;
+}
+
+static int send_body(follower *self, lt_rank_message_kind kind, const void *body, size_t bytes) {
+    return send_message(self, &(lt_rank_message){.head = {kind, (uint32_t)bytes}, .body = (char *)body});
+}
+
+static void send_answer(void *context, int32_t id, int status) {
+    send_body(context, LT_RANK_ANSWER, &(lt_rank_answer){id, status}, sizeof(lt_rank_answer));
+}
+
 /* ---- Loading ---- */
 
 static void forward_stage(void *context, const lt_stage_name *name) {
-    lt_rank_send(((follower *)context)->control, LT_RANK_STAGE, name, sizeof *name);
+    send_body(context, LT_RANK_STAGE, name, sizeof *name);
 }
 
 static bool note_progress(void *context, uint64_t done_bytes, uint64_t total_bytes) {
@@ -76,7 +92,7 @@ static bool note_progress(void *context, uint64_t done_bytes, uint64_t total_byt
         return true;
     self->next_progress_ms = lt_now_ms() + PROGRESS_INTERVAL_MS;
     lt_rank_progress progress = {done_bytes, total_bytes};
-    lt_rank_send(self->control, LT_RANK_PROGRESS, &progress, sizeof progress);
+    send_body(self, LT_RANK_PROGRESS, &progress, sizeof progress);
     return true;
 }
 
@@ -84,7 +100,7 @@ static int rendezvous(void *context, lt_served *served, const lt_runner_options 
     follower *self = context;
     lt_startup_stage("waiting for the layout");
     lt_rank_device device = lt_served_device(served, options);
-    int status = lt_rank_send(self->control, LT_RANK_DEVICE, &device, sizeof device);
+    int status = send_body(self, LT_RANK_DEVICE, &device, sizeof device);
     if (status < 0 ||
         (status = lt_rank_message_receive(self->control, &self->command, LT_MAX_RANK_MESSAGE_BYTES, true)) < 0)
         return check_contact(status, error);
@@ -101,7 +117,7 @@ static int load(follower *self, lt_error *error) {
     int status = lt_fd_store_open_rank(&assignment->config, assignment->rank, assignment->kept, &self->store, error);
     if (status < 0)
         return status;
-    lt_loading loading = {assignment->rank, lt_fd_store_memory(self->store), rendezvous, note_progress, NULL, self};
+    lt_loading loading = {assignment->rank, self->store, rendezvous, note_progress, NULL, send_answer, self};
     lt_startup_forward(forward_stage, self);
     status = lt_served_load(&self->served, &assignment->config, &loading, error);
     lt_startup_end(status);
@@ -113,10 +129,14 @@ static int load(follower *self, lt_error *error) {
         if (!plan->inputs || !plan->setups)
             return lt_fail(error, -ENOMEM, "out of memory");
     }
+    lt_put_kept_blocks(&self->reply, &self->served.tiers.kept);
+    lt_kept_blocks_free(&self->served.tiers.kept);
+    if ((status = send_message(self, &self->reply)) < 0)
+        return check_contact(status, error);
     lt_rank_memory memory = self->served.memory;
     memory.shutdown_id = lt_fd_store_shutdown_id(self->store);
     lt_fd_store_restore_caches(self->store, NULL, 0);
-    return check_contact(lt_rank_send(self->control, LT_RANK_READY, &memory, sizeof memory), error);
+    return check_contact(send_body(self, LT_RANK_READY, &memory, sizeof memory), error);
 }
 
 /* ---- Steps ---- */
@@ -127,7 +147,7 @@ static int collect(follower *self, lt_error *error) {
     if (status < 0 || !self->served.layout.dp_attention)
         return status;
     lt_put_results(&self->reply, &self->plans[self->collected++ % LT_STEPS_IN_FLIGHT], results);
-    return check_contact(lt_rank_message_send(self->control, &self->reply), error);
+    return check_contact(send_message(self, &self->reply), error);
 }
 
 /* Rank 0 needs the results of the step before to make the masks. Without --dp-attention it alone samples. */
@@ -154,21 +174,48 @@ static int submit(follower *self, const lt_masker *masker, lt_error *error) {
     return lt_served_submit(&self->served, plan, masker, error);
 }
 
+static int start_transfers(follower *self, lt_error *error) {
+    size_t bytes = self->command.head.size;
+    if (!self->served.tiers.copier || bytes % sizeof(lt_transfer))
+        return unexpected_message(error);
+    return lt_copier_submit(self->served.tiers.copier, (const lt_transfer *)self->command.body,
+                            (int32_t)(bytes / sizeof(lt_transfer)), error);
+}
+
+static int run_command(follower *self, lt_error *error) {
+    uint32_t kind = self->command.head.kind;
+    if (kind == LT_RANK_TRANSFERS)
+        return start_transfers(self, error);
+    if (!self->served.runner) {
+        int status =
+            kind == LT_RANK_WAKE ? lt_served_reload(&self->served, self->store, error) : unexpected_message(error);
+        return status == -EAGAIN ? 0 : status;
+    }
+    switch (kind) {
+    case LT_RANK_SUBMIT:
+        return submit(self, NULL, error);
+    case LT_RANK_SUBMIT_MASKED:
+        return submit(self, &(lt_masker){receive_masks, self}, error);
+    case LT_RANK_COLLECT:
+        return collect(self, error);
+    case LT_RANK_SLEEP:
+        return lt_served_release(&self->served, self->store, error);
+    default:
+        return unexpected_message(error);
+    }
+}
+
 static int run_commands(follower *self, lt_error *error) {
     for (int32_t shutdown_id;;) {
         int status = lt_rank_message_receive(self->control, &self->command, LT_MAX_RANK_MESSAGE_BYTES, true);
         if (status < 0)
             return check_contact(status, error);
         if (lt_rank_message_read(&self->command, LT_RANK_STOP, &shutdown_id, sizeof shutdown_id)) {
+            lt_tier_storage_close(&self->served.tiers);
             lt_fd_store_keep_pool(self->store, shutdown_id);
             return 0;
         }
-        status = self->command.head.kind == LT_RANK_SUBMIT ? submit(self, NULL, error)
-                 : self->command.head.kind == LT_RANK_SUBMIT_MASKED
-                     ? submit(self, &(lt_masker){receive_masks, self}, error)
-                 : self->command.head.kind == LT_RANK_COLLECT ? collect(self, error)
-                                                              : unexpected_message(error);
-        if (status < 0)
+        if ((status = run_command(self, error)) < 0)
             return status;
     }
 }
@@ -186,7 +233,8 @@ static int run(follower *self, lt_error *error) {
 }
 
 int lt_run_worker_rank(void) {
-    static follower self = {.lock = PTHREAD_MUTEX_INITIALIZER}; /* the second thread outlives this call */
+    /* Static, since the second thread outlives this call. */
+    static follower self = {.send_lock = PTHREAD_MUTEX_INITIALIZER, .lock = PTHREAD_MUTEX_INITIALIZER};
     lt_rank_failure failure = {0};
     if ((failure.status = lt_take_assignment(&self.assignment, &failure.error)) < 0) {
         lt_log(LOG_ERR, "%s", failure.error.message);
@@ -200,7 +248,7 @@ int lt_run_worker_rank(void) {
         /* Rank 0 logs it, but that log may be on another host. */
         if (self.assignment.config.host_index > 0 && !lt_is_lost_contact(failure.status))
             lt_log(LOG_ERR, "%s", failure.error.message);
-        lt_rank_send(self.control, LT_RANK_FAILURE, &failure, sizeof failure);
+        send_body(&self, LT_RANK_FAILURE, &failure, sizeof failure);
         abort_and_exit(&self);
     }
     lt_fd_store_close(self.store, true);

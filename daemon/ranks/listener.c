@@ -96,6 +96,9 @@ static bool take_message(lt_ranks *ranks, int32_t rank) {
         peer->has_device = true;
     } else if (lt_rank_message_read(message, LT_RANK_READY, &peer->memory, sizeof peer->memory)) {
         peer->is_ready = true;
+    } else if (message->head.kind == LT_RANK_KEPT_BLOCKS && !peer->kept_blocks.body && !peer->is_ready) {
+        peer->kept_blocks = *message;
+        *message = (lt_rank_message){0};
     } else if (message->head.kind == LT_RANK_RESULTS && !peer->has_results) {
         lt_rank_message spare = peer->reply;
         peer->reply = *message;
@@ -114,6 +117,11 @@ static void receive_from(lt_ranks *ranks, int32_t rank) {
         lt_rank_message_receive(peer->sockets[LT_CONTROL_SOCKET], &peer->incoming, LT_MAX_RANK_MESSAGE_BYTES, false);
     if (status == -EAGAIN)
         return;
+    lt_rank_answer answer;
+    if (status == 0 && lt_rank_message_read(&peer->incoming, LT_RANK_ANSWER, &answer, sizeof answer)) {
+        ranks->hooks.answered(ranks->hooks.context, rank, answer.id, answer.status);
+        return;
+    }
     lt_stage_name stage;
     if (status == 0 && lt_rank_message_read(&peer->incoming, LT_RANK_STAGE, &stage, sizeof stage)) {
         lt_startup_rank_stage(rank, &stage);

@@ -9,7 +9,7 @@
 #include "model/runner.h"
 
 /* Raise it with any change to a message or to a struct in one. */
-enum { LT_RANK_PROTOCOL_VERSION = 4 };
+enum { LT_RANK_PROTOCOL_VERSION = 5 };
 
 typedef enum lt_rank_message_kind {
     /* Between hosts, before a socket is handed to a rank. These three keep their numbers in every version. */
@@ -24,14 +24,19 @@ typedef enum lt_rank_message_kind {
     LT_RANK_COLLECT,       /* empty */
     LT_RANK_MASKS,         /* the token masks of the latest step, to a rank that samples masked sequences */
     LT_RANK_STOP,          /* an int32_t: the shutdown id under which to keep the pool, or 0 */
+    LT_RANK_TRANSFERS,     /* an array of lt_transfer */
+    LT_RANK_SLEEP,         /* empty; see daemon/engine/release.h */
+    LT_RANK_WAKE,          /* likewise */
 
     /* To rank 0. */
-    LT_RANK_DEVICE,   /* an lt_rank_device */
-    LT_RANK_STAGE,    /* an lt_stage_name */
-    LT_RANK_PROGRESS, /* an lt_rank_progress */
-    LT_RANK_READY,    /* an lt_rank_memory */
-    LT_RANK_RESULTS,  /* see steps.h; the answer to COLLECT with --dp-attention */
-    LT_RANK_FAILURE,  /* an lt_rank_failure */
+    LT_RANK_DEVICE,      /* an lt_rank_device */
+    LT_RANK_STAGE,       /* an lt_stage_name */
+    LT_RANK_PROGRESS,    /* an lt_rank_progress */
+    LT_RANK_READY,       /* an lt_rank_memory */
+    LT_RANK_RESULTS,     /* see steps.h; the answer to COLLECT with --dp-attention */
+    LT_RANK_FAILURE,     /* an lt_rank_failure */
+    LT_RANK_KEPT_BLOCKS, /* see steps.h; before READY */
+    LT_RANK_ANSWER,      /* an lt_rank_answer */
 } lt_rank_message_kind;
 
 typedef struct lt_rank_device {
@@ -49,6 +54,11 @@ typedef struct lt_rank_memory {
     uint64_t weight_bytes, kv_bytes, work_bytes, used_bytes;
     int32_t shutdown_id; /* see lt_fd_store_shutdown_id */
 } lt_rank_memory;
+
+/* To a transfer. */
+typedef struct lt_rank_answer {
+    int32_t id, status;
+} lt_rank_answer;
 
 typedef struct lt_rank_failure {
     int32_t status;

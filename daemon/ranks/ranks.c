@@ -253,6 +253,27 @@ int lt_ranks_await_results(lt_ranks *ranks, lt_joint_step *step, lt_error *error
     return status;
 }
 
+/* ---- Tiers and sleep ---- */
+
+lt_kept_blocks lt_ranks_kept_blocks(lt_ranks *ranks, int32_t rank) {
+    return lt_take_kept_blocks(&ranks->peers[rank].kept_blocks);
+}
+
+int lt_ranks_send_transfers(lt_ranks *ranks, int32_t pool, const lt_transfer *transfers, int32_t count,
+                            lt_error *error) {
+    size_t bytes = count * sizeof *transfers;
+    if (!ranks || (ranks->layout.dp_attention && pool == 0))
+        return 0;
+    if (!ranks->layout.dp_attention)
+        return send_to_all(ranks, LT_RANK_TRANSFERS, transfers, bytes, error);
+    int socket = ranks->peers[pool].sockets[LT_CONTROL_SOCKET];
+    return check_sent(lt_rank_send(socket, LT_RANK_TRANSFERS, transfers, bytes), pool, error);
+}
+
+int lt_ranks_command(lt_ranks *ranks, lt_rank_message_kind kind, lt_error *error) {
+    return ranks ? send_to_all(ranks, kind, NULL, 0, error) : 0;
+}
+
 /* ---- Ending ---- */
 
 void lt_ranks_stop(lt_ranks *ranks, int32_t shutdown_id) {
@@ -317,6 +338,7 @@ void lt_ranks_free(lt_ranks *ranks) {
             close_if_open(peer->sockets[i]);
         lt_rank_message_free(&peer->incoming);
         lt_rank_message_free(&peer->reply);
+        lt_rank_message_free(&peer->kept_blocks);
         free(peer->results);
     }
     lt_rank_message_free(&ranks->command);

@@ -12,6 +12,7 @@ typedef struct lt_ranks lt_ranks;
 typedef struct lt_ranks_hooks {
     lt_load_progress *progress; /* of all ranks together */
     void (*failed)(void *context, int status, const lt_error *error);
+    void (*answered)(void *context, int32_t rank, int32_t id, int status); /* a transfer */
     void *context;
 } lt_ranks_hooks;
 
@@ -50,6 +51,16 @@ int lt_ranks_await_ready(lt_ranks *ranks, lt_rank_memory *memory, int32_t slots,
 int lt_ranks_submit(lt_ranks *ranks, const lt_joint_step *step, lt_error *error);
 int lt_ranks_send_masks(lt_ranks *ranks, int32_t rank, const uint32_t *masks, size_t bytes, lt_error *error);
 int lt_ranks_collect(lt_ranks *ranks, lt_error *error);
+
+/* Once all are ready: what the rank's tiers held, which lasts as long as `ranks`. */
+lt_kept_blocks lt_ranks_kept_blocks(lt_ranks *ranks, int32_t rank);
+
+/* To the pool's own rank with --dp-attention, and otherwise to all. */
+int lt_ranks_send_transfers(lt_ranks *ranks, int32_t pool, const lt_transfer *transfers, int32_t count,
+                            lt_error *error);
+
+/* Sends all an empty message. */
+int lt_ranks_command(lt_ranks *ranks, lt_rank_message_kind kind, lt_error *error);
 
 /* Fills in the results of the other ranks' pools, which last until the next lt_ranks_collect. */
 int lt_ranks_await_results(lt_ranks *ranks, lt_joint_step *step, lt_error *error);

@@ -15,9 +15,10 @@ typedef struct lt_rank_state {
     lt_rank_device device;
     lt_rank_progress progress;
     lt_rank_memory memory;
-    lt_rank_message incoming; /* the listener's */
-    lt_rank_message reply;    /* with has_results, and then the engine thread's until it asks again */
-    lt_step_result *results;  /* the engine thread's; [slots] */
+    lt_rank_message incoming;    /* the listener's */
+    lt_rank_message reply;       /* with has_results, and then the engine thread's until it asks again */
+    lt_rank_message kept_blocks; /* with is_ready, the engine thread's */
+    lt_step_result *results;     /* the engine thread's; [slots] */
 } lt_rank_state;
 
 struct lt_ranks {

@@ -122,3 +122,25 @@ bool lt_take_results(lt_rank_message *message, const lt_plan *plan, lt_step_resu
     }
     return is_all_taken(message);
 }
+
+void lt_put_kept_blocks(lt_rank_message *message, const lt_kept_blocks *kept) {
+    lt_rank_message_begin(message, LT_RANK_KEPT_BLOCKS);
+    for (lt_tier tier = 0; tier < LT_TIERS; tier++) {
+        for (lt_block_kind kind = 0; kind < LT_BLOCK_KINDS; kind++) {
+            lt_rank_message_put(message, &kept->count[tier][kind], 1, sizeof(int32_t));
+            lt_rank_message_put(message, kept->labels[tier][kind], kept->count[tier][kind], sizeof(lt_block_label));
+        }
+    }
+}
+
+lt_kept_blocks lt_take_kept_blocks(lt_rank_message *message) {
+    lt_kept_blocks kept = {0};
+    for (lt_tier tier = 0; tier < LT_TIERS; tier++) {
+        for (lt_block_kind kind = 0; kind < LT_BLOCK_KINDS; kind++) {
+            const int32_t *count = lt_rank_message_take(message, 1, sizeof *count);
+            kept.count[tier][kind] = count ? *count : 0;
+            kept.labels[tier][kind] = lt_rank_message_take(message, kept.count[tier][kind], sizeof(lt_block_label));
+        }
+    }
+    return is_all_taken(message) ? kept : (lt_kept_blocks){0};
+}

@@ -1,4 +1,5 @@
-/* A step and its results as messages. Reading checks only their form; the runner checks what they say. */
+/* A step, its results and the content of a rank's tiers as messages. Reading checks only their form; the runner checks
+ * what they say. */
 #pragma once
 
 #include "daemon/ranks/message.h"
@@ -14,3 +15,8 @@ void lt_put_results(lt_rank_message *message, const lt_plan *plan, const lt_step
 
 /* Likewise for the results of `plan`, which may be NULL. */
 bool lt_take_results(lt_rank_message *message, const lt_plan *plan, lt_step_result *results);
+
+void lt_put_kept_blocks(lt_rank_message *message, const lt_kept_blocks *kept);
+
+/* They point into the message, and are empty if that is malformed. */
+lt_kept_blocks lt_take_kept_blocks(lt_rank_message *message);

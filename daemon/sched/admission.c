@@ -11,6 +11,7 @@ enum {
     STEPS_BETWEEN_LOOKUPS = 16,
 
     GROSS_IMBALANCE = 4,
+    LOADED_TOKENS_PER_ROW = 8,
 };
 
 /* ---- Waiting and running ---- */
@@ -42,6 +43,7 @@ static void stop_running(lt_scheduler *scheduler, lt_sequence_state *sequence) {
     scheduler->free_slots[scheduler->options.slots - scheduler->stats.running--] = sequence->slot;
     scheduler->vacancies++;
     sequence->slot = LT_NO_SLOT;
+    lt_tiers_note_stopped(scheduler->tiers, sequence);
     lt_drop_pages(scheduler, sequence);
 }
 
@@ -176,6 +178,7 @@ static void grow_running(lt_scheduler *scheduler) {
         }
         if (sequence->slot != LT_NO_SLOT && missing > 0) {
             take_pages(scheduler, sequence, missing);
+            lt_tiers_note_taken(scheduler->tiers, sequence, sequence->page_count - missing);
             lt_shares_hold(sequence, 0, missing);
         }
     }
@@ -188,6 +191,14 @@ static bool is_worth_a_lookup(const lt_scheduler *scheduler, const lt_sequence_s
         return false;
     return sequence == scheduler->favoured || sequence->refused_vacancies != scheduler->vacancies ||
            scheduler->plans_made >= sequence->retry_step;
+}
+
+/* The rows that it is about to take. Loading a token from a tier counts as a fraction of one. */
+static int32_t backlog_of(const lt_scheduler *scheduler, const lt_sequence_state *sequence) {
+    int32_t waiting_rows = sequence->tiers.busy_pages ? lt_sequence_length(sequence) - sequence->planned : 0;
+    if (sequence->tiers.loads)
+        return sequence->tiers.loads * scheduler->options.page_tokens / LOADED_TOKENS_PER_ROW;
+    return LT_MIN(waiting_rows, scheduler->options.prefill_chunk) + lt_wanted_rows(scheduler, sequence);
 }
 
 /* A newcomer gets the pages for its whole prompt at once, so that two long prompts cannot both stall half done. */
@@ -206,11 +217,11 @@ static bool admit(lt_scheduler *scheduler, lt_sequence_state *sequence) {
         return false;
     }
     take_pages(scheduler, sequence, missing);
-    if (!sequence->was_admitted)
+    lt_tiers_note_admitted(scheduler->tiers, sequence);
+    if (!sequence->has_run)
         sequence->progress.cached_tokens = sequence->planned;
-    sequence->was_admitted = true;
     lt_share *lane = sequence->shares[LT_LANE_LEVEL];
-    lane->backlog_rows = (lane->slots ? lane->backlog_rows : 0) + lt_wanted_rows(scheduler, sequence);
+    lane->backlog_rows = (lane->slots ? lane->backlog_rows : 0) + backlog_of(scheduler, sequence);
     stop_waiting(scheduler, sequence);
     start_running(scheduler, sequence);
     return true;
@@ -268,7 +279,7 @@ static void count_backlogs(lt_scheduler *scheduler) {
         sequence->shares[LT_LANE_LEVEL]->backlog_rows = 0;
     }
     TAILQ_FOREACH(sequence, &scheduler->running, queue_link) {
-        sequence->shares[LT_LANE_LEVEL]->backlog_rows += lt_wanted_rows(scheduler, sequence);
+        sequence->shares[LT_LANE_LEVEL]->backlog_rows += backlog_of(scheduler, sequence);
     }
 }
 

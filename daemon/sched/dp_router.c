@@ -52,6 +52,10 @@ int32_t lt_dp_router_caches(lt_dp_router *pools, lt_pages **caches) {
     return pools->count;
 }
 
+lt_scheduler *lt_dp_router_scheduler(lt_dp_router *pools, int32_t rank) {
+    return pools->all[rank].scheduler;
+}
+
 /* ---- Placing ---- */
 
 /* Its part of the slots and its part of the pages, together. */
@@ -68,7 +72,7 @@ static pool *least_loaded(lt_dp_router *pools) {
     return least;
 }
 
-static pool *choose(lt_dp_router *pools, const lt_sequence_state *sequence) {
+static pool *choose(lt_dp_router *pools, lt_sequence_state *sequence) {
     pool *least = least_loaded(pools), *best = least;
     int32_t baseline = lt_scheduler_cached_tokens(least->scheduler, sequence), most = 0;
     for (pool *one = pools->all; one < pools->all + pools->count; one++) {
@@ -162,6 +166,9 @@ lt_scheduler_stats lt_dp_router_describe(const lt_dp_router *pools) {
         sum.evicted_pages += one.evicted_pages;
         sum.drafted_tokens += one.drafted_tokens;
         sum.accepted_tokens += one.accepted_tokens;
+        const lt_tiers *tiers = lt_scheduler_tiers(pools->all[i].scheduler);
+        if (tiers)
+            lt_tiers_describe(tiers, &sum.tiers);
     }
     return sum;
 }

@@ -20,6 +20,8 @@ void lt_dp_router_free(lt_dp_router *pools);
 /* Fills `caches` [count], and returns how many there are: none if the prefix cache is off. */
 int32_t lt_dp_router_caches(lt_dp_router *pools, lt_pages **caches);
 
+lt_scheduler *lt_dp_router_scheduler(lt_dp_router *pools, int32_t rank);
+
 /* To the pool that has most of its prompt cached, unless that one is crowded, and otherwise to the least loaded. */
 void lt_dp_router_add(lt_dp_router *pools, lt_sequence_state *sequence);
 lt_scheduler *lt_dp_router_scheduler_of(lt_dp_router *pools, const lt_sequence_state *sequence);

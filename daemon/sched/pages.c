@@ -109,8 +109,7 @@ static int32_t hold(lt_pages *pages, page *held) {
     return (int32_t)(held - pages->all);
 }
 
-int32_t lt_pages_take(lt_pages *pages) {
-    page *taken = TAILQ_FIRST(TAILQ_EMPTY(&pages->empty) ? &pages->idle : &pages->empty);
+static int32_t take(lt_pages *pages, page *taken) {
     assert(taken);
     int32_t id = hold(pages, taken);
     if (taken->serial) {
@@ -120,6 +119,24 @@ int32_t lt_pages_take(lt_pages *pages) {
         drop_snapshot(pages, id);
     }
     return id;
+}
+
+int32_t lt_pages_take(lt_pages *pages) {
+    return take(pages, TAILQ_FIRST(TAILQ_EMPTY(&pages->empty) ? &pages->idle : &pages->empty));
+}
+
+int32_t lt_pages_next_evicted(const lt_pages *pages, int32_t *ids, int32_t count) {
+    int32_t listed = 0;
+    for (const page *next = TAILQ_FIRST(&pages->empty); next && count > 0; next = TAILQ_NEXT(next, unheld))
+        count--;
+    for (const page *next = TAILQ_FIRST(&pages->idle); next && listed < count; next = TAILQ_NEXT(next, unheld))
+        ids[listed++] = (int32_t)(next - pages->all);
+    return listed;
+}
+
+void lt_pages_clear(lt_pages *pages) {
+    while (!TAILQ_EMPTY(&pages->idle))
+        lt_pages_release(pages, &(int32_t){take(pages, TAILQ_FIRST(&pages->idle))}, 1);
 }
 
 void lt_pages_release(lt_pages *pages, const int32_t *ids, int32_t count) {

@@ -38,6 +38,12 @@ uint64_t lt_pages_evictions(const lt_pages *pages);
 /* Holds an empty page, or failing that the cached page that has gone unused longest. One must be available. */
 int32_t lt_pages_take(lt_pages *pages);
 
+/* Lists the cached pages that would be evicted if `count` pages were taken now, and returns their number. */
+int32_t lt_pages_next_evicted(const lt_pages *pages, int32_t *ids, int32_t count);
+
+/* Evicts every cached page that nobody holds. */
+void lt_pages_clear(lt_pages *pages);
+
 /* Lets go of a sequence's pages. Its later pages will be evicted before its earlier ones. */
 void lt_pages_release(lt_pages *pages, const int32_t *ids, int32_t count);
 

@@ -20,21 +20,15 @@ static int32_t page_before(const lt_scheduler *scheduler, const lt_sequence_stat
 /* ---- Hits ---- */
 
 /* Pages hold no logits, so every position whose logits are still needed has to run. */
-static int32_t longest_hit(const lt_scheduler *scheduler, const lt_sequence_state *sequence) {
+int32_t lt_longest_hit(const lt_scheduler *scheduler, const lt_sequence_state *sequence) {
     bool scoring = sequence->progress.scored < lt_sequence_targets(sequence);
     return page_start(scheduler, scoring ? sequence->progress.scored : lt_sequence_length(sequence) - 1);
 }
 
-/* In tokens. */
-typedef struct hit {
-    int32_t matched;
-    int32_t usable; /* up to the last of those pages after which a sequence can start */
-} hit;
-
 /* Lists the matching pages in `pages`, unless that is NULL. */
-static hit look_up(const lt_scheduler *scheduler, const lt_sequence_state *sequence, int32_t *pages) {
-    hit found = {0};
-    for (int32_t page = LT_NO_PAGE, limit = longest_hit(scheduler, sequence); found.matched < limit;) {
+static lt_hit look_up(const lt_scheduler *scheduler, const lt_sequence_state *sequence, int32_t *pages) {
+    lt_hit found = {0};
+    for (int32_t page = LT_NO_PAGE, limit = lt_longest_hit(scheduler, sequence); found.matched < limit;) {
         page = lt_pages_find(scheduler->pages, &sequence->task.scope, page, sequence->tokens + found.matched);
         if (page == LT_NO_PAGE)
             break;
@@ -48,27 +42,42 @@ static hit look_up(const lt_scheduler *scheduler, const lt_sequence_state *seque
     return found;
 }
 
-int32_t lt_scheduler_cached_tokens(const lt_scheduler *scheduler, const lt_sequence_state *sequence) {
-    return look_up(scheduler, sequence, NULL).usable;
+int32_t lt_scheduler_cached_tokens(const lt_scheduler *scheduler, lt_sequence_state *sequence) {
+    int32_t in_pool = look_up(scheduler, sequence, NULL).usable;
+    return scheduler->tiers ? lt_tiers_look_up(scheduler->tiers, sequence, in_pool).usable : in_pool;
 }
 
 /* The sequence may not get rows at once, so its snapshot is pinned until its first step. */
+static void start_after(lt_scheduler *scheduler, lt_sequence_state *sequence, int32_t tokens) {
+    sequence->planned = sequence->saved = sequence->kept = tokens;
+    sequence->pins_snapshot = scheduler->options.snapshots && tokens;
+    if (sequence->pins_snapshot)
+        lt_snapshots_pin(lt_pages_snapshots(scheduler->pages), page_before(scheduler, sequence, tokens));
+}
+
 void lt_take_cached_prefix(lt_scheduler *scheduler, lt_sequence_state *sequence) {
-    hit found = look_up(scheduler, sequence, sequence->pages);
+    lt_hit found = look_up(scheduler, sequence, sequence->pages);
     sequence->page_count = sequence->cached_pages = found.usable / scheduler->options.page_tokens;
     lt_pages_hold(scheduler->pages, sequence->pages, sequence->page_count);
-    sequence->planned = sequence->saved = sequence->kept = found.usable;
+    start_after(scheduler, sequence, found.usable);
     sequence->fork = found.matched;
     sequence->goal = page_start(scheduler, lt_sequence_length(sequence) - 1);
-    sequence->pins_snapshot = scheduler->options.snapshots && found.usable;
-    if (sequence->pins_snapshot)
-        lt_snapshots_pin(lt_pages_snapshots(scheduler->pages), page_before(scheduler, sequence, found.usable));
 }
 
 static void unpin(lt_scheduler *scheduler, lt_sequence_state *sequence) {
     if (sequence->pins_snapshot)
         lt_snapshots_unpin(lt_pages_snapshots(scheduler->pages), page_before(scheduler, sequence, sequence->planned));
     sequence->pins_snapshot = false;
+}
+
+void lt_extend_hit(lt_scheduler *scheduler, lt_sequence_state *sequence, int32_t tokens, int32_t snapshot) {
+    unpin(scheduler, sequence);
+    if (scheduler->options.snapshots)
+        lt_snapshots_adopt(lt_pages_snapshots(scheduler->pages), page_before(scheduler, sequence, tokens), snapshot);
+    lt_publish_pages(scheduler, sequence, tokens);
+    start_after(scheduler, sequence, tokens);
+    if (!sequence->has_run)
+        sequence->progress.cached_tokens = tokens;
 }
 
 void lt_drop_pages(lt_scheduler *scheduler, lt_sequence_state *sequence) {
@@ -78,7 +87,7 @@ void lt_drop_pages(lt_scheduler *scheduler, lt_sequence_state *sequence) {
 }
 
 void lt_publish_pages(lt_scheduler *scheduler, lt_sequence_state *sequence, int32_t sound_tokens) {
-    int32_t page_tokens = scheduler->options.page_tokens;
+    int32_t page_tokens = scheduler->options.page_tokens, first = sequence->cached_pages;
     for (; sequence->cached_pages < sound_tokens / page_tokens; sequence->cached_pages++) {
         int32_t start = sequence->cached_pages * page_tokens, parent = page_before(scheduler, sequence, start);
         int32_t *page = &sequence->pages[sequence->cached_pages];
@@ -87,6 +96,7 @@ void lt_publish_pages(lt_scheduler *scheduler, lt_sequence_state *sequence, int3
         if (snapshots && parent != LT_NO_PAGE && lt_snapshots_of(snapshots, *page) != LT_NO_SNAPSHOT)
             lt_snapshots_supersede(snapshots, parent);
     }
+    lt_tiers_note_published(scheduler->tiers, sequence, first);
 }
 
 /* ---- Saving ---- */

@@ -31,6 +31,8 @@ lt_scheduler *lt_scheduler_new(const lt_scheduler_options *options) {
         plan->setups = calloc(options->slots, sizeof *plan->setups);
         complete = complete && plan->inputs && plan->sequences && plan->setups;
     }
+    if (options->prefix_cache && options->tiers.ranks)
+        complete = complete && (scheduler->tiers = lt_tiers_new(scheduler));
     if (!complete) {
         lt_scheduler_free(scheduler);
         return NULL;
@@ -51,6 +53,7 @@ void lt_scheduler_free(lt_scheduler *scheduler) {
     lt_shares_free(&scheduler->shares);
     free(scheduler->scratch);
     free(scheduler->free_slots);
+    lt_tiers_free(scheduler->tiers);
     lt_pages_free(scheduler->pages);
     free(scheduler);
 }
@@ -59,10 +62,22 @@ lt_pages *lt_scheduler_cache(lt_scheduler *scheduler) {
     return scheduler->options.prefix_cache ? scheduler->pages : NULL;
 }
 
+lt_tiers *lt_scheduler_tiers(lt_scheduler *scheduler) {
+    return scheduler->tiers;
+}
+
+void lt_scheduler_clear_pool(lt_scheduler *scheduler) {
+    if (scheduler->tiers)
+        lt_tiers_forget_pool(scheduler->tiers);
+    lt_pages_clear(scheduler->pages);
+}
+
 lt_scheduler_stats lt_scheduler_describe(const lt_scheduler *scheduler) {
     lt_scheduler_stats stats = scheduler->stats;
     stats.held_pages = scheduler->options.pages - lt_pages_available(scheduler->pages);
     stats.evicted_pages = lt_pages_evictions(scheduler->pages);
+    if (scheduler->tiers)
+        lt_tiers_describe(scheduler->tiers, &stats.tiers);
     return stats;
 }
 
@@ -178,6 +193,7 @@ static void plan_rows(lt_scheduler *scheduler, lt_plan *plan, lt_sequence_state 
     sequence->planned += rows + drafts;
     sequence->awaited += samples + drafts;
     sequence->steps++;
+    sequence->has_run = true;
 }
 
 static int32_t choose_drafts(lt_scheduler *scheduler) {

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "daemon/sched/sequence.h"
+#include "daemon/sched/tiers/tiers.h"
 
 typedef struct lt_scheduler lt_scheduler;
 
@@ -24,6 +25,7 @@ typedef struct lt_scheduler_options {
     int32_t snapshots, snapshot_lag; /* as in lt_runner_info; a model that has them needs them for a prefix cache */
     bool shares_drafts;              /* as in lt_runner_info */
     double step_seconds;             /* as in lt_pacing */
+    lt_tier_options tiers;
 } lt_scheduler_options;
 
 /* NULL when memory runs out. Sequences always belong to the caller. */
@@ -33,8 +35,14 @@ void lt_scheduler_free(lt_scheduler *scheduler);
 /* For saving and restoring the prefix cache; NULL if that is off. */
 lt_pages *lt_scheduler_cache(lt_scheduler *scheduler);
 
-/* How many of a new sequence's tokens the prefix cache would supply now. It changes nothing. */
-int32_t lt_scheduler_cached_tokens(const lt_scheduler *scheduler, const lt_sequence_state *sequence);
+/* NULL if it has none. */
+lt_tiers *lt_scheduler_tiers(lt_scheduler *scheduler);
+
+/* Empties the pool, whose memory is about to be freed. No sequence may be running. */
+void lt_scheduler_clear_pool(lt_scheduler *scheduler);
+
+/* How many of a new sequence's tokens the prefix cache, with its tiers, would supply now. */
+int32_t lt_scheduler_cached_tokens(const lt_scheduler *scheduler, lt_sequence_state *sequence);
 
 /* The sequence must have been made for a context that the pool can hold, and must live until updates of its release. */
 void lt_scheduler_add(lt_scheduler *scheduler, lt_sequence_state *sequence);
@@ -97,6 +105,7 @@ typedef struct lt_scheduler_stats {
     uint64_t preemptions, evicted_pages;
     int32_t drafts;                           /* of the latest step */
     uint64_t drafted_tokens, accepted_tokens; /* drafts verified so far, and accepted */
+    lt_tiers_stats tiers;
 } lt_scheduler_stats;
 
 lt_scheduler_stats lt_scheduler_describe(const lt_scheduler *scheduler);

@@ -30,14 +30,15 @@ int lt_sequence_new(const lt_task *task, int32_t max_context, lt_sequence_state 
     size_t reply = fresh->task.max_tokens, total = task->prompt_tokens + reply;
     fresh->tokens = malloc(total * sizeof *fresh->tokens);
     fresh->pages = malloc(LT_CEIL_DIV(total, LT_PAGE_TOKENS) * sizeof *fresh->pages); /* no model's pages are smaller */
+    fresh->tiers.keys = malloc(LT_CEIL_DIV(total, LT_PAGE_TOKENS) * sizeof *fresh->tiers.keys);
     fresh->logprobs = malloc((reply + 1) * sizeof *fresh->logprobs);
     fresh->origins = malloc((reply + 1) * sizeof *fresh->origins);
     fresh->top = malloc((reply * task->sampling.top_logprobs + 1) * sizeof *fresh->top);
     fresh->scores = malloc((lt_sequence_targets(fresh) + 1) * sizeof *fresh->scores);
     fresh->prompt_top =
         malloc(((size_t)lt_sequence_targets(fresh) * task->prompt_top_logprobs + 1) * sizeof *fresh->prompt_top);
-    if (!fresh->prompt_top || !fresh->tokens || !fresh->pages || !fresh->logprobs || !fresh->origins || !fresh->top ||
-        !fresh->scores) {
+    if (!fresh->prompt_top || !fresh->tokens || !fresh->pages || !fresh->tiers.keys || !fresh->logprobs ||
+        !fresh->origins || !fresh->top || !fresh->scores) {
         lt_sequence_free(fresh);
         return lt_fail(error, -ENOMEM, "out of memory");
     }
@@ -51,6 +52,7 @@ void lt_sequence_free(lt_sequence_state *sequence) {
         return;
     free(sequence->tokens);
     free(sequence->pages);
+    free(sequence->tiers.keys);
     free(sequence->logprobs);
     free(sequence->origins);
     free(sequence->top);

@@ -4,6 +4,7 @@
 #include <sys/queue.h>
 
 #include "daemon/sched/pages.h"
+#include "daemon/sched/tiers/transfer.h"
 #include "model/runner.h"
 
 /* What to compute. The arrays must outlive the sequence, but for `prompt`, which is copied. */
@@ -38,7 +39,7 @@ typedef enum lt_outcome {
 typedef struct lt_progress {
     int32_t generated;      /* entries of `logprobs` and `origins`, and of `tokens` after the prompt */
     int32_t scored;         /* entries of `scores` */
-    int32_t cached_tokens;  /* of the prompt, at the first admission */
+    int32_t cached_tokens;  /* of the prompt, before its first step */
     double started_seconds; /* the engine's: when its first step was planned, on the monotonic clock */
     lt_outcome outcome;
     bool released; /* the scheduler is done with the sequence, which may be freed */
@@ -49,6 +50,19 @@ typedef struct lt_token_origin {
     uint8_t drafts_checked; /* by its step, if it is the step's first token */
     bool was_drafted;
 } lt_token_origin;
+
+/* A sequence's part in the prefix cache's tiers; see tiers/tiers.c. It gets no rows while it has loads or busy pages.
+ */
+typedef struct lt_sequence_tiers {
+    lt_block_key *keys; /* of its first key_count pages */
+    int32_t key_count;
+    uint64_t tenant;    /* as in lt_block_label */
+    int32_t busy_pages; /* that it has taken, and whose earlier content is still being copied */
+    int32_t loads;      /* that have not ended */
+    int32_t disk_loads; /* that have succeeded */
+    int32_t hit_end;    /* how many of its pages come from the cache, if the remaining loads succeed */
+    int32_t snapshot;   /* that has been loaded, or LT_NO_SNAPSHOT */
+} lt_sequence_tiers;
 
 enum { LT_NO_SLOT = -1 };
 
@@ -90,9 +104,11 @@ typedef struct lt_sequence_state {
     int32_t kept;         /* the position of its latest snapshot that was meant to stay */
     int32_t fork;         /* where it left the cached pages, at its latest admission */
     int32_t goal;         /* the start of the page that its last token was in then */
+    lt_sequence_tiers tiers;
+    bool has_run; /* in any step */
     bool pins_snapshot;
     bool slot_has_token; /* a step has sampled in this slot, so the next can continue from it */
-    bool was_admitted, slot_is_fresh, has_updates, is_victim;
+    bool slot_is_fresh, has_updates, is_victim;
     TAILQ_ENTRY(lt_sequence_state) queue_link, updates_link;
 } lt_sequence_state;
 

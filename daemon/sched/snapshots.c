@@ -79,27 +79,51 @@ int32_t lt_snapshots_assign(lt_snapshots *snapshots, int32_t page, bool passing)
     return lt_snapshots_of(snapshots, page);
 }
 
+void lt_snapshots_hold(lt_snapshots *snapshots, int32_t id) {
+    if (snapshots->all[id].pins++ == 0)
+        TAILQ_REMOVE(&snapshots->queue, &snapshots->all[id], link);
+}
+
+void lt_snapshots_release(lt_snapshots *snapshots, int32_t id) {
+    snapshot *held = &snapshots->all[id];
+    if (--held->pins > 0)
+        return;
+    if (held->page == LT_NO_PAGE)
+        TAILQ_INSERT_HEAD(&snapshots->queue, held, link);
+    else
+        TAILQ_INSERT_TAIL(&snapshots->queue, held, link);
+}
+
+int32_t lt_snapshots_hold_unused(lt_snapshots *snapshots) {
+    snapshot *oldest = TAILQ_FIRST(&snapshots->queue);
+    assert(oldest);
+    attach(snapshots, oldest, LT_NO_PAGE);
+    oldest->passing = false;
+    lt_snapshots_hold(snapshots, (int32_t)(oldest - snapshots->all));
+    return (int32_t)(oldest - snapshots->all);
+}
+
+bool lt_snapshots_is_passing(const lt_snapshots *snapshots, int32_t page) {
+    return snapshots->of_page[page]->passing;
+}
+
 void lt_snapshots_pin(lt_snapshots *snapshots, int32_t page) {
-    snapshot *own = snapshots->of_page[page];
-    own->passing = false;
-    if (own->pins++ == 0)
-        TAILQ_REMOVE(&snapshots->queue, own, link);
+    snapshots->of_page[page]->passing = false;
+    lt_snapshots_hold(snapshots, lt_snapshots_of(snapshots, page));
 }
 
 void lt_snapshots_unpin(lt_snapshots *snapshots, int32_t page) {
-    snapshot *own = snapshots->of_page[page];
-    if (--own->pins == 0)
-        TAILQ_INSERT_TAIL(&snapshots->queue, own, link);
+    lt_snapshots_release(snapshots, lt_snapshots_of(snapshots, page));
 }
 
 void lt_snapshots_drop(lt_snapshots *snapshots, int32_t page) {
     snapshot *own = snapshots->of_page[page];
     if (!own)
         return;
-    assert(own->pins == 0);
+    int32_t id = lt_snapshots_of(snapshots, page);
+    lt_snapshots_hold(snapshots, id);
     attach(snapshots, own, LT_NO_PAGE);
-    TAILQ_REMOVE(&snapshots->queue, own, link);
-    TAILQ_INSERT_HEAD(&snapshots->queue, own, link);
+    lt_snapshots_release(snapshots, id);
 }
 
 void lt_snapshots_supersede(lt_snapshots *snapshots, int32_t page) {

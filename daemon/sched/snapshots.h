@@ -23,6 +23,15 @@ int32_t lt_snapshots_assign(lt_snapshots *snapshots, int32_t page, bool passing)
 void lt_snapshots_pin(lt_snapshots *snapshots, int32_t page);
 void lt_snapshots_unpin(lt_snapshots *snapshots, int32_t page);
 
+/* For copies to and from the tiers. A snapshot that is held may lose its page, but keeps its content. */
+void lt_snapshots_hold(lt_snapshots *snapshots, int32_t id);
+void lt_snapshots_release(lt_snapshots *snapshots, int32_t id);
+/* Holds one that belongs to no page, evicting one as lt_snapshots_assign does. */
+int32_t lt_snapshots_hold_unused(lt_snapshots *snapshots);
+
+/* The page must have a snapshot. */
+bool lt_snapshots_is_passing(const lt_snapshots *snapshots, int32_t page);
+
 /* These do nothing for a page without a snapshot. */
 
 void lt_snapshots_drop(lt_snapshots *snapshots, int32_t page);
@@ -31,5 +40,5 @@ void lt_snapshots_supersede(lt_snapshots *snapshots, int32_t page);
 /* Hands it to a page of equal content, unless that has one. */
 void lt_snapshots_move(lt_snapshots *snapshots, int32_t page, int32_t equal);
 
-/* Gives a page the snapshot that it had in an earlier process, if that id is valid and unused. */
+/* Gives a page a snapshot that was loaded, or that it had in an earlier process, if that id is valid and unused. */
 void lt_snapshots_adopt(lt_snapshots *snapshots, int32_t page, int32_t id);

@@ -10,6 +10,7 @@
 struct lt_scheduler {
     lt_scheduler_options options;
     lt_pages *pages;
+    lt_tiers *tiers; /* NULL if there are none */
     lt_shares shares;
     int32_t *free_slots;              /* a stack of options.slots - stats.running */
     struct lt_sequence_queue running; /* by arrival */
@@ -41,12 +42,20 @@ static inline int32_t lt_tokens_left(const lt_sequence_state *sequence) {
 static inline int32_t lt_ready_rows(const lt_sequence_state *sequence) {
     if (sequence->paused)
         return 0;
+    if (sequence->tiers.loads || sequence->tiers.busy_pages)
+        return 0;
     if (sequence->task.max_tokens == 0)
         return lt_sequence_targets(sequence) - sequence->planned;
     if (lt_tokens_left(sequence) == 0)
         return 0;
     return lt_sequence_length(sequence) + sequence->awaited - sequence->planned;
 }
+
+/* Of a lookup in the prefix cache, in tokens. */
+typedef struct lt_hit {
+    int32_t matched;
+    int32_t usable; /* up to the last of those pages after which a sequence can start */
+} lt_hit;
 
 /* admission.c */
 
@@ -62,6 +71,12 @@ void lt_assign_room(lt_scheduler *scheduler);
 
 /* Gives a sequence without pages those that the prefix cache has for it, and sets `planned` to their end. */
 void lt_take_cached_prefix(lt_scheduler *scheduler, lt_sequence_state *sequence);
+
+/* The most tokens that a hit may supply. */
+int32_t lt_longest_hit(const lt_scheduler *scheduler, const lt_sequence_state *sequence);
+
+/* Before its first step in a slot: its pages up to `tokens` have been loaded, and with snapshots that one too. */
+void lt_extend_hit(lt_scheduler *scheduler, lt_sequence_state *sequence, int32_t tokens, int32_t snapshot);
 
 /* Lets go of all its pages. */
 void lt_drop_pages(lt_scheduler *scheduler, lt_sequence_state *sequence);
@@ -79,6 +94,22 @@ static inline int32_t lt_wanted_rows(const lt_scheduler *scheduler, const lt_seq
 
 /* Sets `restore` and `save` of the sequence's part in a step, before the sequence itself takes note of that. */
 void lt_plan_snapshots(lt_scheduler *scheduler, lt_sequence_state *sequence, lt_step_sequence *input);
+
+/* tiers/tiers.c. The four notes accept NULL. */
+
+lt_tiers *lt_tiers_new(lt_scheduler *scheduler);
+void lt_tiers_free(lt_tiers *tiers);
+
+/* What the tiers add to a hit of `start` tokens in the pool. */
+lt_hit lt_tiers_look_up(const lt_tiers *tiers, lt_sequence_state *sequence, int32_t start);
+
+/* The sequence has its cached prefix and the pages for the rest, which the tiers fill as far as they can. */
+void lt_tiers_note_admitted(lt_tiers *tiers, lt_sequence_state *sequence);
+/* Its pages from `first` on have just been taken from the pool, or have just entered the prefix cache. */
+void lt_tiers_note_taken(lt_tiers *tiers, lt_sequence_state *sequence, int32_t first);
+void lt_tiers_note_published(lt_tiers *tiers, lt_sequence_state *sequence, int32_t first);
+/* It is about to drop its pages. */
+void lt_tiers_note_stopped(lt_tiers *tiers, lt_sequence_state *sequence);
 
 /* prefill.c */
 

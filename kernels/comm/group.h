@@ -56,8 +56,10 @@ typedef struct lt_connect_log {
 
 /* Queued on the back end like its operations, by every rank in the same order. */
 typedef struct lt_collectives {
-    /* Once, before the others. It waits for all ranks, and on GPUs proves that an all-reduce works. */
+    /* Before the others. It waits for all ranks, and on GPUs proves that an all-reduce works. */
     int (*connect)(lt_group *, const lt_connect_log *, lt_error *);
+    /* Frees the device memory that `connect` took, once no work or graph uses it. NULL if it takes none. */
+    void (*disconnect)(lt_group *);
 
     /* Sums act values. With `merges` they are 32-bit words instead, each of which is 0 on all ranks but one. */
     void (*all_reduce)(lt_group *, void *values, size_t count, bool merges);

@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/host_memory.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/select/gpu.h"
 
@@ -25,19 +26,9 @@ static void close_backend(lt_backend *backend) {
     free(lt_cpu_of(backend));
 }
 
-/* The kernel's estimate, which counts the page cache that it can drop. */
 static size_t free_bytes(lt_backend *backend) {
     (void)backend;
-    static const char key[] = "MemAvailable:";
-    size_t bytes = 0;
-    FILE *file = fopen("/proc/meminfo", "re");
-    if (!file) /* hidden from a confined service */
-        return (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)getpagesize();
-    for (char line[128]; fgets(line, sizeof line, file);)
-        if (strncmp(line, key, strlen(key)) == 0)
-            bytes = strtoull(line + strlen(key), NULL, 10) * 1024;
-    fclose(file);
-    return bytes;
+    return lt_available_host_memory();
 }
 
 /* An allocation is a mapping of its own, so it takes memory only where it is touched. A page before it holds the
@@ -109,6 +100,17 @@ static int upload(lt_backend *backend, void *device, const void *host, size_t by
     return 0;
 }
 
+static int copy_2d(lt_backend *backend, const lt_copy_2d *copies, int32_t count, bool to_device, lt_error *error) {
+    (void)error;
+    for (const lt_copy_2d *c = copies; c < copies + count; c++) {
+        for (size_t row = 0; row < c->rows; row++) {
+            char *device = (char *)c->device + row * c->device_pitch, *host = (char *)c->host + row * c->host_pitch;
+            copy(backend, to_device ? device : host, to_device ? host : device, c->row_bytes);
+        }
+    }
+    return 0;
+}
+
 static void fill(lt_backend *backend, void *device, uint8_t byte, size_t bytes) {
     (void)backend;
     if (bytes)
@@ -155,6 +157,7 @@ static const lt_device_calls device_calls = {
     .allocate_staging = allocate,
     .release_staging = release,
     .upload = upload,
+    .copy_2d = copy_2d,
     .workspace_bytes = workspace_bytes,
     .bind_workspace = bind_workspace,
     .copy_in = copy,

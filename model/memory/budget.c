@@ -207,7 +207,7 @@ int lt_budget(lt_model *model, const lt_runner_options *options, lt_runner_info 
     bool has_pool = persistent && persistent->pool.was_adopted;
     free_bytes += (persistent && persistent->weights.was_adopted ? persistent->weights.bytes : 0) +
                   (has_pool ? persistent->pool.bytes : 0);
-    uint64_t reserve = model->backend->is_gpu ? lt_gpu_reserve_bytes(layout) : 0;
+    uint64_t reserve = model->backend->is_gpu && !options->takes_reserve ? lt_gpu_reserve_bytes(layout) : 0;
     uint64_t spare = left_of(free_bytes, model->weights.bytes + reserve);
 
     model->kv = (lt_kv_pool){.spec = &model->cache, .has_snapshots = !options->no_snapshots};

@@ -16,23 +16,23 @@ enum { RETURN_POLL_US = 2000, RETURN_POLLS = 2500 };
     XXH3_64bits_withSeed((const int64_t[]){__VA_ARGS__}, sizeof((const int64_t[]){__VA_ARGS__}), hash)
 
 /* Unlike the time of modification, that of the last change cannot be set back. */
-static uint64_t mix_file(uint64_t hash, const struct stat *file) {
-    return MIX(hash, (int64_t)file->st_dev, (int64_t)file->st_ino, file->st_size, file->st_mtim.tv_sec,
-               file->st_mtim.tv_nsec, file->st_ctim.tv_sec, file->st_ctim.tv_nsec);
+static uint64_t mix_file(uint64_t hash, const struct stat *file, bool with_device) {
+    return MIX(hash, with_device ? (int64_t)file->st_dev : 0, (int64_t)file->st_ino, file->st_size,
+               file->st_mtim.tv_sec, file->st_mtim.tv_nsec, file->st_ctim.tv_sec, file->st_ctim.tv_nsec);
 }
 
-static uint64_t mix_files(uint64_t hash, const char *model_dir, const lt_checkpoint *checkpoint) {
+static uint64_t mix_files(uint64_t hash, const char *model_dir, const lt_checkpoint *checkpoint, bool with_device) {
     static const char *const configs[] = {"config.json", "hf_quant_config.json"};
     struct stat file;
     for (size_t i = 0; i < LT_COUNT(configs); i++) {
         char path[PATH_MAX];
         snprintf(path, sizeof path, "%s/%s", model_dir, configs[i]);
         if (stat(path, &file) == 0)
-            hash = mix_file(hash, &file);
+            hash = mix_file(hash, &file, with_device);
     }
     for (size_t i = 0; i < checkpoint->shard_count; i++)
         if (fstat(checkpoint->shards[i].fd, &file) == 0)
-            hash = mix_file(hash, &file);
+            hash = mix_file(hash, &file, with_device);
     return hash;
 }
 
@@ -51,7 +51,7 @@ static uint64_t weights_fingerprint(const lt_model *model, const lt_model_source
         const lt_tensor *t = &source->inventory.tensors[i];
         hash = MIX(hash, t->layer, t->expert, t->rows, t->cols, t->dtype, t->stored ? (int64_t)t->stored->offset : 0);
     }
-    return mix_files(hash, options->model_dir, &source->checkpoint);
+    return mix_files(hash, options->model_dir, &source->checkpoint, true);
 }
 
 /* The limits are part of it because the pool was sized to fit beside the work buffers that they need. */
@@ -61,6 +61,16 @@ static uint64_t pool_fingerprint(uint64_t weights, const lt_model *model, const 
     return MIX(weights, LT_KV_LAYOUT_VERSION, options->kv_dtype, (int64_t)spec.total.page, (int64_t)spec.total.slot,
                (int64_t)spec.total.snapshot, spec.total.snapshot && options->no_snapshots, options->kv_tokens,
                options->max_context, options->max_batch, options->prefill_chunk, options->fixed_drafts);
+}
+
+uint64_t lt_cache_id(const lt_model *model, const lt_model_source *source, const lt_runner_options *options) {
+    const lt_backend *backend = model->backend;
+    const lt_layout layout = model->share.layout;
+    uint64_t hash = MIX(0, LT_WEIGHT_LAYOUT_VERSION, LT_KV_LAYOUT_VERSION, backend->is_gpu,
+                        backend->options.portable_kernels, backend->options.activations, options->kv_dtype,
+                        options->quantize, options->synthetic_weights, model->weights.layer_count,
+                        model->weights.drafter, layout.ranks, layout.expert_parallel, layout.dp_attention);
+    return mix_files(hash, options->model_dir, &source->checkpoint, false); /* a reboot may renumber devices */
 }
 
 /* Adds the size of a dropped allocation to `*dropped_bytes`; 1 if that is not known. */

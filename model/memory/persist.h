@@ -9,3 +9,6 @@
  * it returns. It fails only if a rank is lost. */
 int lt_persistent_review(const lt_model *model, const lt_model_source *source, const lt_runner_options *options,
                          void **weights, void **pool, lt_error *error);
+
+/* As in lt_runner_info. Unlike the fingerprints, it outlasts a reboot, another card and another size of the pool. */
+uint64_t lt_cache_id(const lt_model *model, const lt_model_source *source, const lt_runner_options *options);

@@ -46,6 +46,18 @@ static int allocate_all(lt_resident *r, const lt_model_source *source, lt_persis
     return lt_weights_lay_out(&model->weights, source, r->weight_memory, error);
 }
 
+static int describe_blocks(lt_resident *r, const lt_model_source *source, const lt_runner_options *options,
+                           lt_error *error) {
+    const lt_model *model = &r->model;
+    const lt_shard_spec *share = &model->share;
+    bool splits_heads = share->kv_heads.count && share->kv_heads.count < share->all_kv_heads;
+    r->info.block_bytes[LT_PAGE_BLOCK] = model->cache.total.page;
+    r->info.block_bytes[LT_SNAPSHOT_BLOCK] = r->info.snapshots ? model->cache.total.snapshot : 0;
+    r->info.cache_id = lt_cache_id(model, source, options);
+    r->info.ranks_have_equal_caches = !share->layout.dp_attention && !splits_heads;
+    return lt_page_layout_make(&model->kv, &r->page_layout, error);
+}
+
 static int upload_frequencies(lt_backend *backend, const lt_frequencies *wanted, lt_error *error) {
     const lt_rope *rope = &wanted->rope;
     int32_t pairs = rope->dim / 2;
@@ -77,6 +89,8 @@ static int bring_up(lt_resident *r, const lt_model_source *source, const lt_runn
         status = lt_budget(model, options, &r->info, error);
     if (!status)
         status = allocate_all(r, source, options->persistent, error);
+    if (!status)
+        status = describe_blocks(r, source, options, error);
     if (status)
         return status;
     lt_report(reporter, "%s on %s: %s weights %s, work buffers %s, KV cache %s for %" PRId64 " tokens",
@@ -126,6 +140,7 @@ void lt_resident_close(lt_resident *resident) {
     for (size_t i = 0; i < LT_COUNT(allocations); i++)
         if (allocations[i])
             backend->device->release(backend, allocations[i]);
+    lt_page_layout_free(&resident->page_layout);
     lt_weights_free(&resident->model.weights);
     *resident = (lt_resident){0};
 }

@@ -1,6 +1,7 @@
 /* Brings a model folder onto a device: checks it, budgets the memory, allocates it and fills in the weights. */
 #pragma once
 
+#include "model/memory/block_copy.h"
 #include "model/memory/budget.h"
 
 /* A model with the three allocations that it owns: weights, work buffers and the KV pool. */
@@ -8,6 +9,7 @@ typedef struct lt_resident {
     lt_model model;
     lt_runner_info info;
     lt_work_extras work;
+    lt_page_layout page_layout;
     void *weight_memory, *work_memory, *pool_memory;
 } lt_resident;
 

@@ -193,6 +193,7 @@ def main(out: Path) -> None:
     write(out / "safetensors", list(checkpoint_folders()))
     write(out / "model_config", list(model_folders()))
     write(out / "daemon_config", [settings.encode(), "\ufeff model = 'a b' ; note\r\ndevice=cuda:1\r\n".encode()])
+    write(out / "tier_file", [b"".join(bytes([key]) * 32 + bytes([3 - key]) * 32 for key in (1, 2, 3))])
     write(out / "tokenizer_files", list(tokenizer_folders()))
     write(out / "tokenizer_text", [bytes([i]) + text.encode() for i in range(5) for text in TEXTS])
     tokens = b"\xff\x11\nhm\xff\x12\n\n\xff\x08\x98\x80 aab \xff\x02 abab \xc3"

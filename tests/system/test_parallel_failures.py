@@ -72,7 +72,10 @@ def test_no_rank_outlives_rank_0_even_if_it_is_stuck(model):
 
 def start(manager, model, *flags):
     """Returns how many ranks reused their weights."""
-    manager.start(command("latentd", "--config", os.devnull, "--model", model, "--mtp", 1, *flags), ONE_THREAD)
+    manager.start(
+        command("latentd", "--config", os.devnull, "--model", model, "--mtp", 1, "--kv-host-memory", 0, *flags),
+        ONE_THREAD,
+    )
     manager.wait_for("READY=1")
     return manager.log().count("reusing the kept weights")
 

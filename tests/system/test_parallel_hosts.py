@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import DEVICE, PATIENCE_SECONDS, Daemon, command, greedy, launch, serve, wait_until
+from harness import DEVICE, PATIENCE_SECONDS, Daemon, call, command, greedy, launch, serve, wait_until
 from manager import manage
 from ranks import (
     ONE_THREAD,
@@ -106,6 +106,21 @@ def test_two_hosts_serve_as_one(cluster, model, tmp_path, kind):
     await_gone(others)
     with serve(model, *SMALL, *devices(1), "--mtp", 0, env=ONE_THREAD) as plain:
         assert_like_plain(plain, varied_requests(), replies)
+
+
+@pytest.mark.parametrize("kind", ["tp", "dp"])
+def test_each_host_keeps_its_part_of_the_prefix_cache_through_a_sleep(cluster, tmp_path, kind):
+    cluster.layout = layout(kind, 2 * PER_HOST)
+    first, _ = (cluster.start(i, "--kv-disk", tmp_path / "kv", "--kv-disk-size", 16 + i) for i in (0, 1))
+    first.wait_for_status(ready=True)
+    requests = [greedy(TEXT[start : start + 70], 4) for start in range(2 * PER_HOST)]
+    first.batch(requests, 1)
+    hits = first.batch(requests, 1)
+    for name in ("sleep", "wake"):
+        assert call("latent", name, "--socket", first.socket).returncode == 0
+    assert first.batch(requests, 1) == hits
+    assert first.status()["kv_disk"]["hit_tokens"] == 64 * len(requests)
+    assert sorted(path.name for path in (tmp_path / "kv").iterdir()) == ["prefix-cache.0", "prefix-cache.1"]
 
 
 def test_a_host_that_differs_is_refused_with_the_reason_and_harms_nothing(cluster, tmp_path):

@@ -25,6 +25,7 @@ def endless(tmp_path_factory):
 
 def launch(manager, model, *flags, env=None):
     defaults = ("--config", os.devnull, "--device", DEVICE, "--kv-tokens", 16384, "--max-batch", 4)
+    defaults += ("--kv-host-memory", 0)  # test_tiers.py has what host memory keeps
     manager.start(command("latentd", *defaults, "--model", model, *flags), env)
 
 

@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "kernels/v4_cache.h"
 
@@ -27,7 +28,7 @@ typedef struct slot_state {
 } slot_state;
 
 typedef struct snapshot {
-    uint64_t state, saved_step;
+    uint64_t state, saved_step, restored_step;
 } snapshot;
 
 typedef struct step_output {
@@ -42,6 +43,7 @@ struct fake_model {
     lt_runner_info info;
     uint64_t *cells;
     uint64_t *draft_cells; /* a right one equals its main cell, but is written from the position before */
+    uint64_t *page_steps;  /* by page: the latest step that had it in a page table */
     slot_state *slots;
     snapshot *snapshots;
     step_output outputs[LT_STEPS_IN_FLIGHT];
@@ -59,6 +61,7 @@ fake_model *fake_model_new(const lt_runner_info *info) {
     model->info = *info;
     model->cells = zeroed((size_t)info->pages * info->page_tokens, sizeof *model->cells);
     model->draft_cells = zeroed((size_t)info->pages * info->page_tokens, sizeof *model->cells);
+    model->page_steps = zeroed(info->pages, sizeof *model->page_steps);
     model->slots = zeroed(info->slots, sizeof *model->slots);
     model->snapshots = zeroed(info->snapshots + 1, sizeof *model->snapshots);
     for (int i = 0; i < LT_STEPS_IN_FLIGHT; i++)
@@ -79,6 +82,7 @@ void fake_model_free(fake_model *model) {
     }
     free(model->snapshots);
     free(model->slots);
+    free(model->page_steps);
     free(model->cells);
     free(model->draft_cells);
     free(model);
@@ -135,6 +139,30 @@ void fake_model_setup_slot(fake_model *model, int32_t slot, const lt_slot_setup 
     model->slots[slot].history = history_of(setup->tokens, setup->total_tokens, setup->prompt_tokens);
 }
 
+void fake_model_check_copy(const fake_model *model, lt_block_kind kind, int32_t id, bool to_device) {
+    REQUIRE(id >= 0 && id < (kind == LT_PAGE_BLOCK ? model->info.pages : model->info.snapshots));
+    if (kind == LT_PAGE_BLOCK)
+        REQUIRE(!to_device || model->page_steps[id] <= model->collected);
+    else
+        REQUIRE(model->snapshots[id].saved_step <= model->collected &&
+                (!to_device || model->snapshots[id].restored_step <= model->collected));
+}
+
+static void copy_cells(uint64_t *device, uint64_t *host, int32_t count, bool to_device) {
+    memcpy(to_device ? device : host, to_device ? host : device, count * sizeof *host);
+}
+
+void fake_model_copy(fake_model *model, lt_block_kind kind, int32_t id, fake_block *block, bool to_device) {
+    int32_t tokens = model->info.page_tokens;
+    fake_model_check_copy(model, kind, id, to_device);
+    if (kind == LT_SNAPSHOT_BLOCK) {
+        copy_cells(&model->snapshots[id].state, block->cells, 1, to_device);
+        return;
+    }
+    copy_cells(model->cells + (size_t)id * tokens, block->cells, tokens, to_device);
+    copy_cells(model->draft_cells + (size_t)id * tokens, block->draft_cells, tokens, to_device);
+}
+
 void fake_model_poison(fake_model *model, int32_t slot) {
     model->slots[slot].poisoned = true;
 }
@@ -183,8 +211,12 @@ static snapshot *snapshot_of(const fake_model *model, lt_snapshot use) {
 static void restore(fake_model *model, const lt_step_sequence *input) {
     slot_state *slot = &model->slots[input->slot];
     REQUIRE(input->restore.position == (model->info.snapshots && input->follows_shared ? input->position : 0));
-    if (input->restore.position)
+    if (input->restore.position) {
         *ring_state(slot, input->position - 1) = snapshot_of(model, input->restore)->state;
+        snapshot_of(model, input->restore)->restored_step = model->submitted;
+    }
+    for (int32_t i = 0; i < input->page_count; i++)
+        model->page_steps[input->pages[i]] = model->submitted;
     if (input->follows_shared || input->position == 0)
         slot->furthest = 0;
 }
@@ -195,7 +227,7 @@ static void save(fake_model *model, const lt_step_sequence *input) {
         return;
     snapshot *to = snapshot_of(model, input->save);
     REQUIRE(to->saved_step != model->submitted && slot->furthest <= input->save.position + LT_V4_SLACK - 2);
-    *to = (snapshot){*ring_state(slot, input->save.position - 1), model->submitted};
+    *to = (snapshot){*ring_state(slot, input->save.position - 1), model->submitted, to->restored_step};
 }
 
 /* Like a real drafter, it leaves wrong cells behind the slot's token. */

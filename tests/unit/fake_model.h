@@ -18,6 +18,15 @@ void fake_model_setup_slot(fake_model *model, int32_t slot, const lt_slot_setup 
 void fake_model_submit(fake_model *model, const lt_step_sequence *inputs, int32_t count, int32_t drafts);
 const lt_step_result *fake_model_collect(fake_model *model);
 
+/* A page, or in its first cell a snapshot, outside the pool. */
+typedef struct fake_block {
+    uint64_t cells[2 * LT_PAGE_TOKENS], draft_cells[2 * LT_PAGE_TOKENS];
+} fake_block;
+
+/* Aborts if a step in flight uses a block that is about to be overwritten, or a snapshot that is about to be read. */
+void fake_model_check_copy(const fake_model *model, lt_block_kind kind, int32_t id, bool to_device);
+void fake_model_copy(fake_model *model, lt_block_kind kind, int32_t id, fake_block *block, bool to_device);
+
 /* The next step writes a NaN into the cache for the sequence in this slot. */
 void fake_model_poison(fake_model *model, int32_t slot);
 

@@ -192,6 +192,16 @@ static void *allocate(lt_backend *backend, size_t bytes) {
     return memory;
 }
 
+static void *allocate_persistent(lt_backend *backend, size_t bytes, int *fd) {
+    self(backend)->tally.allocations++;
+    return self(backend)->cpu->device->allocate_persistent(self(backend)->cpu, bytes, fd);
+}
+
+static void *adopt(lt_backend *backend, int fd, size_t bytes) {
+    self(backend)->tally.allocations++;
+    return self(backend)->cpu->device->adopt(self(backend)->cpu, fd, bytes);
+}
+
 static void release(lt_backend *backend, void *memory) {
     queued *q = self(backend);
     assert_int_equal(q->done, q->queue.count);
@@ -276,6 +286,8 @@ static const lt_device_calls device_calls = {
     .allocate = allocate,
     .release = release,
     .seal = seal,
+    .allocate_persistent = allocate_persistent,
+    .adopt = adopt,
     .allocate_staging = allocate,
     .release_staging = release,
     .upload = upload,

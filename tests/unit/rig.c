@@ -32,8 +32,11 @@ rig rig_open_with(lt_scheduler_options o) {
                       .snapshots = o.snapshots},
              .depth = 1};
     r.info.max_context = LT_MIN(o.pages * r.info.page_tokens, o.snapshots ? MAX_V4_PROMPT : MAX_PROMPT);
+    r.options = o;
     r.scheduler = lt_scheduler_new(&o);
     r.model = fake_model_new(&r.info);
+    if (lt_scheduler_tiers(r.scheduler))
+        r.tiers = fake_tiers_new(lt_scheduler_tiers(r.scheduler), &o.tiers, r.model);
     return r;
 }
 
@@ -48,11 +51,47 @@ rig rig_open(int32_t slots, int32_t step_rows, int32_t chunk, int32_t pages, boo
     return rig_open_with((lt_scheduler_options){slots, step_rows, chunk, pages, cache, .hash_seed = 1});
 }
 
-void rig_close(rig *r) {
-    for (int i = 0; i < MAX_LIVE; i++)
+static void close_all_but_tiers(rig *r) {
+    for (int i = 0; i < MAX_LIVE; i++) {
         lt_sequence_free(r->live[i].sequence);
+        r->live[i].sequence = NULL;
+    }
     lt_scheduler_free(r->scheduler);
     fake_model_free(r->model);
+}
+
+void rig_close(rig *r) {
+    close_all_but_tiers(r);
+    fake_tiers_free(r->tiers);
+}
+
+void rig_restart(rig *r) {
+    close_all_but_tiers(r);
+    r->in_flight = 0;
+    r->scheduler = lt_scheduler_new(&r->options);
+    r->model = fake_model_new(&r->info);
+    fake_tiers_restart(r->tiers, lt_scheduler_tiers(r->scheduler), r->model);
+}
+
+static bool run_transfer(rig *r) {
+    bool fails = r->damage_odds && rig_below(r, r->damage_odds) == 0;
+    return fake_tiers_run_one(r->tiers, rig_below(r, UINT32_MAX), fails);
+}
+
+void rig_sleep(rig *r) {
+    for (tracked *entry = r->live; entry < r->live + MAX_LIVE; entry++) {
+        entry->cancelled = true;
+        if (entry->sequence)
+            lt_scheduler_cancel(r->scheduler, entry->sequence);
+    }
+    while (r->in_flight)
+        rig_collect(r);
+    lt_scheduler_clear_pool(r->scheduler);
+    while (lt_scheduler_describe(r->scheduler).tiers.pool_transfers)
+        assert_true(fake_tiers_take(r->tiers) || run_transfer(r));
+    for (lt_block_kind kind = 0; kind < LT_BLOCK_KINDS; kind++)
+        for (int32_t id = 0; id < (kind == LT_PAGE_BLOCK ? r->info.pages : r->info.snapshots); id++)
+            fake_model_copy(r->model, kind, id, &(fake_block){0}, true);
 }
 
 const lt_sampling rig_plain = {.top_p = 1, .repetition_penalty = 1};
@@ -176,11 +215,13 @@ void rig_collect(rig *r) {
 }
 
 bool rig_advance(rig *r) {
-    bool moved = rig_submit(r) != NULL;
+    bool moved = rig_submit(r) != NULL, has_taken = r->tiers && fake_tiers_take(r->tiers);
     if (!moved && r->in_flight) {
         rig_collect(r);
         moved = true;
     }
+    if (r->tiers && (!moved || !r->transfer_odds || rig_below(r, r->transfer_odds) == 0))
+        moved |= run_transfer(r) || has_taken;
     rig_audit(r);
     return moved;
 }

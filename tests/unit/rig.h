@@ -3,7 +3,7 @@
 #pragma once
 
 #include "daemon/sched/scheduler.h"
-#include "tests/unit/fake_model.h"
+#include "tests/unit/fake_tiers.h"
 
 enum { MAX_LIVE = 64, MAX_PAGES = 256, MAX_PROMPT = 512, MAX_V4_PROMPT = 4096 };
 
@@ -15,13 +15,16 @@ typedef struct tracked {
 
 typedef struct rig {
     lt_runner_info info;
+    lt_scheduler_options options;
     lt_scheduler *scheduler;
     fake_model *model;
+    fake_tiers *tiers; /* NULL without any */
     int depth, in_flight;
     int steps_with[1 + LT_MAX_DRAFTS];
     int restores;
     tracked live[MAX_LIVE];
-    uint64_t random, poison_odds;
+    uint64_t random, poison_odds, damage_odds;
+    uint64_t transfer_odds; /* with any, a move runs a transfer only one time in so many, if it can run a step */
 } rig;
 
 extern const lt_sampling rig_plain;
@@ -31,6 +34,12 @@ rig rig_open_with(lt_scheduler_options options);
 rig rig_open_v4(lt_scheduler_options options, int32_t more_snapshots);
 rig rig_open(int32_t slots, int32_t step_rows, int32_t chunk, int32_t pages, bool cache);
 void rig_close(rig *r);
+
+/* As after a crash: only the tiers' content stays. */
+void rig_restart(rig *r);
+
+/* Cancels all, frees the pool as for a sleep, and gives the scheduler an empty one. */
+void rig_sleep(rig *r);
 
 uint32_t rig_below(rig *r, uint64_t bound);
 

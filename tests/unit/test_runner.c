@@ -4,6 +4,7 @@
 #include <setjmp.h>
 #include <stdarg.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "model/memory/budget.h"
 #include "model/weights/dtypes.h"
@@ -136,6 +137,26 @@ static void check_graphs_against_plain_steps(lt_runner_options options) {
     assert_int_equal(r.tally->copies, 2 * STREAMS * REPLY);
     assert_int_equal(r.tally->waits, STREAMS * REPLY);
     close_rig(r);
+}
+
+static void with_kept_weights_a_graph_is_captured_after_its_first_step(void **state) {
+    (void)state;
+    lt_persistent_memory memory = {.weights.fd = -1, .pool.fd = -1};
+    lt_runner_options options = small_options(config_small_v3);
+    options.persistent = &memory;
+    lt_token_logprob replies[2][STREAMS][REPLY];
+    for (int restarts = 0; restarts < 2; restarts++) {
+        rig r = open_rig(options, false);
+        memory.pool.objection = NULL;
+        assert_int_equal(r.tally->graphs, restarts ? 0 : 5);
+        generate(r, 3, replies[restarts]);
+        assert_int_equal(r.tally->graphs, restarts ? 1 : 5);
+        assert_int_equal(r.tally->graph_launches, REPLY - 1 - restarts);
+        close_rig(r);
+    }
+    assert_memory_equal(replies[0], replies[1], 3 * sizeof replies[0][0]);
+    close(memory.weights.fd);
+    close(memory.pool.fd);
 }
 
 static void nan_in_padding_never_reaches_a_latent_model(void **state) {
@@ -455,6 +476,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(nan_in_padding_never_reaches_a_latent_model),
         cmocka_unit_test(nan_in_padding_never_reaches_a_dense_model),
+        cmocka_unit_test(with_kept_weights_a_graph_is_captured_after_its_first_step),
         cmocka_unit_test(drafts_in_padded_graphs_change_no_token),
         cmocka_unit_test(the_drafter_follows_chunks_and_shared_pages),
         cmocka_unit_test(scores_do_not_depend_on_chunks_or_neighbours),

@@ -19,7 +19,7 @@
 #include "daemon/service.h"
 #include "tests/unit/fake_model.h"
 
-enum { CONTEXT = 4096, NAP_US = 1000 };
+enum { CONTEXT = 4096, NAP_US = 1000, WEIGHT_BYTES = 1 << 30 };
 
 static const lt_runner_info info = {
     .model_type = "fake",
@@ -30,6 +30,7 @@ static const lt_runner_info info = {
     .prefill_chunk = 64,
     .pages = CONTEXT / LT_PAGE_TOKENS,
     .page_tokens = LT_PAGE_TOKENS,
+    .weight_bytes = WEIGHT_BYTES,
 };
 
 /* What the test and the daemon's threads share. */
@@ -41,15 +42,15 @@ static struct fixture {
     bool joined;
     latent_client *client;
     fake_model *model;
-    atomic_bool may_finish_loading, may_collect, fails, poisons, hangs;
+    atomic_bool may_finish_loading, may_collect, fails, poisons, hangs, memory_is_taken, stops_while_loading;
     atomic_int step_us;
     atomic_int fabric_refusals; /* how many more times the GPU is not ready */
     atomic_int in_flight;
 } fixture;
 
-static size_t no_bytes(lt_backend *backend) {
+static size_t free_bytes(lt_backend *backend) {
     (void)backend;
-    return 0;
+    return fixture.model || fixture.memory_is_taken ? 0 : WEIGHT_BYTES;
 }
 
 static void close_backend(lt_backend *backend) {
@@ -64,7 +65,7 @@ bool lt_fabric_is_pending(int device_index) {
 int lt_cuda_open(const lt_backend_options *options, lt_backend **backend, lt_error *error) {
     if (lt_fabric_is_pending(options->device_index))
         return lt_fail(error, -EAGAIN, "Fabric Manager is not ready");
-    static const lt_device_calls calls = {.close = close_backend, .free_bytes = no_bytes};
+    static const lt_device_calls calls = {.close = close_backend, .free_bytes = free_bytes};
     static lt_backend gpu = {.device = &calls, .is_gpu = true, .name = "cuda:0 (Fake (rev. 2))"};
     *backend = &gpu;
     return 0;
@@ -92,6 +93,8 @@ void lt_group_close(lt_group *group) {
 
 int lt_runner_open(lt_backend *backend, const lt_runner_options *options, lt_runner **runner, lt_error *error) {
     (void)backend;
+    if (fixture.stops_while_loading)
+        eventfd_write(fixture.stop_fd, 1);
     for (; !fixture.may_finish_loading; usleep(NAP_US))
         if (!options->progress(options->context, 1, 4))
             return lt_fail(error, -ECANCELED, "cancelled");
@@ -103,6 +106,12 @@ int lt_runner_open(lt_backend *backend, const lt_runner_options *options, lt_run
 void lt_runner_close(lt_runner *runner) {
     (void)runner;
     fake_model_free(fixture.model);
+    fixture.model = NULL;
+}
+
+int lt_runner_copy_block(lt_runner *runner, const lt_block_copy *copy, lt_error *error) {
+    (void)runner, (void)copy;
+    return lt_fail(error, -ENOTSUP, "this test has no tiers");
 }
 
 const lt_runner_info *lt_runner_describe(const lt_runner *runner) {
@@ -265,7 +274,6 @@ static void requests_wait_for_the_model_and_status_does_not(void **state) {
 static void restart_with_fabric_refusals(int count) {
     eventfd_write(fixture.stop_fd, 1);
     assert_int_equal(daemon_result(), 0);
-    eventfd_read(fixture.stop_fd, &(eventfd_t){0});
     fixture.joined = false;
     fixture.may_finish_loading = true;
     fixture.fabric_refusals = count;
@@ -284,6 +292,49 @@ static void the_start_waits_for_fabric_manager_and_can_be_stopped(void **state) 
     while (!status_now()->ready)
         usleep(NAP_US);
     assert_string_equal(status_now()->device, "cuda:0");
+}
+
+static void it_stays_asleep_while_its_memory_is_taken(void **state) {
+    (void)state;
+    fixture.may_finish_loading = true;
+    while (!status_now()->asleep)
+        usleep(NAP_US);
+    fixture.memory_is_taken = true;
+    reply r;
+    ask(&r, 3, 10);
+    wait_for_replies();
+    assert_string_equal(r.ending, "unavailable");
+    assert_non_null(strstr(r.message, "stays asleep: other programs have taken its memory on cuda:0"));
+    fixture.memory_is_taken = false;
+    ask(&r, 3, 10);
+    wait_for_replies();
+    assert_plain(&r, 10);
+
+    latent_error error;
+    assert_int_equal(latent_sleep(fixture.client, NULL), 0);
+    fixture.memory_is_taken = true;
+    assert_int_equal(latent_wake(fixture.client, &error), -EAGAIN);
+    assert_non_null(strstr(error.message, "1.00 GiB of that is missing"));
+    fixture.memory_is_taken = false;
+    ask(&r, 3, 10);
+    wait_for_replies();
+    assert_non_null(strstr(r.message, "latent wake"));
+    assert_true(status_now()->asleep && !fixture.model);
+    assert_int_equal(latent_wake(fixture.client, NULL), 0);
+}
+
+static void a_sleep_waits_for_requests_and_a_stop_ends_a_wake(void **state) {
+    (void)state;
+    fixture.may_finish_loading = true;
+    reply r;
+    ask(&r, 3, 200);
+    assert_int_equal(latent_sleep(fixture.client, NULL), 0);
+    assert_plain(&r, 200);
+
+    fixture.may_finish_loading = false;
+    fixture.stops_while_loading = true;
+    assert_int_equal(latent_wake(fixture.client, NULL), -EAGAIN);
+    assert_int_equal(daemon_result(), 0);
 }
 
 static void a_stop_during_loading_is_orderly(void **state) {
@@ -436,6 +487,8 @@ int main(void) {
         daemon_test(a_device_failure_fails_every_request_and_the_daemon),
         flag_test(loading_idling_and_a_long_queue_are_no_hang, "--step-timeout=2"),
         flag_test(a_stop_lets_running_and_queued_requests_finish, "--drain-timeout=1000"),
+        flag_test(it_stays_asleep_while_its_memory_is_taken, "--idle-sleep=1"),
+        flag_test(a_sleep_waits_for_requests_and_a_stop_ends_a_wake, "--drain-timeout=1000"),
         flag_test(the_drain_has_a_deadline, "--drain-timeout=1"),
         flag_test(a_hung_device_fails_every_request_and_the_daemon, "--step-timeout=1"), /* last: its thread stays */
     };

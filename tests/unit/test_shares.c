@@ -185,7 +185,7 @@ static void a_lone_tenant_is_admitted_in_order_and_never_preempted_for_a_slot(vo
     while (!b.sequences[MOST_SEQUENCES - 1]->progress.generated) {
         step(&b);
         for (int i = 1; i < MOST_SEQUENCES; i++)
-            assert_true(b.sequences[i - 1]->was_admitted >= b.sequences[i]->was_admitted);
+            assert_true(b.sequences[i - 1]->has_run >= b.sequences[i]->has_run);
     }
     assert_int_equal(lt_scheduler_describe(b.scheduler).preemptions, 0);
     close_bench(&b);

@@ -83,18 +83,47 @@ static void drain_and_close(rig *r) {
     rig_run_until_idle(r);
     for (int i = 0; i < MAX_LIVE; i++)
         assert_true(!r->live[i].sequence || r->live[i].seen.released);
-    assert_int_equal(lt_scheduler_describe(r->scheduler).held_pages, 0);
+    lt_scheduler_stats stats = lt_scheduler_describe(r->scheduler);
+    assert_int_equal(stats.held_pages, 0);
+    for (lt_tier tier = 0; tier < LT_TIERS; tier++)
+        assert_int_equal(stats.tiers.tier[tier].unwritten_blocks, 0);
     rig_close(r);
 }
 
 typedef struct totals {
     uint64_t preemptions, drafted_tokens, accepted_tokens;
     int steps_with[1 + LT_MAX_DRAFTS], restores;
+    uint64_t hit_pages[LT_TIERS];
 } totals;
 
-static totals simulate(bool drafting, bool snapshots) {
+/* Host memory, the disk or both, from far smaller than the pool to far larger. */
+static lt_tier_options random_tiers(rig *dice) {
+    lt_tier_options tiers = {.ranks = 1 + (int32_t)rig_below(dice, 2)};
+    uint32_t off = rig_below(dice, LT_TIERS + 2);
+    for (lt_tier tier = 0; tier < LT_TIERS; tier++)
+        for (lt_block_kind kind = 0; tier != off && kind < LT_BLOCK_KINDS; kind++)
+            tiers.slots[tier][kind] = 2 << rig_below(dice, 8);
+    return tiers;
+}
+
+static void run_events(rig *r, totals *total) {
+    for (int event = 1; event <= EVENTS; event++) {
+        random_event(r);
+        if (!r->tiers || event % (EVENTS / 4) != EVENTS / 8)
+            continue;
+        if (event < EVENTS / 2) {
+            rig_sleep(r);
+            continue;
+        }
+        for (lt_tier tier = 0; tier < LT_TIERS; tier++)
+            total->hit_pages[tier] += lt_scheduler_describe(r->scheduler).tiers.tier[tier].hit_pages;
+        rig_restart(r);
+    }
+}
+
+static totals simulate(bool drafting, bool snapshots, bool tiers) {
     totals total = {0};
-    for (uint64_t seed = 0; seed < (snapshots ? SEEDS / 2 : SEEDS); seed++) {
+    for (uint64_t seed = 0; seed < (snapshots || tiers ? SEEDS / 2 : SEEDS); seed++) {
         rig dice = {.random = seed << 32};
         int32_t slots = 1 + (int32_t)rig_below(&dice, 12), chunk = 1 + (int32_t)rig_below(&dice, 150);
         int32_t step_rows = slots + (int32_t)rig_below(&dice, 200);
@@ -110,13 +139,16 @@ static totals simulate(bool drafting, bool snapshots) {
                                         .adapts_drafts = seed % 7 < 4,
                                         .shares_drafts = drafting && seed % 7 < 2,
                                         .prefill_cost.paged.parity = (int32_t)rig_below(&dice, 300)};
+        if (tiers)
+            options.tiers = random_tiers(&dice);
         rig r = snapshots ? rig_open_v4(options, seed % 3 ? 0 : 20) : rig_open_with(options);
         r.info.max_context = LT_MIN(r.info.max_context, seed % 8 ? MAX_PROMPT : 3 * MAX_PROMPT);
         r.random = dice.random;
         r.depth = seed % 4 == 0 ? 1 : 2;
         r.poison_odds = 500;
-        for (int event = 0; event < EVENTS; event++)
-            random_event(&r);
+        r.damage_odds = 100;
+        r.transfer_odds = seed % 3 * 4;
+        run_events(&r, &total);
 
         lt_scheduler_stats stats = lt_scheduler_describe(r.scheduler);
         total.preemptions += stats.preemptions;
@@ -132,13 +164,13 @@ static totals simulate(bool drafting, bool snapshots) {
 
 static void random_traffic_matches_plain_runs_and_leaks_nothing(void **state) {
     (void)state;
-    totals total = simulate(false, false);
+    totals total = simulate(false, false, false);
     assert_true(total.preemptions > 1000 && total.drafted_tokens == 0);
 }
 
 static void so_does_random_traffic_with_drafts(void **state) {
     (void)state;
-    totals total = simulate(true, false);
+    totals total = simulate(true, false, false);
     assert_true(total.preemptions > 1000);
     assert_in_range(100 * total.accepted_tokens / total.drafted_tokens, 55, 75);
     for (int i = 0; i <= LT_MAX_DRAFTS; i++)
@@ -148,8 +180,17 @@ static void so_does_random_traffic_with_drafts(void **state) {
 static void and_with_snapshots(void **state) {
     (void)state;
     for (int drafting = 0; drafting < 2; drafting++) {
-        totals total = simulate(drafting, true);
+        totals total = simulate(drafting, true, false);
         assert_true(total.preemptions > 500 && total.restores > 500);
+    }
+}
+
+/* Transfers end in any order, some fail, and the daemon sleeps and crashes. */
+static void and_with_tiers(void **state) {
+    (void)state;
+    for (int variant = 0; variant < 4; variant++) {
+        totals total = simulate(variant % 2, variant / 2, true);
+        assert_true(total.hit_pages[LT_HOST_TIER] > 100 && total.hit_pages[LT_DISK_TIER] > 30);
     }
 }
 
@@ -323,6 +364,7 @@ int main(void) {
         cmocka_unit_test(random_traffic_matches_plain_runs_and_leaks_nothing),
         cmocka_unit_test(so_does_random_traffic_with_drafts),
         cmocka_unit_test(and_with_snapshots),
+        cmocka_unit_test(and_with_tiers),
         cmocka_unit_test(slots_go_by_uid_and_then_by_tenant),
         cmocka_unit_test(so_do_pages),
         cmocka_unit_test(and_the_rows_for_prompts),

@@ -306,6 +306,14 @@ typedef struct latent_histogram {
     double sum;
 } latent_histogram;
 
+/* The prefix cache in host memory or on disk. All is 0 for a tier that is off. */
+typedef struct latent_cache_tier {
+    uint64_t bytes; /* the most that it takes */
+    uint64_t tokens_total, tokens_held;
+    uint64_t hit_tokens;     /* loaded from it since the daemon started */
+    uint64_t pending_writes; /* pages and snapshots on their way there */
+} latent_cache_tier;
+
 typedef struct latent_status {
     bool ready;
     float load_progress; /* 0 to 1 */
@@ -330,10 +338,17 @@ typedef struct latent_status {
 
     const char *model_fingerprint; /* changes with the weights, configs or tokenizer; empty while loading */
     uint64_t evicted_tokens;       /* from the KV pool's prefix cache, since the daemon started */
+    bool asleep;
+    latent_cache_tier kv_host, kv_disk;
 } latent_status;
 
 /* The client owns *status, which lasts until the next latent_get_status or latent_close. */
 int latent_get_status(latent_client *client, const latent_status **status, latent_error *error);
+
+/* The daemon frees its GPU memory and refuses requests, or loads its model again. Both return when that is done. They
+ * fail with -EACCES except for root and the daemon's own user, and waking with -EAGAIN if the memory has been taken. */
+int latent_sleep(latent_client *client, latent_error *error);
+int latent_wake(latent_client *client, latent_error *error);
 
 /* Many requests in flight, from any event loop. */
 

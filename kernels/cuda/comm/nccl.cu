@@ -77,7 +77,7 @@ struct Transport {
     std::thread aborter;
     std::mutex lock;
     std::condition_variable changed;
-    bool is_ending = false, is_in_call = false;
+    bool is_ending = false, is_disconnecting = false, is_in_call = false;
 
     explicit Transport(lt_group &own) : group(own), ctx(context(own.backend)) {}
 
@@ -111,7 +111,7 @@ struct Transport {
     // A call that does not return is itself waiting for a lost rank, and only the abort can end it.
     void abort_at_the_end() {
         std::unique_lock<std::mutex> guard(lock);
-        changed.wait(guard, [&] { return is_ending; });
+        changed.wait(guard, [&] { return is_ending || is_disconnecting; });
         changed.wait_for(guard, std::chrono::seconds(1), [&] { return !is_in_call; });
         guard.unlock();
         cudaSetDevice(ctx.options.device_index);
@@ -151,6 +151,23 @@ int connect(lt_group *group, const lt_connect_log *log, lt_error *error) {
         return code;
     t.aborter = std::thread([&t] { t.abort_at_the_end(); });
     return group->check(group, error);
+}
+
+// Even this is an abort, since destroying a communicator may wait for the other ranks.
+void disconnect(lt_group *group) {
+    Transport &t = transport_of(group);
+    t.set(t.is_disconnecting, true);
+    if (t.aborter.joinable())
+        t.aborter.join();
+    t.set(t.is_disconnecting, false);
+    enter(&t.ctx);
+    for (cudaEvent_t event : {t.forked, t.gathered})
+        if (event)
+            cudaEventDestroy(event);
+    if (t.side_stream)
+        cudaStreamDestroy(t.side_stream);
+    cudaGetLastError();
+    t.comm = nullptr, t.side_stream = nullptr, t.forked = t.gathered = nullptr;
 }
 
 void all_reduce(lt_group *group, void *values, size_t count, bool merges) {
@@ -202,26 +219,18 @@ void reduce_scatter(lt_group *group, void *values, const lt_rank_rows *rows, int
     });
 }
 
-const lt_collectives kCollectives = {connect, all_reduce, broadcast, begin_all_gather, end_all_gather, reduce_scatter};
+const lt_collectives kCollectives = {connect,          disconnect,     all_reduce,    broadcast,
+                                     begin_all_gather, end_all_gather, reduce_scatter};
 
 void interrupt(void *transport) {
     auto &t = *static_cast<Transport *>(transport);
     t.set(t.is_ending, true);
 }
 
-// Even an orderly end is an abort, since destroying a communicator may wait for the other ranks.
 void close_transport(void *transport) {
     auto &t = *static_cast<Transport *>(transport);
     interrupt(transport);
-    if (t.aborter.joinable())
-        t.aborter.join();
-    enter(&t.ctx);
-    for (cudaEvent_t event : {t.forked, t.gathered})
-        if (event)
-            cudaEventDestroy(event);
-    if (t.side_stream)
-        cudaStreamDestroy(t.side_stream);
-    cudaGetLastError();
+    disconnect(&t.group);
     delete &t;
 }
 

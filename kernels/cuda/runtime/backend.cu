@@ -211,6 +211,7 @@ const lt_device_calls kDeviceCalls = {
     .allocate_staging = allocate_staging,
     .release_staging = release_staging,
     .upload = upload,
+    .copy_2d = copy_2d,
     .workspace_bytes = workspace_bytes,
     .bind_workspace = bind_workspace,
     .copy_in = copy_in,

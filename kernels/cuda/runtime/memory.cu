@@ -57,6 +57,22 @@ class SideStream {
 
 thread_local SideStream side_stream;
 
+// The DMA engines take pitches below 2 GiB, which a layer of a large KV pool exceeds. Its rows go one by one.
+cudaError_t queue_2d(const lt_copy_2d &copy, bool to_device, cudaStream_t stream) {
+    size_t rows_per_call = copy.device_pitch > INT32_MAX ? 1 : copy.rows;
+    size_t device_pitch = rows_per_call > 1 ? copy.device_pitch : copy.row_bytes;
+    cudaError_t status = cudaSuccess;
+    for (size_t row = 0; row < copy.rows && status == cudaSuccess; row += rows_per_call) {
+        char *device = static_cast<char *>(copy.device) + row * copy.device_pitch;
+        char *host = static_cast<char *>(copy.host) + row * copy.host_pitch;
+        status = to_device ? cudaMemcpy2DAsync(device, device_pitch, host, copy.host_pitch, copy.row_bytes,
+                                               rows_per_call, cudaMemcpyHostToDevice, stream)
+                           : cudaMemcpy2DAsync(host, copy.host_pitch, device, device_pitch, copy.row_bytes,
+                                               rows_per_call, cudaMemcpyDeviceToHost, stream);
+    }
+    return status;
+}
+
 template <typename Function>
 bool find_driver_function(Context &ctx, const char *name, Function *&function) {
     function = reinterpret_cast<Function *>(driver_function(ctx, name));
@@ -254,6 +270,18 @@ int upload(lt_backend *backend, void *device, const void *host, size_t bytes, lt
     if (status != cudaSuccess)
         return lt_fail(error, -EIO, "cannot copy %zu bytes to %s: %s", bytes, backend->name,
                        cudaGetErrorString(status));
+    return 0;
+}
+
+int copy_2d(lt_backend *backend, const lt_copy_2d *copies, int32_t count, bool to_device, lt_error *error) {
+    cudaError_t status = side_stream.run(backend->options.device_index, [&](cudaStream_t stream) {
+        cudaError_t queued = cudaSuccess;
+        for (int32_t i = 0; i < count && queued == cudaSuccess; i++)
+            queued = queue_2d(copies[i], to_device, stream);
+        return queued;
+    });
+    if (status != cudaSuccess)
+        return lt_fail(error, -EIO, "a copy on %s failed: %s", backend->name, cudaGetErrorString(status));
     return 0;
 }
 

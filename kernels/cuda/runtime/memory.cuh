@@ -20,5 +20,6 @@ void *adopt(lt_backend *, int fd, size_t bytes);
 void *allocate_staging(lt_backend *, size_t bytes);
 void release_staging(lt_backend *, void *memory);
 int upload(lt_backend *, void *device, const void *host, size_t bytes, lt_error *);
+int copy_2d(lt_backend *, const lt_copy_2d *copies, int32_t count, bool to_device, lt_error *);
 
 } // namespace lt
