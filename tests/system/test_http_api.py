@@ -314,3 +314,20 @@ def test_models(speaker, daemon):
         assert client.completions.create(model="my/model", prompt="a", max_tokens=1).model == "my/model"
         with pytest.raises(openai.NotFoundError, match="the model here is"):
             client.completions.create(model="other", prompt="a")
+
+
+def test_an_editor_gets_a_completion_in_the_middle(tmp_path):
+    begin, hole, end = markers = ["<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"]
+    parrot.write(tmp_path, ["a + b"], reasoning=markers)
+    tokenizer = json.loads((tmp_path / "tokenizer.json").read_text())
+    for marker in markers:
+        token = tokenizer["model"]["vocab"].pop(parrot.byte_level(marker.encode()))
+        tokenizer["added_tokens"].append(tokenizer["added_tokens"][-1] | {"id": token, "content": marker})
+    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
+    with serve(tmp_path) as daemon, serve_http(daemon.socket) as gateway:
+        reply = gateway.client().completions.create(model="any", prompt="return ", suffix="\n}")
+        ids = gateway.prompt_tokens(prompt="return ", suffix="\n}")
+        assert json.loads(gateway.ask("/detokenize", {"tokens": ids}).text)["prompt"].endswith(
+            f"{begin}return {hole}\n}}{end}"
+        )
+    assert (reply.choices[0].text.removeprefix("</think>"), reply.usage.prompt_tokens) == ("a + b", len(ids))

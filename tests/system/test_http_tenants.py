@@ -119,6 +119,20 @@ def test_without_keys_the_daemons_socket_decides_and_each_user_is_a_tenant(keyle
     assert [ask_as_nobody(), ask_as_nobody()] == [0, 192]
 
 
+def test_with_several_daemons_each_socket_decides_for_its_model(talker, tmp_path):
+    talker.socket.parent.chmod(0o755)
+    talker.socket.chmod(0o666)
+    with (
+        serve(parrot.write(tmp_path, ["no"])) as private,
+        serve_http(None, "--models", f"private={private.socket},open={talker.socket}") as gateway,
+    ):
+        assert gateway.ask(ROUTE, {**SHORT, "model": "private"}).status == 200
+        with as_nobody():
+            assert [gateway.ask(ROUTE, {**SHORT, "model": name}).status for name in ("private", "open")] == [403, 200]
+            models, metrics = gateway.ask("/v1/models").text, gateway.ask("/metrics").text
+    assert ("private" in models, 'latentd_ready{daemon="private"}' in metrics, '"root"' in metrics) == (False,) * 3
+
+
 def test_web_pages_are_kept_out_unless_allowed(keyless, talker):
     page = "https://chat.example"
     assert keyless.ask(ROUTE, SHORT, Origin=page).status == 403

@@ -1,6 +1,7 @@
 """Several users on one daemon: their shares, limits and privacy, and the figures that all of them may read."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -94,6 +95,19 @@ def test_one_user_at_the_limit_leaves_the_others_served(checkpoint):
             client.send(never_ending(request_id))
         daemon.wait_for_status(requests=8)
         assert len(ask(daemon, greedy(PROMPT, 3), as_user(ALICE))["tokens"]) == 3
+
+
+def test_a_tenant_does_not_wait_for_the_workers_behind_another_tenants_queue(daemon):
+    def request(request_id, tenant, schema):
+        body = raw.field(1, raw.field(2, b"Go")) + raw.field(2, 1) + raw.field(20, tenant)
+        return raw.framed(raw.request(request_id, raw.GENERATE, body + raw.field(21, json.dumps(schema).encode())))
+
+    flood = [request(i, b"a", {"type": "string", "pattern": f"^([a-z]+ ){{1,{20 + i}}}$"}) for i in range(60)]
+    with raw.Client(daemon) as client:
+        client.write(b"".join([*flood, request(99, b"b", {"type": "null"})]))
+        events = iter(client.receive, None)
+        earlier = {event[0] for event in itertools.takewhile(lambda event: event[0] != 99, events)}
+    assert len(earlier) < 40
 
 
 def test_the_memory_of_requests_is_limited(checkpoint):
