@@ -7,7 +7,7 @@ CXXFLAGS ?= -O2 -g
 
 ifneq ($(and $(XGRAMMAR),$(wildcard $(XGRAMMAR)/lib/libxgrammar.a)),)
 XGRAMMAR_SHIM := model/grammar/xgrammar.cc model/grammar/budget.cc
-XGRAMMAR_LIBS := $(XGRAMMAR)/lib/libxgrammar.a -lstdc++ -Wl,--wrap=_Znwm,--undefined=__wrap__Znwm
+XGRAMMAR_LIBS := $(XGRAMMAR)/lib/libxgrammar.a -lstdc++ -Wl,--wrap=_Znwm,--wrap=_ZdlPv,--wrap=_ZdlPvm,--undefined=__wrap__Znwm
 else
 XGRAMMAR_SHIM := model/grammar/no_xgrammar.c
 endif

@@ -327,6 +327,18 @@ void latent_request_set_json_schema(latent_request *request, const char *schema,
     set_bytes(request, "json_schema", &request->generate->json_schema, schema, size);
 }
 
+void latent_request_set_regex(latent_request *request, const char *regex, size_t size) {
+    if (!usable(request))
+        return;
+    request->generate->has_regex = true;
+    set_bytes(request, "regex", &request->generate->regex, regex, size);
+}
+
+void latent_request_add_one_of(latent_request *request, const char *text, size_t size) {
+    if (usable(request))
+        add_bytes(request, "one_of", &request->generate->one_of, &request->generate->n_one_of, text, size);
+}
+
 void latent_request_add_stop_token(latent_request *request, int32_t token) {
     if (!usable(request))
         return;
@@ -369,6 +381,7 @@ void latent_request_set_priority(latent_request *request, latent_priority priori
     }
 
 DEFINE_SETTER(int32_t, max_tokens)
+DEFINE_SETTER(int32_t, min_tokens)
 DEFINE_SETTER(float, temperature)
 DEFINE_SETTER(float, top_p)
 DEFINE_SETTER(int32_t, top_k)

@@ -68,15 +68,24 @@ static int read_stop_tokens(latent_request *request, const char *key, json_t *va
     return read_ids(request, key, value, false, error);
 }
 
-static int read_stop(latent_request *request, const char *key, json_t *value, lt_error *error) {
+static int read_texts(latent_request *request, const char *key, json_t *value,
+                      void (*add)(latent_request *, const char *, size_t), lt_error *error) {
     size_t count = json_is_array(value) ? json_array_size(value) : 1;
     for (size_t i = 0; i < count; i++) {
-        const json_t *stop = json_is_array(value) ? json_array_get(value, i) : value;
-        if (!json_is_string(stop))
+        const json_t *text = json_is_array(value) ? json_array_get(value, i) : value;
+        if (!json_is_string(text))
             return wrong_type(key, "a string or a list of strings", error);
-        latent_request_add_stop(request, json_string_value(stop), json_string_length(stop));
+        add(request, json_string_value(text), json_string_length(text));
     }
     return 0;
+}
+
+static int read_stop(latent_request *request, const char *key, json_t *value, lt_error *error) {
+    return read_texts(request, key, value, latent_request_add_stop, error);
+}
+
+static int read_one_of(latent_request *request, const char *key, json_t *value, lt_error *error) {
+    return read_texts(request, key, value, latent_request_add_one_of, error);
 }
 
 static int read_logit_bias(latent_request *request, const char *key, json_t *value, lt_error *error) {
@@ -140,14 +149,13 @@ static int read_response_format(latent_request *request, const char *key, json_t
     return 0;
 }
 
-/* Ollama's: "json", or a schema. */
+/* Ollama's format, which is "json" or a schema, and vLLM's json_object, which is true. */
 static int read_format(latent_request *request, const char *key, json_t *value, lt_error *error) {
     if (json_is_object(value))
         return read_schema(request, key, value, error);
-    if (lt_json_is_word(value, "json"))
-        latent_request_set_json_schema(request, any_object, LATENT_STRLEN);
-    else if (!lt_json_is_word(value, ""))
+    if (!lt_json_is_word(value, "json") && !json_is_true(value))
         return wrong_type(key, "\"json\" or a JSON schema", error);
+    latent_request_set_json_schema(request, any_object, LATENT_STRLEN);
     return 0;
 }
 
@@ -163,6 +171,7 @@ static const struct key_handler {
     [LT_KEY_PROMPT] = {.set_text = latent_request_set_prompt},
     [LT_KEY_TEXT] = {.set_text = latent_request_set_text},
     [LT_KEY_MAX_TOKENS] = {.set_int = latent_request_set_max_tokens},
+    [LT_KEY_MIN_TOKENS] = {.set_int = latent_request_set_min_tokens},
     [LT_KEY_TEMPERATURE] = {.set_float = latent_request_set_temperature},
     [LT_KEY_TOP_P] = {.set_float = latent_request_set_top_p},
     [LT_KEY_TOP_K] = {.set_int = latent_request_set_top_k},
@@ -185,6 +194,8 @@ static const struct key_handler {
     [LT_KEY_JSON_SCHEMA] = {.read = read_schema},
     [LT_KEY_RESPONSE_FORMAT] = {.read = read_response_format},
     [LT_KEY_FORMAT] = {.read = read_format},
+    [LT_KEY_REGEX] = {.set_text = latent_request_set_regex},
+    [LT_KEY_ONE_OF] = {.read = read_one_of},
 };
 
 static int apply(latent_request *request, const struct key_handler *key, lt_setting setting, lt_error *error) {

@@ -14,6 +14,7 @@ static const char *const spellings[LT_KEYS] = {
     [LT_KEY_TEXT] = " text ",
     [LT_KEY_SUFFIX] = " suffix ",
     [LT_KEY_MAX_TOKENS] = " max_tokens max_completion_tokens max_new_tokens max_output_tokens n_predict num_predict ",
+    [LT_KEY_MIN_TOKENS] = " min_tokens min_new_tokens ",
     [LT_KEY_TEMPERATURE] = " temperature ",
     [LT_KEY_TOP_P] = " top_p ",
     [LT_KEY_TOP_K] = " top_k ",
@@ -34,7 +35,9 @@ static const char *const spellings[LT_KEYS] = {
     [LT_KEY_CACHE_SALT] = " cache_salt extra_key ",
     [LT_KEY_JSON_SCHEMA] = " json_schema guided_json structured_outputs.json ",
     [LT_KEY_RESPONSE_FORMAT] = " response_format ",
-    [LT_KEY_FORMAT] = " format ",
+    [LT_KEY_FORMAT] = " format structured_outputs.json_object ",
+    [LT_KEY_REGEX] = " regex guided_regex structured_outputs.regex ",
+    [LT_KEY_ONE_OF] = " one_of guided_choice structured_outputs.choice ",
     [LT_KEY_ADD_SPECIAL_TOKENS] = " add_special_tokens ",
     [LT_KEY_THINKING] = " thinking thinking.type enable_thinking think reasoning reasoning.enabled reasoning.enable ",
     [LT_KEY_REASONING_EFFORT] = " reasoning_effort reasoning.effort reasoning.reasoning_effort ",
@@ -64,17 +67,16 @@ static const struct {
     {NULL, /* other inputs, and changes to the prompt */
      " audio images documents input_ids prompt_token_ids prompt_embeds system template context task"
      " chat_template truncate_prompt_tokens lora lora_path session_params functions function_call plugins transforms "},
-    {NULL, /* constraints other than a JSON schema */
-     " regex ebnf grammar structural_tag guided_regex guided_choice guided_grammar guided_whitespace_pattern"
-     " structured_outputs structured_outputs.regex structured_outputs.choice structured_outputs.grammar"
-     " structured_outputs.json_object structured_outputs.structural_tag structured_outputs.whitespace_pattern"
+    {NULL, /* other constraints */
+     " ebnf grammar structural_tag guided_grammar guided_whitespace_pattern structured_outputs"
+     " structured_outputs.grammar structured_outputs.structural_tag structured_outputs.whitespace_pattern"
      " structured_outputs.disable_any_whitespace structured_outputs.disable_additional_properties"
      " bad_words allowed_token_ids "},
     {NULL, /* samplers */
      " use_beam_search top_a mirostat dry_multiplier xtc_probability dynatemp_range no_repeat_ngram_size"
      " logits_processors custom_logit_processor watermark watermarking "},
     {NULL, /* where the reply ends, and what it holds */
-     " min_tokens min_new_tokens stop_regex include_stop_str_in_output no_stop_trim repetition_detection n_indent"
+     " stop_regex include_stop_str_in_output no_stop_trim repetition_detection n_indent"
      " n_probs post_sampling_probs logprob_token_ids return_token_ids return_tokens_as_token_ids"
      " return_hidden_states "},
     {"1", " typical_p tfs_z length_penalty "},
@@ -159,6 +161,8 @@ static json_t *translate(const char *name, json_t *value, lt_key *key) {
     if (json_is_null(value) || (is_negative && lt_is_listed(" n_predict num_predict ", name)))
         return NULL;
     if (*key == LT_KEY_SEED && json_integer_value(value) == -1) /* random, in vLLM, llama.cpp and Ollama */
+        return NULL;
+    if ((*key == LT_KEY_REGEX || *key == LT_KEY_ONE_OF || *key == LT_KEY_FORMAT) && lt_json_asks_for_nothing(value))
         return NULL;
     if (*key == LT_KEY_THINKING && (lt_json_is_word(value, "enabled") || lt_json_is_word(value, "disabled")))
         return json_boolean(lt_json_is_word(value, "enabled"));

@@ -12,6 +12,7 @@ typedef enum lt_key {
 
     LT_KEY_SUFFIX,
     LT_KEY_MAX_TOKENS,
+    LT_KEY_MIN_TOKENS,
     LT_KEY_TEMPERATURE,
     LT_KEY_TOP_P,
     LT_KEY_TOP_K,
@@ -33,6 +34,8 @@ typedef enum lt_key {
     LT_KEY_RESPONSE_FORMAT, /* before the next two, whose schema narrows its "json_object" */
     LT_KEY_JSON_SCHEMA,
     LT_KEY_FORMAT,
+    LT_KEY_REGEX,
+    LT_KEY_ONE_OF,
     LT_KEY_ADD_SPECIAL_TOKENS,
     LT_KEY_THINKING,
     LT_KEY_REASONING_EFFORT,

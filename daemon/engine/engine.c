@@ -2,6 +2,7 @@
 #include "daemon/engine/engine.h"
 
 #include <errno.h>
+#include <math.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -20,6 +21,9 @@ enum { ABORT_TIMEOUT_MS = 3000 };
 
 /* How long an orderly stop waits for the prefix cache to reach its tiers. */
 static const double STOP_SAVE_SECONDS = 5;
+
+/* A step can wait for its token masks while the device runs its layers, which take at least this part of its time. */
+static const double LAYERS_SHARE = 0.75;
 
 /* ---- Loading ---- */
 
@@ -181,12 +185,13 @@ static int collect(lt_engine *engine, lt_error *error) {
     int status = await_results(engine, step, error);
     if (status < 0)
         return status;
-    for (int32_t rank = 0; step->is_masked && rank < engine->served.pools; rank++)
-        lt_note_drafts(step->plans[rank], step->results[rank]);
     double now = lt_now_seconds(), seconds = now - engine->step_start;
     engine->step_start = now;
+    engine->step_seconds[engine->collected % 2] = seconds;
     pthread_mutex_lock(&engine->lock);
     lt_dp_router_complete(engine->pools, step, seconds);
+    if (step->is_masked)
+        lt_mask_pool_start(engine->masks, step, engine->served.pools);
     bool has_updates = lt_dp_router_have_updates(engine->pools);
     pthread_mutex_unlock(&engine->lock);
     if (has_updates)
@@ -194,15 +199,33 @@ static int collect(lt_engine *engine, lt_error *error) {
     return 0;
 }
 
-/* While the device runs the layers of the latest step. Another rank's masks pass through this one's buffer. */
-static int fill_masks(void *context, uint32_t *masks, int32_t count, lt_error *error) {
+/* From a mask thread, under the lock. */
+static void note_masks(void *context, lt_sequence_state *sequence, lt_outcome failure) {
+    lt_engine *engine = context;
+    if (sequence->awaits_masks || failure)
+        pthread_cond_signal(&engine->changed);
+    lt_scheduler_note_masks(lt_dp_router_scheduler_of(engine->pools, sequence), sequence, failure);
+    if (sequence->progress.outcome && !engine->is_abandoned)
+        engine->wake(engine->context);
+}
+
+/* Supplies the latest step's token masks, while the device runs its layers. Those of another rank are sent from this
+ * rank's buffer. */
+static int supply_masks(void *context, uint32_t *masks, int32_t count, lt_error *error) {
     (void)count;
     lt_engine *engine = context;
     int status = engine->submitted - engine->collected > 1 ? collect(engine, error) : 0;
     const lt_joint_step *step = &engine->steps[engine->collected % LT_STEPS_IN_FLIGHT];
+    if (status < 0)
+        return status;
+    /* The shorter step, since the other may have been a long prefill. */
+    double layers_end = engine->step_start + LAYERS_SHARE * fmin(engine->step_seconds[0], engine->step_seconds[1]);
+    pthread_mutex_lock(&engine->lock);
+    lt_mask_pool_await(engine->masks, step, engine->served.pools, layers_end);
+    pthread_mutex_unlock(&engine->lock);
     enter_device(engine);
     for (int32_t rank = engine->served.pools - 1; rank >= 0 && status == 0; rank--) {
-        size_t bytes = lt_fill_masks(step->plans[rank], engine->served.info.vocab, masks);
+        size_t bytes = lt_copy_masks(step->plans[rank], engine->served.info.vocab, masks);
         if (rank > 0 && bytes > 0)
             status = lt_ranks_send_masks(engine->ranks, rank, masks, bytes, error);
     }
@@ -211,7 +234,7 @@ static int fill_masks(void *context, uint32_t *masks, int32_t count, lt_error *e
 
 static int submit(lt_engine *engine, lt_error *error) {
     const lt_joint_step *step = &engine->steps[engine->submitted++ % LT_STEPS_IN_FLIGHT];
-    const lt_masker masker = {fill_masks, engine};
+    const lt_masker masker = {supply_masks, engine};
     enter_device(engine);
     int status = lt_ranks_submit(engine->ranks, step, error);
     if (status == 0)
@@ -272,7 +295,8 @@ static void *run(void *context) {
     lt_engine *engine = context;
     pthread_setname_np(pthread_self(), "latentd-engine");
     lt_error error = {0};
-    int status = load(engine, &error);
+    engine->masks = lt_mask_pool_new(&engine->lock, note_masks, engine);
+    int status = engine->masks ? load(engine, &error) : lt_fail(&error, -ENOMEM, "out of memory");
     if (status == 0)
         status = serve(engine, &error);
     else
@@ -280,6 +304,7 @@ static void *run(void *context) {
     if (status < 0)
         note_failure(engine, lt_ranks_root_cause(engine->ranks, status, &error), &error);
     pthread_mutex_lock(&engine->lock);
+    lt_mask_pool_free(engine->masks);
     engine->finished = true;
     pthread_mutex_unlock(&engine->lock);
     return NULL;

@@ -248,7 +248,7 @@ int lt_served_load(lt_served *served, const lt_config *config, const lt_loading 
         return status;
     if (served->text)
         lt_startup_stage("preparing structured output");
-    if (served->text && !(served->grammars = lt_grammars_new(served->text, served->info.vocab)))
+    if (!(served->grammars = lt_grammars_new(served->text, served->info.vocab)))
         return lt_fail(error, -ENOMEM, "out of memory");
     if (leads)
         log_summary(served, config, lt_now_ms() - start_ms);

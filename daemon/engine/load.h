@@ -14,8 +14,8 @@ typedef struct lt_served {
     lt_group *group;   /* NULL for a single rank */
     lt_runner *runner; /* NULL while asleep */
     lt_tier_storage tiers;
-    lt_text *text;         /* NULL for synthetic weights from a folder without a tokenizer, and on ranks other than 0 */
-    lt_grammars *grammars; /* NULL without `text` */
+    lt_text *text; /* NULL for synthetic weights from a folder without a tokenizer, and on ranks other than 0 */
+    lt_grammars *grammars;
     lt_token_cache *token_cache; /* NULL without `text`, or with --prefix-cache off */
     lt_generation generation;
     lt_request_defaults defaults; /* they override `generation` */

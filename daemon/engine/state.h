@@ -19,8 +19,9 @@ struct lt_engine {
     void *context;
     pthread_t thread;
     lt_served served;
-    lt_ranks *ranks;   /* NULL for a single process */
-    double step_start; /* when the device began the oldest step in flight */
+    lt_ranks *ranks;        /* NULL for a single process */
+    double step_start;      /* when the device began the oldest step in flight */
+    double step_seconds[2]; /* of the latest two steps */
     lt_joint_step steps[LT_STEPS_IN_FLIGHT];
     uint64_t submitted, collected;
     lt_transfer_batch *transfers; /* [served.pools]; NULL without tiers */
@@ -28,6 +29,7 @@ struct lt_engine {
     pthread_mutex_t lock; /* over the rest */
     pthread_cond_t changed;
     lt_dp_router *pools; /* NULL while loading */
+    struct lt_mask_pool *masks;
     float load_progress;
     bool stopping, finished;
     bool is_abandoned; /* nobody waits for the thread any more, and `wake` is gone */

@@ -242,6 +242,15 @@ void lt_send_cancelled(lt_connection *connection, lt_request *request) {
     send_finish(connection, request, LT__FINISH_REASON__CANCELLED);
 }
 
+/* Whether a stop string or stop token has ended an answer before its grammar did. */
+static bool is_cut_short(const lt_request *request) {
+    if (!request->must_be_whole || request->sent_call)
+        return false;
+    const lt_sequence_state *sequence = request->sequence;
+    int32_t last = sequence->tokens[sequence->task.prompt_tokens + request->sent_tokens - 1];
+    return !lt_constraint_ends_with(request->constraint, last);
+}
+
 bool lt_send_progress(lt_connection *connection, lt_request *request, const lt_progress *progress) {
     request->cached_tokens = progress->cached_tokens;
     if (request->sent_tokens == 0) /* until then, noted_seconds is its arrival */
@@ -268,7 +277,7 @@ bool lt_send_progress(lt_connection *connection, lt_request *request, const lt_p
     case LT_OUTCOME_NONE:
         return false;
     case LT_OUTCOME_STOP:
-        send_finish(connection, request, LT__FINISH_REASON__STOP);
+        send_finish(connection, request, is_cut_short(request) ? LT__FINISH_REASON__LENGTH : LT__FINISH_REASON__STOP);
         break;
     case LT_OUTCOME_LENGTH:
         send_finish(connection, request, LT__FINISH_REASON__LENGTH);
@@ -281,7 +290,7 @@ bool lt_send_progress(lt_connection *connection, lt_request *request, const lt_p
         break;
     case LT_OUTCOME_DEAD_END:
         lt_connection_send_error(connection, request->id, LT__ERROR_CODE__INVALID_REQUEST,
-                                 "no token can continue the reply so that it satisfies the schema");
+                                 "no token can continue the reply within its constraint");
         break;
     case LT_OUTCOME_COSTLY_MASK:
         lt_connection_send_error(connection, request->id, LT__ERROR_CODE__INVALID_REQUEST, LT_COSTLY_MASK);

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
+#include "daemon/requests/constrain.h"
 #include "daemon/requests/conversation.h"
 #include "daemon/requests/input.h"
 #include "daemon/requests/validate.h"
@@ -86,18 +87,14 @@ bool lt_request_is_small(const lt_request *request) {
     const Lt__Request *message = request->message;
     if (message->kind_case == LT__REQUEST__KIND_TOKENIZE)
         return !message->tokenize->decode && is_small_input(message->tokenize->input);
-    if (message->generate->has_json_schema || (message->generate->turn && message->generate->turn->kept > 0))
+    if (lt_may_need_grammar(message->generate) || (message->generate->turn && message->generate->turn->kept > 0))
         return false;
     return request->choices == 1 && is_small_input(message->generate->input) &&
            message->generate->n_logit_bias <= SMALL_BIAS_ENTRIES;
 }
 
 bool lt_request_compiles(const lt_request *request) {
-    if (request->message->kind_case != LT__REQUEST__KIND_GENERATE)
-        return false;
-    const Lt__Generate *given = request->message->generate;
-    return given->has_json_schema || (given->input->kind_case == LT__INPUT__KIND_CHAT &&
-                                      given->input->chat->tool_choice == LT__TOOL_CHOICE__REQUIRED);
+    return request->message->kind_case == LT__REQUEST__KIND_GENERATE && lt_may_need_grammar(request->message->generate);
 }
 
 static int open_reply(lt_request *request, const lt_text *text, lt_reply_start start, const lt_chat *chat) {
@@ -111,8 +108,8 @@ static int open_reply(lt_request *request, const lt_text *text, lt_reply_start s
     for (size_t i = 0; i < given->n_stop; i++)
         stops[i] = lt_wire_string(given->stop[i]);
     lt_reply_options options = {.start = start, .stops = stops, .stop_count = given->n_stop, .chat = chat};
-    /* Strict tools alone leave the text around calls free. */
-    options.is_constrained = request->constraint && (given->has_json_schema || !lt_chat_has_tools(chat));
+    options.is_constrained = request->must_be_whole;
+    options.min_tokens = given->min_tokens;
     return lt_reply_new(text, &options, &request->reply, error);
 }
 
@@ -130,23 +127,6 @@ static int make_sequence(lt_request *request, lt_task *task, const lt_prompt *pr
     task->prompt = prompt->tokens.ids;
     task->prompt_tokens = (int32_t)prompt->tokens.count;
     return lt_sequence_new(task, served->info.max_context, &request->sequence, error);
-}
-
-static int constrain(lt_request *request, lt_task *task, lt_reply_start start, const lt_chat *chat,
-                     const lt_served *served) {
-    const Lt__Generate *given = request->message->generate;
-    if (!given->has_json_schema && chat->tool_choice != LT_TOOLS_REQUIRED)
-        return 0;
-    if (!served->grammars)
-        return lt_fail(&request->error, -ENOTSUP, "json_schema needs a tokenizer, and this model has none");
-    lt_string schema = lt_wire_string(given->json_schema);
-    lt_reply_shape shape = {given->has_json_schema ? &schema : NULL, chat, start};
-    int status = lt_constraint_new(served->grammars, &shape, &request->constraint, &request->error);
-    task->constraint = request->constraint;
-    /* Nothing can follow a complete value, so its end cannot be ignored. */
-    for (int32_t i = 0; given->ignore_eos && i < served->generation.eos_count; i++)
-        request->stop_tokens[task->stop_token_count++] = served->generation.eos[i];
-    return status;
 }
 
 /* Encodes the prompt, and refuses it with its length if it does not fit. */
@@ -174,10 +154,10 @@ static int encode_prompt(lt_request *request, const lt_task *task, const lt_serv
     return status;
 }
 
-static int prepare_choice(lt_request *request, lt_task *task, const lt_prompt *prompt, const lt_chat *chat,
-                          const lt_served *served) {
+static int prepare_choice(lt_request *request, const lt_request *first, lt_task *task, const lt_prompt *prompt,
+                          const lt_chat *chat, const lt_served *served) {
     request->wants_logprobs = request->message->generate->logprobs;
-    int status = constrain(request, task, prompt->reply_start, chat, served);
+    int status = lt_constrain(request, first, task, prompt->reply_start, chat, served);
     return status < 0 ? status : make_sequence(request, task, prompt, chat, served);
 }
 
@@ -197,7 +177,7 @@ static int add_choice(lt_request *first, int32_t index, const lt_prompt *prompt,
     task.sampling.seed = first->sequence->task.sampling.seed + index;
     task.score_prompt = false;
     if (status == 0)
-        status = prepare_choice(choice, &task, prompt, chat, served);
+        status = prepare_choice(choice, first, &task, prompt, chat, served);
     choice->message = NULL; /* it was borrowed */
     if (status < 0)
         first->error = choice->error;
@@ -214,7 +194,7 @@ static int prepare_generate(lt_request *request, const lt_served *served) {
     lt_transcript own = {0}, *transcript = request->turn ? lt_turn_transcript(request->turn) : &own;
     status = encode_prompt(request, &task, served, transcript, &prompt);
     if (status == 0)
-        status = prepare_choice(request, &task, &prompt, &transcript->chat, served);
+        status = prepare_choice(request, NULL, &task, &prompt, &transcript->chat, served);
     for (int32_t i = 1; i < request->choices && status == 0; i++)
         status = add_choice(request, i, &prompt, &transcript->chat, served);
     free(prompt.tokens.ids);

@@ -36,6 +36,7 @@ typedef struct lt_request {
     size_t detokenized_size;
     lt_reply *reply;           /* NULL without a tokenizer */
     lt_constraint *constraint; /* NULL if the reply is free */
+    bool must_be_whole;        /* an answer that a stop string or stop token cuts would break the constraint */
     lt_logit_bias *biases;
     int32_t stop_tokens[LT_MAX_STOP_TOKENS + LT_MAX_EOS_TOKENS];
     bool wants_logprobs, wants_prompt_ids;
@@ -69,7 +70,7 @@ void lt_request_free(lt_request *request);
 /* Whether preparing it takes about as little time as handing it to another thread. */
 bool lt_request_is_small(const lt_request *request);
 
-/* Whether preparing it compiles a schema, which may take any time. */
+/* Whether preparing it compiles a grammar, which may take any time. */
 bool lt_request_compiles(const lt_request *request);
 
 /* Checks every field, and renders and tokenizes the prompt. Any thread may call it. */

@@ -32,7 +32,7 @@ static void start_running(lt_scheduler *scheduler, lt_sequence_state *sequence) 
     lt_insert_by_arrival(&scheduler->running, sequence);
     lt_shares_hold(sequence, 1, sequence->page_count);
     sequence->slot = scheduler->free_slots[scheduler->options.slots - ++scheduler->stats.running];
-    sequence->slot_is_fresh = true;
+    sequence->slot_is_fresh = sequence->needs_setup = true;
     sequence->slot_has_token = false;
     sequence->drafts = 0;
 }
@@ -205,7 +205,7 @@ static int32_t backlog_of(const lt_scheduler *scheduler, const lt_sequence_state
 static bool admit(lt_scheduler *scheduler, lt_sequence_state *sequence) {
     /* A preempted sequence is recomputed from its tokens, so it must wait for those still being drawn. It also
      * sits out the round, which therefore ends. */
-    if (sequence->steps > 0 || sequence->preempted_round == scheduler->rounds ||
+    if (sequence->steps > 0 || sequence->awaits_masks || sequence->preempted_round == scheduler->rounds ||
         !is_worth_a_lookup(scheduler, sequence))
         return false;
     lt_take_cached_prefix(scheduler, sequence);

@@ -84,7 +84,7 @@ lt_scheduler_stats lt_scheduler_describe(const lt_scheduler *scheduler) {
 /* ---- Updates ---- */
 
 static void announce(lt_scheduler *scheduler, lt_sequence_state *sequence) {
-    sequence->progress.released = sequence->progress.outcome && sequence->steps == 0;
+    sequence->progress.released = sequence->progress.outcome && sequence->steps == 0 && !sequence->masks_are_pending;
     if (!sequence->has_updates)
         TAILQ_INSERT_TAIL(&scheduler->updates, sequence, updates_link);
     sequence->has_updates = true;
@@ -132,7 +132,35 @@ void lt_scheduler_cancel(lt_scheduler *scheduler, lt_sequence_state *sequence) {
         end(scheduler, sequence, LT_OUTCOME_CANCELLED);
 }
 
+/* ---- Token masks ---- */
+
+void lt_discard_sample(lt_sequence_state *sequence) {
+    sequence->sample_is_discarded = sequence->awaits_masks = true;
+}
+
+void lt_scheduler_note_masks(lt_scheduler *scheduler, lt_sequence_state *sequence, lt_outcome failure) {
+    sequence->masks_are_pending = sequence->awaits_masks = false;
+    if (sequence->progress.outcome)
+        announce(scheduler, sequence);
+    else if (failure)
+        end(scheduler, sequence, failure);
+}
+
+/* Caches are indexed by position, so running the last token again overwrites what the discarded step left there. The
+ * slot's token, drafts and counts for penalties have moved on, and are set anew. */
+static void rewind_to_last_token(lt_sequence_state *sequence) {
+    if (sequence->slot != LT_NO_SLOT)
+        sequence->planned = lt_sequence_length(sequence) - 1;
+    sequence->sample_is_discarded = sequence->slot_has_token = false;
+    sequence->drafts = 0;
+    sequence->needs_setup = true;
+}
+
 /* ---- Planning ---- */
+
+static bool is_masked(const lt_sequence_state *sequence) {
+    return sequence->task.constraint && sequence->progress.generated < sequence->task.masked_tokens;
+}
 
 static void plan_setup(lt_plan *plan, const lt_sequence_state *sequence) {
     const lt_task *task = &sequence->task;
@@ -147,7 +175,7 @@ static void plan_setup(lt_plan *plan, const lt_sequence_state *sequence) {
 /* The most drafts that a sequence verifies in this step, and that the step makes for it. A constrained sequence gets no
  * more than the average, since the host would have to fill a token mask for every draft on offer. */
 static int32_t most_drafts(const lt_scheduler *scheduler, const lt_plan *plan, const lt_sequence_state *sequence) {
-    bool shares = scheduler->options.shares_drafts && plan->drafts && !sequence->task.constraint;
+    bool shares = scheduler->options.shares_drafts && plan->drafts && !is_masked(sequence);
     return shares ? scheduler->options.max_drafts : plan->drafts;
 }
 
@@ -164,7 +192,7 @@ static void plan_rows(lt_scheduler *scheduler, lt_plan *plan, lt_sequence_state 
     bool follows_shared = sequence->slot_is_fresh && position > 0;
     int32_t drafts = drafts_to_check(scheduler, plan, sequence);
     bool scores = position < targets && sequence->progress.scored < LT_MIN(position + rows, targets);
-    if (sequence->slot_is_fresh)
+    if (sequence->needs_setup)
         plan_setup(plan, sequence);
     if (rows > 1)
         plan->prefill_work += lt_chunk_work(&scheduler->pacing, position, rows);
@@ -177,7 +205,7 @@ static void plan_rows(lt_scheduler *scheduler, lt_plan *plan, lt_sequence_state 
         .pages = sequence->pages,
         .page_count = sequence->page_count,
         .sampling = samples ? &sequence->task.sampling : NULL,
-        .is_masked = samples && sequence->task.constraint,
+        .is_masked = samples && is_masked(sequence),
         .targets = scores ? sequence->tokens + position + 1 : NULL,
         .target_count = scores ? LT_MIN(rows, targets - position) : 0,
         .target_top_logprobs = scores ? sequence->task.prompt_top_logprobs : 0,
@@ -187,7 +215,7 @@ static void plan_rows(lt_scheduler *scheduler, lt_plan *plan, lt_sequence_state 
     };
     if (scheduler->options.snapshots)
         lt_plan_snapshots(scheduler, sequence, &plan->inputs[plan->count - 1]);
-    sequence->slot_is_fresh = false;
+    sequence->slot_is_fresh = sequence->needs_setup = false;
     sequence->slot_has_token = samples;
     sequence->drafts = samples ? most_drafts(scheduler, plan, sequence) : 0;
     sequence->planned += rows + drafts;
@@ -297,6 +325,10 @@ static void complete_sequence(lt_scheduler *scheduler, lt_sequence_state *sequen
         return;
 
     sequence->advanced_step = scheduler->plans_completed;
+    if (sequence->sample_is_discarded) {
+        rewind_to_last_token(sequence);
+        return;
+    }
     if (input->sampling)
         settle_drafts(scheduler, sequence, input, result);
     lt_outcome outcome = lt_sequence_record(sequence, input, result);

@@ -53,6 +53,13 @@ void lt_scheduler_cancel(lt_scheduler *scheduler, lt_sequence_state *sequence);
 /* A paused sequence joins no further step, and keeps its pages and slot only until another needs them. */
 void lt_scheduler_pause(lt_scheduler *scheduler, lt_sequence_state *sequence, bool paused);
 
+/* For a sequence whose token masks are not ready for its one step in flight. The step's sample is ignored, and once the
+ * masks are there, the sequence's last token runs again. */
+void lt_discard_sample(lt_sequence_state *sequence);
+
+/* The sequence's pending masks are filled, or with a `failure`, cannot be. It is not released before this call. */
+void lt_scheduler_note_masks(lt_scheduler *scheduler, lt_sequence_state *sequence, lt_outcome failure);
+
 typedef struct lt_plan {
     lt_step_sequence *inputs;
     lt_sequence_state **sequences;

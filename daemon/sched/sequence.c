@@ -84,8 +84,6 @@ lt_outcome lt_sequence_record(lt_sequence_state *sequence, const lt_step_sequenc
         sequence->scores[progress->scored++] = result->scored[i];
     }
 
-    if (sequence->mask_failure != LT_OUTCOME_NONE)
-        return sequence->mask_failure;
     for (int32_t i = 0; input->sampling && i <= *result->accepted; i++) {
         lt_token_logprob chosen = result->sampled[i].chosen;
         if (isnan(chosen.logprob))

@@ -17,7 +17,8 @@ typedef struct lt_task {
     int32_t bias_count;
     const int32_t *stop_tokens;
     int32_t stop_token_count;
-    struct lt_constraint *constraint; /* or NULL; it masks the draws, and only the engine thread looks into it */
+    struct lt_constraint *constraint; /* or NULL; it masks the samples */
+    int32_t masked_tokens;            /* with a constraint: it has no say once the reply is so long */
     bool score_prompt;
     int32_t prompt_top_logprobs; /* with score_prompt */
     bool background;
@@ -64,6 +65,16 @@ typedef struct lt_sequence_tiers {
     int32_t snapshot;   /* that has been loaded, or LT_NO_SNAPSHOT */
 } lt_sequence_tiers;
 
+/* The filling of a constrained sequence's next token masks; see daemon/engine/masks.h. */
+typedef struct lt_mask_job {
+    int32_t reply_tokens; /* that the masks follow */
+    int32_t drafts[LT_MAX_DRAFTS], draft_count;
+    bool is_awaited;       /* by the engine thread */
+    bool was_slow;         /* the previous job */
+    double excess_seconds; /* CPU time that the jobs have taken beyond their allowance */
+    STAILQ_ENTRY(lt_sequence_state) link;
+} lt_mask_job;
+
 enum { LT_NO_SLOT = -1 };
 
 /* Of the tree in shares.h. */
@@ -72,9 +83,10 @@ enum { LT_PRIORITY_LEVEL, LT_USER_LEVEL, LT_TENANT_LEVEL, LT_LANE_LEVEL, LT_LEVE
 typedef struct lt_sequence_state {
     lt_task task;
     void *owner;
-    int32_t rank;            /* whose pool it is in; the engine's */
-    lt_outcome mask_failure; /* likewise: why the draw in flight has no valid mask */
-    bool paused;             /* once added, through lt_scheduler_pause */
+    int32_t rank;           /* whose pool it is in; the engine's */
+    lt_mask_job mask_job;   /* the engine's too */
+    bool masks_are_pending; /* the engine sets it, and lt_scheduler_note_masks clears it */
+    bool paused;            /* once added, through lt_scheduler_pause */
 
     /* Results are only appended and never move, so another thread may read as far as the lt_progress it was given. */
     int32_t *tokens; /* the prompt, then the reply */
@@ -107,7 +119,9 @@ typedef struct lt_sequence_state {
     lt_sequence_tiers tiers;
     bool has_run; /* in any step */
     bool pins_snapshot;
-    bool slot_has_token; /* a step has sampled in this slot, so the next can continue from it */
+    bool slot_has_token;                    /* a step has sampled in this slot, so the next can continue from it */
+    bool sample_is_discarded, awaits_masks; /* see lt_discard_sample */
+    bool needs_setup;                       /* its slot's penalties and biases */
     bool slot_is_fresh, has_updates, is_victim;
     TAILQ_ENTRY(lt_sequence_state) queue_link, updates_link;
 } lt_sequence_state;

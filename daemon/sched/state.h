@@ -40,7 +40,7 @@ static inline int32_t lt_tokens_left(const lt_sequence_state *sequence) {
 /* The positions that could run now, drafts aside. A token that is still being drawn counts, since the runner can
  * continue from it. */
 static inline int32_t lt_ready_rows(const lt_sequence_state *sequence) {
-    if (sequence->paused)
+    if (sequence->paused || sequence->sample_is_discarded || sequence->awaits_masks)
         return 0;
     if (sequence->tiers.loads || sequence->tiers.busy_pages)
         return 0;

@@ -23,6 +23,7 @@ typedef struct channel {
     search *endings;
     size_t ending_count;
     lt_string found; /* the ending that cut it last */
+    bool ignores_endings;
 } channel;
 
 struct lt_reply {
@@ -36,6 +37,7 @@ struct lt_reply {
     size_t partial_size;
     channel reasoning, answer;
     lt_call_parser *parser; /* NULL without tools */
+    size_t min_tokens;
     bool out_of_memory;
 
     /* For think tags within the answer. */
@@ -99,6 +101,8 @@ static bool channel_put(channel *c, lt_string character) {
     for (search *s = c->endings; s < c->endings + c->ending_count; s++) {
         for (size_t i = 0; i < character.size; i++)
             s->matched = advance(s, s->matched, character.data[i]);
+        if (s->matched == s->size && c->ignores_endings)
+            s->matched = s->fallback[s->size];
         if (s->matched == s->size && s->size > cut) {
             cut = s->size;
             c->found = (lt_string){s->pattern, s->size};
@@ -150,6 +154,7 @@ int lt_reply_new(const lt_text *text, const lt_reply_options *options, lt_reply 
     if (!r)
         return lt_fail(error, -ENOMEM, "out of memory");
     lt_string closing = lt_string_of(LT_THINK_CLOSE);
+    r->min_tokens = options->min_tokens;
     r->vocabulary = &text->tokenizer.vocabulary;
     r->think_open = lt_vocabulary_marker(r->vocabulary, lt_string_of(LT_THINK_OPEN));
     r->think_close = lt_vocabulary_marker(r->vocabulary, closing);
@@ -310,6 +315,7 @@ lt_reply_chunk lt_reply_push(lt_reply *reply, int32_t token) {
     channel_drop_released(&reply->answer);
     bool was_thinking = reply->state == LT_REPLY_THINKING;
     reply->token_answers = false;
+    reply->answer.ignores_endings = reply->pushed < reply->min_tokens;
     put_token(reply, token);
     reply->pushed++;
     bool is_layout = reply->tags_on_own_lines && reply->skip_newlines && reply->partial_size == 0;

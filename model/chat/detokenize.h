@@ -24,6 +24,7 @@ typedef struct lt_reply_options {
     size_t stop_count;
     const lt_chat *chat; /* may be NULL; calls are looked for if it has tools, whose names are copied */
     bool is_constrained; /* a grammar shapes the answer, so think tags within it stay text */
+    size_t min_tokens;   /* a stop string that ends within so many first tokens is plain text */
 } lt_reply_options;
 
 /* News of a tool call. A call's fragments join to its arguments. One that is cut off, or proves unreadable and so comes

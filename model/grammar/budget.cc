@@ -2,6 +2,7 @@
 
 #include <ctime>
 #include <exception>
+#include <malloc.h>
 
 namespace lt {
 namespace {
@@ -16,8 +17,8 @@ double seconds_on(clockid_t clock) {
 
 } // namespace
 
-Budget::Budget(int cpu_seconds)
-    : wall_deadline(seconds_on(CLOCK_MONOTONIC_COARSE) + cpu_seconds),
+Budget::Budget(int cpu_seconds, int64_t &held_bytes)
+    : held_bytes(held_bytes), wall_deadline(seconds_on(CLOCK_MONOTONIC_COARSE) + cpu_seconds),
       cpu_deadline(seconds_on(CLOCK_THREAD_CPUTIME_ID) + cpu_seconds) {
     current = this;
 }
@@ -26,9 +27,10 @@ Budget::~Budget() {
     current = nullptr;
 }
 
-// CPU time keeps a busy host from failing a schema. Reading it is a system call, so the wall's clock is asked first.
-void Budget::check(size_t bytes) const {
-    if (bytes > kLargestTableBytes)
+// The limit is on CPU time, so that a busy host fails no schema. Reading that is a system call, so it is done only once
+// as much wall-clock time has passed.
+void Budget::check(int64_t bytes) const {
+    if (bytes > kMaxBytes - held_bytes)
         throw OverBudget{false};
     if (seconds_on(CLOCK_MONOTONIC_COARSE) > wall_deadline && seconds_on(CLOCK_THREAD_CPUTIME_ID) > cpu_deadline)
         throw OverBudget{true};
@@ -36,11 +38,28 @@ void Budget::check(size_t bytes) const {
 
 } // namespace lt
 
-// _Znwm is operator new(size_t).
+// These are operator new(size_t), operator delete(void *) and operator delete(void *, size_t).
 extern "C" void *__real__Znwm(size_t bytes);
+extern "C" void __real__ZdlPv(void *block);
+extern "C" void __real__ZdlPvm(void *block, size_t bytes);
 
 extern "C" void *__wrap__Znwm(size_t bytes) {
     if (lt::current && !std::uncaught_exceptions())
-        lt::current->check(bytes);
-    return __real__Znwm(bytes);
+        lt::current->check(static_cast<int64_t>(bytes));
+    void *block = __real__Znwm(bytes);
+    if (lt::current)
+        lt::current->held_bytes += malloc_usable_size(block);
+    return block;
+}
+
+extern "C" void __wrap__ZdlPv(void *block) {
+    if (lt::current)
+        lt::current->held_bytes -= malloc_usable_size(block);
+    __real__ZdlPv(block);
+}
+
+extern "C" void __wrap__ZdlPvm(void *block, size_t bytes) {
+    if (lt::current)
+        lt::current->held_bytes -= malloc_usable_size(block);
+    __real__ZdlPvm(block, bytes);
 }

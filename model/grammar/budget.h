@@ -2,7 +2,7 @@
 // allocations here (mk/xgrammar.mk), and one that is over budget throws.
 #pragma once
 
-#include <cstddef>
+#include <cstdint>
 
 namespace lt {
 
@@ -10,18 +10,20 @@ struct OverBudget {
     bool of_time; // or else of memory
 };
 
-// Holds on its thread for as long as it lives.
+// Limits the thread that creates it, until it is destroyed.
 class Budget {
   public:
-    // Its tables grow by doubling, so the largest says roughly how much it holds.
-    static constexpr size_t kLargestTableBytes = 128 << 20;
+    static constexpr int64_t kMaxBytes = 512 << 20;
 
-    explicit Budget(int cpu_seconds);
+    // `held_bytes` follows what the thread allocates and frees, and may carry over from earlier calls.
+    Budget(int cpu_seconds, int64_t &held_bytes);
     Budget(const Budget &) = delete;
     ~Budget();
 
-    // Throws OverBudget.
-    void check(size_t bytes) const;
+    // Throws OverBudget unless there is time left, and room for so many more bytes.
+    void check(int64_t bytes) const;
+
+    int64_t &held_bytes;
 
   private:
     double wall_deadline, cpu_deadline;

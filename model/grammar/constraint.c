@@ -1,4 +1,4 @@
-/* The think tags are followed here, as reply.c follows them, and the answer by XGrammar. */
+/* The think tags are followed here, as detokenize.c follows them, and the answer by XGrammar's matcher. */
 #include "model/grammar/constraint.h"
 
 #include <errno.h>
@@ -9,46 +9,40 @@
 #include "model/chat/parts.h"
 #include "model/chat/tool_parser.h"
 #include "model/grammar/xgrammar.h"
-#include "model/tokenizer/unicode.h"
 
 enum { CACHE_BYTES = 256 << 20 };
 
 struct lt_grammars {
     const lt_text *text;
     int32_t vocab, words;
-    int32_t think_open, think_close, call_separator, call_end; /* ids, or -1 */
-    int32_t stops[LT_MAX_EOS_TOKENS], stop_count;
+    int32_t think_open, think_close; /* ids, or -1 */
+    int32_t eos[LT_MAX_EOS_TOKENS], eos_count;
 
-    pthread_mutex_t lock; /* over making these two */
+    pthread_mutex_t lock; /* over making the compiler */
     lt_compiler *compiler;
-    uint32_t with_raw_space[]; /* a mask */
 };
 
-typedef enum phase { MAY_THINK, THINKING, ANSWERING, ENDED } phase;
+typedef enum phase { MAY_THINK, THINKING, ANSWERING, FREE } phase;
 
 struct lt_constraint {
     const lt_grammars *grammars;
-    lt_matcher *matcher;
-    bool has_raw_strings; /* DSML's, which are not JSON */
+    lt_matcher *matcher; /* NULL with only min_tokens */
     phase phase;
-    char last_byte;   /* of the answer */
     int32_t followed; /* tokens of the reply */
-    int32_t drafts[LT_MAX_DRAFTS];
+    int32_t min_tokens, stop_token_count;
+    uint32_t *masks; /* [1 + LT_MAX_DRAFTS][words], after the stop tokens */
+    int32_t stop_tokens[];
 };
-
-static void set_allowed(uint32_t *mask, int32_t token, bool allowed) {
-    mask[token / 32] = (mask[token / 32] & ~(1U << token % 32)) | (uint32_t)allowed << token % 32;
-}
 
 /* ---- The vocabulary ---- */
 
 static int32_t marker(const lt_text *text, const char *word, int32_t vocab) {
-    int32_t id = lt_vocabulary_marker(&text->tokenizer.vocabulary, lt_string_of(word));
+    int32_t id = text ? lt_vocabulary_marker(&text->tokenizer.vocabulary, lt_string_of(word)) : -1;
     return id < vocab ? id : -1;
 }
 
 lt_grammars *lt_grammars_new(const lt_text *text, int32_t vocab) {
-    lt_grammars *grammars = calloc(1, sizeof *grammars + sizeof(uint32_t) * lt_mask_words(vocab));
+    lt_grammars *grammars = malloc(sizeof *grammars);
     if (!grammars)
         return NULL;
     *grammars = (lt_grammars){.text = text,
@@ -56,12 +50,10 @@ lt_grammars *lt_grammars_new(const lt_text *text, int32_t vocab) {
                               .words = lt_mask_words(vocab),
                               .think_open = marker(text, LT_THINK_OPEN, vocab),
                               .think_close = marker(text, LT_THINK_CLOSE, vocab),
-                              .call_separator = marker(text, LT_CALL_SEPARATOR, vocab),
-                              .call_end = marker(text, LT_CALL_END, vocab),
                               .lock = PTHREAD_MUTEX_INITIALIZER};
-    for (int32_t i = 0; i < text->generation.eos_count; i++)
+    for (int32_t i = 0; text && i < text->generation.eos_count; i++)
         if (text->generation.eos[i] < vocab)
-            grammars->stops[grammars->stop_count++] = text->generation.eos[i];
+            grammars->eos[grammars->eos_count++] = text->generation.eos[i];
     return grammars;
 }
 
@@ -71,43 +63,20 @@ void lt_grammars_free(lt_grammars *grammars) {
     free(grammars);
 }
 
-/* JSON can do without these, but DSML's strings cannot escape them. */
-static bool is_raw_space(char c) {
-    return c == '\t' || c == '\r';
-}
-
-/* XGrammar counts a character's bytes, but lets through overlong forms, surrogates and values past U+10FFFF. */
-static bool breaks_utf8(char before, char byte) {
-    unsigned char lead = before, next = byte;
-    return next == 0xC0 || next == 0xC1 || next > 0xF4 || (lead == 0xE0 && next < 0xA0) ||
-           (lead == 0xED && next > 0x9F) || (lead == 0xF0 && next < 0x90) || (lead == 0xF4 && next > 0x8F);
-}
-
-/* Empty for a token that has no place in an answer. XGrammar lets control characters into a string of bounded length,
- * where JSON has none. */
-static lt_string text_in_answer(const lt_vocabulary *vocabulary, int32_t token) {
-    lt_string bytes = lt_vocabulary_text(vocabulary, token);
-    bool fits = bytes.size > 0 && (!vocabulary->tokens[token].marker || lt_is_call_markup(bytes));
-    for (size_t i = 0; i < bytes.size; i++)
-        fits &= (unsigned char)bytes.data[i] >= ' ' || bytes.data[i] == '\n' || is_raw_space(bytes.data[i]);
-    for (size_t i = 0; i < bytes.size; i++)
-        fits &= !breaks_utf8(i ? bytes.data[i - 1] : ' ', bytes.data[i]);
-    return fits ? bytes : lt_string_of("");
-}
-
+/* Control tokens have no place in an answer, except for the markup of calls. */
 static int make_compiler(lt_grammars *grammars, lt_error *error) {
-    if (grammars->stop_count == 0)
+    if (grammars->eos_count == 0)
         return lt_fail(error, -ENOTSUP, "the model has no end-of-sequence token");
     lt_string *tokens = calloc(grammars->vocab, sizeof *tokens);
     if (!tokens)
         return lt_fail(error, -ENOMEM, "out of memory");
+    const lt_vocabulary *vocabulary = &grammars->text->tokenizer.vocabulary;
     for (int32_t i = 0; i < grammars->vocab; i++) {
-        tokens[i] = text_in_answer(&grammars->text->tokenizer.vocabulary, i);
-        for (size_t at = 0; at < tokens[i].size; at++)
-            if (is_raw_space(tokens[i].data[at]))
-                set_allowed(grammars->with_raw_space, i, true);
+        lt_string bytes = lt_vocabulary_text(vocabulary, i);
+        bool fits = bytes.size > 0 && (!vocabulary->tokens[i].marker || lt_is_call_markup(bytes));
+        tokens[i] = fits ? bytes : lt_string_of("");
     }
-    int status = lt_compiler_new(tokens, grammars->vocab, grammars->stops, grammars->stop_count, CACHE_BYTES,
+    int status = lt_compiler_new(tokens, grammars->vocab, grammars->eos, grammars->eos_count, CACHE_BYTES,
                                  &grammars->compiler, error);
     free(tokens);
     return status;
@@ -115,151 +84,185 @@ static int make_compiler(lt_grammars *grammars, lt_error *error) {
 
 /* ---- Masks ---- */
 
-static void forbid_broken_characters(const lt_constraint *constraint, uint32_t *mask) {
-    if (!breaks_utf8(constraint->last_byte, '\x80') && !breaks_utf8(constraint->last_byte, '\xBF'))
-        return;
-    const lt_grammars *grammars = constraint->grammars;
-    for (int32_t token = 0; token < grammars->vocab; token++) {
-        lt_string bytes = lt_mask_allows(mask, token) ? lt_text_token(grammars->text, token) : lt_string_of("");
-        if (bytes.size > 0 && breaks_utf8(constraint->last_byte, bytes.data[0]))
-            set_allowed(mask, token, false);
-    }
+static void set_allowed(uint32_t *mask, const int32_t *tokens, int32_t count, bool allowed) {
+    for (int32_t i = 0; i < count; i++)
+        mask[tokens[i] / 32] = (mask[tokens[i] / 32] & ~(1U << tokens[i] % 32)) | (uint32_t)allowed << tokens[i] % 32;
 }
 
-static bool fill_answer(const lt_constraint *constraint, uint32_t *mask) {
-    const lt_grammars *grammars = constraint->grammars;
-    if (!lt_matcher_fill(constraint->matcher, mask, grammars->words))
-        return false;
-    forbid_broken_characters(constraint, mask);
-    uint32_t any = 0;
-    for (int32_t i = 0; i < grammars->words; i++)
-        any |= mask[i] &= constraint->has_raw_strings ? ~0U : ~grammars->with_raw_space[i];
-    /* Both fit only within a string, and the parser of calls would take the second for the call's end even there. */
-    if (grammars->call_separator >= 0 && grammars->call_end >= 0 && lt_mask_allows(mask, grammars->call_separator))
-        set_allowed(mask, grammars->call_end, false);
-    return any != 0;
+static int32_t count_allowed(const lt_grammars *grammars, const uint32_t *mask, int32_t enough) {
+    int32_t count = 0;
+    for (int32_t i = 0; i < grammars->words && count < enough; i++)
+        count += __builtin_popcount(mask[i]);
+    return count;
 }
 
-static bool fill(const lt_constraint *constraint, uint32_t *mask) {
+/* Forbids the stop tokens, except for one that is the only token left. */
+static void forbid_stopping(const lt_constraint *constraint, uint32_t *mask) {
+    for (int32_t i = 0; i < constraint->stop_token_count; i++)
+        if (count_allowed(constraint->grammars, mask, 2) > 1)
+            set_allowed(mask, &constraint->stop_tokens[i], 1, false);
+}
+
+/* False if the matcher fails or allows no token. */
+static bool fill_mask(const lt_constraint *constraint, uint32_t *mask) {
     const lt_grammars *grammars = constraint->grammars;
-    if (constraint->phase == THINKING || constraint->phase == ENDED) {
+    if (constraint->phase == THINKING || constraint->phase == FREE) {
         memset(mask, 0xFF, sizeof *mask * grammars->words);
-        for (int32_t i = 0; i < grammars->stop_count; i++)
-            set_allowed(mask, grammars->stops[i], false);
-        return true;
+        mask[grammars->words - 1] >>= 32 * grammars->words - grammars->vocab;
+        set_allowed(mask, grammars->eos, grammars->eos_count, constraint->phase == FREE);
+    } else if (!lt_matcher_fill(constraint->matcher, mask, grammars->words) || count_allowed(grammars, mask, 1) == 0) {
+        return false;
     }
-    bool goes_on = fill_answer(constraint, mask);
     if (constraint->phase == MAY_THINK)
-        set_allowed(mask, grammars->think_open, true);
-    return goes_on;
+        set_allowed(mask, &grammars->think_open, 1, true);
+    if (constraint->followed < constraint->min_tokens)
+        forbid_stopping(constraint, mask);
+    return true;
 }
 
-/* `*matched` counts the tokens that the matcher takes. */
+bool lt_constraint_ends_with(const lt_constraint *constraint, int32_t token) {
+    bool is_eos = false;
+    for (int32_t i = 0; i < constraint->grammars->eos_count; i++)
+        is_eos |= token == constraint->grammars->eos[i];
+    return is_eos;
+}
+
+/* Moves past a token. `*matched` counts the tokens that the matcher takes. */
 static bool follow(lt_constraint *constraint, int32_t token, int32_t *matched) {
     const lt_grammars *grammars = constraint->grammars;
+    constraint->followed++;
     if (constraint->phase == THINKING) {
         constraint->phase = token == grammars->think_close ? ANSWERING : THINKING;
     } else if (constraint->phase == MAY_THINK && token == grammars->think_open) {
         constraint->phase = THINKING;
-    } else if (constraint->phase != ENDED) {
+    } else if (constraint->phase != FREE) {
         if (!lt_matcher_accept(constraint->matcher, token))
             return false;
         ++*matched;
-        lt_string bytes = lt_text_token(grammars->text, token);
-        if (bytes.size > 0)
-            constraint->last_byte = bytes.data[bytes.size - 1];
-        constraint->phase = ANSWERING;
-        for (int32_t i = 0; i < grammars->stop_count; i++)
-            constraint->phase = token == grammars->stops[i] ? ENDED : constraint->phase;
+        constraint->phase = lt_constraint_ends_with(constraint, token) ? FREE : ANSWERING;
     }
     return true;
 }
 
-void lt_constraint_note_drafts(lt_constraint *constraint, const int32_t *drafts, int32_t count) {
-    memcpy(constraint->drafts, drafts, sizeof *drafts * count);
-}
-
-bool lt_constraint_fill(lt_constraint *constraint, const int32_t *reply, int32_t reply_tokens, uint32_t *masks,
-                        int32_t count) {
+static bool fill_masks(lt_constraint *constraint, const int32_t *reply, int32_t reply_tokens, const int32_t *drafts,
+                       int32_t draft_count) {
     size_t words = constraint->grammars->words;
-    int32_t matched = 0;
-    memset(masks, 0, sizeof *masks * words * count);
-    for (; constraint->followed < reply_tokens; constraint->followed++)
+    uint32_t *mask = constraint->masks;
+    int32_t matched = 0, filled = 0;
+    while (constraint->followed < reply_tokens)
         if (!follow(constraint, reply[constraint->followed], &matched))
             return false;
-    if (!fill(constraint, masks))
+    if (!fill_mask(constraint, mask))
         return false;
 
-    /* A draft that its mask forbids cannot be accepted, so the draws after it are never used. */
-    const lt_constraint settled = *constraint;
+    /* A draft that its mask forbids cannot be accepted, so the samples after it are never used. */
+    const phase settled = constraint->phase;
     matched = 0;
-    for (int32_t i = 1; i < count; i++, masks += words) {
-        int32_t draft = constraint->drafts[i - 1];
-        if (!lt_mask_allows(masks, draft) || !follow(constraint, draft, &matched) || !fill(constraint, masks + words))
+    for (; filled < draft_count; filled++, mask += words)
+        if (!lt_mask_allows(mask, drafts[filled]) || !follow(constraint, drafts[filled], &matched) ||
+            !fill_mask(constraint, mask + words))
             break;
-    }
-    *constraint = settled;
-    return matched == 0 || lt_matcher_take_back(constraint->matcher, matched);
+    memset(mask + words, 0, sizeof *mask * words * (draft_count - filled));
+    constraint->phase = settled;
+    constraint->followed = reply_tokens;
+    bool is_dead_end = filled < draft_count && lt_mask_allows(mask, drafts[filled]);
+    return !is_dead_end && (matched == 0 || lt_matcher_take_back(constraint->matcher, matched));
 }
 
-bool lt_constraint_is_over_budget(const lt_constraint *constraint) {
-    return lt_matcher_is_over_budget(constraint->matcher);
+int lt_constraint_fill(lt_constraint *constraint, const int32_t *reply, int32_t reply_tokens, const int32_t *drafts,
+                       int32_t draft_count) {
+    if (fill_masks(constraint, reply, reply_tokens, drafts, draft_count))
+        return 0;
+    return lt_matcher_is_over_budget(constraint->matcher) ? -ETIME : -EINVAL;
+}
+
+const uint32_t *lt_constraint_masks(const lt_constraint *constraint) {
+    return constraint->masks;
 }
 
 /* ---- Compiling ---- */
 
-static int compile(lt_grammars *grammars, const char *tag, lt_constraint *constraint, lt_error *error) {
+static bool continues_an_answer(const lt_chat *chat) {
+    const lt_message *last = chat->message_count ? &chat->messages[chat->message_count - 1] : NULL;
+    return last && last->role == LT_ROLE_ASSISTANT && last->content.size > 0 && !chat->new_turn;
+}
+
+static int compile(lt_grammars *grammars, const lt_constraint_options *options, lt_constraint *constraint,
+                   lt_error *error) {
+    const lt_reply_shape *shape = &options->shape;
+    const char *field = lt_shape_field(shape);
+    if (!grammars->text)
+        return lt_fail(error, -ENOTSUP, "%s needs a tokenizer, and this model has none", field);
+    if (!lt_shape_is_free_text(shape) && continues_an_answer(shape->chat))
+        return lt_fail(error, -EINVAL, "%s cannot hold for an answer that the last message has begun", field);
+    const lt_call_syntax *syntax = grammars->text->format.spec ? grammars->text->format.spec->calls : NULL;
+    bool is_thinking = shape->start == LT_REPLY_THINKING, has_token = grammars->think_close >= 0;
+    bool may_think = shape->start == LT_REPLY_MAY_THINK && grammars->think_open >= 0;
+    constraint->phase = has_token && is_thinking ? THINKING : has_token && may_think ? MAY_THINK : ANSWERING;
     pthread_mutex_lock(&grammars->lock);
     int status = grammars->compiler ? 0 : make_compiler(grammars, error);
     pthread_mutex_unlock(&grammars->lock);
-    if (status < 0 || (status = lt_matcher_new(grammars->compiler, tag, &constraint->matcher, error)) < 0)
-        return status;
-    uint32_t *mask = calloc(grammars->words, sizeof *mask);
-    if (!mask)
-        return lt_fail(error, -ENOMEM, "out of memory");
-    if (!fill_answer(constraint, mask))
-        status = lt_fail(error, -EINVAL, "%s",
-                         lt_constraint_is_over_budget(constraint) ? LT_COSTLY_MASK : "no value satisfies the schema");
-    free(mask);
-    return status;
-}
-
-static bool continues_an_answer(const lt_chat *chat) {
-    const lt_message *last = chat->message_count ? &chat->messages[chat->message_count - 1] : NULL;
-    return last && last->role == LT_ROLE_ASSISTANT && last->content.size > 0;
-}
-
-int lt_constraint_new(lt_grammars *grammars, const lt_reply_shape *shape, lt_constraint **constraint, lt_error *error) {
-    const char *field = shape->chat->tool_choice == LT_TOOLS_REQUIRED ? "tool_choice" : "json_schema";
-    if (continues_an_answer(shape->chat))
-        return lt_fail(error, -EINVAL, "%s cannot hold for an answer that the last message has begun", field);
-    const lt_call_syntax *syntax = grammars->text->format.spec ? grammars->text->format.spec->calls : NULL;
-    bool is_thinking = shape->start == LT_REPLY_THINKING, has_tag = grammars->think_close >= 0;
-    char *tag = NULL;
-    int status = lt_shape_write(shape, syntax, is_thinking && !has_tag, &tag, error);
-    if (status < 0)
-        return status;
-
-    bool may_think = shape->start == LT_REPLY_MAY_THINK && grammars->think_open >= 0;
-    lt_constraint *fresh = malloc(sizeof *fresh);
-    if (fresh)
-        *fresh = (lt_constraint){.grammars = grammars,
-                                 .has_raw_strings = shape->chat->tool_choice == LT_TOOLS_REQUIRED && syntax &&
-                                                    syntax->style == LT_CALL_STYLE_DSML,
-                                 .phase = has_tag && is_thinking ? THINKING
-                                          : has_tag && may_think ? MAY_THINK
-                                                                 : ANSWERING};
-    status = fresh ? compile(grammars, tag, fresh, error) : lt_fail(error, -ENOMEM, "out of memory");
-    free(tag);
-    if (status == 0) {
-        *constraint = fresh;
-        return 0;
+    lt_buffer key = {0};
+    lt_shape_key(shape, &key);
+    if (status == 0)
+        status = key.failed ? lt_fail(error, -ENOMEM, "out of memory")
+                            : lt_matcher_new(grammars->compiler, options->owner, lt_buffer_view(&key), NULL,
+                                             &constraint->matcher, error);
+    char *ebnf = NULL;
+    bool is_named = false; /* the error names its field */
+    if (status == -ENOENT) {
+        status = lt_shape_write(shape, syntax, is_thinking && !has_token, &ebnf, error);
+        is_named = status < 0;
     }
+    if (ebnf)
+        status =
+            lt_matcher_new(grammars->compiler, options->owner, lt_buffer_view(&key), ebnf, &constraint->matcher, error);
+    free(ebnf);
+    lt_buffer_release(&key);
+    return status < 0 && !is_named ? lt_fail(error, status, "%s: %s", field, error->message) : status;
+}
+
+/* A copy of `model` without its matcher and its masks. */
+static lt_constraint *allocate(const lt_constraint *model, const int32_t *stop_tokens) {
+    size_t mask_words = (size_t)(1 + LT_MAX_DRAFTS) * model->grammars->words;
+    lt_constraint *fresh = malloc(sizeof *fresh + sizeof(int32_t) * (model->stop_token_count + mask_words));
+    if (!fresh)
+        return NULL;
+    *fresh = *model;
+    fresh->matcher = NULL;
+    fresh->masks = (uint32_t *)fresh->stop_tokens + model->stop_token_count;
+    for (int32_t i = 0; i < model->stop_token_count; i++)
+        fresh->stop_tokens[i] = stop_tokens[i];
+    return fresh;
+}
+
+int lt_constraint_new(lt_grammars *grammars, const lt_constraint_options *options, lt_constraint **constraint,
+                      lt_error *error) {
+    const lt_constraint unconstrained = {grammars, .phase = FREE, .min_tokens = options->min_tokens,
+                                         .stop_token_count = options->stop_token_count};
+    lt_constraint *fresh = allocate(&unconstrained, options->stop_tokens);
+    if (!fresh)
+        return lt_fail(error, -ENOMEM, "out of memory");
+    const char *field = lt_shape_field(&options->shape);
+    int status = field ? compile(grammars, options, fresh, error) : 0;
+    if (status == 0 && (status = lt_constraint_fill(fresh, &(int32_t){0}, 0, NULL, 0)) < 0)
+        status = lt_fail(error, -EINVAL, "%s: %s", field,
+                         status == -ETIME ? LT_COSTLY_MASK : "no token of this model can start the answer");
+    /* The copy leaves behind the memory that the first mask took, since a request may wait long for its turn. */
+    if (status == 0 && !(*constraint = lt_constraint_copy(fresh)))
+        status = lt_fail(error, -ENOMEM, "out of memory");
     lt_constraint_free(fresh);
-    lt_error_set(error, "%s: %s", field, error->message);
-    /* XGrammar quotes the schema, and may cut it within a character. */
-    error->message[lt_utf8_valid_prefix(lt_string_of(error->message))] = '\0';
     return status;
+}
+
+lt_constraint *lt_constraint_copy(const lt_constraint *constraint) {
+    lt_constraint *copy = allocate(constraint, constraint->stop_tokens);
+    if (!copy || (constraint->matcher && !(copy->matcher = lt_matcher_anew(constraint->matcher)))) {
+        free(copy);
+        return NULL;
+    }
+    memcpy(copy->masks, constraint->masks, sizeof *copy->masks * constraint->grammars->words);
+    return copy;
 }
 
 void lt_constraint_free(lt_constraint *constraint) {

@@ -13,8 +13,13 @@ int lt_compiler_new(const lt_string *tokens, int32_t vocab, const int32_t *stops
 
 void lt_compiler_free(lt_compiler *compiler) {}
 
-int lt_matcher_new(lt_compiler *compiler, const char *tag, lt_matcher **matcher, lt_error *error) {
+int lt_matcher_new(lt_compiler *compiler, lt_string owner, lt_string key, const char *ebnf, lt_matcher **matcher,
+                   lt_error *error) {
     return -ENOTSUP;
+}
+
+lt_matcher *lt_matcher_anew(const lt_matcher *matcher) {
+    return NULL;
 }
 
 void lt_matcher_free(lt_matcher *matcher) {}

@@ -15,11 +15,18 @@ RECORD = {
     "kind": {"enum": ["animal", "vegetable", "mineral"]},
     "done": {"type": "boolean"},
 }
-# Both are too long to be completed.
+
+
+def many(items: dict[str, object]) -> dict[str, object]:
+    """An array too long to be completed."""
+    return {"json_schema": {"type": "array", "items": items, "minItems": 300}}
+
+
 SHAPES: dict[str, dict[str, object]] = {
     "free": {"ignore_eos": True},
-    "records": {"json_schema": {"items": {"properties": RECORD, "required": list(RECORD)}, "minItems": 100}},
-    "strings": {"json_schema": {"items": {"type": "string"}, "minItems": 300}},
+    "records": many({"type": "object", "properties": RECORD, "required": list(RECORD), "additionalProperties": False}),
+    "strings": many({"type": "string"}),
+    "bounded": many({"type": "string", "maxLength": 500}),
 }
 
 

@@ -172,6 +172,16 @@ def templates() -> Iterator[bytes]:
     yield b"{% macro f(a, b=1) %}{{ f(a - 1) if a else b }}{% endmacro %}{{ f(2) }}"
 
 
+def grammars() -> Iterator[Json | bytes]:
+    text = {"type": ["string", "null"], "pattern": r"^(?!x)[\w\u00e9-\u{1f600}]{1,3}\b|a$", "maxLength": 40}
+    number = {"minimum": -0.5, "exclusiveMaximum": 12, "multipleOf": 0.25, "not": {"type": "integer"}}
+    items = {"prefixItems": [{"$ref": "#/properties/a"}], "items": {"format": "date"}, "maxItems": 5}
+    others = {"patternProperties": {"^x": {"enum": [1.5, "a", [1], {"a": None}]}}, "propertyNames": {"maxLength": 3}}
+    yield {"properties": {"a": text, "b": number, "c": items}, "required": ["a"], "maxProperties": 4, **others}
+    yield {"oneOf": [{"required": ["a"]}, {"if": {"const": {}}, "then": False}], "dependentRequired": {"a": ["b"]}}
+    yield rb"(?<a>[^\d\x41-\u0050]|\cA.)+?\p{Lu}{2,}(?=b)\B"
+
+
 def write(folder: Path, seeds: list[Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for number, seed in enumerate(seeds):
@@ -186,6 +196,7 @@ def main(out: Path) -> None:
     write(out / "chat", list(chats()))
     write(out / "jinja", list(templates()))
     write(out / "http_api", list(http_bodies()))
+    write(out / "grammar", list(grammars()))
     write(out / "calls", list(call_streams()))
     write(out / "markdown", [b"\x18\x03# a\n- **b** `c` [d](e)\n\n```\nf\n```\n| g | h |\n|---|---|\n| *i* | j |\n"])
     gpqa = b'Question,Correct Answer,Incorrect Answer 1,Incorrect Answer 2,Incorrect Answer 3\n"a\n""b",1,2,3,4\n'

@@ -120,7 +120,7 @@ def test_each_bad_request_is_refused_by_name(daemon):
         ({**chat, "tools": [{"function": {"name": "f"}}], "tool_choice": {"function": {"name": "g"}}}, "not among"),
         ({"response_format": {"type": "yaml"}}, "response_format must be"),
         ({"response_format": {"type": "yaml"}}, "response_format"),
-        ({"json_schema": {"not": {}}}, "json_schema: not is not supported"),
+        ({"json_schema": {"contains": {}}}, "json_schema: contains is not supported"),
     ]
     requests = [{**GOOD, **change, "id": i} for i, (change, _) in enumerate(cases)]
     status, replies = run_batch(daemon, json_lines([*requests, GOOD]).encode())

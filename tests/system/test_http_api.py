@@ -263,7 +263,7 @@ def test_an_echoed_text_has_no_bos(client):
         ("chat/completions", {"n": 0}, "invalid_request", "n"),
         ("chat/completions", {"top_logprobs": 2}, "invalid_request", "logprobs"),
         ("chat/completions", {"logit_bias": {"384": 1}}, "invalid_request", "logit_bias"),
-        ("chat/completions", {"guided_regex": "a+"}, "unsupported", "guided_regex"),
+        ("chat/completions", {"guided_grammar": "a+"}, "unsupported", "guided_grammar"),
         ("chat/completions", {"bad_words": ["a"]}, "unsupported", "bad_words"),
         ("chat/completions", {"add_generation_prompt": False}, "invalid_request", "add_generation_prompt"),
         ("chat/completions", {"options": {"mirostat": 2}}, "unsupported", "mirostat"),

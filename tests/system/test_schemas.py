@@ -1,6 +1,7 @@
 """Whatever a random checkpoint samples under a schema or a forced tool choice, it is valid."""
 
 import json
+import re
 import subprocess
 
 import jsonschema
@@ -10,7 +11,7 @@ import pytest
 import ranks
 from checkpoints import BYTE_BASE, DSPARK, EOS, Checkpoint
 from gateway import serve_http
-from harness import DEVICE, EXACT_FLAGS, TOLERANCE, command, greedy, json_lines, launch, serve
+from harness import DEVICE, EXACT_FLAGS, TOLERANCE, command, greedy, json_lines, launch, logprobs_from_prefill, serve
 
 END_THINK = 5
 DRAFT_7 = "http://json-schema.org/draft-07/schema#"
@@ -91,7 +92,7 @@ def test_any_sampled_reply_validates(plain):
         {"type": "object", "properties": {"not": {"const": "if"}}, "required": ["not"]},
         {"type": "string", "format": "uri", "minLength": 1, "maxLength": 2},
         {"type": "string", "format": "date", "pattern": "^1999-01-0[1-9]$"},
-        {"type": "string", "format": "date", "pattern": "^(?!x)[0-9-]+$"},
+        {"type": "string", "format": "date", "pattern": "^(?!1)[0-9-]+$"},
         {"type": "string", "pattern": r'^[a"(?=]\(?!(b|\\)\n?$'},
         {"$schema": DRAFT_7, "type": "array", "items": [{"const": 1}, {"type": "null"}], "minItems": 2},
         {"type": "integer", "minimum": 0.5, "exclusiveMaximum": 1.5},
@@ -125,11 +126,37 @@ def test_a_mask_outweighs_a_bias_and_leaves_the_logprobs_alone(plain):
     assert held["logprobs"] == pytest.approx(scored["prompt_logprobs"][-len(held["tokens"]) :], abs=TOLERANCE)
 
 
-def test_a_limit_or_a_stop_string_still_ends_the_reply(plain):
-    schema = {"const": "abcdef"}
-    cut, stopped = plain.batch([asking(json_schema=schema, max_tokens=3), asking(json_schema=schema, stop=["de"])])
-    assert (cut["text"], cut["finish_reason"]) == ('"ab', "length")
-    assert (stopped["text"], stopped["finish_reason"]) == ('"abc', "stop")
+def test_an_answer_that_is_cut_short_does_not_end_with_stop(plain):
+    cuts = [{"max_tokens": 4}, {"stop": ["de"]}, {"stop_tokens": [BYTE_BASE + ord("d")]}, {"stop": ["x"]}]
+    replies = plain.batch([asking(json_schema={"const": "abcdef"}, **cut) for cut in cuts])
+    assert [(r["text"], r["finish_reason"]) for r in replies] == [('"abc', "length")] * 3 + [('"abcdef"', "stop")]
+
+
+def test_a_regex_or_a_list_of_texts_in_each_spelling(plain):
+    regex, texts = r"(ja|nein), \d{2}\n", ["yes", "yes, é", 'a "no"']
+    spellings = [{"regex": regex}, {"guided_regex": regex}, {"structured_outputs": {"regex": regex}}]
+    for reply in plain.batch([asking(seed, **spelling) for seed, spelling in enumerate(spellings)]):
+        assert reply["finish_reason"] == "stop" and re.fullmatch(regex, reply["text"])
+    spellings = [{"one_of": texts}, {"guided_choice": texts}, {"structured_outputs": {"choice": texts}}] * 8
+    replies = plain.batch([asking(seed, temperature=20, **spelling) for seed, spelling in enumerate(spellings)])
+    assert {reply["text"] for reply in replies} == set(texts)
+
+
+def test_min_tokens_holds_back_every_kind_of_stop(model, plain):
+    a, b = ranks.LETTERS[:2]
+    requests = [
+        asking(min_tokens=5, logit_bias={str(EOS): 100, str(a): 50}),
+        asking(min_new_tokens=5, stop_tokens=[b], logit_bias={str(b): 100, str(a): 50}),
+        asking(min_tokens=5, stop=["aa"], logit_bias={str(a): 100}),
+        asking(min_tokens=5, regex="a+", logit_bias={str(EOS): 100}),
+        asking(min_tokens=5, regex="a{1,3}", logit_bias={str(EOS): 100}),
+        asking(min_tokens=0, logit_bias={str(EOS): 100}),
+    ]
+    wanted = [[a] * 5 + [EOS], [a] * 5 + [b], [a] * 6, [a] * 5 + [EOS], [a] * 3 + [EOS], [EOS]]
+    with serve(model, *EXACT_FLAGS, "--mtp", 3, "--chat-format", "v3.1") as drafting:
+        for daemon in plain, drafting:
+            replies = daemon.batch(requests)
+            assert [(reply["tokens"], reply["finish_reason"]) for reply in replies] == [(w, "stop") for w in wanted]
 
 
 @pytest.mark.parametrize("chat_format", ["r1", "v3.1"])
@@ -214,37 +241,75 @@ def assert_drafts_change_nothing(model, plain, way, drafts):
     assert sum(same) >= len(same) - (0 if DEVICE == "cpu" else 1)  # a GPU's rounding depends on the batch
 
 
+LETTER_LISTS = {"type": "array", "items": {"enum": ["a", "b"]}, "minItems": 20}
+
+
+def slowly(schema, copies=100):
+    """The same values, but XGrammar follows each copy by itself, so that the mask after an item takes some 50 ms."""
+    return {"anyOf": [schema] * copies}
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v4"])
+def test_late_masks_change_no_reply(tmp_path, family):
+    settings = {"temperature": 20, "max_tokens": 24, "frequency_penalty": 2, "logprobs": True}
+    requests = [asking(1, json_schema=schema, **settings) for schema in (LETTER_LISTS, slowly(LETTER_LISTS))]
+    with serve(ranks.make_model(tmp_path, family), *EXACT_FLAGS, "--mtp", 3, "--chat-format", "v3.1") as daemon:
+        quick, late = daemon.batch(requests)
+        scored = logprobs_from_prefill(daemon, late)
+    assert late["tokens"] == quick["tokens"] or DEVICE != "cpu"  # a GPU's rounding depends on the batch
+    assert re.fullmatch(r'\[(\s*"[ab]",)*\s*("[ab]?"?\s*)?', late["text"])
+    assert late["logprobs"] == pytest.approx(scored, abs=TOLERANCE)
+
+
+def test_slow_masks_hold_up_no_other_reply(model):
+    """More slow replies than there are mask threads. They are still running when the others are done."""
+    slow = json_lines([asking(seed, json_schema=slowly({**LETTER_LISTS, "minItems": 999})) for seed in range(9)])
+    with serve(model, "--max-batch", 16, "--mtp", 0, "--chat-format", "v3.1", env=ranks.ONE_THREAD) as daemon:
+        line = command("latent", "batch", "--socket", daemon.socket)
+        with subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True) as client:
+            try:
+                client.stdin.write(slow)
+                client.stdin.close()
+                before = daemon.wait_for(lambda status: status["running"] == 9, "all run")["generated_tokens"]
+                free, held = daemon.batch([greedy(ranks.TEXT[:9], 200), asking(regex="[a-z]{199}")])
+                made = daemon.status()["generated_tokens"] - before - len(free["tokens"]) - len(held["tokens"])
+            finally:
+                client.kill()
+        daemon.wait_for_status(running=0)
+    # If steps waited for them, each would have got a token in each of the others' 200 steps.
+    assert held["finish_reason"] == "stop" and made / 9 < 180
+
+
 def nested(depth):
     return {"type": "array", "items": nested(depth - 1)} if depth else {}
 
 
 def test_a_bad_schema_fails_alone_and_says_why(plain):
     def tool(parameters):
-        return {"tools": [{"function": {"name": "f", "parameters": parameters}}], "tool_choice": "required"}
+        return {"tools": [{"function": {"name": "f", "parameters": parameters, "strict": True}}]}
 
     chain = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(499)} | {"d499": {"const": 1}}
     schemas = [
         ({"type": "nonsense"}, "nonsense"),
-        ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
-        ({"type": "string", "pattern": "(a"}, "json_schema: "),
-        ({"type": "string", "pattern": "(" * 600}, "a pattern has more than 512 bytes"),
-        ({"type": "string", "pattern": "^(?!a)[ab]$"}, "a lookahead in a pattern is not supported"),
-        ({"type": "string", "pattern": r"^C:\\a$"}, "backslash, tab or line break that a pattern demands"),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, "no value satisfies the schema"),
+        ({"minimum": "1"}, "minimum must be a number"),
+        ({"pattern": "(a"}, "json_schema: a pattern has a group that is not closed"),
+        ({"pattern": "a" * 20_000}, "a pattern has more than 16384 bytes"),
+        ({"pattern": "(?<!a)b"}, "a lookbehind in a pattern is not supported"),
         ("{", "it is not a JSON object"),
         ({"$ref": "#/$defs/missing"}, "missing"),
-        ({"$ref": "#"}, "json_schema: "),
+        ({"$ref": "#"}, "leads back to itself"),
         ({"$ref": "other.json"}, "does not start with #/"),
         ({"properties": {"a": {"uniqueItems": True}}}, "uniqueItems is not supported"),
-        ({"allOf": [WORD, WORD]}, "allOf with several schemas"),
-        ({"anyOf": [WORD], "minLength": 1}, "minLength beside anyOf"),
-        ({"type": "array", "minItems": 10**9}, "minItems is above 100000"),
         (nested(70), "nested more than 64 deep"),
         ({"description": "x" * 140_000}, "may have 131072 bytes"),
-        ({"anyOf": [{"$ref": "#"}] * 501}, "may have 500 references"),
     ]
     cases = [({"json_schema": schema}, why) for schema, why in schemas] + [
-        (tool({"type": "string"}), "the parameters of tool f: their type"),
-        (tool({"not": {}}), "the parameters of tool f: not is not supported"),
+        (tool({"type": "string"}), "tool f: no object satisfies its parameters"),
+        (tool({"properties": {"a": {"contains": {}}}}), "tool f: contains is not supported"),
+        ({"regex": "(?i)a"}, "regex: a flag or special group in a pattern is not supported"),
+        ({"regex": "a", "one_of": ["a"]}, "only one of"),
+        ({"min_tokens": 9, "max_tokens": 8}, "min_tokens is 9"),
         ({"json_schema": {}, "messages": [*HELLO, {"role": "assistant", "content": "{"}]}, "has begun"),
     ]
     at_the_limits = [
@@ -270,29 +335,28 @@ def test_a_schema_in_the_spelling_of_other_servers(plain):
 
 
 def some_of(members, **counts):
-    """XGrammar makes a rule for each member and each count. With hundreds of both, that would take minutes."""
+    """It needs a rule for each member and each count."""
     return {"type": "object", "properties": {f"k{i}": {"type": "integer"} for i in range(members)}, **counts}
 
 
 def test_a_costly_schema_fails_alone(plain):
-    ambiguous = {"anyOf": [{"type": "array", "items": {"$ref": "#"}}] * 499}
-    slow, large, stuck, other = plain.try_batch(
+    ambiguous = {"anyOf": [{"type": "array", "items": {"$ref": "#"}}] * 100}
+    large, exploding, stuck, other = plain.try_batch(
         [
             asking(json_schema=some_of(600, maxProperties=300)),
-            asking(json_schema=some_of(4000, maxProperties=2000)),
+            asking(regex="[ab]*a[ab]{30}"),
             asking(json_schema=ambiguous, logit_bias={str(BYTE_BASE + ord("[")): 100}),
             asking(json_schema=PERSON),
         ]
     )
-    # Which limit comes first depends on the machine.
-    limits = ("json_schema: it takes more than 10 s to compile", "json_schema: it needs a table of more than 128 MiB")
-    assert slow["error"]["message"] in limits and large["error"]["message"] in limits
+    assert large["error"]["message"].startswith("json_schema: its grammar is too large")
+    assert exploding["error"]["message"] == "regex: it takes too much time or memory to compile"
     assert "allows next takes too much time or memory" in stuck["error"]["message"]
     assert_valid(other)
 
 
 def test_slow_schemas_hold_up_no_prompt_of_the_same_uid(model):
-    slow = [asking(json_schema=some_of(600, maxProperties=300 + i)) for i in range(4)]
+    slow = [asking(regex=f"[ab]*a[ab]{{{30 + i}}}") for i in range(12)]
     lines = json_lines([*slow, asking(tools=DECLARED, max_tokens=0)])
     with launch("--model", model, "--device", DEVICE, "--kv-tokens", 4096, "--chat-format", "v3.1") as daemon:
         daemon.wait_for_status(ready=True)
@@ -304,22 +368,24 @@ def test_slow_schemas_hold_up_no_prompt_of_the_same_uid(model):
                 status = daemon.wait_for(lambda status: status["prompt_tokens"] > 500, "the last prompt is read")
             finally:
                 client.kill()
-    assert status["generated_tokens"] == 0 and status["queued"] >= len(slow)
+    assert status["generated_tokens"] == 0 and status["queued"] >= len(slow) / 2
 
 
 def test_no_schema_reaches_the_log(plain):
-    (reply,) = plain.batch([asking(json_schema={"type": "string", "pattern": "secret^b"})])
-    assert "secret" in reply["text"] and "secret" not in plain.log()
+    good, bad = plain.try_batch([asking(regex=regex) for regex in ("secret", "secret^b")])
+    assert good["text"] == "secret" and "error" in bad and "secret" not in plain.log()
 
 
 def test_a_reply_that_cannot_go_on_fails_alone(tmp_path):
-    """DSML would need the control character as it is, and no answer has those."""
-    parameters = {"properties": {"a": {"const": "x\x01"}}, "required": ["a"]}
-    tools = [{"function": {"name": "f", "parameters": parameters}}]
-    with serve(shallow(tmp_path), "--chat-format", "v3.2") as daemon:
-        stuck, other = daemon.try_batch([asking(tools=tools, tool_choice="required"), asking(json_schema=PERSON)])
-    assert "no token can continue the reply" in stuck["error"]["message"]
-    assert_valid(other)
+    """The tokenizer's only token for the character is beyond the model's logits."""
+    folder = parrot.write(tmp_path, ["Fine."])
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary[parrot.byte_level(b"~")] = parrot.VOCABULARY
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    with serve(folder) as daemon:
+        stuck, other = daemon.try_batch([{"prompt": "x", "regex": regex} for regex in ("a~", "ab")])
+    assert "no token can continue the reply" in stuck["error"]["message"] and other["text"] == "ab"
 
 
 def test_openai_clients_get_both(plain):

@@ -16,18 +16,19 @@ enum { VOCAB = 288, WORDS = VOCAB / 32 };
 static lt_text *text;
 static lt_grammars *grammars;
 static lt_constraint *constraint;
-static uint32_t masks[4][WORDS];
+static const uint32_t (*masks)[WORDS];
 
 static void start(lt_reply_start reply_start, bool without_think_tokens) {
     text = toy_text_open((toy_folder){.chat_format = "v3.1", .without_think_tokens = without_think_tokens});
     grammars = lt_grammars_new(text, VOCAB);
     const lt_string schema = lt_string_of("{\"const\": \"Hi\"}");
     lt_error error;
-    int status =
-        lt_constraint_new(grammars, &(lt_reply_shape){&schema, &(lt_chat){0}, reply_start}, &constraint, &error);
+    const lt_constraint_options options = {.shape = {&schema, .chat = &(lt_chat){0}, .start = reply_start}};
+    int status = lt_constraint_new(grammars, &options, &constraint, &error);
     if (status == -ENOTSUP)
         skip();
     assert_int_equal(status, 0);
+    masks = (const uint32_t(*)[WORDS])lt_constraint_masks(constraint);
 }
 
 static int finish(void **state) {
@@ -41,7 +42,7 @@ static int finish(void **state) {
 
 /* How many tokens may follow the reply's first `length`. */
 static int32_t choices(const int32_t *reply, int32_t length) {
-    assert_true(lt_constraint_fill(constraint, reply, length, masks[0], 1));
+    assert_int_equal(lt_constraint_fill(constraint, reply, length, NULL, 0), 0);
     int32_t count = 0;
     for (int32_t i = 0; i < WORDS; i++)
         count += __builtin_popcount(masks[0][i]);
@@ -74,15 +75,13 @@ static void drafts_are_followed_and_taken_back(void **state) {
     (void)state;
     start(LT_REPLY_THINKING, false);
     const int32_t drafts[] = {TOY_END_THINK, '"', 'H'}, wrong[] = {'x', '"', 'H'};
-    lt_constraint_note_drafts(constraint, drafts, LT_COUNT(drafts));
-    assert_true(lt_constraint_fill(constraint, NULL, 0, masks[0], 4));
+    assert_int_equal(lt_constraint_fill(constraint, NULL, 0, drafts, LT_COUNT(drafts)), 0);
     assert_true(lt_mask_allows(masks[2], TOY_HI) && lt_mask_allows(masks[3], 'i') && !lt_mask_allows(masks[3], 'H'));
     assert_int_equal(choices(drafts, 0), VOCAB - 1);
 
-    lt_constraint_note_drafts(constraint, wrong, LT_COUNT(wrong));
-    assert_true(lt_constraint_fill(constraint, drafts, 1, masks[0], 4));
+    assert_int_equal(lt_constraint_fill(constraint, drafts, 1, wrong, LT_COUNT(wrong)), 0);
     assert_int_equal(choices(drafts, 2), 2);
-    assert_false(lt_constraint_fill(constraint, (const int32_t[]){TOY_END_THINK, '"', 'x'}, 3, masks[0], 1));
+    assert_int_equal(lt_constraint_fill(constraint, (const int32_t[]){TOY_END_THINK, '"', 'x'}, 3, NULL, 0), -EINVAL);
 }
 
 int main(void) {

@@ -19,10 +19,11 @@ static void both_constraints_are_refused_by_name(void **state) {
     lt_constraint *constraint = NULL;
     lt_error error;
     assert_int_equal(
-        lt_constraint_new(grammars, &(lt_reply_shape){.schema = &schema, .chat = &chat}, &constraint, &error),
+        lt_constraint_new(grammars, &(lt_constraint_options){.shape = {&schema, .chat = &chat}}, &constraint, &error),
         -ENOTSUP);
     assert_string_equal(error.message, "json_schema: this latentd was built without XGrammar");
-    assert_int_equal(lt_constraint_new(grammars, &(lt_reply_shape){.chat = &forcing}, &constraint, &error), -ENOTSUP);
+    assert_int_equal(lt_constraint_new(grammars, &(lt_constraint_options){.shape.chat = &forcing}, &constraint, &error),
+                     -ENOTSUP);
     assert_string_equal(error.message, "tool_choice: this latentd was built without XGrammar");
     lt_grammars_free(grammars);
     lt_text_close(text);

@@ -57,10 +57,35 @@ static void forget(tracked *entry) {
     entry->sequence = NULL;
 }
 
+/* As the engine does: submits a step, completes the one before, and finds some of the step's masks late. */
+static void submit_with_late_masks(rig *r) {
+    const lt_plan *plan = rig_submit(r);
+    if (plan && r->in_flight > 1)
+        rig_collect(r);
+    for (int32_t i = 0; plan && i < plan->count; i++) {
+        lt_sequence_state *sequence = plan->sequences[i];
+        if (plan->inputs[i].sampling && sequence->progress.generated > 0 && !sequence->progress.outcome &&
+            rig_below(r, 4) == 0) {
+            sequence->masks_are_pending = true;
+            lt_discard_sample(sequence);
+        }
+    }
+}
+
+static void fill_late_masks(rig *r) {
+    for (int i = 0; i < MAX_LIVE; i++)
+        if (r->live[i].sequence && r->live[i].sequence->masks_are_pending)
+            lt_scheduler_note_masks(r->scheduler, r->live[i].sequence, LT_OUTCOME_NONE);
+}
+
 static void random_event(rig *r) {
     tracked *entry = &r->live[rig_below(r, 24)];
     uint32_t kind = rig_below(r, 100);
-    if (kind < 75) {
+    if (kind < 3) {
+        submit_with_late_masks(r);
+    } else if (kind < 15) {
+        fill_late_masks(r);
+    } else if (kind < 75) {
         rig_advance(r);
     } else if (kind < 85) {
         rig_read_updates(r);
@@ -77,6 +102,7 @@ static void random_event(rig *r) {
 }
 
 static void drain_and_close(rig *r) {
+    fill_late_masks(r);
     for (int i = 0; i < MAX_LIVE; i++)
         if (r->live[i].sequence)
             lt_scheduler_pause(r->scheduler, r->live[i].sequence, false);

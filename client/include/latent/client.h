@@ -123,9 +123,14 @@ void latent_request_set_tool_call_id(latent_request *request, const char *id);
 
 /* The answer must satisfy this schema, given as JSON. */
 void latent_request_set_json_schema(latent_request *request, const char *schema, size_t size);
+/* In place of a schema: the whole answer matches the regular expression, or is one of the texts added. */
+void latent_request_set_regex(latent_request *request, const char *regex, size_t size);
+void latent_request_add_one_of(latent_request *request, const char *text, size_t size);
 
 /* Unset, it is the daemon's default, or else the context limit. 0 only scores the prompt. */
 void latent_request_set_max_tokens(latent_request *request, int32_t max_tokens);
+/* No end-of-sequence token, stop token or stop string ends a reply that has fewer tokens. */
+void latent_request_set_min_tokens(latent_request *request, int32_t min_tokens);
 
 /* Unset, these take the daemon's defaults, or else the model's own. Temperature 0 is greedy. */
 void latent_request_set_temperature(latent_request *request, float temperature);

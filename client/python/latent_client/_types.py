@@ -64,7 +64,10 @@ class Request(TypedDict, total=False):
     parallel_tool_calls: bool | None
     json_schema: Mapping[str, Any] | str | None
     response_format: Mapping[str, Any] | None
+    regex: str | None
+    one_of: Sequence[str] | None
     max_tokens: int | None
+    min_tokens: int | None
     temperature: float | None
     top_p: float | None
     top_k: int | None

@@ -1,0 +1,308 @@
+/* Each pair of a DFA state and a remaining length becomes a right-linear rule that includes the string's end.
+ *
+ * The shape of the rules decides what a mask costs. XGrammar caches, for each position in a rule, the tokens that fit
+ * before the rule ends, and tries the other candidates anew for every mask. So a rule must not end where most tokens
+ * would run past it. And since filling the cache for a position that admits most characters takes milliseconds, such
+ * positions are kept few and are shared. */
+#include "model/grammar/string_rules.h"
+
+enum {
+    MARKUP_BAR = 0xFF5C, /* ｜ */
+    BLOCK = 32,          /* characters; see add_blocks */
+    ANY_TEXT = -1,       /* in place of a DFA state that accepts whatever follows */
+};
+
+typedef struct position {
+    int32_t state;
+    lt_range length; /* of the rest */
+} position;
+
+typedef struct pending {
+    lt_rule rule;
+    position at;
+} pending;
+
+typedef struct writer {
+    lt_ebnf *grammar;
+    const lt_dfa *dfa;
+    lt_spelling spelling;
+    int32_t style; /* stands for the spelling in memo keys */
+    LT_VECTOR(pending) queue;
+} writer;
+
+/* ---- JSON's escapes ---- */
+
+static const char *hex_digits(lt_ebnf *grammar, int32_t first, int32_t last) {
+    char digits[32] = "", *to = digits;
+    for (int32_t digit = first; digit <= last; digit++) {
+        *to++ = "0123456789abcdef"[digit];
+        if (digit >= 10)
+            *to++ = "ABCDEF"[digit - 10];
+    }
+    return lt_builder_print(grammar->builder, "[%s]", digits);
+}
+
+/* Adds the four-digit spellings of the UTF-16 code units from `first` to `last`, each followed by `rest`. */
+static void add_code_units(lt_ebnf *grammar, lt_rule rule, int32_t first, int32_t last, const char *rest) {
+    while (first <= last) {
+        /* One alternative has fixed digits, then a range in the digit of this weight, then any digits. */
+        int32_t weight = 0x1000;
+        while (first % weight != 0 || first + weight - 1 > last)
+            weight /= 16;
+        int32_t count = LT_MIN((last + 1 - first) / weight, 16 - first / weight % 16);
+        const char *text = rest;
+        for (int32_t place = 1; place <= 0x1000; place *= 16) {
+            int32_t digit = first / place % 16, high = place < weight ? 15 : place > weight ? digit : digit + count - 1;
+            text = lt_builder_print(grammar->builder, "%s %s", hex_digits(grammar, digit, high), text);
+        }
+        lt_rule_add(grammar, rule, "%s", text);
+        first += count * weight;
+    }
+}
+
+/* Matches what follows \u in the escapes of these characters. */
+static lt_rule unicode_escapes(lt_ebnf *grammar, lt_characters set) { // NOLINT(misc-no-recursion)
+    lt_rule *known = lt_builder_memo(grammar->builder, "escapes", set.items, set.count * sizeof *set.items);
+    if (*known)
+        return *known;
+    *known = lt_rule_new(grammar);
+    for (int32_t i = 0; i < set.count; i += 2) {
+        int32_t last = lt_range_last(&set, i) - 0x10000;
+        add_code_units(grammar, *known, set.items[i], LT_MIN(last + 0x10000, 0xFFFF), "");
+        /* A surrogate pair holds ten bits in each half. Runs of high halves take all low ones. */
+        for (int32_t first = LT_MAX(set.items[i] - 0x10000, 0), end; first <= last; first = end + 1) {
+            bool is_run = first % 1024 == 0 && first + 1023 <= last;
+            end = is_run ? (last + 1) / 1024 * 1024 - 1 : LT_MIN(last, first | 1023);
+            lt_rule low = unicode_escapes(grammar, LT_CHARACTERS(0xDC00 + first % 1024, 0xDC00 + end % 1024 + 1));
+            add_code_units(grammar, *known, 0xD800 + first / 1024, 0xD800 + end / 1024,
+                           lt_builder_print(grammar->builder, "\"\\\\u\" _%d", low));
+        }
+    }
+    return *known;
+}
+
+static bool is_single(lt_characters set) {
+    return set.count > 0 && set.count <= 2 && lt_range_last(&set, 0) == set.items[0];
+}
+
+/* The characters that every spelling writes as they are, and that no JSON writer escapes by default. */
+#define PLAIN_ASCII LT_CHARACTERS(' ', '"', '"' + 1, '\\', '\\' + 1, 0x7F)
+
+static void add_escapes(lt_ebnf *grammar, lt_rule rule, lt_characters set, lt_rule next) {
+    static const unsigned char characters[] = "\"/\\\b\f\n\r\t", letters[] = "\"/\\bfnrt";
+    if (lt_characters_combine(grammar->builder, set, LT_DIFFERENCE, PLAIN_ASCII).count == 0)
+        return;
+    lt_characters escapes = {0};
+    for (size_t i = 0; characters[i]; i++) {
+        if (lt_characters_have(&set, characters[i], NULL)) {
+            LT_APPEND(grammar->builder, escapes, letters[i]);
+            LT_APPEND(grammar->builder, escapes, letters[i] + 1);
+        }
+    }
+    if (escapes.count > 0)
+        lt_rule_add(grammar, rule, "\"\\\\\" %s _%d", lt_ebnf_class(grammar, escapes), next);
+    if (is_single(set) && set.items[0] <= 0xFFFF)
+        lt_rule_add(grammar, rule, "\"\\\\u%04x\" _%d", set.items[0], next);
+    else
+        lt_rule_add(grammar, rule, "\"\\\\u\" _%d _%d", unicode_escapes(grammar, set), next);
+}
+
+/* ---- One character ---- */
+
+/* Adds the characters of the set as they are, but for those that JSON must escape. */
+static void add_raw(const writer *w, lt_rule rule, lt_characters set, lt_rule next) {
+    lt_characters raw = w->spelling.has_escapes ? LT_CHARACTERS(' ', '"', '"' + 1, '\\', '\\' + 1) : LT_CHARACTERS(0);
+    raw = lt_characters_combine(w->grammar->builder, set, LT_INTERSECTION, raw);
+    if (raw.count > 0)
+        lt_rule_add(w->grammar, rule, "%s _%d", lt_ebnf_class(w->grammar, raw), next);
+}
+
+static lt_characters without(const writer *w, lt_characters set, lt_characters excluded) {
+    return lt_characters_combine(w->grammar->builder, set, LT_DIFFERENCE, excluded);
+}
+
+#define ALL_CHARACTERS LT_CHARACTERS(0, LT_FIRST_SURROGATE, LT_LAST_SURROGATE + 1)
+#define BAR LT_CHARACTERS(MARKUP_BAR, MARKUP_BAR + 1)
+#define TAG_STARTS LT_CHARACTERS('/', '/' + 1, '<', '<' + 1)
+
+/* The rule for text of any length. To avoid markup it has a twin, the next rule, for after the start of a tag. */
+static lt_rule any_text(const writer *w) {
+    lt_ebnf *grammar = w->grammar;
+    lt_rule *known = lt_builder_memo(grammar->builder, "any text", &w->style, sizeof w->style);
+    if (*known)
+        return *known;
+    lt_rule text = *known = lt_rule_new(grammar), last = w->spelling.avoids_markup ? lt_rule_new(grammar) : text;
+    for (lt_rule rule = text; rule <= last; rule++) {
+        lt_characters starts = last == text   ? (lt_characters){0}
+                               : rule == text ? LT_CHARACTERS('<', '<' + 1)
+                                              : TAG_STARTS;
+        lt_characters others = without(w, ALL_CHARACTERS, starts);
+        lt_rule_add(grammar, rule, "%s", w->spelling.end);
+        add_raw(w, rule, rule == text ? others : without(w, others, BAR), text);
+        add_raw(w, rule, starts, last);
+        if (w->spelling.has_escapes)
+            add_escapes(grammar, rule, ALL_CHARACTERS, text);
+    }
+    return text;
+}
+
+/* Adds every spelling of a character of the set. Only any_text tracks the starts of tags, so elsewhere the bar is
+ * written raw only where the DFA demands it. */
+static void add_characters(const writer *w, lt_rule rule, lt_characters set, lt_rule next) {
+    lt_characters raw = w->spelling.avoids_markup && !is_single(set) ? without(w, set, BAR) : set;
+    if (w->spelling.avoids_markup && next == any_text(w)) {
+        add_raw(w, rule, lt_characters_combine(w->grammar->builder, raw, LT_INTERSECTION, TAG_STARTS), next + 1);
+        raw = without(w, raw, TAG_STARTS);
+    }
+    add_raw(w, rule, raw, next);
+    if (w->spelling.has_escapes)
+        add_escapes(w->grammar, rule, set, next);
+}
+
+/* ---- Positions ---- */
+
+static lt_range after(lt_range length, int32_t characters) {
+    return (lt_range){LT_MAX(length.min - characters, 0), length.max - (length.max == LT_UNBOUNDED ? 0 : characters)};
+}
+
+/* The rule for the rest of the string. A new one is queued, to get its alternatives later. */
+static lt_rule rule_at(writer *w, position at) {
+    const lt_dfa_state *state = at.state == ANY_TEXT ? NULL : &w->dfa->states[at.state];
+    if (at.length.min > at.length.max ||
+        (state && (state->shortest == LT_UNBOUNDED || state->shortest > at.length.max)))
+        return LT_NO_RULE;
+    if (state && state->is_total)
+        at.state = ANY_TEXT;
+    else if (state && state->shortest >= at.length.min)
+        at.length.min = 0;
+    if (at.state == ANY_TEXT && at.length.min == 0 && at.length.max == LT_UNBOUNDED)
+        return any_text(w);
+    const intptr_t key[] = {at.state == ANY_TEXT ? 0 : (intptr_t)state, at.length.min, at.length.max, w->style};
+    lt_rule *known = lt_builder_memo(w->grammar->builder, "string", key, sizeof key);
+    if (!*known) {
+        *known = lt_rule_new(w->grammar);
+        LT_APPEND(w->grammar->builder, w->queue, (pending){*known, at});
+    }
+    return *known;
+}
+
+static bool needs_blocks(lt_range length) {
+    return (length.max == LT_UNBOUNDED ? length.min : length.max) > BLOCK;
+}
+
+/* Counts a long string in blocks of characters, so that all counts share the positions of one block.
+ *
+ * Tokens that run past the end of a block would be tried anew for every mask. A second derivation, with its blocks
+ * shifted by half, has them in its cache, and XGrammar skips what one derivation has allowed. */
+static void add_blocks(writer *w, lt_rule rule, lt_range length) { // NOLINT(misc-no-recursion)
+    lt_ebnf *grammar = w->grammar;
+    lt_spelling endless = w->spelling;
+    endless.end = "";
+    lt_rule block = lt_string_rule(grammar, NULL, (lt_range){BLOCK, BLOCK}, endless);
+    lt_rule half = lt_string_rule(grammar, NULL, (lt_range){BLOCK / 2, BLOCK / 2}, endless);
+    lt_rule short_end = rule_at(w, (position){ANY_TEXT, {0, BLOCK - 1}});
+    for (int32_t shift = 0; shift <= BLOCK / 2; shift += BLOCK / 2) {
+        lt_range rest = after(length, shift);
+        int32_t blocks = ((rest.max == LT_UNBOUNDED ? rest.min : rest.max) - 1) / BLOCK;
+        lt_rule all = lt_rule_repeated(grammar, block, blocks, blocks);
+        lt_rule last = rule_at(w, (position){ANY_TEXT, after(rest, blocks * BLOCK)});
+        if (shift > 0) {
+            lt_rule_add(grammar, rule, "_%d _%d _%d", half, all, last);
+            continue;
+        }
+        lt_rule_add(grammar, rule, "_%d _%d", all, last);
+        /* The strings that end within one of the blocks: that in which `min` lies, or a later one. */
+        int32_t first = rest.min / BLOCK;
+        if (first >= blocks)
+            continue;
+        lt_rule_add(grammar, rule, "_%d _%d", lt_rule_repeated(grammar, block, first, first),
+                    rule_at(w, (position){ANY_TEXT, {rest.min % BLOCK, BLOCK - 1}}));
+        lt_rule_add(grammar, rule, "_%d _%d", lt_rule_repeated(grammar, block, first + 1, blocks - 1), short_end);
+    }
+}
+
+/* The one character that can follow in this state, if it is plain ASCII and the string cannot end; otherwise 0. */
+static char only_character(const lt_dfa *dfa, int32_t state) {
+    const lt_dfa_edge *edges = dfa->edges + dfa->states[state].first_edge;
+    bool is_only = dfa->states[state].shortest > 0 && dfa->states[state].edge_count == 3 &&
+                   edges[0].target == LT_DEAD && edges[2].target == LT_DEAD && edges[1].last == edges[0].last + 1;
+    return is_only && lt_characters_have(&PLAIN_ASCII, edges[1].last, NULL) ? (char)edges[1].last : '\0';
+}
+
+/* Adds a step from one state to `next`. A run of forced characters becomes one literal. */
+static void add_step(writer *w, lt_rule rule, lt_characters set, position next) {
+    lt_ebnf *grammar = w->grammar;
+    if (is_single(set) && lt_characters_have(&PLAIN_ASCII, set.items[0], NULL) && only_character(w->dfa, next.state)) {
+        LT_VECTOR(char) run = {0};
+        LT_APPEND(grammar->builder, run, (char)set.items[0]);
+        for (char character; (character = only_character(w->dfa, next.state));) {
+            LT_APPEND(grammar->builder, run, character);
+            next = (position){lt_dfa_edge_for(w->dfa, next.state, character)->target, after(next.length, 1)};
+        }
+        const char *literal = lt_ebnf_literal(grammar, (lt_string){run.items, run.count});
+        lt_rule_add(grammar, rule, "%s _%d", literal, rule_at(w, next));
+        return;
+    }
+    lt_rule rest = rule_at(w, next);
+    if (!w->dfa->states[next.state].is_total || is_single(set)) {
+        add_characters(w, rule, set, rest);
+        return;
+    }
+    /* The DFA for "any name but these" leaves each of its states by one of few wide sets, which so share a cache. */
+    lt_rule *shared = lt_builder_memo(grammar->builder, lt_builder_print(grammar->builder, "step to %d", rest),
+                                      set.items, set.count * sizeof *set.items);
+    if (!*shared) {
+        *shared = lt_rule_new(grammar);
+        add_characters(w, *shared, set, rest);
+    }
+    lt_rule_add(grammar, rule, "_%d", *shared);
+}
+
+/* Adds one step for each state that can follow. */
+static void add_steps(writer *w, lt_rule rule, position at) {
+    lt_builder *builder = w->grammar->builder;
+    const lt_dfa_state *state = &w->dfa->states[at.state];
+    const lt_dfa_edge *edges = w->dfa->edges + state->first_edge;
+    bool *is_done = lt_builder_scratch(builder, state->edge_count, sizeof *is_done);
+    for (int32_t i = 0; i < state->edge_count; i++) {
+        if (is_done[i] || edges[i].target == LT_DEAD)
+            continue;
+        lt_builder_spend(builder, state->edge_count / 4);
+        lt_characters set = {0};
+        for (int32_t j = i; j < state->edge_count; j++) {
+            if (edges[j].target != edges[i].target)
+                continue;
+            is_done[j] = true;
+            LT_APPEND(builder, set, j > 0 ? edges[j - 1].last + 1 : 0);
+            LT_APPEND(builder, set, edges[j].last + 1);
+        }
+        add_step(w, rule, lt_characters_combine(builder, set, LT_INTERSECTION, ALL_CHARACTERS),
+                 (position){edges[i].target, after(at.length, 1)});
+    }
+}
+
+static void add_alternatives(writer *w, lt_rule rule, position at) { // NOLINT(misc-no-recursion)
+    if (at.state == ANY_TEXT && needs_blocks(at.length)) {
+        add_blocks(w, rule, at.length);
+        return;
+    }
+    if (at.length.min == 0 && (at.state == ANY_TEXT || w->dfa->states[at.state].shortest == 0))
+        lt_rule_add(w->grammar, rule, "%s", w->spelling.end);
+    if (at.length.max == 0)
+        return;
+    if (at.state == ANY_TEXT)
+        add_characters(w, rule, ALL_CHARACTERS, rule_at(w, (position){ANY_TEXT, after(at.length, 1)}));
+    else
+        add_steps(w, rule, at);
+}
+
+lt_rule lt_string_rule(lt_ebnf *grammar, const lt_dfa *dfa, lt_range length, // NOLINT(misc-no-recursion)
+                       lt_spelling spelling) {
+    spelling.end = *spelling.end ? spelling.end : "\"\"";
+    lt_rule end = lt_rule_of(grammar, "%s", spelling.end);
+    writer w = {grammar, dfa, spelling, .style = 4 * end + 2 * spelling.has_escapes + spelling.avoids_markup};
+    lt_rule start = rule_at(&w, (position){dfa ? 0 : ANY_TEXT, length});
+    for (int32_t i = 0; i < w.queue.count; i++)
+        add_alternatives(&w, w.queue.items[i].rule, w.queue.items[i].at);
+    return start;
+}
