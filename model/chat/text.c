@@ -39,9 +39,9 @@ static int compare_template(lt_text *text, const lt_format_clues *clues, lt_erro
     return 0;
 }
 
-/* tokenizer_config.json, with what older tools keep in two files beside it. */
+/* tokenizer_config.json, with the BOS and EOS that older tools keep in a file beside it. */
 static int read_settings(const char *dir, json_t **settings, lt_error *error) {
-    static const char *const names[] = {"tokenizer_config.json", "special_tokens_map.json", "chat_template.json"};
+    static const char *const names[] = {"tokenizer_config.json", "special_tokens_map.json"};
     int status = (*settings = json_object()) ? 0 : lt_fail(error, -ENOMEM, "out of memory");
     for (size_t i = 0; i < LT_COUNT(names) && status == 0; i++) {
         json_t *file = NULL;

@@ -211,9 +211,8 @@ def test_a_tokenizer_as_other_tools_save_it(tmp_path):
     del contents["added_tokens"][3:]
     files = {
         "tokenizer.json": contents,
-        "tokenizer_config.json": {"added_tokens_decoder": listed},
+        "tokenizer_config.json": {"added_tokens_decoder": listed, "chat_template": V3_TEMPLATE},
         "special_tokens_map.json": {"bos_token": {"content": BOS}, "eos_token": EOS},
-        "chat_template.json": {"chat_template": V3_TEMPLATE},
     }
     for name, document in files.items():
         (tmp_path / name).write_text(json.dumps(document))

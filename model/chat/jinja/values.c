@@ -146,7 +146,7 @@ json_t *lt_jinja_slice(lt_jinja *j, json_t *sequence, json_t *const bounds[3]) {
     json_int_t step = json_is_integer(bounds[2]) ? json_integer_value(bounds[2]) : 1;
     if (step == 0 || !(json_is_string(sequence) || json_is_array(sequence)))
         return type_error(j, "a value cannot be sliced so");
-    json_int_t size = (json_int_t)(json_string_length(sequence) + json_array_size(sequence));
+    json_int_t size = (json_int_t)json_string_length(sequence) + (json_int_t)json_array_size(sequence);
     json_int_t end = slice_bound(bounds[1], size, step, true);
     json_t *items = lt_jinja_keep(j, json_array());
     lt_buffer text = {0};
