@@ -139,6 +139,7 @@ bool lt_bench_turn(const char *model, int32_t history_tokens) {
     lt_error error;
     require(lt_text_open(model, NULL, &self.served.text, &error) == 0, error.message);
     self.served.info.vocab = lt_text_vocab(self.served.text);
+    require((self.served.token_cache = lt_token_cache_new(CACHE_BYTES)), "out of memory");
     self.conversations.config = &self.config;
     for (int i = 0; i < TOOLS; i++) {
         char head[64];
@@ -171,6 +172,7 @@ bool lt_bench_turn(const char *model, int32_t history_tokens) {
     printf("a turn %.3f ms (target %g), the whole chat %.3f ms; medians of %d with cold caches\n", turn_ms, TARGET_MS,
            lt_bench_median(wholes, REPEATS), REPEATS);
     lt_conversations_release(&self.conversations);
+    lt_token_cache_free(self.served.token_cache);
     lt_text_close(self.served.text);
     lt_arena_release(&past.arena);
     return turn_ms < TARGET_MS;
