@@ -56,12 +56,13 @@ static void parse(const lt_call_syntax *syntax, lt_string stream, size_t step, b
         lt_call_parser_begin_reasoning(parser);
         feed(parser, reasoning, step, &seen);
         lt_call_parser_end_reasoning(parser);
-        stream = answer;
+    } else {
+        answer = stream;
     }
-    feed(parser, stream, step, &seen);
+    feed(parser, answer, step, &seen);
     REQUIRE(lt_call_parser_end(parser, is_cut) == 0);
     take(parser, &seen);
-    REQUIRE(seen.text.size <= stream.size);
+    REQUIRE(seen.text.size + seen.reasoning.size <= stream.size);
     REQUIRE(is_cut || memchr(stream.data, '<', stream.size) || lt_string_equal(lt_buffer_view(&seen.text), stream));
     lt_buffer *parts[] = {&seen.text, &seen.reasoning, &seen.calls, &seen.fragments};
     for (size_t i = 0; i < LT_COUNT(parts); i++) {

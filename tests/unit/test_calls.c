@@ -331,7 +331,13 @@ static void calls_that_end_the_reasoning_count(void **state) {
     check_reasoning(options, (example){IN(v4), BLOCK(RUN("rm")) END_THINK "No.", "No.", ""}, BLOCK(RUN("rm")));
     check_reasoning(options, (example){IN(v4), OPEN_RUN END_THINK BLOCK(RUN("ls")), "", LS}, OPEN_RUN);
     check_reasoning(options, (example){CUT_IN(v4), BLOCK(RUN("rm")), "", ""}, BLOCK(RUN("rm")));
-    check_reasoning(options, (example){IN(v4), BLOCK(INVOKE("exact", "")), "", ""}, BLOCK(INVOKE("exact", "")));
+    check_reasoning(options,
+                    (example){IN(v4), "Hm." BLOCK(RUN("ls") INVOKE("exact", "")) END_THINK,
+                              BLOCK(RUN("ls") INVOKE("exact", "")), ""},
+                    "Hm.");
+    check_reasoning(options, (example){IN(v4), BLOCK(INVOKE("run", "<parameter>")), NULL, ""}, "");
+    check_reasoning(options, (example){IN(v4), BLOCK(INVOKE("run", "<parameter>")) END_THINK "A", "A", ""},
+                    BLOCK(INVOKE("run", "<parameter>")));
     options.chat = &(lt_chat){.tools = chat.tools, .one_call = true};
     check_reasoning(options, (example){IN(v4), BLOCK(RUN("ls") RUN("rm")), "", LS}, "");
 }

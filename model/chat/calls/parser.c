@@ -73,15 +73,19 @@ void lt_call_parser_free(lt_call_parser *p) {
 
 /* ---- Settling what is held ---- */
 
+static void take_back_calls(lt_call_parser *p) {
+    p->deltas.size = p->next_index = p->closed_calls = 0;
+}
+
 /* Passes on all up to the cursor as it was written. In the reasoning that takes back the calls held so far. */
 static void emit_text(lt_call_parser *p) {
     lt_string text = lt_string_slice(lt_buffer_view(&p->held), p->start, p->at);
     lt_buffer_append(p->in_reasoning ? &p->reasoning : &p->text, text);
     lt_code_spans_add(&p->spans, text);
     if (p->in_reasoning)
-        p->deltas.size = p->next_index = p->closed_calls = 0;
+        take_back_calls(p);
     p->start = p->at;
-    p->after_call = false;
+    p->after_call = p->holds_unreadable = false;
 }
 
 static bool resume_text(lt_call_parser *p) {
@@ -140,8 +144,10 @@ bool lt_call_set_name(lt_call_parser *p, lt_string name) {
     const lt_callable *known = lt_parser_find_tool(p, name);
     bool is_meant = p->in_wrapper || !p->syntax->block_open;
     if (known ? !known->is_allowed || (known->tool.strict && !is_constrained(p, name))
-              : !(is_meant && p->allows_undeclared && is_plausible_name(name)))
+              : !(is_meant && p->allows_undeclared && is_plausible_name(name))) {
+        p->call.is_certain |= known && p->in_wrapper;
         return false;
+    }
     lt_buffer_append(&p->name, name);
     p->call.tool = known ? &known->tool : NULL;
     p->call.is_named = true;
@@ -163,12 +169,15 @@ static bool open_call(lt_call_parser *p, const lt_tag *tag) {
 
 bool lt_call_give_up(lt_call_parser *p) {
     add_delta(p, false);
-    bool is_call = p->call.is_certain && !p->in_reasoning;
+    bool is_call = p->call.is_certain;
     p->call = (lt_open_call){0};
-    p->markup_is_text = true;
+    p->markup_is_text = !is_call || !p->in_reasoning;
     if (!is_call)
         return resume_text(p);
-    emit_text(p);
+    if (p->in_reasoning)
+        p->holds_unreadable = true;
+    else
+        emit_text(p);
     return lt_parser_go(p, LT_STEP_UNREADABLE);
 }
 
@@ -252,7 +261,10 @@ static bool read_unreadable(lt_call_parser *p) {
         return false;
     bool ends = found == LT_YES && tag.is_closing && tag.kind <= LT_TAG_CALL;
     p->at += ends ? tag.size : 1;
-    emit_text(p);
+    if (p->in_reasoning)
+        p->after_call = ends;
+    else
+        emit_text(p);
     p->in_wrapper &= !ends || tag.kind == LT_TAG_CALL;
     return !ends || lt_parser_go(p, LT_STEP_BETWEEN_CALLS);
 }
@@ -320,7 +332,7 @@ static void read_to_end(lt_call_parser *p) {
 }
 
 static bool ends_with_calls(const lt_call_parser *p) {
-    return p->after_call && p->closed_calls > 0 && !lt_call_parser_is_in_call(p);
+    return p->after_call && (p->closed_calls > 0 || p->holds_unreadable) && !lt_call_parser_is_in_call(p);
 }
 
 void lt_call_parser_begin_reasoning(lt_call_parser *p) {
@@ -352,7 +364,10 @@ int lt_call_parser_end(lt_call_parser *p, bool is_cut) {
     if (is_cut ? in_markup && !p->in_reasoning : ends_with_calls(p)) {
         p->altered |= !is_whole || p->in_wrapper || p->in_reasoning;
         p->in_reasoning = false;
-        p->start = p->at;
+        if (p->holds_unreadable)
+            take_back_calls(p);
+        else
+            p->start = p->at;
     }
     resume_text(p);
     return status_of(p);

@@ -61,8 +61,9 @@ struct lt_call_parser {
     lt_code_spans spans;
     bool in_reasoning, is_last;
     bool in_wrapper;
-    bool after_call;     /* nothing but markup and white space has come since one */
-    bool markup_is_text; /* an opening tag went out as text, so closing tags do too */
+    bool after_call;       /* nothing but markup and white space has come since one */
+    bool holds_unreadable; /* among the calls held in the reasoning; if they end the reply, all become its text */
+    bool markup_is_text;   /* an opening tag went out as text, so closing tags do too */
 
     lt_open_call call;
     lt_open_parameter parameter;
