@@ -12,15 +12,15 @@ enum { MAX_CONVERSATIONS = 1024 };
 typedef struct lt_conversation {
     uint64_t id;
     lt_transcript transcript;
-    /* Between turns. */
+    /* The account that pays for it between turns. */
     lt_account *quota;
     size_t charged_bytes;
     LIST_ENTRY(lt_conversation) link;
 } lt_conversation;
 
 struct lt_turn {
-    lt_conversations *home;
-    lt_conversation *conversation; /* NULL once it is given back */
+    lt_conversations *owner;
+    lt_conversation *conversation; /* NULL once it is back in `owner` */
 
     /* The reply. */
     lt_buffer answer, reasoning;
@@ -38,7 +38,7 @@ static void free_conversation(lt_conversation *conversation) {
     free(conversation);
 }
 
-static lt_conversation *take_out(lt_conversations *conversations, uint64_t id) {
+static lt_conversation *detach(lt_conversations *conversations, uint64_t id) {
     lt_conversation *conversation = LIST_FIRST(&conversations->list);
     while (conversation && conversation->id != id)
         conversation = LIST_NEXT(conversation, link);
@@ -56,7 +56,7 @@ static void discard(lt_conversation *conversation) {
 }
 
 void lt_conversations_forget(lt_conversations *conversations, uint64_t id) {
-    discard(take_out(conversations, id));
+    discard(detach(conversations, id));
 }
 
 void lt_conversations_release(lt_conversations *conversations) {
@@ -68,7 +68,7 @@ void lt_conversations_release(lt_conversations *conversations) {
 
 /* The conversation cut down to the messages that the turn builds on, or a new one. */
 static int resume(lt_conversations *conversations, const Lt__Turn *given, lt_request *request) {
-    lt_conversation *conversation = take_out(conversations, given->conversation);
+    lt_conversation *conversation = detach(conversations, given->conversation);
     size_t held = conversation ? conversation->transcript.chat.message_count : 0;
     if (given->kept > 0 && given->kept <= held) {
         lt_quota_take_over(request, conversation->quota, conversation->charged_bytes);
@@ -96,7 +96,7 @@ int lt_turn_begin(lt_conversations *conversations, lt_request *request) {
         return lt_fail(&request->error, -EINVAL, "a conversation's turn needs messages");
     if (!(request->turn = calloc(1, sizeof *request->turn)))
         return lt_fail(&request->error, -ENOMEM, "out of memory");
-    request->turn->home = conversations;
+    request->turn->owner = conversations;
     return resume(conversations, given, request);
 }
 
@@ -126,7 +126,7 @@ bool lt_turn_note_text(lt_turn *turn, const lt_reply_chunk *chunk) {
            lt_buffer_append(&turn->reasoning, chunk->reasoning) == 0;
 }
 
-static bool keep_bytes(lt_arena *arena, ProtobufCBinaryData *bytes) {
+static bool copy_to_arena(lt_arena *arena, ProtobufCBinaryData *bytes) {
     lt_string text = lt_wire_string(*bytes);
     bool kept = lt_arena_keep(arena, &text);
     *bytes = lt_wire_bytes(text);
@@ -138,8 +138,8 @@ bool lt_turn_note_call(lt_turn *turn, const Lt__ToolCall *call) {
     if (!copy)
         return false;
     *copy = *call;
-    return keep_bytes(&turn->arena, &copy->id) && keep_bytes(&turn->arena, &copy->name) &&
-           keep_bytes(&turn->arena, &copy->arguments) &&
+    return copy_to_arena(&turn->arena, &copy->id) && copy_to_arena(&turn->arena, &copy->name) &&
+           copy_to_arena(&turn->arena, &copy->arguments) &&
            lt_buffer_append(&turn->calls, (lt_string){(const char *)&copy, sizeof(void *)}) == 0;
 }
 
@@ -169,20 +169,20 @@ static Lt__ChatMessage *write_reply(lt_turn *turn, const lt_request *request) {
 void lt_turn_end(lt_request *request, Lt__Finish *finish) {
     lt_turn *turn = request->turn;
     lt_conversation *conversation = turn->conversation;
-    lt_conversations *home = turn->home;
+    lt_conversations *owner = turn->owner;
     if (finish->reason == LT__FINISH_REASON__STOP || turn->answer.size > 0 || turn->calls.size > 0) {
         finish->reply = write_reply(turn, request);
         if (lt_transcript_add(&conversation->transcript, finish->reply, &request->error) < 0)
             return;
     }
     /* A client may have run two turns under one id. */
-    lt_conversations_forget(home, conversation->id);
+    lt_conversations_forget(owner, conversation->id);
     conversation->charged_bytes = lt_turn_bytes(turn);
-    if (home->count == MAX_CONVERSATIONS ||
-        !(conversation->quota = lt_quota_hold(home->config, request, conversation->charged_bytes)))
+    if (owner->count == MAX_CONVERSATIONS ||
+        !(conversation->quota = lt_quota_hold(owner->config, request, conversation->charged_bytes)))
         return;
-    LIST_INSERT_HEAD(&home->list, conversation, link);
-    home->count++;
+    LIST_INSERT_HEAD(&owner->list, conversation, link);
+    owner->count++;
     turn->conversation = NULL;
     finish->has_held = true;
     finish->held = (uint32_t)conversation->transcript.chat.message_count;

@@ -1,5 +1,5 @@
-/* The conversations that a connection holds between turns. A turn takes its conversation away with it, so workers need
- * no lock, and gives it back with its Finish. Any other end loses it, which is safe: the client has the original, and
+/* The conversations that a connection holds between turns. A turn owns its conversation while it runs, so workers need
+ * no lock, and returns it with its Finish. An error discards it, which is safe: the client has the original, and
  * learns from each Finish how much it need not send again. For the I/O thread, unless said otherwise. */
 #pragma once
 
@@ -30,7 +30,7 @@ lt_transcript *lt_turn_transcript(lt_turn *turn);
 /* The memory that its conversation takes. */
 size_t lt_turn_bytes(const lt_turn *turn);
 
-/* These gather the reply. False if memory runs out. */
+/* These append to the reply. False if memory runs out. */
 bool lt_turn_note_text(lt_turn *turn, const lt_reply_chunk *chunk);
 bool lt_turn_note_call(lt_turn *turn, const Lt__ToolCall *call);
 

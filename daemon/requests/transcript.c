@@ -7,7 +7,7 @@
 #include "base/json_text.h"
 #include "daemon/requests/validate.h"
 
-/* Parsed JSON takes many times its text, and no context has room for a declaration or a call beyond this. */
+/* The most for one tool or one call's arguments. Parsed JSON takes many times its text, and no context holds more. */
 enum { MAX_JSON_BYTES = 4 << 20 };
 
 void lt_transcript_release(lt_transcript *transcript) {

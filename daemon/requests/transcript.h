@@ -1,4 +1,4 @@
-/* A chat from the wire, in memory of its own. One thread at a time may use it. */
+/* A chat decoded from protobuf messages, which owns its strings. One thread at a time may use it. */
 #pragma once
 
 #include "base/arena.h"

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 
 /* Dividing logits by less could overflow, and the draw is greedy by then anyway. */
-static const float COLDEST_TEMPERATURE = 1e-5F;
+static const float MIN_TEMPERATURE = 1e-5F;
 static const float MAX_BIAS = 100;
 
 enum { MAX_SALT_BYTES = 4096 };
@@ -26,7 +26,7 @@ int lt_validate_ids(const char *field, const int32_t *ids, size_t count, int32_t
     return 0;
 }
 
-static int read_reals(const Lt__Generate *given, lt_sampling *sampling, lt_error *error) {
+static int read_floats(const Lt__Generate *given, lt_sampling *sampling, lt_error *error) {
     const struct {
         const char *name;
         bool is_given;
@@ -77,7 +77,7 @@ static int read_sampling(const Lt__Generate *given, const lt_served *served, lt_
         .top_logprobs = given->top_logprobs,
         .has_bias = given->n_logit_bias > 0,
     };
-    int status = read_reals(given, sampling, error);
+    int status = read_floats(given, sampling, error);
     if (status < 0)
         return status;
     if (sampling->top_k < -1)
@@ -88,7 +88,7 @@ static int read_sampling(const Lt__Generate *given, const lt_served *served, lt_
 
     if (sampling->top_k < 0 || sampling->top_k >= served->info.vocab)
         sampling->top_k = 0;
-    if (sampling->temperature < COLDEST_TEMPERATURE || sampling->top_p == 0)
+    if (sampling->temperature < MIN_TEMPERATURE || sampling->top_p == 0)
         sampling->temperature = 0;
     if (!given->has_seed)
         arc4random_buf(&sampling->seed, sizeof sampling->seed);

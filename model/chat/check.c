@@ -21,7 +21,7 @@ static int check_texts(const lt_message *message, size_t index, lt_error *error)
 }
 
 /* The first thing in the message that the format has no place for, or NULL. */
-static const char *find_foreign(const lt_chat_format *spec, const lt_message *message) {
+static const char *find_unsupported(const lt_chat_format *spec, const lt_message *message) {
     return !spec->has_tasks && message->role == LT_ROLE_REMINDER  ? "the role latest_reminder"
            : !spec->has_tasks && message->task                    ? "task"
            : !spec->has_message_tools && message->tools.count > 0 ? "tools within a message"
@@ -32,10 +32,10 @@ static const char *find_foreign(const lt_chat_format *spec, const lt_message *me
 
 static int check_message(const lt_chat_format *spec, const lt_chat *chat, size_t index, lt_error *error) {
     const lt_message *message = &chat->messages[index];
-    const char *foreign = find_foreign(spec, message);
-    if (foreign)
+    const char *unsupported = find_unsupported(spec, message);
+    if (unsupported)
         return lt_fail(error, -ENOTSUP, "messages[%zu]: the chat format %s has no place for %s", index, spec->name,
-                       foreign);
+                       unsupported);
     if (message->call_count > 0 && message->role != LT_ROLE_ASSISTANT)
         return lt_fail(error, -EINVAL, "messages[%zu]: tool_calls must be in an assistant's message", index);
     if (message->tools.count > 0 && message->role != LT_ROLE_SYSTEM && message->role != LT_ROLE_DEVELOPER)

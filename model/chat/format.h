@@ -34,14 +34,14 @@ typedef enum lt_late_system {
 
 typedef enum lt_thinks { LT_THINKS_NEVER, LT_THINKS_ON_REQUEST, LT_THINKS_ALWAYS } lt_thinks;
 
-/* What a model folder says about its format. The strings are "" and the ids -1 where it says nothing. */
-typedef struct lt_format_clues {
+/* What a model folder's files say that decides its format. The strings are "" and the ids -1 where it says nothing. */
+typedef struct lt_model_metadata {
     const char *name; /* an override, or NULL */
     const char *model_type, *chat_template;
     bool has_dspark; /* the drafter that came with V4's 0731 release */
     int32_t bos, eos;
     const lt_vocabulary *vocabulary;
-} lt_format_clues;
+} lt_model_metadata;
 
 typedef struct lt_chat_format lt_chat_format;
 typedef struct lt_writer lt_writer;
@@ -62,11 +62,11 @@ struct lt_chat_format {
     const char *name;
 
     /* Whether a folder looks like this format. The first match in select.c's list wins. */
-    bool (*detect)(const lt_format_clues *clues);
+    bool (*detect)(const lt_model_metadata *metadata);
     /* The tokens that the vocabulary must have. Without its `bos` or `end_of_turn`, the folder's BOS or EOS serves. */
     const char *role_markers[2], *bos, *end_of_turn;
     /* Optional: adapts `format` to the folder's template. Returns 0 or -ENOMEM. */
-    int (*adapt)(lt_format *format, const lt_format_clues *clues);
+    int (*adapt)(lt_format *format, const lt_model_metadata *metadata);
 
     /* Writes all that follows the BOS. */
     lt_reply_start (*render)(const lt_writer *w);

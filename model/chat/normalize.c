@@ -8,19 +8,19 @@
 
 #define PARAGRAPH_BREAK "\n\n"
 
-typedef struct draft {
+typedef struct normalizer {
     const lt_format *format;
     lt_arena *arena;
-    lt_message *messages, *spare; /* the latter is scratch space of the same size */
+    lt_message *messages, *scratch; /* arrays of the same size */
     size_t count;
     bool out_of_memory;
-} draft;
+} normalizer;
 
 /* ---- Merging ---- */
 
-static void *allocate(draft *d, size_t count, size_t item_bytes) {
-    void *items = lt_arena_new(d->arena, count, item_bytes);
-    d->out_of_memory |= !items;
+static void *allocate(normalizer *n, size_t count, size_t item_bytes) {
+    void *items = lt_arena_new(n->arena, count, item_bytes);
+    n->out_of_memory |= !items;
     return items;
 }
 
@@ -40,7 +40,7 @@ static void add_paragraph(char *room, lt_string *text, lt_string more) {
 }
 
 /* One message with the texts, calls and tools of `count` adjacent ones, and the role and task of the last. */
-static lt_message merge(draft *d, const lt_message *run, size_t count) {
+static lt_message merge(normalizer *n, const lt_message *run, size_t count) {
     if (count == 1)
         return *run;
     size_t content_size = 0, reasoning_size = 0, call_count = 0, tool_count = 0;
@@ -50,11 +50,11 @@ static lt_message merge(draft *d, const lt_message *run, size_t count) {
         call_count += part->call_count;
         tool_count += part->tools.count;
     }
-    char *content = allocate(d, content_size, 1), *reasoning = allocate(d, reasoning_size, 1);
-    lt_tool_call *calls = allocate(d, call_count, sizeof *calls);
-    lt_tool *tools = allocate(d, tool_count, sizeof *tools);
+    char *content = allocate(n, content_size, 1), *reasoning = allocate(n, reasoning_size, 1);
+    lt_tool_call *calls = allocate(n, call_count, sizeof *calls);
+    lt_tool *tools = allocate(n, tool_count, sizeof *tools);
     lt_message whole = {.role = run[count - 1].role, .task = run[count - 1].task, .calls = calls, .tools = {tools}};
-    for (const lt_message *part = run; part < run + count && !d->out_of_memory; part++) {
+    for (const lt_message *part = run; part < run + count && !n->out_of_memory; part++) {
         add_paragraph(content, &whole.content, part->content);
         add_paragraph(reasoning, &whole.reasoning, part->reasoning);
         for (size_t i = 0; i < part->call_count; i++)
@@ -66,16 +66,16 @@ static lt_message merge(draft *d, const lt_message *run, size_t count) {
 }
 
 /* Merges each run of messages of this role. A task ends a run. */
-static void merge_runs(draft *d, lt_chat_role role) {
+static void merge_runs(normalizer *n, lt_chat_role role) {
     size_t kept = 0;
-    for (size_t start = 0, end; start < d->count; start = end) {
+    for (size_t start = 0, end; start < n->count; start = end) {
         end = start + 1;
-        while (end < d->count && d->messages[start].role == role && d->messages[end].role == role &&
-               !d->messages[end - 1].task)
+        while (end < n->count && n->messages[start].role == role && n->messages[end].role == role &&
+               !n->messages[end - 1].task)
             end++;
-        d->messages[kept++] = merge(d, d->messages + start, end - start);
+        n->messages[kept++] = merge(n, n->messages + start, end - start);
     }
-    d->count = kept;
+    n->count = kept;
 }
 
 /* ---- Thoughts typed into the content ---- */
@@ -95,14 +95,14 @@ static typed_thought split_thought(lt_message *message) {
 }
 
 /* A finished message whose thought never closed keeps it as text, since the format might drop it otherwise. */
-static void split_finished_thoughts(draft *d, size_t finished) {
+static void split_finished_thoughts(normalizer *n, size_t finished) {
     for (size_t i = 0; i < finished; i++) {
-        lt_message split = d->messages[i];
-        bool is_in_run = (i > 0 && d->messages[i - 1].role == LT_ROLE_ASSISTANT) ||
-                         (i + 1 < d->count && d->messages[i + 1].role == LT_ROLE_ASSISTANT);
-        if (split.role == LT_ROLE_ASSISTANT && (is_in_run || !d->format->spec->cuts_typed_reasoning) &&
+        lt_message split = n->messages[i];
+        bool is_in_run = (i > 0 && n->messages[i - 1].role == LT_ROLE_ASSISTANT) ||
+                         (i + 1 < n->count && n->messages[i + 1].role == LT_ROLE_ASSISTANT);
+        if (split.role == LT_ROLE_ASSISTANT && (is_in_run || !n->format->spec->cuts_typed_reasoning) &&
             split_thought(&split) == CLOSED_THOUGHT)
-            d->messages[i] = split;
+            n->messages[i] = split;
     }
 }
 
@@ -138,13 +138,13 @@ static int quoted_size(lt_string text) {
 }
 
 /* Puts the results first, and whatever came between them afterwards. A later message may pass over all the calls. */
-static int order_results_of(draft *d, lt_message *caller, size_t count, lt_error *error) {
+static int order_results_of(normalizer *n, lt_message *caller, size_t count, lt_error *error) {
     if (caller->call_count > LT_MAX_TOOL_CALLS)
         return lt_fail(error, -EINVAL, "a turn of the assistant has %zu tool_calls; the limit is %d",
                        caller->call_count, LT_MAX_TOOL_CALLS);
     lt_message *after = caller + 1;
     size_t places[LT_MAX_TOOL_CALLS], placed = 0;
-    bool *is_placed = allocate(d, count, sizeof *is_placed);
+    bool *is_placed = allocate(n, count, sizeof *is_placed);
     if (!is_placed)
         return 0;
     size_t matched = match_results(caller, after, count, places, is_placed);
@@ -157,24 +157,24 @@ static int order_results_of(draft *d, lt_message *caller, size_t count, lt_error
                            "a tool's result is missing for the call \"%.*s\" of %.*s: each call needs one",
                            quoted_size(wanted->id), wanted->id.size ? wanted->id.data : "", quoted_size(wanted->name),
                            wanted->name.data);
-        d->spare[placed++] = after[places[call]];
+        n->scratch[placed++] = after[places[call]];
     }
     for (int results = 1; results >= 0; results--)
         for (size_t i = 0; i < count; i++)
             if (!is_placed[i] && (after[i].role == LT_ROLE_TOOL) == results)
-                d->spare[placed++] = after[i];
-    memcpy(after, d->spare, count * sizeof *after);
+                n->scratch[placed++] = after[i];
+    memcpy(after, n->scratch, count * sizeof *after);
     return 0;
 }
 
-static int order_results(draft *d, lt_error *error) {
+static int order_results(normalizer *n, lt_error *error) {
     int status = 0;
-    for (size_t start = 0, end; start < d->count && status == 0; start = end) {
+    for (size_t start = 0, end; start < n->count && status == 0; start = end) {
         end = start + 1;
-        while (end < d->count && d->messages[end].role != LT_ROLE_ASSISTANT)
+        while (end < n->count && n->messages[end].role != LT_ROLE_ASSISTANT)
             end++;
-        if (d->messages[start].call_count > 0)
-            status = order_results_of(d, &d->messages[start], end - start - 1, error);
+        if (n->messages[start].call_count > 0)
+            status = order_results_of(n, &n->messages[start], end - start - 1, error);
     }
     return status;
 }
@@ -182,43 +182,43 @@ static int order_results(draft *d, lt_error *error) {
 /* ---- System messages ---- */
 
 /* V4 was trained with a developer who asks the question, which shows in that the assistant speaks next. */
-static void rename_developers(draft *d) {
-    for (size_t i = 0; i < d->count; i++) {
-        bool is_answered = i + 1 == d->count || d->messages[i + 1].role == LT_ROLE_ASSISTANT;
+static void map_developer_role(normalizer *n) {
+    for (size_t i = 0; i < n->count; i++) {
+        bool is_answered = i + 1 == n->count || n->messages[i + 1].role == LT_ROLE_ASSISTANT;
         bool asks =
-            d->format->spec->developer_asks && is_answered && (i == 0 || d->messages[i - 1].role != LT_ROLE_TOOL);
-        if (d->messages[i].role == LT_ROLE_DEVELOPER)
-            d->messages[i].role = asks ? LT_ROLE_USER : LT_ROLE_SYSTEM;
+            n->format->spec->developer_asks && is_answered && (i == 0 || n->messages[i - 1].role != LT_ROLE_TOOL);
+        if (n->messages[i].role == LT_ROLE_DEVELOPER)
+            n->messages[i].role = asks ? LT_ROLE_USER : LT_ROLE_SYSTEM;
     }
 }
 
-static void move_system_messages_first(draft *d) {
+static void move_system_messages_first(normalizer *n) {
     size_t placed = 0;
     for (int system = 1; system >= 0; system--)
-        for (size_t i = 0; i < d->count; i++)
-            if ((d->messages[i].role == LT_ROLE_SYSTEM) == system)
-                d->spare[placed++] = d->messages[i];
-    memcpy(d->messages, d->spare, placed * sizeof *d->messages);
+        for (size_t i = 0; i < n->count; i++)
+            if ((n->messages[i].role == LT_ROLE_SYSTEM) == system)
+                n->scratch[placed++] = n->messages[i];
+    memcpy(n->messages, n->scratch, placed * sizeof *n->messages);
 }
 
 /* A note between results and the reply to them keeps its role, so that it does not count as a new question. */
-static void give_late_system_messages_to_user(draft *d) {
-    for (size_t i = 1; i < d->count; i++) {
-        bool user_follows = i + 1 < d->count && d->messages[i + 1].role == LT_ROLE_USER;
-        if (d->messages[i].role == LT_ROLE_SYSTEM && (d->messages[i - 1].role != LT_ROLE_TOOL || user_follows))
-            d->messages[i].role = LT_ROLE_USER;
+static void fold_late_system_messages(normalizer *n) {
+    for (size_t i = 1; i < n->count; i++) {
+        bool user_follows = i + 1 < n->count && n->messages[i + 1].role == LT_ROLE_USER;
+        if (n->messages[i].role == LT_ROLE_SYSTEM && (n->messages[i - 1].role != LT_ROLE_TOOL || user_follows))
+            n->messages[i].role = LT_ROLE_USER;
     }
-    merge_runs(d, LT_ROLE_USER);
+    merge_runs(n, LT_ROLE_USER);
 }
 
-static void place_system_messages(draft *d) {
-    lt_late_system rule = d->format->spec->late_system;
+static void place_system_messages(normalizer *n) {
+    lt_late_system rule = n->format->spec->late_system;
     if (rule == LT_SYSTEM_MOVES_FIRST)
-        move_system_messages_first(d);
+        move_system_messages_first(n);
     if (rule != LT_SYSTEM_STAYS)
-        merge_runs(d, LT_ROLE_SYSTEM);
+        merge_runs(n, LT_ROLE_SYSTEM);
     if (rule == LT_SYSTEM_JOINS_USER)
-        give_late_system_messages_to_user(d);
+        fold_late_system_messages(n);
 }
 
 /* ---- The whole ---- */
@@ -234,33 +234,33 @@ static bool decide_thinking(const lt_format *format, const lt_turns *turns, type
 }
 
 int lt_chat_normalize(const lt_format *format, const lt_chat *chat, lt_arena *arena, lt_turns *turns, lt_error *error) {
-    draft d = {.format = format, .arena = arena, .count = chat->message_count};
-    d.messages = allocate(&d, d.count, sizeof *d.messages);
-    d.spare = allocate(&d, d.count, sizeof *d.spare);
-    if (d.out_of_memory)
+    normalizer n = {.format = format, .arena = arena, .count = chat->message_count};
+    n.messages = allocate(&n, n.count, sizeof *n.messages);
+    n.scratch = allocate(&n, n.count, sizeof *n.scratch);
+    if (n.out_of_memory)
         return lt_fail(error, -ENOMEM, "out of memory");
-    memcpy(d.messages, chat->messages, d.count * sizeof *d.messages);
+    memcpy(n.messages, chat->messages, n.count * sizeof *n.messages);
 
     /* A task, such as a title, is about the finished answer. */
-    lt_message *last = &d.messages[d.count - 1];
+    lt_message *last = &n.messages[n.count - 1];
     bool continues = last->role == LT_ROLE_ASSISTANT && !last->task && !chat->new_turn;
     typed_thought typed = NO_THOUGHT;
     if (format->thinks != LT_THINKS_NEVER) {
         typed = continues ? split_thought(last) : NO_THOUGHT;
-        split_finished_thoughts(&d, d.count - continues);
+        split_finished_thoughts(&n, n.count - continues);
     }
-    rename_developers(&d);
-    merge_runs(&d, LT_ROLE_ASSISTANT);
-    int status = order_results(&d, error);
-    place_system_messages(&d);
-    if (d.out_of_memory)
+    map_developer_role(&n);
+    merge_runs(&n, LT_ROLE_ASSISTANT);
+    int status = order_results(&n, error);
+    place_system_messages(&n);
+    if (n.out_of_memory)
         return lt_fail(error, -ENOMEM, "out of memory");
 
     *turns = (lt_turns){.chat = *chat};
     if (continues)
-        turns->partial = d.messages[--d.count];
-    turns->chat.messages = d.messages;
-    turns->chat.message_count = d.count;
+        turns->partial = n.messages[--n.count];
+    turns->chat.messages = n.messages;
+    turns->chat.message_count = n.count;
     turns->thought_closed = typed == CLOSED_THOUGHT || turns->partial.content.size > 0;
     turns->thinking = decide_thinking(format, turns, typed);
     return status;

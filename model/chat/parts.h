@@ -1,4 +1,4 @@
-/* What an lt_text is made of, for the files of this folder. */
+/* The fields of lt_text, for this folder and for the grammar. */
 #pragma once
 
 #include "model/chat/format.h"

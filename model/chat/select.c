@@ -27,38 +27,38 @@ int lt_format_find(const char *name, const lt_chat_format **spec, lt_error *erro
     return lt_fail(error, -EINVAL, "unknown chat format \"%s\": use %s", name, list.message);
 }
 
-static const lt_chat_format *detect(const lt_format_clues *clues, lt_error *why_none) {
+static const lt_chat_format *detect(const lt_model_metadata *metadata, lt_error *why_none) {
     for (size_t i = 0; i < LT_COUNT(formats); i++)
-        if (formats[i]->detect(clues))
+        if (formats[i]->detect(metadata))
             return formats[i];
     return lt_fail(why_none, NULL, "the model has %s: send a raw prompt, or name a format with --chat-format",
-                   *clues->chat_template ? "a chat template of no known format" : "no chat template");
+                   *metadata->chat_template ? "a chat template of no known format" : "no chat template");
 }
 
-static int32_t marker_id(const lt_format_clues *clues, const char *text) {
-    return lt_vocabulary_marker(clues->vocabulary, lt_string_of(text));
+static int32_t marker_id(const lt_model_metadata *metadata, const char *text) {
+    return lt_vocabulary_marker(metadata->vocabulary, lt_string_of(text));
 }
 
 /* Returns the first marker that the format needs and the tokenizer lacks, or NULL. */
-static const char *find_markers(lt_format *format, const lt_format_clues *clues) {
+static const char *find_markers(lt_format *format, const lt_model_metadata *metadata) {
     const lt_chat_format *spec = format->spec;
     for (size_t i = 0; i < LT_COUNT(spec->role_markers); i++)
-        if (spec->role_markers[i] && marker_id(clues, spec->role_markers[i]) < 0)
+        if (spec->role_markers[i] && marker_id(metadata, spec->role_markers[i]) < 0)
             return spec->role_markers[i];
-    int32_t end_of_turn = marker_id(clues, spec->end_of_turn);
-    format->end_of_turn = end_of_turn >= 0 ? end_of_turn : clues->eos;
-    format->bos = !spec->bos ? -1 : clues->bos >= 0 ? clues->bos : marker_id(clues, spec->bos);
+    int32_t end_of_turn = marker_id(metadata, spec->end_of_turn);
+    format->end_of_turn = end_of_turn >= 0 ? end_of_turn : metadata->eos;
+    format->bos = !spec->bos ? -1 : metadata->bos >= 0 ? metadata->bos : marker_id(metadata, spec->bos);
     return spec->bos && format->bos < 0 ? spec->bos : format->end_of_turn < 0 ? spec->end_of_turn : NULL;
 }
 
-int lt_format_select(lt_format *format, const lt_format_clues *clues, lt_error *error) {
+int lt_format_select(lt_format *format, const lt_model_metadata *metadata, lt_error *error) {
     const lt_chat_format *named;
-    if (lt_format_find(clues->name, &named, error) < 0)
+    if (lt_format_find(metadata->name, &named, error) < 0)
         return -EINVAL;
-    format->spec = named ? named : detect(clues, &format->why_none);
+    format->spec = named ? named : detect(metadata, &format->why_none);
     if (!format->spec)
         return 0;
-    const char *missing = find_markers(format, clues);
+    const char *missing = find_markers(format, metadata);
     if (missing) {
         lt_error_set(named ? error : &format->why_none, "the chat format %s needs the token %s, which the model lacks",
                      format->spec->name, missing);
@@ -66,7 +66,7 @@ int lt_format_select(lt_format *format, const lt_format_clues *clues, lt_error *
         return named ? -EINVAL : 0;
     }
     format->thinks = format->spec->thinks;
-    if (format->spec->adapt && format->spec->adapt(format, clues) < 0)
+    if (format->spec->adapt && format->spec->adapt(format, metadata) < 0)
         return lt_fail(error, -ENOMEM, "out of memory");
     return 0;
 }

@@ -26,14 +26,14 @@ static const char *embedded_template(const json_t *settings) {
 }
 
 /* A format that the operator names is used whatever the template says. */
-static int compare_template(lt_text *text, const lt_format_clues *clues, lt_error *error) {
+static int compare_template(lt_text *text, const lt_model_metadata *metadata, lt_error *error) {
     const lt_format *format = &text->format;
     const lt_chat_format *named;
-    if (!format->spec || !*clues->chat_template || lt_format_find(clues->name, &named, error) < 0 || named)
+    if (!format->spec || !*metadata->chat_template || lt_format_find(metadata->name, &named, error) < 0 || named)
         return 0;
     lt_template_differences differences = {0};
-    if (lt_template_compare(text, clues->chat_template, clues->bos >= 0 ? clues->bos : format->bos,
-                            clues->eos >= 0 ? clues->eos : format->end_of_turn, &differences) < 0)
+    if (lt_template_compare(text, metadata->chat_template, metadata->bos >= 0 ? metadata->bos : format->bos,
+                            metadata->eos >= 0 ? metadata->eos : format->end_of_turn, &differences) < 0)
         return lt_fail(error, -ENOMEM, "out of memory");
     text->template_differences = differences;
     return 0;
@@ -53,15 +53,15 @@ static int read_settings(const char *dir, json_t **settings, lt_error *error) {
     return status;
 }
 
-static int read_prompt_rules(lt_text *text, const char *dir, const json_t *settings, const char *chat_format,
-                             lt_error *error) {
+static int read_chat_format(lt_text *text, const char *dir, const json_t *settings, const char *chat_format,
+                            lt_error *error) {
     json_t *config = NULL;
     lt_buffer template = {0};
     int status = lt_folder_read(dir, "chat_template.jinja", &template, error);
     if (status == 0 || status == -ENOENT)
         status = lt_folder_read_optional_json(dir, "config.json", &config, error);
     if (status == 0) {
-        lt_format_clues clues = {
+        lt_model_metadata metadata = {
             .name = chat_format,
             .model_type = lt_json_name(config, "model_type"),
             .chat_template = template.bytes ? template.bytes : embedded_template(settings),
@@ -72,18 +72,18 @@ static int read_prompt_rules(lt_text *text, const char *dir, const json_t *setti
         };
         const json_t *add_bos = json_object_get(settings, "add_bos_token");
         text->raw_bos = json_is_false(add_bos) ? -1 : text->tokenizer.leading_token;
-        if (json_is_true(add_bos) && clues.bos >= 0)
-            text->raw_bos = clues.bos;
-        status = lt_format_select(&text->format, &clues, error);
+        if (json_is_true(add_bos) && metadata.bos >= 0)
+            text->raw_bos = metadata.bos;
+        status = lt_format_select(&text->format, &metadata, error);
         if (status == 0)
-            status = compare_template(text, &clues, error);
+            status = compare_template(text, &metadata, error);
     }
     free(template.bytes);
     json_decref(config);
     return status;
 }
 
-static uint64_t take_fingerprint(const lt_text *text) {
+static uint64_t compute_fingerprint(const lt_text *text) {
     uint64_t hash = XXH3_64bits(lt_text_format_name(text), strlen(lt_text_format_name(text)));
     for (int32_t id = 0; id < lt_text_vocab(text); id++) {
         lt_string token = lt_text_token(text, id);
@@ -103,7 +103,7 @@ int lt_text_open(const char *dir, const char *chat_format, lt_text **text, lt_er
     if (status == 0)
         status = lt_tokenizer_load(&fresh->tokenizer, dir, settings, error);
     if (status == 0)
-        status = read_prompt_rules(fresh, dir, settings, chat_format, error);
+        status = read_chat_format(fresh, dir, settings, chat_format, error);
     json_decref(settings);
     if (status == 0)
         status = lt_generation_load(dir, &fresh->generation, error);
@@ -113,7 +113,7 @@ int lt_text_open(const char *dir, const char *chat_format, lt_text **text, lt_er
         lt_text_close(fresh);
         return status;
     }
-    fresh->fingerprint = take_fingerprint(fresh);
+    fresh->fingerprint = compute_fingerprint(fresh);
     *text = fresh;
     return 0;
 }
@@ -173,8 +173,8 @@ static int check_utf8(const char *what, lt_string input, lt_error *error) {
     return valid == input.size ? 0 : lt_fail(error, -EINVAL, "the %s is not valid UTF-8 at byte %zu", what, valid);
 }
 
-static int encode_after(const lt_text *text, int32_t bos, lt_string input, size_t max_tokens, lt_prompt *prompt,
-                        lt_error *error) {
+static int encode_with_bos(const lt_text *text, int32_t bos, lt_string input, size_t max_tokens, lt_prompt *prompt,
+                           lt_error *error) {
     if (check_utf8("text", input, error) < 0)
         return -EINVAL;
     lt_encoder encoder;
@@ -186,13 +186,13 @@ static int encode_after(const lt_text *text, int32_t bos, lt_string input, size_
 }
 
 int lt_text_encode(const lt_text *text, lt_string input, size_t max_tokens, lt_prompt *prompt, lt_error *error) {
-    return encode_after(text, -1, input, max_tokens, prompt, error);
+    return encode_with_bos(text, -1, input, max_tokens, prompt, error);
 }
 
 int lt_text_encode_raw(const lt_text *text, lt_string input, size_t max_tokens, lt_prompt *prompt, lt_error *error) {
     lt_string bos = lt_text_token(text, text->raw_bos);
     bool present = input.size >= bos.size && lt_string_equal(lt_string_slice(input, 0, bos.size), bos);
-    return encode_after(text, present ? -1 : text->raw_bos, input, max_tokens, prompt, error);
+    return encode_with_bos(text, present ? -1 : text->raw_bos, input, max_tokens, prompt, error);
 }
 
 /* The tokens before the prefix, before the suffix and before the middle; NULL if the model has no such three. */

@@ -8,7 +8,7 @@
 
 enum { WINDOW_BYTES = 512 };
 
-/* A token in the making, stored at the offset of its first byte. */
+/* A node in the linked list of a piece's tokens, stored at the offset of its first byte. */
 typedef struct lt_symbol {
     int32_t id;
     uint32_t previous, next;
@@ -25,9 +25,9 @@ static lt_merge *merge_slot(const lt_bpe *bpe, int32_t left, int32_t right) {
     }
 }
 
-static int32_t *whole_slot(const lt_bpe *bpe, lt_string text) {
+static int32_t *vocabulary_slot(const lt_bpe *bpe, lt_string text) {
     for (size_t at = XXH3_64bits(text.data, text.size);; at++) {
-        int32_t *slot = &bpe->whole[at & bpe->whole_mask];
+        int32_t *slot = &bpe->token_ids[at & bpe->token_mask];
         if (*slot < 0 || lt_string_equal(lt_vocabulary_text(bpe->vocabulary, *slot), text))
             return slot;
     }
@@ -41,7 +41,7 @@ static size_t table_size(size_t entries) {
 }
 
 /* A merge is written "a b" or ["a", "b"]. */
-static bool merge_halves(const json_t *entry, lt_string *left, lt_string *right) {
+static bool read_merge_pair(const json_t *entry, lt_string *left, lt_string *right) {
     if (json_is_array(entry)) {
         *left = lt_json_text(json_array_get(entry, 0));
         *right = lt_json_text(json_array_get(entry, 1));
@@ -56,20 +56,20 @@ static bool merge_halves(const json_t *entry, lt_string *left, lt_string *right)
     return left->size > 0 && right->size > 0;
 }
 
-static int32_t spelled_id(const json_t *entries, lt_string spelling) {
+static int32_t vocabulary_id(const json_t *entries, lt_string spelling) {
     return lt_json_index(json_object_getn(entries, spelling.data, spelling.size), INT32_MAX);
 }
 
 static int add_merge(lt_bpe *bpe, const json_t *model, size_t index, lt_buffer *joined, lt_error *error) {
     const json_t *entries = json_object_get(model, "vocab");
     lt_string left, right;
-    if (!merge_halves(json_array_get(json_object_get(model, "merges"), index), &left, &right))
+    if (!read_merge_pair(json_array_get(json_object_get(model, "merges"), index), &left, &right))
         return lt_fail(error, -EINVAL, "merge %zu is not a pair of tokens", index);
     joined->size = 0;
     if (lt_buffer_append(joined, left) < 0 || lt_buffer_append(joined, right) < 0)
         return lt_fail(error, -ENOMEM, "out of memory");
-    lt_merge merge = {spelled_id(entries, left), spelled_id(entries, right),
-                      spelled_id(entries, lt_buffer_view(joined)), (uint32_t)index + 1};
+    lt_merge merge = {vocabulary_id(entries, left), vocabulary_id(entries, right),
+                      vocabulary_id(entries, lt_buffer_view(joined)), (uint32_t)index + 1};
     const lt_token *tokens = bpe->vocabulary->tokens;
     if (merge.left < 0 || merge.right < 0 || merge.merged < 0 ||
         tokens[merge.left].size + tokens[merge.right].size != tokens[merge.merged].size)
@@ -112,8 +112,8 @@ static void index_tokens(lt_bpe *bpe, json_t *entries) {
         bpe->longest_from[first] = LT_MAX(bpe->longest_from[first], (uint32_t)text.size);
         if (text.size == 1)
             bpe->byte_tokens[first] = id;
-        if (bpe->whole)
-            *whole_slot(bpe, text) = id;
+        if (bpe->token_ids)
+            *vocabulary_slot(bpe, text) = id;
     }
 }
 
@@ -128,10 +128,10 @@ int lt_bpe_load(lt_bpe *bpe, const lt_vocabulary *vocabulary, const json_t *mode
         return lt_fail(error, -ENOMEM, "out of memory");
     if (json_is_true(json_object_get(model, "ignore_merges"))) {
         size_t slots = table_size((size_t)vocabulary->count);
-        if (!(bpe->whole = malloc(slots * sizeof *bpe->whole)))
+        if (!(bpe->token_ids = malloc(slots * sizeof *bpe->token_ids)))
             return lt_fail(error, -ENOMEM, "out of memory");
-        memset(bpe->whole, -1, slots * sizeof *bpe->whole);
-        bpe->whole_mask = slots - 1;
+        memset(bpe->token_ids, -1, slots * sizeof *bpe->token_ids);
+        bpe->token_mask = slots - 1;
     }
     index_tokens(bpe, json_object_get(model, "vocab"));
     status = check_fallbacks(bpe, model, error);
@@ -144,13 +144,13 @@ int lt_bpe_load(lt_bpe *bpe, const lt_vocabulary *vocabulary, const json_t *mode
 
 void lt_bpe_release(lt_bpe *bpe) {
     free(bpe->merges);
-    free(bpe->whole);
+    free(bpe->token_ids);
 }
 
 void lt_bpe_scratch_release(lt_bpe_scratch *scratch) {
     free(scratch->symbols);
     free(scratch->queue);
-    free(scratch->known.bytes);
+    free(scratch->encodable.bytes);
 }
 
 static int reserve_symbols(lt_bpe_scratch *scratch, size_t count) {
@@ -188,7 +188,7 @@ static uint64_t queue_pop(lt_bpe_scratch *scratch) {
     return first;
 }
 
-static void consider_pair(const lt_bpe *bpe, lt_bpe_scratch *scratch, uint32_t at, uint32_t end) {
+static void queue_pair(const lt_bpe *bpe, lt_bpe_scratch *scratch, uint32_t at, uint32_t end) {
     lt_symbol *symbol = &scratch->symbols[at];
     symbol->rank = 0;
     if (symbol->next == end)
@@ -209,7 +209,7 @@ static int merge_all(const lt_bpe *bpe, lt_bpe_scratch *scratch, lt_string text)
     for (uint32_t at = 0; at < end; at++)
         symbols[at] = (lt_symbol){.id = bpe->byte_tokens[(uint8_t)text.data[at]], .previous = at - 1, .next = at + 1};
     for (uint32_t at = 0; at < end; at++)
-        consider_pair(bpe, scratch, at, end);
+        queue_pair(bpe, scratch, at, end);
     while (scratch->queued > 0) {
         uint64_t key = queue_pop(scratch);
         uint32_t at = (uint32_t)key;
@@ -222,16 +222,16 @@ static int merge_all(const lt_bpe *bpe, lt_bpe_scratch *scratch, lt_string text)
         symbol->next = absorbed->next;
         if (symbol->next != end)
             symbols[symbol->next].previous = at;
-        consider_pair(bpe, scratch, at, end);
+        queue_pair(bpe, scratch, at, end);
         if (at > 0)
-            consider_pair(bpe, scratch, symbol->previous, end);
+            queue_pair(bpe, scratch, symbol->previous, end);
     }
     return 0;
 }
 
 /* Merges a long piece one window at a time, in linear time and little memory, with exactly the result of merging it
  * whole. A list of tokens is the encoding of its text if every two neighbours are the encoding of theirs. So each
- * window starts some tokens back, and once it reproduces the first of them, the seam is a pair already known good. */
+ * window starts some tokens back, and goes further back until it reproduces the first of them. */
 static int merge_in_windows(const lt_bpe *bpe, lt_bpe_scratch *scratch, lt_string piece, lt_token_list *tokens) {
     size_t first_token = tokens->count, window = WINDOW_BYTES;
     for (size_t done = 0; done < piece.size;) {
@@ -255,22 +255,22 @@ static int merge_in_windows(const lt_bpe *bpe, lt_bpe_scratch *scratch, lt_strin
 
 int lt_bpe_encode(const lt_bpe *bpe, lt_bpe_scratch *scratch, lt_string piece, size_t max_tokens,
                   lt_token_list *tokens) {
-    int32_t whole = bpe->whole && piece.size <= bpe->vocabulary->longest_bytes ? *whole_slot(bpe, piece) : -1;
+    int32_t whole = bpe->token_ids && piece.size <= bpe->vocabulary->longest_bytes ? *vocabulary_slot(bpe, piece) : -1;
     if (whole >= 0)
         return tokens->count < max_tokens ? lt_token_list_append(tokens, whole) : -E2BIG;
 
     /* Hugging Face's tokenizer leaves out a byte that has no token, and merges across the gap. */
-    if (lt_buffer_reserve(&scratch->known, piece.size) < 0)
+    if (lt_buffer_reserve(&scratch->encodable, piece.size) < 0)
         return -ENOMEM;
     size_t size = 0, longest = 1;
     for (size_t i = 0; i < piece.size; i++) {
         uint8_t byte = (uint8_t)piece.data[i];
-        scratch->known.bytes[size] = (char)byte;
+        scratch->encodable.bytes[size] = (char)byte;
         size += bpe->byte_tokens[byte] >= 0;
         longest = LT_MAX(longest, bpe->longest_from[byte]);
     }
     if (tokens->count + size / longest > max_tokens)
         return -E2BIG;
-    int status = merge_in_windows(bpe, scratch, (lt_string){scratch->known.bytes, size}, tokens);
+    int status = merge_in_windows(bpe, scratch, (lt_string){scratch->encodable.bytes, size}, tokens);
     return status == 0 && tokens->count > max_tokens ? -E2BIG : status;
 }

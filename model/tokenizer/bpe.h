@@ -15,8 +15,8 @@ typedef struct lt_bpe {
     uint32_t longest_from[256]; /* the size of the longest token that starts with a byte */
     lt_merge *merges;           /* hashed by pair */
     size_t merge_mask;
-    int32_t *whole; /* with ignore_merges: ids hashed by their bytes, -1 in an empty slot */
-    size_t whole_mask;
+    int32_t *token_ids; /* with ignore_merges: ids hashed by their bytes, -1 in an empty slot */
+    size_t token_mask;
 } lt_bpe;
 
 /* Starts zeroed. */
@@ -24,7 +24,7 @@ typedef struct lt_bpe_scratch {
     struct lt_symbol *symbols;
     uint64_t *queue;
     size_t capacity, queued;
-    lt_buffer known;
+    lt_buffer encodable; /* the piece without the bytes that have no token */
 } lt_bpe_scratch;
 
 /* `model` is that object of tokenizer.json. `bpe` starts zeroed, and is to be released even after a failure. */

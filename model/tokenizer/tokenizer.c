@@ -35,7 +35,7 @@ static int read_post_processor(lt_tokenizer *tokenizer, const json_t *step, lt_e
 }
 
 static int read_pre_tokenizer(lt_tokenizer *tokenizer, const json_t *step, lt_error *error) {
-    return lt_splitter_add(&tokenizer->splitter, step, error);
+    return lt_pre_tokenizer_add(&tokenizer->pre_tokenizer, step, error);
 }
 
 static int read_decoder(lt_tokenizer *tokenizer, const json_t *step, lt_error *error) {
@@ -98,7 +98,7 @@ static int read_file(lt_tokenizer *tokenizer, const json_t *file, lt_error *erro
         status =
             read_steps(tokenizer, json_object_get(file, "pre_tokenizer"), "pretokenizers", read_pre_tokenizer, error);
     if (status == 0)
-        status = lt_splitter_finish(&tokenizer->splitter, error);
+        status = lt_pre_tokenizer_finish(&tokenizer->pre_tokenizer, error);
     if (status == 0)
         status = read_steps(tokenizer, json_object_get(file, "decoder"), "decoders", read_decoder, error);
     if (status == 0)
@@ -127,7 +127,7 @@ int lt_tokenizer_load(lt_tokenizer *tokenizer, const char *dir, const json_t *se
 
 void lt_tokenizer_release(lt_tokenizer *tokenizer) {
     lt_bpe_release(&tokenizer->bpe);
-    lt_splitter_release(&tokenizer->splitter);
+    lt_pre_tokenizer_release(&tokenizer->pre_tokenizer);
     lt_vocabulary_release(&tokenizer->vocabulary);
 }
 
@@ -161,7 +161,7 @@ static int encode_plain(lt_encoder *encoder, lt_string text) {
         text = lt_buffer_view(&encoder->normalized);
     }
     lt_piece_sink sink = {take_piece, encoder, encoder->match};
-    return lt_splitter_run(&encoder->tokenizer->splitter, text, &sink);
+    return lt_pre_tokenize(&encoder->tokenizer->pre_tokenizer, text, &sink);
 }
 
 static int encode_run(lt_encoder *encoder, lt_string text) {

@@ -4,11 +4,11 @@
 
 #include "model/tokenizer/bpe.h"
 #include "model/tokenizer/cache.h"
-#include "model/tokenizer/splitter.h"
+#include "model/tokenizer/pre_tokenizer.h"
 
 typedef struct lt_tokenizer {
     lt_vocabulary vocabulary;
-    lt_splitter splitter;
+    lt_pre_tokenizer pre_tokenizer;
     lt_bpe bpe;
     bool nfc;
     int32_t leading_token; /* what the post-processor puts before a text, or -1 */
@@ -19,7 +19,7 @@ typedef struct lt_tokenizer {
 int lt_tokenizer_load(lt_tokenizer *tokenizer, const char *dir, const json_t *settings, lt_error *error);
 void lt_tokenizer_release(lt_tokenizer *tokenizer);
 
-/* Text gathers until a marker or the end, so that it merges across the borders between a template and its messages.
+/* Text is buffered up to the next marker (control token), so that BPE merges across a template and its messages.
  * The first failure sticks, and lt_encoder_finish reports it. */
 typedef struct lt_encoder {
     const lt_tokenizer *tokenizer;

@@ -9,7 +9,7 @@
 enum { MAX_TOKENS = 1 << 22, ALPHABET_END = 256 + 68 };
 
 /* Byte-level vocabularies spell a printable Latin-1 byte as itself and the others as U+0100 onwards. */
-static void make_alphabet(int16_t byte_of[ALPHABET_END]) {
+static void make_byte_decoder(int16_t byte_of[ALPHABET_END]) {
     for (int byte = 0, next = 256; byte < 256; byte++) {
         bool printable = (byte >= 33 && byte <= 126) || (byte >= 161 && byte != 173);
         byte_of[byte] = (int16_t)(printable ? byte : -1);
@@ -19,7 +19,7 @@ static void make_alphabet(int16_t byte_of[ALPHABET_END]) {
 }
 
 /* Writes at most spelling.size bytes. A spelling outside the alphabet stands for itself. */
-static size_t unspell(const int16_t *byte_of, lt_string spelling, char *bytes) {
+static size_t decode_byte_level(const int16_t *byte_of, lt_string spelling, char *bytes) {
     size_t size = 0;
     for (size_t at = 0; at < spelling.size;) {
         int32_t letter;
@@ -37,7 +37,7 @@ static int set_text(lt_vocabulary *vocabulary, int32_t id, const int16_t *byte_o
     lt_buffer *bytes = &vocabulary->bytes;
     if (bytes->size + spelling.size > UINT32_MAX || lt_buffer_reserve(bytes, spelling.size) < 0)
         return -ENOMEM;
-    size_t size = unspell(byte_of, spelling, bytes->bytes + bytes->size);
+    size_t size = decode_byte_level(byte_of, spelling, bytes->bytes + bytes->size);
     vocabulary->tokens[id] = (lt_token){.offset = (uint32_t)bytes->size, .size = (uint32_t)size};
     vocabulary->longest_bytes = LT_MAX(vocabulary->longest_bytes, size);
     bytes->size += size;
@@ -107,7 +107,7 @@ int lt_vocabulary_load(lt_vocabulary *vocabulary, const json_t *file, lt_error *
         return lt_fail(error, -ENOMEM, "out of memory");
 
     int16_t byte_of[ALPHABET_END];
-    make_alphabet(byte_of);
+    make_byte_decoder(byte_of);
     const char *spelling;
     json_object_foreach(entries, spelling, value) {
         int32_t id = lt_json_index(value, MAX_TOKENS);

@@ -9,7 +9,7 @@ typedef struct lt_token {
     uint32_t offset, size; /* in lt_vocabulary.bytes */
     bool is_added;
     bool special; /* left out of replies */
-    bool marker;  /* steers the model, so message text must never produce it */
+    bool marker;  /* a control token, which a message's text must never produce */
 } lt_token;
 
 typedef struct lt_added_token {
@@ -29,9 +29,9 @@ typedef struct lt_vocabulary {
     int32_t count;
     size_t longest_bytes;
     lt_buffer bytes;
-    lt_added_set markers;
-    lt_added_set words; /* added tokens that are ordinary text, such as runs of spaces */
-    json_t *added;      /* owns the sets' text */
+    lt_added_set markers; /* the control tokens */
+    lt_added_set words;   /* added tokens that are ordinary text, such as runs of spaces */
+    json_t *added;        /* owns the sets' text */
 } lt_vocabulary;
 
 /* `vocabulary` starts zeroed, and is to be released even after a failure. */

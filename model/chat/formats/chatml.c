@@ -128,12 +128,12 @@ static int find_default_system(const char *template, lt_buffer *text) {
     return 0;
 }
 
-static int adapt(lt_format *format, const lt_format_clues *clues) {
-    const char *template = strstr(clues->chat_template, LT_CHATML_START) ? clues->chat_template : "";
+static int adapt(lt_format *format, const lt_model_metadata *metadata) {
+    const char *template = strstr(metadata->chat_template, LT_CHATML_START) ? metadata->chat_template : "";
     const char *ending = "";
     for (const char *at = template; (at = strstr(at, "add_generation_prompt")); at++)
         ending = at;
-    format->bos = lt_template_mentions(template, "bos_token") ? clues->bos : -1;
+    format->bos = lt_template_mentions(template, "bos_token") ? metadata->bos : -1;
     format->doubles_example_braces = strstr(template, "<args-json-object>}}") != NULL;
     format->template_reasons = strstr(template, LT_THINK_CLOSE) != NULL;
     format->thinks = lt_template_mentions(template, "enable_thinking") ? LT_THINKS_ON_REQUEST
@@ -142,8 +142,8 @@ static int adapt(lt_format *format, const lt_format_clues *clues) {
     return find_default_system(template, &format->default_system);
 }
 
-static bool detect(const lt_format_clues *clues) {
-    return strstr(clues->chat_template, LT_CHATML_START) != NULL;
+static bool detect(const lt_model_metadata *metadata) {
+    return strstr(metadata->chat_template, LT_CHATML_START) != NULL;
 }
 
 static const lt_call_syntax calls = {

@@ -2,14 +2,14 @@
 #include "model/chat/formats/formats.h"
 #include "model/chat/formats/v3_family.h"
 
-static bool detect(const lt_format_clues *clues) {
-    return strstr(clues->chat_template, LT_THINK_CLOSE) != NULL;
+static bool detect(const lt_model_metadata *metadata) {
+    return strstr(metadata->chat_template, LT_THINK_CLOSE) != NULL;
 }
 
-static int adapt(lt_format *format, const lt_format_clues *clues) {
-    format->results_on_own_lines = strstr(clues->chat_template, "'\\n" LT_V3_RESULT_OPEN) ||
-                                   strstr(clues->chat_template, "'\n" LT_V3_RESULT_OPEN) ||
-                                   strstr(clues->chat_template, "'\r\n" LT_V3_RESULT_OPEN);
+static int adapt(lt_format *format, const lt_model_metadata *metadata) {
+    format->results_on_own_lines = strstr(metadata->chat_template, "'\\n" LT_V3_RESULT_OPEN) ||
+                                   strstr(metadata->chat_template, "'\n" LT_V3_RESULT_OPEN) ||
+                                   strstr(metadata->chat_template, "'\r\n" LT_V3_RESULT_OPEN);
     return 0;
 }
 

@@ -21,10 +21,10 @@ static lt_reply_start render(const lt_writer *w) {
     return lt_open_reply(w, "");
 }
 
-static bool detect(const lt_format_clues *clues) {
-    if (*clues->chat_template)
-        return strstr(clues->chat_template, "User: ") != NULL;
-    return strcmp(clues->model_type, "deepseek_v2") == 0;
+static bool detect(const lt_model_metadata *metadata) {
+    if (*metadata->chat_template)
+        return strstr(metadata->chat_template, "User: ") != NULL;
+    return strcmp(metadata->model_type, "deepseek_v2") == 0;
 }
 
 const lt_chat_format lt_format_v2 = {

@@ -2,8 +2,8 @@
 #include "model/chat/formats/formats.h"
 #include "model/chat/formats/v3_family.h"
 
-static bool detect(const lt_format_clues *clues) {
-    return strstr(clues->chat_template, LT_DEEPSEEK_USER) != NULL;
+static bool detect(const lt_model_metadata *metadata) {
+    return strstr(metadata->chat_template, LT_DEEPSEEK_USER) != NULL;
 }
 
 static lt_reply_start render(const lt_writer *w) {

@@ -3,8 +3,8 @@
 #include "model/chat/formats/v3_family.h"
 #include "model/chat/template.h"
 
-static bool detect(const lt_format_clues *clues) {
-    return lt_template_mentions(clues->chat_template, "thinking");
+static bool detect(const lt_model_metadata *metadata) {
+    return lt_template_mentions(metadata->chat_template, "thinking");
 }
 
 static lt_reply_start render(const lt_writer *w) {

@@ -85,9 +85,9 @@ static lt_reply_start render(const lt_writer *w) {
 }
 
 /* V3.2 ships no template. V3.2-Exp has its model_type, but V3.1's template, known by its way of calling tools. */
-static bool detect(const lt_format_clues *clues) {
-    const char *template = clues->chat_template;
-    return strcmp(clues->model_type, "deepseek_v32") == 0 && !strstr(template, LT_CALLS_BEGIN) &&
+static bool detect(const lt_model_metadata *metadata) {
+    const char *template = metadata->chat_template;
+    return strcmp(metadata->model_type, "deepseek_v32") == 0 && !strstr(template, LT_CALLS_BEGIN) &&
            (!*template || lt_template_mentions(template, "thinking"));
 }
 

@@ -33,12 +33,12 @@ static lt_reply_start render(const lt_writer *w) {
     return lt_render_v4_family(w, &dialect);
 }
 
-static bool detect(const lt_format_clues *clues) {
-    return strcmp(clues->model_type, "deepseek_v4") == 0 || strcmp(clues->model_type, "deepseek_ref") == 0;
+static bool detect(const lt_model_metadata *metadata) {
+    return strcmp(metadata->model_type, "deepseek_v4") == 0 || strcmp(metadata->model_type, "deepseek_ref") == 0;
 }
 
-static bool detect_0731(const lt_format_clues *clues) {
-    return detect(clues) && clues->has_dspark;
+static bool detect_0731(const lt_model_metadata *metadata) {
+    return detect(metadata) && metadata->has_dspark;
 }
 
 static const lt_call_syntax calls = LT_DSML_SYNTAX("tool_calls", "invoke", "parameter");

@@ -36,13 +36,13 @@ static lt_reply_start render(const lt_writer *w) {
     return lt_render_v4_family(w, &dialect);
 }
 
-static bool detect(const lt_format_clues *clues) {
-    return lt_string_starts_with(lt_string_of(clues->model_type), "deepseek_v41");
+static bool detect(const lt_model_metadata *metadata) {
+    return lt_string_starts_with(lt_string_of(metadata->model_type), "deepseek_v41");
 }
 
 /* The releases have the same config.json. Only the later template knows this effort. */
-static bool detect_1017(const lt_format_clues *clues) {
-    return detect(clues) && lt_template_mentions(clues->chat_template, "xhigh");
+static bool detect_1017(const lt_model_metadata *metadata) {
+    return detect(metadata) && lt_template_mentions(metadata->chat_template, "xhigh");
 }
 
 static const lt_call_syntax calls = LT_DSML_SYNTAX(" calls", " invoke", " parameter");

@@ -1,4 +1,5 @@
-/* What the formats that call tools in DSML share: V3.2, V4 and V4.1. Nothing is escaped in DSML. */
+/* What the formats that call tools in DSML share: V3.2, V4 and V4.1. DSML is their XML-like markup, which escapes
+ * nothing. */
 #pragma once
 
 #include "model/chat/writer.h"

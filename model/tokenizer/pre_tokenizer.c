@@ -1,4 +1,4 @@
-#include "model/tokenizer/splitter.h"
+#include "model/tokenizer/pre_tokenizer.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -39,8 +39,8 @@ static int translate(const char *pattern, lt_buffer *output) {
     return 0;
 }
 
-static int add_pattern(lt_splitter *splitter, const char *pattern, lt_error *error) {
-    if (splitter->count == LT_MAX_SPLITS)
+static int add_pattern(lt_pre_tokenizer *pre_tokenizer, const char *pattern, lt_error *error) {
+    if (pre_tokenizer->count == LT_MAX_SPLITS)
         return lt_fail(error, -ENOTSUP, "pre_tokenizer: more than %d splits are not supported", LT_MAX_SPLITS);
     lt_buffer translated = {0};
     int status = translate(pattern, &translated), fault = 0;
@@ -60,70 +60,70 @@ static int add_pattern(lt_splitter *splitter, const char *pattern, lt_error *err
     }
     /* Where executable memory is forbidden this fails, and pcre2_match interprets the pattern. */
     pcre2_jit_compile(code, PCRE2_JIT_COMPLETE);
-    splitter->patterns[splitter->count++] = code;
+    pre_tokenizer->patterns[pre_tokenizer->count++] = code;
     return 0;
 }
 
-static int add_split(lt_splitter *splitter, const json_t *step, lt_error *error) {
+static int add_split(lt_pre_tokenizer *pre_tokenizer, const json_t *step, lt_error *error) {
     const char *behavior = lt_json_name(step, "behavior");
     const char *pattern = lt_json_name(json_object_get(step, "pattern"), "Regex");
     if (strcmp(behavior, "Isolated") != 0)
         return lt_fail(error, -ENOTSUP, "pre_tokenizer: Split with behavior \"%s\" is not supported", behavior);
     if (!*pattern)
         return lt_fail(error, -ENOTSUP, "pre_tokenizer: Split without a Regex pattern is not supported");
-    return add_pattern(splitter, pattern, error); /* `invert` swaps matches and gaps, and both become pieces */
+    return add_pattern(pre_tokenizer, pattern, error); /* `invert` swaps matches and gaps, and both become pieces */
 }
 
-int lt_splitter_add(lt_splitter *splitter, const json_t *step, lt_error *error) {
+int lt_pre_tokenizer_add(lt_pre_tokenizer *pre_tokenizer, const json_t *step, lt_error *error) {
     const char *type = lt_json_name(step, "type");
-    if (splitter->byte_level)
+    if (pre_tokenizer->byte_level)
         return lt_fail(error, -ENOTSUP, "pre_tokenizer: %s after ByteLevel is not supported", type);
     if (strcmp(type, "Split") == 0)
-        return add_split(splitter, step, error);
+        return add_split(pre_tokenizer, step, error);
     if (strcmp(type, "Digits") == 0) {
         bool singly = json_is_true(json_object_get(step, "individual_digits"));
-        return add_pattern(splitter, singly ? "\\p{N}" : "\\p{N}+", error);
+        return add_pattern(pre_tokenizer, singly ? "\\p{N}" : "\\p{N}+", error);
     }
     if (strcmp(type, "ByteLevel") != 0)
         return lt_fail(error, -ENOTSUP, "pre_tokenizer \"%s\" is not supported", type);
     if (json_is_true(json_object_get(step, "add_prefix_space")))
         return lt_fail(error, -ENOTSUP, "pre_tokenizer: add_prefix_space is not supported");
-    splitter->byte_level = true;
-    return json_is_false(json_object_get(step, "use_regex")) ? 0 : add_pattern(splitter, GPT2_PATTERN, error);
+    pre_tokenizer->byte_level = true;
+    return json_is_false(json_object_get(step, "use_regex")) ? 0 : add_pattern(pre_tokenizer, GPT2_PATTERN, error);
 }
 
-int lt_splitter_finish(lt_splitter *splitter, lt_error *error) {
-    if (!splitter->byte_level)
+int lt_pre_tokenizer_finish(lt_pre_tokenizer *pre_tokenizer, lt_error *error) {
+    if (!pre_tokenizer->byte_level)
         return lt_fail(error, -ENOTSUP, "a pre_tokenizer without ByteLevel is not supported");
-    if (!(splitter->limits = pcre2_match_context_create(NULL)))
+    if (!(pre_tokenizer->limits = pcre2_match_context_create(NULL)))
         return lt_fail(error, -ENOMEM, "out of memory");
     /* Stepping back over a long run of spaces is linear, but counts against the limit. */
-    pcre2_set_match_limit(splitter->limits, UINT32_MAX);
+    pcre2_set_match_limit(pre_tokenizer->limits, UINT32_MAX);
     return 0;
 }
 
-void lt_splitter_release(lt_splitter *splitter) {
-    for (size_t i = 0; i < splitter->count; i++)
-        pcre2_code_free(splitter->patterns[i]);
-    pcre2_match_context_free(splitter->limits);
+void lt_pre_tokenizer_release(lt_pre_tokenizer *pre_tokenizer) {
+    for (size_t i = 0; i < pre_tokenizer->count; i++)
+        pcre2_code_free(pre_tokenizer->patterns[i]);
+    pcre2_match_context_free(pre_tokenizer->limits);
 }
 
-static int split(const lt_splitter *splitter, size_t level, lt_string text, const lt_piece_sink *sink) {
+static int split(const lt_pre_tokenizer *pre_tokenizer, size_t level, lt_string text, const lt_piece_sink *sink) {
     if (text.size == 0)
         return 0;
-    if (level == splitter->count)
+    if (level == pre_tokenizer->count)
         return sink->take(sink->context, text);
     for (size_t at = 0; at < text.size;) {
         /* Checking the UTF-8 at every match would be quadratic. */
-        int found = pcre2_match(splitter->patterns[level], (PCRE2_SPTR)text.data, text.size, at,
-                                PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, sink->match, splitter->limits);
+        int found = pcre2_match(pre_tokenizer->patterns[level], (PCRE2_SPTR)text.data, text.size, at,
+                                PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, sink->match, pre_tokenizer->limits);
         if (found < 0 && found != PCRE2_ERROR_NOMATCH)
             return -ERANGE;
         const PCRE2_SIZE *bounds = pcre2_get_ovector_pointer(sink->match);
         size_t start = found < 0 ? text.size : bounds[0], end = found < 0 ? text.size : bounds[1];
-        int status = split(splitter, level + 1, lt_string_slice(text, at, start), sink);
+        int status = split(pre_tokenizer, level + 1, lt_string_slice(text, at, start), sink);
         if (status == 0)
-            status = split(splitter, level + 1, lt_string_slice(text, start, end), sink);
+            status = split(pre_tokenizer, level + 1, lt_string_slice(text, start, end), sink);
         if (status < 0)
             return status;
         at = end;
@@ -131,6 +131,6 @@ static int split(const lt_splitter *splitter, size_t level, lt_string text, cons
     return 0;
 }
 
-int lt_splitter_run(const lt_splitter *splitter, lt_string text, const lt_piece_sink *sink) {
-    return split(splitter, 0, text, sink);
+int lt_pre_tokenize(const lt_pre_tokenizer *pre_tokenizer, lt_string text, const lt_piece_sink *sink) {
+    return split(pre_tokenizer, 0, text, sink);
 }
