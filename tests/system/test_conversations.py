@@ -278,6 +278,15 @@ def test_a_suffix_needs_its_tokens_and_detokenizing_checks_its_ids(say):
     assert "has the id -1" in say("detokenize -1")["error"][0]
 
 
+def test_the_image_marker_is_refused_in_raw_text_and_is_text_in_a_message(caller):
+    marker = "<｜deepseek_image｜>"
+    raw_text, message = caller.try_batch(
+        [{"prompt": marker}, {"messages": [{"role": "user", "content": marker}], "max_tokens": 1}]
+    )
+    assert "image input is not supported" in raw_text["error"]["message"]
+    assert marker.encode() in bytes(token for token in message["prompt_tokens"] if token < 256)
+
+
 def test_the_text_of_tokens(say):
     texts = [say(f"token {token}")["text"] for token in (ord("a"), END_THINK, END_THINK + 1, -1, 10**6)]
     assert texts == [["a"], [parrot.END_THINK], [REASONING[0]], [""], [""]]
