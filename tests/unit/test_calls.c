@@ -149,6 +149,8 @@ static void check_all(const example *examples, size_t count) {
 /* clang-format off */
 static void reads_each_generations_markup(void **state) {
     CHECK({IN(v4), "Sure.\n" BLOCK(RUN("ls") INVOKE("other", "")), "Sure.\n", "run({\"cmd\": \"ls\"})other({})"},
+          {IN(v41), "\n\n<｜DSML｜ calls>\n<｜DSML｜ invoke name=\"n::f\">\n<｜DSML｜ parameter name=\"a\" string=\"false\">1"
+                    "</｜DSML｜ parameter>\n</｜DSML｜ invoke>\n</｜DSML｜ calls>", "", "n::f({\"a\": 1})"},
           {IN(v32), "\n\n<｜DSML｜function_calls>\n" RUN("ls") "</｜DSML｜function_calls>", "", "run({\"cmd\": \"ls\"})"},
           {IN(v3), "So" LT_CALLS_BEGIN V3_CALL("run", "{\"a\": \"```\"}") "\n" V3_CALL("function", "{}") LT_CALLS_END,
            "So", "run({\"a\": \"```\"})function({})"},
@@ -307,6 +309,9 @@ static void one_call_can_end_the_reply(void **state) {
 static void arguments_stream_as_they_are_written(void **state) {
     (void)state;
     static const example begun[] = {
+        {IN(v41),
+         "<｜DSML｜ calls>\n<｜DSML｜ invoke name=\"exact\">\n<｜DSML｜ parameter name=\"a\" string=\"false\">[1, \"b",
+         "", "{\"a\": [1, \"b"},
         {IN(v4), OPEN_RUN OPEN_PARAMETER("cmd", "true") "a\n\"b</", "", "{\"cmd\": \"a\\n\\\"b"},
         {IN(v3), LT_CALLS_BEGIN LT_CALL_BEGIN "function" LT_CALL_SEPARATOR "run\n```json\n{\"a\":[1", "", "{\"a\":[1"},
         {IN(chatml), "<tool_call>\n{\"name\": \"run\", \"arguments\": {\"a\": \"b", "", "{\"a\": \"b"},

@@ -1,5 +1,5 @@
-/* Turns DSML's parameters into a JSON object. A string streams; any other value is held until it closes, since it stays
- * a string if it proves not to be JSON. */
+/* Turns DSML's parameters into a JSON object. Strings stream, and so does JSON that a grammar keeps valid. Any other
+ * value is held until it closes, since it becomes a string if it proves not to be JSON. */
 #include "base/json_text.h"
 #include "model/chat/calls/state.h"
 
@@ -31,10 +31,6 @@ static void put_key(lt_call_parser *p, lt_string key) {
     lt_buffer_put(&p->arguments, ": ");
 }
 
-static bool is_streamed(const lt_open_parameter *parameter) {
-    return parameter->is_string && !parameter->may_be_envelope;
-}
-
 /* Without the attribute `string`, the tool's schema says whether the value is one. */
 static bool open_parameter(lt_call_parser *p, const lt_tag *tag) {
     const lt_tool *tool = p->call.tool;
@@ -45,11 +41,12 @@ static bool open_parameter(lt_call_parser *p, const lt_tag *tag) {
         .may_be_envelope = tool && !tool->strict && !property && p->arguments.size == 0 &&
                            (is(tag->name, "arguments") || is(tag->name, "input")),
     };
+    p->parameter.streams = p->parameter.is_string ? !p->parameter.may_be_envelope : tool && tool->strict;
     p->key.size = 0;
     lt_buffer_append(&p->key, tag->name);
-    if (is_streamed(&p->parameter)) {
+    if (p->parameter.streams) {
         put_key(p, tag->name);
-        lt_buffer_put(&p->arguments, "\"");
+        lt_buffer_put(&p->arguments, p->parameter.is_string ? "\"" : "");
     }
     p->call.has_prose = false;
     lt_parser_take_tag(p, tag);
@@ -98,8 +95,8 @@ static void put_held_value(lt_call_parser *p, lt_string text) {
 }
 
 static bool close_parameter(lt_call_parser *p, size_t closing_bytes) {
-    if (is_streamed(&p->parameter))
-        lt_buffer_put(&p->arguments, "\"");
+    if (p->parameter.streams)
+        lt_buffer_put(&p->arguments, p->parameter.is_string ? "\"" : "");
     else
         put_held_value(p, lt_parser_piece(p));
     p->at += closing_bytes;
@@ -126,8 +123,10 @@ bool lt_read_value(lt_call_parser *p) {
         bool follows_value = tag.is_closing ? tag.kind != LT_TAG_MALFORMED : tag.kind == LT_TAG_PARAMETER;
         return follows_value ? close_parameter(p, gap) : lt_call_give_up(p);
     }
-    if (is_streamed(&p->parameter))
+    if (p->parameter.streams && p->parameter.is_string)
         lt_json_put_escaped(&p->arguments, lt_parser_byte(p));
+    else if (p->parameter.streams)
+        lt_buffer_add(&p->arguments, rest.data, 1);
     return lt_parser_pass(p);
 }
 

@@ -44,7 +44,7 @@ typedef struct lt_open_call {
 /* The DSML parameter being read. */
 typedef struct lt_open_parameter {
     lt_marker_spelling marker;
-    bool is_string;
+    bool is_string, streams;
     bool may_be_envelope; /* it may hold all the arguments */
 } lt_open_parameter;
 
