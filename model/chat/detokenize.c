@@ -1,30 +1,13 @@
 /* Bytes become whole characters, and each character goes to the reasoning or the answer. Both hold back a tail that
  * may yet become what ends them: the closing tag, or a stop string. With tools, both pass the tool-call parser. */
-#include "base/integer.h"
 #include "model/chat/code_spans.h"
 #include "model/chat/parts.h"
+#include "model/chat/stop_buffer.h"
 #include "model/chat/tool_parser.h"
 #include "model/tokenizer/unicode.h"
 
 #include <errno.h>
 #include <stdlib.h>
-
-/* A Knuth-Morris-Pratt search that is fed one byte at a time. */
-typedef struct search {
-    char *pattern;
-    uint16_t *fallback; /* [i]: how much still matches when the byte after i matched ones does not */
-    size_t size, matched;
-} search;
-
-/* Text on its way out, up to the first of its endings. */
-typedef struct channel {
-    lt_buffer text;
-    size_t released; /* by the last call; dropped at the next */
-    search *endings;
-    size_t ending_count;
-    lt_string found; /* the ending that cut it last */
-    bool ignores_endings;
-} channel;
 
 struct lt_reply {
     const lt_vocabulary *vocabulary;
@@ -35,7 +18,7 @@ struct lt_reply {
     bool stopped;
     char partial[4]; /* the start of a character */
     size_t partial_size;
-    channel reasoning, answer;
+    lt_stop_buffer reasoning, answer;
     lt_call_parser *parser; /* NULL without tools */
     size_t min_tokens;
     bool out_of_memory;
@@ -51,82 +34,6 @@ struct lt_reply {
     size_t pushed, thought;
     bool token_answers; /* the token in hand has reached the answer */
 };
-
-static size_t advance(const search *s, size_t matched, char byte) {
-    while (matched > 0 && s->pattern[matched] != byte)
-        matched = s->fallback[matched];
-    return matched + (s->pattern[matched] == byte);
-}
-
-static int search_init(search *s, lt_string pattern) {
-    s->pattern = malloc(pattern.size);
-    s->fallback = calloc(pattern.size + 1, sizeof *s->fallback);
-    if (!s->pattern || !s->fallback)
-        return -ENOMEM;
-    memcpy(s->pattern, pattern.data, pattern.size);
-    s->size = pattern.size;
-    for (size_t i = 1; i < pattern.size; i++)
-        s->fallback[i + 1] = (uint16_t)advance(s, s->fallback[i], pattern.data[i]);
-    return 0;
-}
-
-static int channel_init(channel *c, const lt_string *endings, size_t count, size_t token_bytes) {
-    if (!(c->endings = calloc(count + 1, sizeof *c->endings)))
-        return -ENOMEM;
-    size_t held = 0;
-    while (c->ending_count < count) {
-        lt_string ending = endings[c->ending_count];
-        held = LT_MAX(held, ending.size);
-        if (search_init(&c->endings[c->ending_count++], ending) < 0)
-            return -ENOMEM;
-    }
-    /* Every byte of a token, and an unfinished character before it, may turn into U+FFFD. */
-    return lt_buffer_reserve(&c->text, held + (token_bytes + 1) * strlen(LT_REPLACEMENT_CHARACTER));
-}
-
-static void channel_release(channel *c) {
-    for (size_t i = 0; i < c->ending_count; i++) {
-        free(c->endings[i].pattern);
-        free(c->endings[i].fallback);
-    }
-    free(c->endings);
-    free(c->text.bytes);
-}
-
-/* True if the character completes an ending, which is then cut off. */
-static bool channel_put(channel *c, lt_string character) {
-    memcpy(c->text.bytes + c->text.size, character.data, character.size);
-    c->text.size += character.size;
-    size_t cut = 0;
-    for (search *s = c->endings; s < c->endings + c->ending_count; s++) {
-        for (size_t i = 0; i < character.size; i++)
-            s->matched = advance(s, s->matched, character.data[i]);
-        if (s->matched == s->size && c->ignores_endings)
-            s->matched = s->fallback[s->size];
-        if (s->matched == s->size && s->size > cut) {
-            cut = s->size;
-            c->found = (lt_string){s->pattern, s->size};
-        }
-    }
-    c->text.size -= cut;
-    for (size_t i = 0; i < c->ending_count && cut > 0; i++)
-        c->endings[i].matched = 0;
-    return cut > 0;
-}
-
-static void channel_drop_released(channel *c) {
-    c->text.size -= c->released;
-    memmove(c->text.bytes, c->text.bytes + c->released, c->text.size);
-    c->released = 0;
-}
-
-static lt_string channel_take(channel *c, bool ended) {
-    size_t held = 0;
-    for (size_t i = 0; i < c->ending_count && !ended; i++)
-        held = LT_MAX(held, c->endings[i].matched);
-    c->released = c->text.size - held;
-    return (lt_string){c->text.bytes, c->released};
-}
 
 static int check_stops(const lt_reply_options *options, lt_error *error) {
     if (options->stop_count > LT_MAX_STOP_STRINGS)
@@ -165,8 +72,8 @@ int lt_reply_new(const lt_text *text, const lt_reply_options *options, lt_reply 
     r->reads_think_tags = options->chat && options->chat->message_count > 0 && !options->is_constrained;
     r->at_line_start = r->reads_think_tags && !continues_answer(options->chat);
     /* Where the closing tag is a token, the same letters spelled out are the model quoting it. */
-    if (channel_init(&r->reasoning, &closing, r->think_close < 0, r->vocabulary->longest_bytes) < 0 ||
-        channel_init(&r->answer, options->stops, options->stop_count, r->vocabulary->longest_bytes) < 0 ||
+    if (lt_stop_buffer_init(&r->reasoning, &closing, r->think_close < 0, r->vocabulary->longest_bytes) < 0 ||
+        lt_stop_buffer_init(&r->answer, options->stops, options->stop_count, r->vocabulary->longest_bytes) < 0 ||
         (has_tools && !(r->parser = lt_call_parser_new(text->format.spec->calls, options->chat)))) {
         lt_reply_free(r);
         return lt_fail(error, -ENOMEM, "out of memory");
@@ -180,16 +87,16 @@ int lt_reply_new(const lt_text *text, const lt_reply_options *options, lt_reply 
 void lt_reply_free(lt_reply *reply) {
     if (!reply)
         return;
-    channel_release(&reply->reasoning);
-    channel_release(&reply->answer);
+    lt_stop_buffer_release(&reply->reasoning);
+    lt_stop_buffer_release(&reply->answer);
     lt_call_parser_free(reply->parser);
     free(reply);
 }
 
 /* Gives the parser the reasoning that cannot be part of the closing tag. */
 static void parse_reasoning(lt_reply *reply, bool ended) {
-    reply->out_of_memory |= lt_call_parser_feed(reply->parser, channel_take(&reply->reasoning, ended)) < 0;
-    channel_drop_released(&reply->reasoning);
+    reply->out_of_memory |= lt_call_parser_feed(reply->parser, lt_stop_buffer_take(&reply->reasoning, ended)) < 0;
+    lt_stop_buffer_compact(&reply->reasoning);
 }
 
 static void enter(lt_reply *reply, lt_reply_start state) {
@@ -213,7 +120,7 @@ static void take_parsed(lt_reply *reply, int status) {
     for (size_t at = 0, size; at < text.size && !reply->stopped; at += size) {
         lt_utf8_kind kind;
         size = lt_utf8_next(lt_string_slice(text, at, text.size), &kind);
-        reply->stopped = channel_put(&reply->answer, (lt_string){text.data + at, size});
+        reply->stopped = lt_stop_buffer_put(&reply->answer, (lt_string){text.data + at, size});
     }
     reply->stopped |= lt_call_parser_is_full(reply->parser);
 }
@@ -225,7 +132,7 @@ static void put_answer(lt_reply *reply, lt_string character) {
     if (reply->parser)
         take_parsed(reply, lt_call_parser_feed(reply->parser, character));
     else
-        reply->stopped = channel_put(&reply->answer, character);
+        reply->stopped = lt_stop_buffer_put(&reply->answer, character);
 }
 
 static void put_character(lt_reply *reply, lt_string character) {
@@ -236,7 +143,7 @@ static void put_character(lt_reply *reply, lt_string character) {
     reply->fresh &= newline;
     if (reply->state != LT_REPLY_THINKING)
         put_answer(reply, character);
-    else if (channel_put(&reply->reasoning, character))
+    else if (lt_stop_buffer_put(&reply->reasoning, character))
         enter(reply, LT_REPLY_PLAIN);
 }
 
@@ -302,20 +209,20 @@ static lt_reply_chunk take_chunk(lt_reply *reply, bool ended) {
         chunk.reasoning = lt_call_parser_take_reasoning(reply->parser);
         reply->out_of_memory |= lt_call_parser_take_deltas(reply->parser, &chunk.deltas, &chunk.delta_count) < 0;
     } else {
-        chunk.reasoning = channel_take(&reply->reasoning, ended || reply->state != LT_REPLY_THINKING);
+        chunk.reasoning = lt_stop_buffer_take(&reply->reasoning, ended || reply->state != LT_REPLY_THINKING);
     }
-    chunk.answer = channel_take(&reply->answer, ended || reply->stopped);
+    chunk.answer = lt_stop_buffer_take(&reply->answer, ended || reply->stopped);
     chunk.out_of_memory = reply->out_of_memory;
     chunk.stopped = reply->stopped;
     return chunk;
 }
 
 lt_reply_chunk lt_reply_push(lt_reply *reply, int32_t token) {
-    channel_drop_released(&reply->reasoning);
-    channel_drop_released(&reply->answer);
+    lt_stop_buffer_compact(&reply->reasoning);
+    lt_stop_buffer_compact(&reply->answer);
     bool was_thinking = reply->state == LT_REPLY_THINKING;
     reply->token_answers = false;
-    reply->answer.ignores_endings = reply->pushed < reply->min_tokens;
+    reply->answer.ignores_stops = reply->pushed < reply->min_tokens;
     put_token(reply, token);
     reply->pushed++;
     bool is_layout = reply->tags_on_own_lines && reply->skip_newlines && reply->partial_size == 0;
@@ -326,8 +233,8 @@ lt_reply_chunk lt_reply_push(lt_reply *reply, int32_t token) {
 }
 
 static lt_reply_chunk end(lt_reply *reply, bool is_cut) {
-    channel_drop_released(&reply->reasoning);
-    channel_drop_released(&reply->answer);
+    lt_stop_buffer_compact(&reply->reasoning);
+    lt_stop_buffer_compact(&reply->answer);
     reply->is_verbatim &= reply->partial_size == 0 && reply->state != LT_REPLY_THINKING;
     abandon_partial(reply);
     if (reply->parser && !reply->stopped) {
