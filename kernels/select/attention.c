@@ -53,13 +53,26 @@ static lt_kv_tiling absorbed_tiling(lt_gpu gpu, lt_attention_shape s) {
                           .parts = LT_MAX(1, gpu.multiprocessors / lanes)};
 }
 
+/* It does not split the keys, so the rows alone must fill the card. On sm90 it wins only for V4 with few heads, where
+ * the two query terms double the cost of a wgmma that is mostly padding. */
+static bool takes_sparse_prefill(lt_gpu gpu, lt_attention_shape s) {
+    bool fills_card = s.sequence_rows >= 64 && s.batch_rows * LT_CEIL_DIV(s.heads, 16) >= 3 * gpu.multiprocessors;
+    return fills_card && (!gpu.sm90 || (s.kind == LT_MQA_WINDOWED && s.heads <= 16));
+}
+
 static lt_attention_plan select_shared_key(lt_gpu gpu, lt_attention_shape s) {
     /* V4's number of keys differs by layer and position. It only guides the width of the tiles. */
     enum { USUAL_V4_KEYS = 640 };
     if (s.kind == LT_MQA_WINDOWED)
         s.top_k = USUAL_V4_KEYS;
     lt_attention_plan plan = {LT_ATTENTION_SM80_PAGED, absorbed_tiling(gpu, s), .expanded_rows = INT32_MAX};
-    if (!gpu.sm90 || s.dtype != LT_FP8 || s.value_dim != LT_SM90_LATENT_DIM || s.rope_dim != LT_SM90_ROPE_DIM)
+    if (s.dtype != LT_FP8 || s.value_dim != LT_SM90_LATENT_DIM || s.rope_dim != LT_SM90_ROPE_DIM)
+        return plan;
+    if (takes_sparse_prefill(gpu, s)) {
+        plan.kernel = LT_ATTENTION_SM80_SPARSE_PREFILL;
+        return plan;
+    }
+    if (!gpu.sm90)
         return plan;
     plan.kernel = LT_ATTENTION_SM90_ABSORBED;
     /* V4 keeps its queries in BF16, and rounding them to FP8 would move its results by some percent. */

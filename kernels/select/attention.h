@@ -34,10 +34,11 @@ typedef struct lt_attention_shape {
 } lt_attention_shape;
 
 typedef enum lt_attention_kernel {
-    LT_ATTENTION_SM80_PAGED,      /* mma.sync; any card and shape */
-    LT_ATTENTION_SM90_GQA_DECODE, /* one query token for each sequence */
-    LT_ATTENTION_SM90_ABSORBED,   /* all heads share one FP8 key: absorbed MLA, and V4 */
-    LT_ATTENTION_SM90_PREFILL     /* FlashAttention over K and V expanded to contiguous BF16 */
+    LT_ATTENTION_SM80_PAGED,          /* mma.sync; any card and shape */
+    LT_ATTENTION_SM80_SPARSE_PREFILL, /* mma.sync; each of many tokens gathers its own FP8 keys */
+    LT_ATTENTION_SM90_GQA_DECODE,     /* one query token for each sequence */
+    LT_ATTENTION_SM90_ABSORBED,       /* all heads share one FP8 key: absorbed MLA, and V4 */
+    LT_ATTENTION_SM90_PREFILL         /* FlashAttention over K and V expanded to contiguous BF16 */
 } lt_attention_kernel;
 
 /* The grid of a split-KV kernel is `lanes` by `parts` blocks. kernels/cuda/attention/split_kv/plan.cuh has the words.

@@ -22,7 +22,8 @@ lt_mla_cache kt_mla_cache(const kt_mla_case *c) {
 
 bool kt_mla_is_tuned(const kt_mla_case *c, const lt_backend *backend) {
     lt_attention_shape shape = lt_mla_shape(c->cache, c->s.heads, c->top_k, c->batch.host);
-    return lt_select_attention(backend->device->describe(backend), shape).kernel != LT_ATTENTION_SM80_PAGED;
+    lt_attention_kernel kernel = lt_select_attention(backend->device->describe(backend), shape).kernel;
+    return kernel != LT_ATTENTION_SM80_PAGED && kernel != LT_ATTENTION_SM80_SPARSE_PREFILL;
 }
 
 size_t kt_mla_query_at(const kt_mla_case *c, int32_t row, int32_t head) {

@@ -32,8 +32,21 @@ static void sparse(void) {
                   &(kt_batch_shape){"many", .runs = {{75, 1, 300, 500}}});
 }
 
+/* Enough rows for every token to have blocks of its own. */
+static void long_chunks(void) {
+    static const kt_batch_shape batches[] = {
+        {"long-chunks", .runs = {{3, 1, 1, 900}, {1, 300, 300}, {1, 310, 700}}, .padding_rows = 3,
+         .padding_sequences = 2},
+        {"long-growing", .runs = {{1, 600, 900}}, .scores = KT_GROWING},
+        {"long-junk", .runs = {{4, 150, 150, 400}}, .padding_rows = 2, .padding_sequences = 2, .junk = true},
+    };
+    for (size_t i = 0; i < LT_COUNT(batches); i++)
+        kt_mla_attend((kt_mla_shape){LT_FP8, 512, 64, .heads = i == 2 ? 8 : 16}, 200, &batches[i]);
+    kt_mla_attend((kt_mla_shape){LT_FP8, 512, 64, .heads = 20}, 0, &batches[0]);
+}
+
 int main(int argc, char **argv) {
     kt_start(argc, argv, kt_attention_limits(MAX_HEADS, MAX_LATENT));
-    const struct CMUnitTest tests[] = {KT_TESTS(sparse)};
+    const struct CMUnitTest tests[] = {KT_TESTS(sparse), KT_TESTS(long_chunks)};
     return cmocka_run_group_tests(tests, NULL, kt_finish);
 }

@@ -248,6 +248,18 @@ static void published_widths(void) {
     run((shape){LT_FP8, 512, 64, 128, 24, 32}, 4, batches[LT_COUNT(batches) - 1]);
 }
 
+/* Enough rows for every token to have blocks of its own. */
+static void long_chunks(void) {
+    static const kt_batch_shape chunks[] = {
+        {"long-chunks", .runs = {{3, 1, 1, 900}, {1, 300, 300}, {1, 310, 2300}}, .padding_rows = 3},
+        {"junk", .runs = {{4, 150, 150, 600}}, .padding_rows = 2, .padding_sequences = 2, .junk = true},
+    };
+    for (size_t j = 0; j < LT_COUNT(ratios); j++) {
+        run((shape){LT_FP8, 512, 64, 128, 16, 512}, ratios[j], chunks[0]);
+        run((shape){LT_FP8, 512, 64, 128, j ? 8 : 24, 50}, ratios[j], chunks[1]);
+    }
+}
+
 static void draft_blocks(void) {
     static const shape shapes[] = {{LT_BF16, 128, 64, 37, 4, 0},
                                    {LT_FP8, 512, 64, 133, 8, 0},
@@ -262,6 +274,7 @@ static void draft_blocks(void) {
 int main(int argc, char **argv) {
     kt_start(argc, argv,
              (lt_op_limits){.rows = KT_MAX_ROWS, .sequences = KT_MAX_SEQUENCES, .heads = 128, .value_dim = 512});
-    const struct CMUnitTest tests[] = {KT_TESTS(any_shape), KT_TESTS(published_widths), KT_TESTS(draft_blocks)};
+    const struct CMUnitTest tests[] = {KT_TESTS(any_shape), KT_TESTS(published_widths), KT_TESTS(long_chunks),
+                                       KT_TESTS(draft_blocks)};
     return cmocka_run_group_tests(tests, NULL, kt_finish);
 }

@@ -52,6 +52,9 @@ static void mla_expands_long_dense_chunks_only(void **state) {
     v4.kind = LT_MQA_WINDOWED;
     assert_int_equal(plan_for(hopper, sparse, 8192, 0).kernel, LT_ATTENTION_SM90_ABSORBED);
     assert_int_equal(plan_for(hopper, in_a_graph, 8192, 0).kernel, LT_ATTENTION_SM90_ABSORBED);
+    assert_int_equal(plan_for(hopper, v4, 8192, 0).kernel, LT_ATTENTION_SM80_SPARSE_PREFILL);
+    assert_int_equal(plan_for(hopper, v4, 256, 0).kernel, LT_ATTENTION_SM90_ABSORBED);
+    v4.heads = 64;
     assert_int_equal(plan_for(hopper, v4, 8192, 0).kernel, LT_ATTENTION_SM90_ABSORBED);
     assert_false(plan_for(hopper, v4, 1, 0).rounds_queries);
 }
@@ -75,7 +78,8 @@ static void other_cards_and_sizes_take_the_portable_kernel(void **state) {
     bf16_latents.dtype = LT_BF16;
     for (int32_t rows = 1; rows <= 8192; rows *= 2) {
         assert_int_equal(plan_for(ampere, llama, rows, 0).kernel, LT_ATTENTION_SM80_PAGED);
-        assert_int_equal(plan_for(ampere, r1_rank, rows, 0).kernel, LT_ATTENTION_SM80_PAGED);
+        assert_int_equal(plan_for(ampere, r1_rank, rows, 0).kernel,
+                         rows < 512 ? LT_ATTENTION_SM80_PAGED : LT_ATTENTION_SM80_SPARSE_PREFILL);
         assert_int_equal(plan_for(hopper, odd_heads, rows, 0).kernel, LT_ATTENTION_SM80_PAGED);
         assert_int_equal(plan_for(hopper, bf16_latents, rows, 0).kernel, LT_ATTENTION_SM80_PAGED);
     }

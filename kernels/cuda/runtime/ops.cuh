@@ -36,6 +36,7 @@ void mla_expanded(lt_backend *, const lt_mla_expanded_params *);
 bool run_solo(lt_backend *, const lt_solo_params *);
 
 void portable_mla_attention(Context &, const lt_mla_attention_params &);
+void sparse_prefill_mla_attention(Context &, const lt_mla_attention_params &);
 
 size_t mla_plan_bytes(const Context &, const lt_op_limits &);
 

@@ -130,6 +130,8 @@ void mla_attention(lt_backend *backend, const lt_mla_attention_params *p) {
         lt_select_attention(gpu_of(ctx), lt_mla_shape(p->cache, p->heads, p->choice.top_k, p->batch));
     if (plan.kernel == LT_ATTENTION_SM80_PAGED)
         return portable_mla_attention(ctx, *p);
+    if (plan.kernel == LT_ATTENTION_SM80_SPARSE_PREFILL)
+        return sparse_prefill_mla_attention(ctx, *p);
     (p->choice.top_k > 0 ? attend<Mla<true>> : attend<Mla<false>>)(ctx, *p, plan, KvPlan::of(ctx));
 }
 

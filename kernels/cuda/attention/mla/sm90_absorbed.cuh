@@ -6,14 +6,14 @@
 //  - The producer loads pages by TMA from one thread. In sparse attention all of its threads gather pages from the rows
 //    of an index list with cp.async, and the consumers cannot tell the difference.
 //  - The QK warpgroup rounds the tile's queries to FP8, multiplies them with the page as it lies in shared memory,
-//  takes
-//    the online softmax and leaves the probabilities in shared memory as F16.
+//    takes the online softmax and leaves the probabilities in shared memory as F16.
 //  - Two PV warpgroups each own half of the latent's channels and compute the transposed result, V^T P^T. V is then the
 //    wgmma operand that may come from registers, where it is transposed and converted to F16 on the way. So the page is
 //    never rewritten, P and the accumulators keep more than FP8's precision, and a tile of 16 rows costs a quarter of
 //    one of 64.
 #pragma once
 
+#include "kernels/cuda/attention/dequant.cuh"
 #include "kernels/cuda/attention/split_kv/combine.cuh"
 #include "kernels/cuda/ptx/sm90_wgmma.cuh"
 
@@ -101,18 +101,6 @@ __device__ __forceinline__ unsigned fresh_thread_index() {
 __device__ __forceinline__ void copy_scale(uint32_t stage, int token, const char *from) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(stage + kMlaScaleOffset + token * 4), "l"(from)
                  : "memory");
-}
-
-__device__ __forceinline__ uint32_t pack_f16(float low, float high) {
-    uint32_t pair;
-    asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
-}
-
-__device__ __forceinline__ uint32_t e4m3_to_f16(uint16_t pair) {
-    uint32_t wide;
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(pair));
-    return wide;
 }
 
 // Returns what the row's raw scores must be multiplied by. Its scale is a power of two, so that dividing loses nothing.

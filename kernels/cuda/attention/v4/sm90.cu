@@ -139,6 +139,8 @@ void v4_attention(lt_backend *backend, const lt_v4_attention_params *p) {
     lt_attention_plan chosen = select_v4_attention(ctx, p->cache, p->heads, p->batch);
     if (chosen.kernel == LT_ATTENTION_SM80_PAGED)
         return portable_v4_attention(ctx, *p);
+    if (chosen.kernel == LT_ATTENTION_SM80_SPARSE_PREFILL)
+        return sparse_prefill_v4_attention(ctx, *p);
     V4Plan plan = V4Plan::of(ctx);
     V4::Params params{*p, plan.sequence_of, __builtin_ctz(lt_page_keys(p->cache.ratio))};
     attend<V4>(ctx, params, chosen, plan.at_ratio(p->cache.ratio));

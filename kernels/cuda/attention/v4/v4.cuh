@@ -12,6 +12,7 @@ void v4_attention(lt_backend *, const lt_v4_attention_params *);
 void v4_snapshots(lt_backend *, const lt_v4_snapshots_params *);
 
 void portable_v4_attention(Context &, const lt_v4_attention_params &);
+void sparse_prefill_v4_attention(Context &, const lt_v4_attention_params &);
 size_t v4_plan_bytes(const Context &, const lt_op_limits &);
 
 // It takes the place of mla_plan's. Every row is a unit, and its keys, 64 at a time, are its pages.
