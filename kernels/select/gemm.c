@@ -19,8 +19,9 @@ static size_t weight_bytes(const lt_gemm_shape *s) {
     return matrices * lt_matrix_bytes(s->dtype, s->n, s->k);
 }
 
+/* The FP8 tensor cores would have to stop for a fine scale after every instruction, and be no faster than in BF16. */
 static bool may_use_sm90_fp8(const lt_gpu *gpu, const lt_gemm_shape *s) {
-    return gpu->sm90 && gpu->activations != LT_ACTIVATIONS_BF16 && s->k % LT_SCALE_BLOCK == 0;
+    return gpu->sm90 && gpu->activations != LT_ACTIVATIONS_BF16 && s->k % LT_SCALE_BLOCK == 0 && !s->fine_scales;
 }
 
 lt_act_quant lt_forced_act_quant(lt_gpu gpu, lt_dtype weights) {
@@ -40,12 +41,13 @@ int32_t lt_gemm_max_m_tiles(lt_gemm_shape shape, int32_t tile_m) {
     return LT_MIN(slots, shape.experts + (shape.m > tile_m ? slots / tile_m : 0));
 }
 
-/* ---- sm90_splitk: dense or batched BF16 and FP8 weights, up to 64 tokens ---- */
+/* ---- sm90_splitk: dense or batched BF16 and FP8 weights, and few tokens ---- */
 
 static bool splitk_applies(const lt_gpu *gpu, const lt_gemm_shape *s) {
     /* With the short K of a batched GEMM only the tokens are worth splitting, and only among few heads. */
     bool too_shallow = is_batched(s) && s->k <= 512 && (s->m <= 32 || s->matrices > 16);
-    return gpu->sm90 && !is_grouped(s) && !too_shallow && s->m <= 64 && (s->dtype == LT_FP8 || s->dtype == LT_BF16) &&
+    return gpu->sm90 && !is_grouped(s) && !too_shallow && s->m <= (s->fine_scales ? LT_DEQUANT_MIN_M - 1 : 64) &&
+           (s->dtype == LT_FP8 || s->dtype == LT_BF16) &&
            lt_splitk_steps(s->dtype, s->k) <= LT_SPLITK_MAX_SPLITS * LT_SPLITK_MAX_STEPS;
 }
 
@@ -64,6 +66,9 @@ static void splitk_configure(const lt_gpu *gpu, const lt_gemm_shape *s, lt_gemm_
     /* The splits of a tile form a cluster. Take as many as let all the clusters run in one wave. */
     int32_t tiles = n_tiles * lt_gemm_max_m_tiles(*s, plan->tile_m);
     while (splits > 1 && tiles > gpu->splitk_clusters[splits])
+        splits--;
+    /* With the larger tiles, it pays to leave a quarter of the places to the neighbouring kernels. */
+    while (splits > 4 && plan->tile_m == 64 && 2 * tiles * splits > 3 * gpu->multiprocessors)
         splits--;
     plan->k_splits = LT_MAX(splits, LT_CEIL_DIV(steps, LT_SPLITK_MAX_STEPS));
 }
@@ -141,6 +146,17 @@ static bool sm100_cublaslt_applies(const lt_gpu *gpu, const lt_gemm_shape *s) {
            lt_forced_act_quant(*gpu, s->dtype) == LT_ACT_NVFP4 && !s->bias && !s->out_f32 && s->n % 8 == 0;
 }
 
+/* ---- dequant_weights: FP8 that no FP8 kernel takes, and many tokens ---- */
+
+static bool dequant_applies(const lt_gpu *gpu, const lt_gemm_shape *s) {
+    /* Scales that are no powers of two make it round the weights, which sm90's kernels need not. */
+    if (s->layout != LT_GEMM_DENSE || s->dtype != LT_FP8 || (gpu->sm90 && !s->fine_scales) || s->m < LT_DEQUANT_MIN_M)
+        return false;
+    /* A slab has at least 256 rows. An MLA head's matrix is too small for launches of its own. */
+    return 256 * sizeof(uint16_t) * s->k <= LT_DEQUANT_SLAB_BYTES &&
+           (!is_batched(s) || lt_matrix_bytes(s->dtype, s->n, s->k) >= MIB);
+}
+
 /* ---- sm90_w4a8: MXFP4 experts with enough tokens to repay quantising them for the FP8 tensor cores ---- */
 
 static bool w4a8_applies(const lt_gpu *gpu, const lt_gemm_shape *s) {
@@ -160,7 +176,7 @@ static void w4a8_configure(const lt_gpu *gpu, const lt_gemm_shape *s, lt_gemm_pl
 /* ---- sm90_persistent: quantised weights and BF16 activations ---- */
 
 static bool persistent_applies(const lt_gpu *gpu, const lt_gemm_shape *s) {
-    if (!gpu->sm90 || s->dtype == LT_BF16)
+    if (!gpu->sm90 || s->dtype == LT_BF16 || s->fine_scales)
         return false;
     if (s->dtype == LT_NVFP4) /* sm80_mma cannot read the layout that sm90 keeps them in */
         return true;
@@ -205,6 +221,9 @@ static void mma_configure(const lt_gpu *gpu, const lt_gemm_shape *s, lt_gemm_pla
            2 * plan->k_splits <= k_steps)
         plan->k_splits *= 2;
     plan->tile_n = 64 / plan->k_splits;
+    /* With waves to spare a warp takes 32 rows, which halves the blocks' fixed costs. */
+    if (plan->tile_m == 16 && warps >= 96 * (int64_t)gpu->multiprocessors)
+        plan->tile_n = 128;
 }
 
 typedef struct rule {
@@ -218,6 +237,7 @@ static const rule rules[] = {
     {LT_GEMM_SM90_COOPERATIVE, cooperative_applies, cooperative_configure},
     {LT_GEMM_CUBLASLT, cublaslt_applies, cublaslt_configure},
     {LT_GEMM_SM100_CUBLASLT, sm100_cublaslt_applies, NULL},
+    {LT_GEMM_DEQUANT, dequant_applies, NULL},
     {LT_GEMM_SM90_W4A8, w4a8_applies, w4a8_configure},
     {LT_GEMM_SM90_SPLITK, splitk_applies, splitk_configure},
     {LT_GEMM_SM90_PERSISTENT, persistent_applies, persistent_configure},

@@ -20,6 +20,7 @@ typedef enum lt_gemm_kernel {
     LT_GEMM_SM90_COOPERATIVE,
     LT_GEMM_CUBLASLT,
     LT_GEMM_SM100_CUBLASLT,
+    LT_GEMM_DEQUANT,
     LT_GEMM_SM90_W4A8,
     LT_GEMM_SM90_SPLITK,
     LT_GEMM_SM90_PERSISTENT,
@@ -35,6 +36,7 @@ typedef struct lt_gemm_shape {
     int32_t matrices;
     int32_t experts, top_k, ep_size; /* as in lt_routing */
     bool gated, bias, out_f32;
+    bool fine_scales;  /* FP8 with 32 x 32 scales */
     uint32_t excluded; /* 1 << kernel for each that the caller cannot use, such as cuBLASLt after it has refused */
 } lt_gemm_shape;
 
@@ -70,6 +72,8 @@ int32_t lt_gemm_max_m_tiles(lt_gemm_shape shape, int32_t tile_m);
 enum {
     LT_ROUTER_GEMV_TILE_M = 4,
     LT_ROUTER_GEMV_MAX_K = 8192,
+    LT_DEQUANT_MIN_M = 257,
+    LT_DEQUANT_SLAB_BYTES = 32 << 20,
     LT_W4A8_MAX_K = 32768,
     LT_SPLITK_TILE_N = 128,
     LT_SPLITK_MAX_SPLITS = LT_MAX_CLUSTER_BLOCKS,

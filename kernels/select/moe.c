@@ -13,14 +13,17 @@ static lt_gemm_shape gemm_shape(const lt_moe_shape *s, lt_expert_set set, bool g
         .top_k = s->top_k,
         .ep_size = s->ep_size,
         .gated = gate_up,
+        .fine_scales = set.fine_scales,
     };
 }
 
 /* ---- The fused kernel: quantised experts with few tokens each, which cost only their bytes ---- */
 
 static bool fused_supports(const lt_gpu *gpu, const lt_moe_shape *s, lt_expert_set set) {
-    return set.dtype != LT_BF16 && lt_forced_act_quant(*gpu, set.dtype) == LT_ACT_BF16 &&
-           s->hidden % LT_SCALE_BLOCK == 0 && set.width % LT_SCALE_BLOCK == 0;
+    /* A stage has room for fine scales only at the size that FP8 has beside 4-bit experts. */
+    return set.dtype != LT_BF16 && (!set.fine_scales || lt_is_4bit(s->routed.dtype)) &&
+           lt_forced_act_quant(*gpu, set.dtype) == LT_ACT_BF16 && s->hidden % LT_SCALE_BLOCK == 0 &&
+           set.width % LT_SCALE_BLOCK == 0;
 }
 
 /* The registers have room for wide tiles only in a kernel that is compiled for one type. */
@@ -53,6 +56,9 @@ static lt_fused_tile fused_tile(const lt_gpu *gpu, const lt_moe_shape *s, lt_exp
     int32_t max_splits = s->tokens <= 4 && k_blocks > 16 ? LT_FUSED_MAX_SPLITS : LT_FUSED_MAX_SPLITS / 2;
     while (splits < max_splits && 2 * splits <= k_blocks &&
            active_experts * gemm.n / (unsplit_n / splits) < 2 * gpu->multiprocessors)
+        splits *= 2;
+    /* Tiles that divide the unpadded width leave all the padding unread. */
+    while (gate_up && set.unpadded_width % (unsplit_n / splits / 2) && splits < max_splits && 2 * splits <= k_blocks)
         splits *= 2;
     return (lt_fused_tile){.tile_n = unsplit_n / splits, .k_splits = splits};
 }

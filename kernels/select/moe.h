@@ -11,6 +11,8 @@ extern "C" {
 typedef struct lt_expert_set {
     lt_dtype dtype;
     int32_t count, width;
+    int32_t unpadded_width; /* lt_matrix.gated_width */
+    bool fine_scales;
 } lt_expert_set;
 
 typedef struct lt_moe_shape {
@@ -23,7 +25,7 @@ typedef struct lt_moe_shape {
 typedef enum lt_moe_path {
     LT_MOE_SM90_FUSED,   /* moe/sm90_fused_experts.cu runs every expert's gate_up, SwiGLU and down */
     LT_MOE_GROUPED_GEMM, /* a grouped GEMM for gate_up and SwiGLU, and one for down */
-    LT_MOE_SPLIT_SHARED  /* the routed and the shared set run one after the other, each under a plan of its own */
+    LT_MOE_SPLIT_SHARED  /* the routed set runs under a plan of its own, and each shared expert as two dense GEMMs */
 } lt_moe_path;
 
 /* How the fused kernel's consumer warps share a tile: tile_n / 16 of them along N, times k_splits along K. */

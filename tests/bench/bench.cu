@@ -36,7 +36,7 @@ Bench::Bench(lt_backend *opened, std::vector<std::string> name_filters)
     limits.rows = 8192, limits.sequences = limits.logit_rows = 256, limits.context_tokens = 32768;
     limits.matrix_cols = 16384, limits.gated_rows = 28672, limits.heads = 128, limits.value_dim = 512,
     limits.vocab = 129280;
-    limits.experts = 257, limits.top_k = 9, limits.hidden_dim = 7168, limits.expert_dim = 2048;
+    limits.experts = 385, limits.top_k = 9, limits.hidden_dim = 7168, limits.expert_dim = 2048;
     const lt_device_calls &device = *backend->device;
     void *workspace = device.allocate(backend, device.workspace_bytes(backend, &limits));
     arena = static_cast<char *>(device.allocate(backend, kArenaBytes));
@@ -77,11 +77,11 @@ void *Bench::take(size_t bytes) {
     return piece;
 }
 
-lt_matrix Bench::random_matrix(lt_dtype dtype, int count, int rows, int cols, float deviation) {
+lt_matrix Bench::random_matrix(lt_dtype dtype, int count, int rows, int cols, float deviation, int scale_block) {
     size_t bytes = lt_matrix_bytes(dtype, rows, cols);
-    lt_matrix matrix{take(count * bytes), nullptr, dtype, count, rows, cols, zeros<float>(count)};
+    lt_matrix matrix{take(count * bytes), nullptr, dtype, count, rows, cols, zeros<float>(count), 0, scale_block};
     if (dtype != LT_BF16)
-        matrix.scales = zeros<float>((size_t)count * lt_scale_rows(rows) * lt_scale_stride(cols));
+        matrix.scales = zeros<float>((size_t)count * lt_fp8_scale_rows(&matrix) * lt_fp8_scale_stride(&matrix));
     lt_randomise_params fill{matrix, ++seed, deviation};
     ops->randomise(backend, &fill);
     return matrix;

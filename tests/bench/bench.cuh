@@ -42,7 +42,7 @@ class Bench {
         require(backend->device->upload(backend, device, values.data(), values.size() * sizeof(T), &error));
         return device;
     }
-    lt_matrix random_matrix(lt_dtype dtype, int count, int rows, int cols, float deviation);
+    lt_matrix random_matrix(lt_dtype dtype, int count, int rows, int cols, float deviation, int scale_block = 0);
     void *random_rows(int rows, int cols, float deviation = 1) {
         return random_matrix(LT_BF16, 1, rows, cols, deviation).data;
     }

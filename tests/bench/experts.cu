@@ -26,6 +26,7 @@ struct Layer {
     const char *name;
     lt_dtype dtype, shared_dtype;
     int dim, width, routed, shared, chosen;
+    int scale_block;
 };
 
 const Layer kLayers[] = {
@@ -36,6 +37,7 @@ const Layer kLayers[] = {
     {"V4-Flash's layer", LT_MXFP4, LT_FP8, 4096, 2048, 256, 1, 6},
     {"a quarter of V4-Flash's layer", LT_MXFP4, LT_FP8, 4096, 512, 256, 1, 6},
     {"an eighth of V4-Flash's layer", LT_MXFP4, LT_FP8, 4096, 256, 256, 1, 6},
+    {"an eighth of V4.1's layer", LT_MXFP4, LT_FP8, 5120, 288, 384, 1, 6, LT_FINE_SCALE_BLOCK},
 };
 
 // Under a random router.
@@ -57,8 +59,10 @@ void measure_experts(Bench &bench, const Layer &layer, int rows) {
     std::vector<lt_experts_params> sets(Bench::cold_sets(bytes), {rows, route.x, route.routing});
     void *out = bench.zeros<uint16_t>(slots * layer.dim);
     auto make = [&](lt_dtype dtype, int experts, lt_matrix &gate_up, lt_matrix &down) {
-        gate_up = bench.random_matrix(dtype, experts, 2 * layer.width, layer.dim, 0.02f);
-        down = bench.random_matrix(dtype, experts, layer.dim, layer.width, 0.02f);
+        int padded = LT_ROUND_UP(layer.width, LT_SCALE_BLOCK);
+        gate_up = bench.random_matrix(dtype, experts, 2 * padded, layer.dim, 0.02f, layer.scale_block);
+        gate_up.gated_width = layer.width;
+        down = bench.random_matrix(dtype, experts, layer.dim, padded, 0.02f, layer.scale_block);
     };
     for (lt_experts_params &set : sets) {
         set.out = out;

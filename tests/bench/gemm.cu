@@ -22,6 +22,8 @@ const Shape kShapes[] = {
     {"dense fp8", LT_FP8, 1, 4096, 7168, {15.6, 11.8, 11.1, 0, 0, 169}},
     {"dense fp8", LT_FP8, 1, 3648, 2048},
     {"dense fp8", LT_FP8, 1, 2048, 2048},
+    {"fine fp8", LT_FP8, 1, 1792, 5120},
+    {"fine fp8", LT_FP8, 1, 4096, 7168},
     {"grouped output fp8", LT_FP8, 8, 1024, 4096},
     {"dense bf16", LT_BF16, 1, 2560, 4096},
     {"dense bf16", LT_BF16, 1, 6144, 4096},
@@ -48,7 +50,8 @@ void measure_gemm(Bench &bench, const Shape &shape, int rows, double peer_micros
     double row_bytes = 2.0 * shape.count * (shape.outputs + shape.inputs);
     std::vector<lt_matrix> sets(Bench::cold_sets(weight_bytes + (rows > 64 ? rows * row_bytes : 0)));
     for (lt_matrix &matrix : sets)
-        matrix = bench.random_matrix(shape.dtype, shape.count, shape.outputs, shape.inputs, 0.02f);
+        matrix = bench.random_matrix(shape.dtype, shape.count, shape.outputs, shape.inputs, 0.02f,
+                                     strstr(shape.kind, "fine") ? LT_FINE_SCALE_BLOCK : 0);
     lt_linear_params p{rows};
     p.gated = strstr(shape.kind, "gated");
     p.x_matrix_stride = shape.inputs, p.x_stride = shape.count * shape.inputs;
@@ -66,10 +69,46 @@ void measure_gemm(Bench &bench, const Shape &shape, int rows, double peer_micros
     });
 }
 
+// The four GEMMs and two norms of a layer of Llama-8B in a row, so that the gaps between kernels count.
+void measure_dense_layer(Bench &bench, int rows) {
+    constexpr int kDim = 4096, kWidth = 14336,
+                  kSizes[4][2] = {{6144, kDim}, {kDim, kDim}, {2 * kWidth, kDim}, {kDim, kWidth}};
+    std::string name = format("an 8B layer without attention, %d rows", rows);
+    if (!bench.begin(name))
+        return;
+    lt_matrix weight[4];
+    double weights = 0;
+    for (int i = 0; i < 4; i++) {
+        weight[i] = bench.random_matrix(LT_BF16, 1, kSizes[i][0], kSizes[i][1], 0.02f);
+        weights += (double)kSizes[i][0] * kSizes[i][1];
+    }
+    void *x[2] = {bench.random_rows(rows, kWidth), bench.random_rows(rows, kWidth)};
+    lt_add_norm_params norm{rows,
+                            kDim,
+                            bench.zeros<float>(rows * kDim),
+                            x[0],
+                            1,
+                            nullptr,
+                            bench.upload(std::vector<float>(kDim, 1)),
+                            1e-5f,
+                            bench.random_rows(rows, kDim)};
+    bench.measure({name, 2 * weights, 2 * rows * weights}, 1, [&](int) {
+        for (int i = 0; i < 4; i++) {
+            if (i % 2 == 0)
+                bench.ops->add_norm(bench.backend, &norm);
+            lt_linear_params p{rows, weight[i], nullptr, i == 2, i % 2 ? x[1] : norm.out, weight[i].cols};
+            p.out = x[1 - i % 2], p.out_stride = weight[i].rows >> p.gated;
+            bench.ops->linear(bench.backend, &p);
+        }
+    });
+}
+
 } // namespace
 
 void bench_gemm(Bench &bench) {
     for (const Shape &shape : kShapes)
         for (size_t i = 0; i < LT_COUNT(kRows); i++)
             measure_gemm(bench, shape, kRows[i], shape.peer_micros[i]);
+    for (int rows : {16, 32, 64, 128})
+        measure_dense_layer(bench, rows);
 }

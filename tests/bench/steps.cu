@@ -5,15 +5,13 @@
 
 namespace {
 
-void measure_add_norm(Bench &bench, int rows) {
-    constexpr int kDim = 2048, kAddends = 8;
-    std::string name = format("add and norm, %d x %d, %d rows", kAddends, kDim, rows);
+void measure_add_norm(Bench &bench, int rows, int dim, int addends) {
+    std::string name = format("add and norm, %d x %d, %d rows", addends, dim, rows);
     if (!bench.begin(name))
         return;
-    lt_add_norm_params p{rows, kDim, bench.zeros<float>(rows * kDim), bench.random_rows(rows * kAddends, kDim),
-                         kAddends};
-    p.weight = bench.upload(std::vector<float>(kDim, 1)), p.eps = 1e-6f, p.out = bench.zeros<uint16_t>(rows * kDim);
-    bench.measure({name, rows * kDim * (2.0 * kAddends + 10)}, 1, [&](int) { bench.ops->add_norm(bench.backend, &p); });
+    lt_add_norm_params p{rows, dim, bench.zeros<float>(rows * dim), bench.random_rows(rows * addends, dim), addends};
+    p.weight = bench.upload(std::vector<float>(dim, 1)), p.eps = 1e-6f, p.out = bench.zeros<uint16_t>(rows * dim);
+    bench.measure({name, rows * dim * (2.0 * addends + 10)}, 1, [&](int) { bench.ops->add_norm(bench.backend, &p); });
 }
 
 void measure_sample(Bench &bench, int rows, bool greedy) {
@@ -37,8 +35,12 @@ void measure_sample(Bench &bench, int rows, bool greedy) {
 } // namespace
 
 void bench_steps(Bench &bench) {
-    for (int rows : {1, 8192})
-        measure_add_norm(bench, rows);
+    for (int rows : {1, 8192}) {
+        measure_add_norm(bench, rows, 2048, 8);
+        measure_add_norm(bench, rows, 4096, 1);
+        measure_add_norm(bench, rows, 7168, 1);
+        measure_add_norm(bench, rows, 7168, 9);
+    }
     for (int rows : {1, 64})
         for (bool greedy : {true, false})
             measure_sample(bench, rows, greedy);

@@ -1,5 +1,7 @@
 #include "tests/kernels/experts_case.h"
 
+#include <string.h>
+
 typedef struct experts_case {
     kt_experts_shape s;
     int32_t rows, real_rows, top_k, junk_row, junk_rows;
@@ -111,19 +113,37 @@ static void make_routing(experts_case *c) {
         kt_shuffle(slots + e * c->rows, count[e]);
 }
 
+static kt_matrix random_matrix(const experts_case *c, lt_dtype dtype, int32_t count, int32_t rows, int32_t cols) {
+    return c->s.fine && dtype == LT_FP8 ? kt_random_fine_matrix(count, rows, cols)
+                                        : kt_random_matrix(dtype, count, rows, cols);
+}
+
+/* Zeroes each run of `period` weights from weight `kept` on. */
+static void pad(const kt_matrix *m, size_t period, size_t kept) {
+    size_t per_byte = m->codes ? 2 : 1, bytes = (size_t)m->shape.count * m->shape.rows * m->shape.cols / per_byte;
+    uint8_t *values = (m->codes ? m->codes : m->data)->initial;
+    for (size_t at = 0; at < bytes; at += period / per_byte)
+        memset(values + at + kept / per_byte, 0, (period - kept) / per_byte);
+}
+
 static void make_matrices(experts_case *c, int32_t pair, lt_dtype dtype, int32_t count, int32_t width) {
-    c->gate_up[pair] = kt_random_matrix(dtype, count, 2 * width, c->s.hidden);
+    c->gate_up[pair] = random_matrix(c, dtype, count, 2 * width, c->s.hidden);
     c->gate_up[pair].shape.limit = kt_limit(c->rows);
-    c->down[pair] = kt_random_matrix(dtype, count, c->s.hidden, width);
+    c->gate_up[pair].shape.gated_width = c->s.unpadded;
+    c->down[pair] = random_matrix(c, dtype, count, c->s.hidden, width);
+    if (c->s.unpadded) {
+        pad(&c->gate_up[pair], (size_t)width * c->s.hidden, (size_t)c->s.unpadded * c->s.hidden);
+        pad(&c->down[pair], width, c->s.unpadded);
+    }
 }
 
 void kt_experts_case(kt_experts_shape s, int32_t real_rows, int32_t rows, int32_t bad_row) {
     experts_case c = {.s = s, .rows = rows, .real_rows = real_rows, .top_k = s.chosen + s.shared};
     bool large = s.hidden > 1000 || (int64_t)rows * c.top_k * s.hidden * s.width > 100000000;
-    if (!kt_begin((large ? KT_LARGE : 0) | kt_rounding_flag(s.dtype), "experts %s%s%s %dx%d %d+%d of %d rows=%d/%d%s%s",
-                  kt_dtype_name(s.dtype), s.shared_width ? "+" : "",
-                  s.shared_width ? kt_dtype_name(s.shared_dtype) : "", s.hidden, s.width, s.chosen, s.shared, s.routed,
-                  real_rows, rows,
+    if (!kt_begin((large ? KT_LARGE : 0) | kt_rounding_flag(s.dtype),
+                  "experts %s%s%s%s %dx%d %d+%d of %d rows=%d/%d%s%s", s.fine ? "fine " : "", kt_dtype_name(s.dtype),
+                  s.shared_width ? "+" : "", s.shared_width ? kt_dtype_name(s.shared_dtype) : "", s.hidden,
+                  s.unpadded ? s.unpadded : s.width, s.chosen, s.shared, s.routed, real_rows, rows,
                   s.skewed   ? " skewed"
                   : s.counts ? " counted"
                              : "",

@@ -13,6 +13,8 @@ typedef struct kt_experts_shape {
     /* If there is a width, the shared experts have matrices of their own. */
     lt_dtype shared_dtype;
     int32_t shared_width;
+    bool fine;             /* FP8 has 32 x 32 scales */
+    int32_t unpadded;      /* if not 0, every width is zero padding from here on */
     const int32_t *counts; /* or NULL: the rows of each routed expert, if `chosen` is 1 */
 } kt_experts_shape;
 

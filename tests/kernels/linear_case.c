@@ -38,7 +38,8 @@ static kt_bound bound(const linear_case *c, const lt_backend *backend) {
     /* Both sides round, but may break a tie differently. */
     if (may_round_to_fp8(c) && backend->options.activations == LT_ACTIVATIONS_FP8)
         return (kt_bound){3e-2, 1.2e-2};
-    if (may_round_to_fp8(c) && backend->options.activations == LT_ACTIVATIONS_AUTO && c->p.rows > 64)
+    if (may_round_to_fp8(c) && backend->options.activations == LT_ACTIVATIONS_AUTO && c->p.rows > 64 &&
+        !lt_has_fine_scales(&c->weight.shape))
         return c->p.gated ? (kt_bound){8e-2, 5e-2} : (kt_bound){5e-2, 3.5e-2};
     return c->p.gated ? (kt_bound){1.2e-2, 6e-3} : KT_BF16_BOUND;
 }
@@ -66,9 +67,9 @@ void kt_linear_case(kt_linear_shape s, lt_dtype dtype, int32_t rows, int32_t jun
     int32_t count = LT_MAX(s.heads, 1);
     int64_t weights = (int64_t)count * s.outputs * s.cols;
     unsigned flags = (weights > 2000000 || weights * rows > 150000000 ? KT_LARGE : 0) | kt_rounding_flag(dtype);
-    if (!kt_begin(flags, "linear %s %dx%dx%d rows=%d gap=%d%s%s%s%s", kt_dtype_name(dtype), count, s.outputs, s.cols,
-                  rows, s.gap, s.gated ? " gated" : "", s.bias ? " bias" : "", s.out_f32 ? " f32" : "",
-                  junk_rows ? " junk" : ""))
+    if (!kt_begin(flags, "linear %s %dx%dx%d rows=%d gap=%d%s%s%s%s", s.fine ? "fine fp8" : kt_dtype_name(dtype), count,
+                  s.outputs, s.cols, rows, s.gap, s.gated ? " gated" : "", s.bias ? " bias" : "",
+                  s.out_f32 ? " f32" : "", junk_rows ? " junk" : ""))
         return;
     linear_case c = {.width = s.outputs / (s.gated ? 2 : 1), .junk_row = junk_row, .junk_rows = junk_rows};
     c.p = (lt_linear_params){
@@ -80,7 +81,8 @@ void kt_linear_case(kt_linear_shape s, lt_dtype dtype, int32_t rows, int32_t jun
         .out_matrix_stride = s.heads ? c.width + s.gap : 0,
         .out_f32 = s.out_f32,
     };
-    c.weight = kt_random_matrix(dtype, count, s.outputs, s.cols);
+    c.weight =
+        s.fine ? kt_random_fine_matrix(count, s.outputs, s.cols) : kt_random_matrix(dtype, count, s.outputs, s.cols);
     c.weight.shape.limit = kt_limit(rows);
     c.bias = s.bias ? kt_vector(s.outputs, -1, 1) : NULL;
     c.x = kt_input(rows * c.p.x_stride, KT_ACT);

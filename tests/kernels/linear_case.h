@@ -9,6 +9,7 @@ typedef struct kt_linear_shape {
     int32_t outputs, cols; /* of the matrix */
     int32_t heads;         /* 0 for a single matrix */
     bool gated, bias, out_f32;
+    bool fine;   /* FP8 has 32 x 32 scales */
     int32_t gap; /* unused elements after each input and output */
 } kt_linear_shape;
 

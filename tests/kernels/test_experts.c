@@ -80,6 +80,12 @@ static void few_rows_each_but_busy_shared_experts(void) {
             run((shape){dtype, 1152, 384, .routed = 64, .chosen = 6, .shared = 2, .skewed = i % 2}, rows[i]);
 }
 
+/* Enough of them for the portable kernel's taller tiles. */
+static void many_experts_with_few_rows(void) {
+    for (lt_dtype dtype = LT_BF16; dtype <= LT_MXFP4; dtype++)
+        run((shape){dtype, 1024, 512, .routed = 256, .chosen = 6}, 64);
+}
+
 static void shared_experts_apart(void) {
     static const shape shapes[] = {
         {LT_MXFP4, 256, 128, .routed = 12, .chosen = 2, .shared = 1, .shared_dtype = LT_FP8, .shared_width = 128},
@@ -108,6 +114,33 @@ static void v4_widths(void) {
     run(s, 256);
 }
 
+/* V4.1 has FP4 experts beside a shared one with fine scales. One rank of eight or of four holds a padded width. */
+static void v41_widths(void) {
+    static const int32_t sizes[][2] = {{256, 96}, {384, 160}, {5120, 288}, {5120, 576}, {5120, 2304}};
+    static const int32_t rows[] = {1, 6, 24, 64, 300};
+    for (size_t i = 0; i < LT_COUNT(sizes); i++) {
+        int32_t width = LT_ROUND_UP(sizes[i][1], LT_SCALE_BLOCK);
+        shape s = {LT_MXFP4,
+                   sizes[i][0],
+                   width,
+                   .routed = width > 1000 ? 3 : 16,
+                   .chosen = 2,
+                   .shared = 1,
+                   .shared_dtype = LT_FP8,
+                   .shared_width = width,
+                   .fine = true,
+                   .unpadded = sizes[i][1]};
+        for (size_t j = 0; j<LT_COUNT(rows); j += width> 1000 ? 4 : 1)
+            run(s, rows[j]);
+    }
+    shape many = {
+        LT_MXFP4,    1024, 256, .routed = 384, .chosen = 6, .shared = 1, .shared_dtype = LT_FP8, .shared_width = 256,
+        .fine = true};
+    run(many, 64);
+    for (size_t j = 0; j < LT_COUNT(rows); j++)
+        run((shape){LT_FP8, 224, 128, .routed = 6, .chosen = 2, .shared = 1, .fine = true}, rows[j]);
+}
+
 /* Five rows padded to eight, and one bad row among many. */
 static void rows_stay_apart(void) {
     for (size_t i = 0; i < LT_COUNT(tiny); i++) {
@@ -125,9 +158,12 @@ int main(int argc, char **argv) {
                             .hidden_dim = KT_MAX_HIDDEN,
                             .expert_dim = KT_MAX_WIDTH});
     const struct CMUnitTest tests[] = {
-        KT_TESTS(row_counts),           KT_TESTS(other_shapes),    KT_TESTS(uneven_load),
-        KT_TESTS(published_widths),     KT_TESTS(rows_stay_apart), KT_TESTS(few_rows_each_but_busy_shared_experts),
-        KT_TESTS(shared_experts_apart), KT_TESTS(v4_widths),       KT_TESTS(every_count),
+        KT_TESTS(row_counts),           KT_TESTS(other_shapes),
+        KT_TESTS(uneven_load),          KT_TESTS(published_widths),
+        KT_TESTS(rows_stay_apart),      KT_TESTS(few_rows_each_but_busy_shared_experts),
+        KT_TESTS(shared_experts_apart), KT_TESTS(v4_widths),
+        KT_TESTS(every_count),          KT_TESTS(many_experts_with_few_rows),
+        KT_TESTS(v41_widths),
     };
     return cmocka_run_group_tests(tests, NULL, kt_finish);
 }

@@ -8,7 +8,8 @@ typedef kt_linear_shape shape;
 /* The row counts end with 0. */
 static void run(shape s, const int32_t *rows) {
     for (; *rows; rows++) {
-        kt_linear_case(s, LT_BF16, *rows, 0, 0);
+        if (!s.fine)
+            kt_linear_case(s, LT_BF16, *rows, 0, 0);
         if (!s.gated || s.outputs % (2 * LT_SCALE_BLOCK) == 0)
             kt_linear_case(s, LT_FP8, *rows, 0, 0);
     }
@@ -78,6 +79,20 @@ static void many_tiles(void) {
     run((shape){.outputs = 6 * 256, .cols = 256, .gated = true}, (const int32_t[]){MANY_ROWS, 0});
 }
 
+/* 32 x 32 scales. The published shapes are V4.1's, whole and as one rank of eight holds them. */
+static void fine_scales(void) {
+    static const int32_t counts[] = {1, 9, 17, 64, 150, 300, 0};
+    run((shape){.outputs = 200, .cols = 480, .gap = 8, .fine = true}, counts);
+    run((shape){.outputs = 512, .cols = 160, .gated = true, .fine = true}, counts);
+    run((shape){.outputs = 77, .cols = 96, .bias = true, .out_f32 = true, .fine = true}, counts);
+    run((shape){.heads = 3, .outputs = 96, .cols = 640, .gap = 32, .fine = true}, counts);
+    run((shape){.outputs = 1792, .cols = 5120, .fine = true}, counts);
+    run((shape){.outputs = 4096, .cols = 1280, .fine = true}, counts);
+    run((shape){.outputs = 5120, .cols = 8192, .fine = true}, (const int32_t[]){6, 260, 0});
+    run((shape){.outputs = 4608, .cols = 5120, .gated = true, .fine = true}, (const int32_t[]){6, 200, 260, 0});
+    run((shape){.heads = 2, .outputs = 1024, .cols = 4096, .fine = true}, (const int32_t[]){6, 64, 260, 0});
+}
+
 /* Five rows padded to eight, and one bad row among many. */
 static void rows_stay_apart(void) {
     static const shape shapes[] = {
@@ -101,9 +116,9 @@ int main(int argc, char **argv) {
                             .heads = MAX_HEADS,
                             .value_dim = 512});
     const struct CMUnitTest tests[] = {
-        KT_TESTS(plain),         KT_TESTS(logits),          KT_TESTS(biased),
-        KT_TESTS(gated),         KT_TESTS(batched),         KT_TESTS(published_shapes),
-        KT_TESTS(uneven_splits), KT_TESTS(rows_stay_apart), KT_TESTS(many_tiles),
+        KT_TESTS(plain),      KT_TESTS(logits),           KT_TESTS(biased),        KT_TESTS(gated),
+        KT_TESTS(batched),    KT_TESTS(published_shapes), KT_TESTS(uneven_splits), KT_TESTS(rows_stay_apart),
+        KT_TESTS(many_tiles), KT_TESTS(fine_scales),
     };
     return cmocka_run_group_tests(tests, NULL, kt_finish);
 }

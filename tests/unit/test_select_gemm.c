@@ -36,12 +36,13 @@ static lt_gemm_shape r1_router(int32_t m) {
 
 /* One rank of R1 under --tp 8. */
 static lt_moe_shape r1_eighth(lt_dtype dtype, int32_t tokens) {
-    return (lt_moe_shape){tokens, 7168, .experts = 257, .top_k = 9, .routed = {dtype, 257, 256}};
+    return (lt_moe_shape){tokens, 7168, .experts = 257, .top_k = 9, .routed = {dtype, 257, .width = 256}};
 }
 
 /* One rank of V4-Flash under --tp 4. */
 static lt_moe_shape v4_quarter(int32_t tokens) {
-    return (lt_moe_shape){tokens, 4096, 257, 7, .routed = {LT_MXFP4, 256, 512}, .shared = {LT_FP8, 1, 512}};
+    return (lt_moe_shape){
+        tokens, 4096, 257, 7, .routed = {LT_MXFP4, 256, .width = 512}, .shared = {LT_FP8, 1, .width = 512}};
 }
 
 static lt_moe_shape without_shared(lt_moe_shape shape) {
@@ -81,8 +82,10 @@ static void dense_plans(void **state) {
          {LT_GEMM_SM90_SPLITK, LT_ACT_FP8_PER_BLOCK, 16, 128, 4, 1}},
         {h200, dense(LT_NVFP4, 1, 7168, 2048), {LT_GEMM_SM90_PERSISTENT, LT_ACT_BF16, 16, 256, 4, 1}},
         {a100, dense(LT_FP8, 1, 2112, 7168), {LT_GEMM_SM80_MMA, LT_ACT_BF16, 8, 16, 4, 1}},
-        {a100, dense(LT_FP8, 8192, 2112, 7168), {LT_GEMM_SM80_MMA, LT_ACT_BF16, 64, 128, 1, 1}},
-        /* The 8B distill's gate_up. */
+        {a100, dense(LT_FP8, 256, 7168, 2048), {LT_GEMM_SM80_MMA, LT_ACT_BF16, 64, 128, 1, 1}},
+        {a100, dense(LT_FP8, 8192, 2112, 7168), {LT_GEMM_DEQUANT, LT_ACT_BF16, 0, 0, 1, 1}},
+        /* The 8B distill's down and gate_up. */
+        {h200, dense(LT_BF16, 64, 4096, 14336), {LT_GEMM_SM90_SPLITK, LT_ACT_BF16, 64, 128, 6, 1}},
         {h200, dense(LT_BF16, 1, 28672, 4096), {LT_GEMM_SM90_SPLITK, LT_ACT_BF16, 16, 128, 1, 1}},
         {h200, dense(LT_BF16, 8192, 28672, 4096), {LT_GEMM_CUBLASLT, LT_ACT_BF16, 0, 0, 1, 1}},
         {a100, dense(LT_BF16, 16, 28672, 4096), {LT_GEMM_SM80_MMA, LT_ACT_BF16, 16, 64, 1, 1}},
@@ -104,6 +107,22 @@ static void cublaslt_is_passed_over_for_a_bias_or_after_refusing(void **state) {
     assert_kernel(h200, shape, LT_GEMM_SM90_COOPERATIVE);
     shape.excluded = UINT32_MAX;
     assert_kernel(h200, shape, LT_GEMM_SM80_MMA);
+}
+
+static void fine_scales_stay_off_the_fp8_tensor_cores(void **state) {
+    (void)state;
+    lt_gemm_shape shape = dense(LT_FP8, 256, 4096, 1280);
+    shape.fine_scales = true;
+    assert_kernel(h200, shape, LT_GEMM_SM90_SPLITK);
+    shape.m = 257;
+    assert_kernel(h200, shape, LT_GEMM_DEQUANT);
+
+    /* One rank of V4.1 under --tp 8, whose tiles must divide the 288 channels that are not padding. */
+    lt_moe_shape v41 = {
+        64, 5120, 385, 7, .routed = {LT_MXFP4, 384, 384, .unpadded_width = 288}, .shared = {LT_FP8, 1, 384, 288, true}};
+    lt_moe_plan plan = lt_select_moe(h200, v41);
+    assert_int_equal(plan.path, LT_MOE_SM90_FUSED);
+    assert_int_equal(plan.fused.gate_up.tile_n, 64);
 }
 
 static void absorbed_projections_never_quantise(void **state) {
@@ -144,7 +163,7 @@ static void decode_takes_the_fused_kernel(void **state) {
     assert_path(with(h200, LT_ACTIVATIONS_FP8), r1_eighth(LT_FP8, 1), LT_MOE_GROUPED_GEMM);
 
     /* Under --ep 8 a rank sees every token, and holds the experts of an eighth of the slots. */
-    lt_moe_shape rank = {256, 7168, .experts = 32, .top_k = 8, .ep_size = 8, .routed = {LT_FP8, 32, 2048}};
+    lt_moe_shape rank = {256, 7168, .experts = 32, .top_k = 8, .ep_size = 8, .routed = {LT_FP8, 32, .width = 2048}};
     assert_path(h200, rank, LT_MOE_SM90_FUSED);
     rank.ep_size = 0;
     assert_path(h200, rank, LT_MOE_GROUPED_GEMM);
@@ -169,7 +188,9 @@ static void prefill_takes_grouped_gemms(void **state) {
         {a100, r1_eighth(LT_FP8, 8192), {LT_GEMM_SM80_MMA, LT_ACT_BF16, 64, 128, 1, 1}},
         {h200, r1_eighth(LT_BF16, 8192), {LT_GEMM_SM90_COOPERATIVE, LT_ACT_BF16, 128, 256, 1, 2}},
         /* W4A8 could run gate_up, but not a down matrix of one and a half tiles. */
-        {h200, {8192, 384, 8, 2, .routed = {LT_MXFP4, 8, 128}}, {LT_GEMM_SM90_PERSISTENT, LT_ACT_BF16, 128, 256, 1, 1}},
+        {h200,
+         {8192, 384, 8, 2, .routed = {LT_MXFP4, 8, .width = 128}},
+         {LT_GEMM_SM90_PERSISTENT, LT_ACT_BF16, 128, 256, 1, 1}},
     };
     for (size_t i = 0; i < LT_COUNT(cases); i++) {
         lt_moe_plan plan = lt_select_moe(cases[i].gpu, cases[i].shape);
@@ -181,7 +202,8 @@ static void prefill_takes_grouped_gemms(void **state) {
 
 static void check_runnable(lt_gpu gpu, lt_gemm_shape s) {
     lt_gemm_plan plan = lt_select_gemm(gpu, s);
-    bool portable = plan.kernel == LT_GEMM_SM80_MMA || plan.kernel == LT_GEMM_CUBLASLT;
+    bool portable =
+        plan.kernel == LT_GEMM_SM80_MMA || plan.kernel == LT_GEMM_CUBLASLT || plan.kernel == LT_GEMM_DEQUANT;
     assert_true(gpu.sm90 || portable);
     assert_true(!gpu.sm90 || s.dtype != LT_NVFP4 || plan.kernel == LT_GEMM_SM90_PERSISTENT);
     assert_true(gpu.activations != LT_ACTIVATIONS_BF16 || plan.act_quant == LT_ACT_BF16);
@@ -215,6 +237,7 @@ int main(void) {
         cmocka_unit_test(cublaslt_is_passed_over_for_a_bias_or_after_refusing),
         cmocka_unit_test(absorbed_projections_never_quantise),
         cmocka_unit_test(routers),
+        cmocka_unit_test(fine_scales_stay_off_the_fp8_tensor_cores),
         cmocka_unit_test(decode_takes_the_fused_kernel),
         cmocka_unit_test(prefill_takes_grouped_gemms),
         cmocka_unit_test(every_plan_is_within_its_kernels_limits),

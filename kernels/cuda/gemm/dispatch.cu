@@ -45,13 +45,14 @@ bool run_cublaslt(Context &ctx, const lt_linear_params &p, const lt_gemm_plan &p
 void quantise_and_launch(Context &ctx, GemmProblem problem) {
     lt_gemm_plan plan = select_gemm(ctx, problem, 1u << LT_GEMM_CUBLASLT | 1u << LT_GEMM_SM100_CUBLASLT);
     lt_linear_params &p = problem.p;
-    auto rounded = static_cast<bf16 *>(ctx.workspace.scratch);
     if (plan.kernel == LT_GEMM_SM90_COOPERATIVE && plan.act_quant == LT_ACT_FP8_PER_BLOCK) {
         Carver scratch(ctx.workspace.scratch);
         Fp8Rows x(scratch, p.rows, p.weight.cols);
         quantise_rows(ctx, {p.rows, p.weight.cols, p.x, p.x_stride}, x);
         return cooperative_gemm(ctx, problem, plan, x);
     }
+    ScratchLease lease(ctx, plan.act_quant == LT_ACT_BF16 ? 0 : sizeof(bf16) * p.rows * p.weight.cols);
+    auto rounded = static_cast<bf16 *>(lease.memory);
     if (plan.act_quant == LT_ACT_FP8_PER_BLOCK) {
         round_rows_to_fp8(ctx, {p.rows, p.weight.cols, p.x, p.x_stride}, rounded);
         p.x = rounded, p.x_stride = p.weight.cols;
@@ -87,6 +88,8 @@ void launch_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &p
         return router_gemv(ctx, problem);
     case LT_GEMM_SM90_COOPERATIVE:
         return cooperative_gemm(ctx, problem, plan);
+    case LT_GEMM_DEQUANT:
+        return dequant_gemm(ctx, problem);
     case LT_GEMM_SM90_SPLITK:
         return splitk_gemm(ctx, problem, plan);
     case LT_GEMM_SM90_PERSISTENT:
@@ -111,9 +114,12 @@ void round_input_to_nvfp4(Context &ctx, GemmProblem &problem, const lt_matrix *g
 
 size_t linear_scratch_bytes(const Context &ctx, const lt_op_limits &limits) {
     int most = LT_MAX(limits.rows, limits.logit_rows), rows = LT_MIN(most, kBatchRows);
+    size_t ungated_bytes = sizeof(bf16) * LT_MIN(most, kGatedBatchRows) * limits.gated_rows;
     Carver cublas(nullptr), rounded(nullptr);
     Fp8Rows measured(cublas, rows, limits.matrix_cols);
-    cublas.take<bf16>((size_t)LT_MIN(most, kGatedBatchRows) * limits.gated_rows);
+    cublas.take<char>(ungated_bytes);
+    if (most >= LT_DEQUANT_MIN_M)
+        rounded.take<char>(LT_DEQUANT_SLAB_BYTES), rounded.take<char>(ungated_bytes);
     if (ctx.options.activations == LT_ACTIVATIONS_FP8)
         rounded.take<bf16>((size_t)rows * limits.matrix_cols);
     if (ctx.options.activations == LT_ACTIVATIONS_NVFP4)
@@ -127,7 +133,7 @@ void linear(lt_backend *backend, const lt_linear_params *p) {
     lt_gemm_plan plan = select_gemm(ctx, dense_problem(*p));
     if (plan.kernel == LT_GEMM_SM100_CUBLASLT && nvfp4_cublas_gemm(ctx, *p, ctx.workspace.scratch))
         return;
-    int batch_rows = p->gated && plan.kernel != LT_GEMM_SM90_COOPERATIVE ? kGatedBatchRows : kBatchRows;
+    int batch_rows = p->gated && plan.kernel == LT_GEMM_CUBLASLT ? kGatedBatchRows : kBatchRows;
     if (p->weight.dtype == LT_NVFP4)
         batch_rows = plan.act_quant == LT_ACT_NVFP4 ? kNvfp4BatchRows : p->rows;
     if (p->rows <= batch_rows)

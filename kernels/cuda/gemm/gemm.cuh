@@ -6,6 +6,20 @@
 
 namespace lt {
 
+// Keeps the start of the scratch from the operations that are queued while it lives.
+struct ScratchLease {
+    Workspace &workspace;
+    void *memory;
+    size_t bytes;
+
+    ScratchLease(Context &ctx, size_t wanted)
+        : workspace(ctx.workspace), memory(workspace.scratch), bytes(LT_ROUND_UP(wanted, 1024)) {
+        workspace.scratch = static_cast<char *>(memory) + bytes, workspace.scratch_bytes -= bytes;
+    }
+    ScratchLease(const ScratchLease &) = delete;
+    ~ScratchLease() { workspace.scratch = memory, workspace.scratch_bytes += bytes; }
+};
+
 // ---- dispatch.cu ----
 
 lt_gemm_plan select_gemm(const Context &ctx, const GemmProblem &problem, uint32_t excluded = 0);
@@ -24,6 +38,7 @@ constexpr int kNvfp4BatchRows = 2048;
 // ---- Kernels that read BF16 activations ----
 
 void router_gemv(Context &ctx, const GemmProblem &problem);
+void dequant_gemm(Context &ctx, const GemmProblem &problem);
 void splitk_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan);
 // It uses the last LT_PERSISTENT_PARTIAL_BYTES of the scratch, which are set aside for it.
 void persistent_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan);

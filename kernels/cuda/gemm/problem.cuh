@@ -36,7 +36,8 @@ inline lt_gemm_shape shape_of(const GemmProblem &problem) {
             .ep_size = routing.ep_size,
             .gated = p.gated,
             .bias = p.bias != nullptr,
-            .out_f32 = p.out_f32};
+            .out_f32 = p.out_f32,
+            .fine_scales = lt_has_fine_scales(&p.weight) != 0};
 }
 
 inline lt_linear_params slice_rows(lt_linear_params p, int first, int rows) {
@@ -48,6 +49,25 @@ inline lt_linear_params slice_rows(lt_linear_params p, int first, int rows) {
 
 __host__ __device__ inline size_t matrix_bytes(const lt_matrix &weight) {
     return lt_matrix_bytes(weight.dtype, weight.rows, weight.cols);
+}
+
+inline lt_matrix one_matrix(lt_matrix weight, int index) {
+    weight.data = static_cast<char *>(weight.data) + index * matrix_bytes(weight);
+    if (weight.dtype == LT_FP8)
+        weight.scales += (size_t)index * lt_fp8_scale_rows(&weight) * lt_fp8_scale_stride(&weight);
+    if (lt_is_4bit(weight.dtype))
+        weight.scales += index * lt_scale_rows(weight.rows);
+    if (weight.dtype == LT_NVFP4)
+        weight.input_scales += index;
+    weight.count = 1;
+    return weight;
+}
+
+// What kernels are compiled for beside the lt_dtypes: FP8 with 32 x 32 scales.
+constexpr auto kFineFp8 = lt_dtype(LT_MXFP4 + 1);
+
+__host__ __device__ inline lt_dtype kernel_type(const lt_matrix &weight) {
+    return lt_has_fine_scales(&weight) ? kFineFp8 : weight.dtype;
 }
 
 // The tokens of one M tile: up to `capacity` of one expert's slots.
@@ -75,6 +95,12 @@ __device__ __forceinline__ Group find_group(const lt_routing &routing, int capac
     return {__reduce_add_sync(kAllLanes, group.expert), __reduce_add_sync(kAllLanes, group.first),
             __reduce_add_sync(kAllLanes, group.size)};
 }
+
+// Where a token's results go, and its routing weight.
+struct alignas(8) Destination {
+    int row;
+    float weight;
+};
 
 // The row that a group's token is written to.
 __device__ __forceinline__ int row_of(const GemmProblem &problem, const Group &group, int token) {
@@ -130,6 +156,19 @@ __device__ __forceinline__ uint32_t dequant_fp8_bytes(uint32_t four) {
 template <int kHalf>
 __device__ __forceinline__ uint32_t dequant_fp8(uint32_t four) {
     return dequant_fp8_bytes<2 * kHalf, 2 * kHalf + 1>(four);
+}
+
+// A fine scale is a power of two, so it is applied to the weights and not to their sums: this is the factor for
+// apply_fine_scale, in both halves.
+__device__ __forceinline__ uint32_t fine_scale_pair(float scale) {
+    return pack_bf16(scale * kFp8Factor, scale * kFp8Factor);
+}
+
+// Turns a result of dequant_fp8 into the two weights, exactly.
+__device__ __forceinline__ uint32_t apply_fine_scale(uint32_t pair, uint32_t scale_pair) {
+    __nv_bfloat162 weights =
+        __hmul2(reinterpret_cast<__nv_bfloat162 &>(pair), reinterpret_cast<__nv_bfloat162 &>(scale_pair));
+    return reinterpret_cast<uint32_t &>(weights);
 }
 
 } // namespace lt

@@ -43,6 +43,9 @@ struct Lines<LT_FP8> : PlainLines<1> {
     }
 };
 
+template <>
+struct Lines<kFineFp8> : Lines<LT_FP8> {};
+
 // The lane's one piece holds 32 neighbouring columns. Each line comes with kScaleWords words of scales.
 struct FourBitLines {
     static constexpr int kBytes = 64, kCols = LT_SCALE_BLOCK, kPairs = 8;
@@ -106,7 +109,7 @@ struct Lines<LT_MXFP4> : FourBitLines {
     __device__ static uint32_t dequant(const uint32_t (&words)[4], const uint32_t *scales, int half, int quad,
                                        int pair) {
         uint32_t scale = reinterpret_cast<const uint8_t *>(scales)[quad] * 0x00800080;
-        return dequant_mx_pair(words[pair % 4], 2 * half + pair / 4, reinterpret_cast<__nv_bfloat162 &>(scale));
+        return dequant_mx_pair<true>(words[pair % 4], 2 * half + pair / 4, reinterpret_cast<__nv_bfloat162 &>(scale));
     }
     __device__ static uint4 arrange(uint4 x) { return x; }
 };

@@ -14,7 +14,7 @@ constexpr int kLine = 128; // bytes of a row of x in shared memory
 template <lt_dtype kType_, int kRowTiles_, int kTokenTiles_, int kSplits_, int kStages_>
 struct Tiling {
     using W = Lines<kType_>;
-    static constexpr bool kFp8 = kType_ == LT_FP8, kFourBit = W::kScaleWords > 0;
+    static constexpr bool kFp8 = kType_ == LT_FP8, kFine = kType_ == kFineFp8, kFourBit = W::kScaleWords > 0;
     static constexpr int kRowTiles = kRowTiles_, kTokenTiles = kTokenTiles_, kSplits = kSplits_, kStages = kStages_;
     static constexpr int kRows = kWarps / kSplits * kRowTiles * 16, kTokens = kTokenTiles * 8;
     static constexpr int kXLines = W::kCols * sizeof(bf16) / kLine; // to a line of weights
@@ -25,8 +25,10 @@ struct Tiling {
     // A stage is weights [split][row][line], a 4-bit type's scales likewise, and x [split][x line][token][line].
     __host__ __device__ static int stage_bytes(int tokens) { return kWeightBytes + kSplits * kXLines * tokens * kLine; }
     __host__ __device__ static int steps(int cols) { return LT_CEIL_DIV(cols, kSplits * W::kCols); }
-    __host__ __device__ static int scale_bytes(int cols) {
-        return kFp8 ? LT_ROUND_UP(8 * lt_scale_stride(cols), kLine) : 0;
+    // Before the stages lie FP8's scales for all of K, a row for each block of weight rows that the tile touches.
+    static constexpr int kScaleRows = kFp8 ? 2 : kFine ? 4 : 0;
+    __host__ __device__ static int scale_bytes(const lt_matrix &weight) {
+        return LT_ROUND_UP(4 * kScaleRows * lt_fp8_scale_stride(&weight), kLine);
     }
 };
 
@@ -53,23 +55,24 @@ struct Tile {
     const Job &job;
     Group group;
     int row_block, stage_tokens, row_pieces;
-    float *scales;       // FP8's, [2][lt_scale_stride]: for the low and the high eight rows of each row tile
-    float row_factor[2]; // a 4-bit type's, likewise
+    float *scales;       // FP8's, [scale_row][lt_fp8_scale_stride]
+    float row_factor[2]; // a 4-bit type's, for the low and the high eight rows of each row tile
     uint8_t *stages;
     const uint8_t *weight_from[kWeightPasses], *scale_from[LT_MAX(kScalePasses, 1)], *x_from[kXPasses];
+    Destination own_destination; // of token threadIdx.x
     float sum[T::kRowTiles][T::kTokenTiles][4] = {};
 
     __device__ __forceinline__ Tile(const Job &j, Group g, int block, uint8_t *memory)
         : job(j), group(g), row_block(block), stage_tokens(min(j.p.rows, T::kTokens)),
           row_pieces(W::row_pieces(j.p.weight.cols)), scales(reinterpret_cast<float *>(memory)),
-          stages(memory + T::scale_bytes(j.p.weight.cols)) {}
+          stages(memory + T::scale_bytes(j.p.weight)) {}
 
     __device__ __forceinline__ static int weight_place(int split, int row, int piece) {
         return (split * T::kRows + row) * W::kBytes + (T::kFourBit ? piece : piece ^ row % 2 * 4) * 16;
     }
     // `piece` counts through a whole step.
     __device__ __forceinline__ int x_place(int token, int piece) const {
-        int flip = T::kFourBit ? token % 2 + piece / 8 % 2 * 2 : token % 2 * (T::kFp8 ? 1 : 4);
+        int flip = T::kFourBit ? token % 2 + piece / 8 % 2 * 2 : token % 2 * (T::kScaleRows ? 1 : 4);
         return T::kWeightBytes + (piece / 8 * stage_tokens + token) * kLine + (piece % 8 ^ flip) * 16;
     }
 
@@ -83,6 +86,14 @@ struct Tile {
 
     __device__ __forceinline__ int block_row(int high) const {
         return group.expert * lt_scale_rows(job.p.weight.rows) + weight_row(8 * high) / LT_SCALE_BLOCK;
+    }
+
+    // Which row of `scales` serves a row of the tile; and a row of the tile that it serves.
+    __device__ __forceinline__ int scale_row(int row) const {
+        return T::kFp8 ? row / 8 % 2 : job.p.gated ? row / 64 * 2 + row / 8 % 2 : row / 32;
+    }
+    __device__ __forceinline__ int row_under(int scale_row) const {
+        return T::kFp8 || job.p.gated ? scale_row / 2 * 64 + scale_row % 2 * 8 : 32 * scale_row;
     }
 
     __device__ __forceinline__ void open_weights() {
@@ -100,10 +111,13 @@ struct Tile {
             row_factor[0] = W::factor(job, group.expert, block_row(0)),
             row_factor[1] = W::factor(job, group.expert, block_row(1));
         }
-        int stride = lt_scale_stride(weight.cols);
-        for (int i = 4 * threadIdx.x; T::kFp8 && i < 2 * stride; i += 4 * kThreads) {
-            int high = i >= stride;
-            cp_async(shared_address(scales + i), weight.scales + (size_t)block_row(high) * stride + i - high * stride);
+        int stride = lt_fp8_scale_stride(&weight);
+#pragma unroll
+        for (int r = 0; r < T::kScaleRows; r++) {
+            size_t from = group.expert * lt_fp8_scale_rows(&weight) +
+                          weight_row(row_under(r)) / (T::kFine ? LT_FINE_SCALE_BLOCK : LT_SCALE_BLOCK);
+            for (int i = 4 * threadIdx.x; i < stride; i += 4 * kThreads)
+                cp_async(shared_address(scales + r * stride + i), weight.scales + from * stride + i);
         }
 #if LT_HOPPER
         constexpr int kStaged = T::kStages * kWeightPieces;
@@ -115,6 +129,7 @@ struct Tile {
 
     __device__ __forceinline__ void open_x() {
         auto x = static_cast<const bf16 *>(job.p.x) + group.expert * job.p.x_matrix_stride;
+        own_destination.row = row_of(job, group, min((int)threadIdx.x, group.size - 1));
 #pragma unroll
         for (int i = 0; i < kXPasses; i++) {
             int token = min((i * kThreads + (int)threadIdx.x) / kXPieces, group.size - 1);
@@ -177,10 +192,20 @@ struct Tile {
 #pragma unroll
             for (int pair = 0; pair < W::kPairs; pair++)
                 a[i / 2][pair / 2][i % 2 + pair % 2 * 2] = W::dequant(words, line_scales, half, quad, pair);
+            if constexpr (T::kFine) {
+                const lt_matrix &weight = job.p.weight;
+                int block =
+                    min(4 * (step * T::kSplits + split()) + 2 * half + quad / 2, weight.cols / LT_FINE_SCALE_BLOCK - 1);
+                uint32_t scale = fine_scale_pair(scales[scale_row(row) * lt_fp8_scale_stride(&weight) + block]);
+#pragma unroll
+                for (int pair = 0; pair < W::kPairs; pair++)
+                    a[i / 2][pair / 2][i % 2 + pair % 2 * 2] =
+                        apply_fine_scale(a[i / 2][pair / 2][i % 2 + pair % 2 * 2], scale);
+            }
         }
 #pragma unroll
         for (int n = 0; n < T::kTokenTiles; n++) {
-            if (T::kTokenTiles == 2 && n == 1 && group.size <= 8)
+            if (n > 0 && 2 * n == T::kTokenTiles && group.size <= 8 * n)
                 break;
             int token = min(8 * n + g, group.size - 1);
 #pragma unroll
@@ -217,6 +242,9 @@ struct Tile {
     // The sums meet in shared memory as [split][token][row], and leave eight columns at a time.
     __device__ __forceinline__ void store() {
         auto sums = reinterpret_cast<float *>(stages);
+        __shared__ Destination destination[T::kTokens];
+        if (threadIdx.x < group.size)
+            destination[threadIdx.x] = own_destination;
 #pragma unroll
         for (int i = 0; i < T::kRowTiles * T::kTokenTiles * 4; i++) {
             int r = i / 4 / T::kTokenTiles, n = i / 4 % T::kTokenTiles;
@@ -238,12 +266,11 @@ struct Tile {
         int eights = T::kRows / 8 >> p.gated, width = p.weight.rows >> p.gated;
         for (int item = threadIdx.x; item < group.size * eights; item += kThreads) {
             int token = (item << p.gated) / (T::kRows / 8), eight = item & (eights - 1);
-            int column = (row_block * eights + eight) * 8, row = row_of(job, group, token);
+            int column = (row_block * eights + eight) * 8, row = destination[token].row;
             Eight value = total(token, 8 * eight << p.gated);
             if (p.gated)
                 value = swiglu(value, total(token, 16 * eight + 8), p.weight.limit);
-            if (job.weighted)
-                value = value * job.routing.weight[row];
+            value = value * destination[token].weight;
             int64_t start = row * p.out_stride + group.expert * p.out_matrix_stride;
             if (!p.out_f32 && !p.bias && column + 8 <= width) {
                 value.store(static_cast<bf16 *>(p.out) + start + column);
@@ -283,6 +310,7 @@ __global__ __launch_bounds__(kThreads) void mma_gemm_kernel(const __grid_constan
             tile.load_x(step);
         cp_async_commit();
     }
+    tile.own_destination.weight = job.weighted ? job.routing.weight[tile.own_destination.row] : 1;
     for (int step = 0; step < steps; step++) {
         cp_async_wait<T::kStages - 1>();
         __syncthreads();
@@ -311,7 +339,7 @@ void launch_tiling(Context &ctx, const GemmProblem &problem) {
     int pipeline = LT_MIN(T::kStages, T::steps(p.weight.cols)) * T::stage_bytes(tokens);
     int sums = T::kSplits * tokens * T::kSumStride * sizeof(float);
     Shape shape{dim3(job.row_blocks * job.token_blocks, routed ? 1 : p.weight.count), kThreads,
-                (size_t)T::scale_bytes(p.weight.cols) + LT_MAX(pipeline, sums)};
+                (size_t)T::scale_bytes(p.weight) + LT_MAX(pipeline, sums)};
     launch(ctx, "mma.sync GEMM", mma_gemm_kernel<T>, shape, job);
 }
 
@@ -324,6 +352,8 @@ auto small_tile_launcher(int k_splits) {
 
 template <lt_dtype kType>
 auto launcher_for(const lt_gemm_plan &plan) {
+    if (plan.tile_m == 16 && plan.tile_n == 128)
+        return launch_tiling<Tiling<kType, 2, 2, 1, 3>>;
     return plan.tile_m == 8    ? small_tile_launcher<kType, 1>(plan.k_splits)
            : plan.tile_m == 16 ? small_tile_launcher<kType, 2>(plan.k_splits)
                                : launch_tiling<Tiling<kType, 2, 8, 1, 3>>;
@@ -332,6 +362,8 @@ auto launcher_for(const lt_gemm_plan &plan) {
 } // namespace
 
 void mma_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan) {
+    if (lt_has_fine_scales(&problem.p.weight))
+        return launcher_for<kFineFp8>(plan)(ctx, problem);
     switch (problem.p.weight.dtype) {
     case LT_FP8:
         return launcher_for<LT_FP8>(plan)(ctx, problem);

@@ -41,12 +41,6 @@ struct Control {
     alignas(16) uint32_t x_offset[2][8][kMaxTokens / 8]; // the gather warps' own, in 16-byte pieces, by token % 8
 };
 
-// Comes with a tile's last stage.
-struct alignas(8) Destination {
-    int row;
-    float weight;
-};
-
 constexpr int kControlBytes = LT_ROUND_UP(sizeof(Control), 1024);
 
 __host__ __device__ constexpr int block_bytes(lt_dtype type) {

@@ -28,14 +28,25 @@ struct Job {
     int token_tiles;
 };
 
-struct alignas(1024) Control {
-    Barrier full[kMaxStages], empty[kMaxStages], reduced;
-    float scale[2][kMaxSteps]; // by half of the tile
+// Of a tile, for each step.
+struct BlockScales {
+    float of[2][kMaxSteps]; // by half of the tile
 };
 
-template <bool kFp8_, int kTokens_>
+struct FineScales {
+    uint2 of[4][kMaxSteps]; // by 32 rows of the tile: four in BF16, as fine_scale_pair gives them
+};
+
+template <typename Scales>
+struct alignas(1024) ControlWith {
+    Barrier full[kMaxStages], empty[kMaxStages], reduced;
+    Scales scales;
+};
+
+template <lt_dtype kType, int kTokens_>
 struct Tiling {
-    static constexpr bool kFp8 = kFp8_;
+    static constexpr bool kFp8 = kType != LT_BF16, kFine = kType == kFineFp8, kScalesSums = kType == LT_FP8;
+    using Control = ControlWith<std::conditional_t<kFine, FineScales, BlockScales>>;
     static constexpr int kTokens = kTokens_;
     static constexpr int kPlanes = kFp8 ? 2 : 1, kPlaneBytes = kTokens * kLine; // of x
     static constexpr int kWeightBytes = kTileRows * kLine, kStageBytes = kWeightBytes + kPlanes * kPlaneBytes;
@@ -61,7 +72,8 @@ struct Work {
 };
 
 template <typename T>
-__device__ __forceinline__ void run_producer(const Job &job, const Work &work, Control &control, uint8_t *stages) {
+__device__ __forceinline__ void run_producer(const Job &job, const Work &work, typename T::Control &control,
+                                             uint8_t *stages) {
     uint64_t policy = cache_policy(true);
     int base = work.matrix * job.p.weight.rows;
     int row[2] = {base + work.first_row(job.p, 0), base + work.first_row(job.p, 1)};
@@ -105,9 +117,23 @@ __device__ __forceinline__ int row_in_half(int warp) {
     return 8 * warp + (kByWarp<T> ? g / 2 + g % 2 * 4 : g);
 }
 
+// A thread's fine scales for one step, by half of the tile.
+struct StepScales {
+    uint2 of[2];
+
+    // For a pair from dequant_fp8, in the step's i-th 32 columns.
+    template <typename T>
+    __device__ __forceinline__ uint32_t apply(uint32_t pair, int half, int i) const {
+        return T::kFine
+                   ? apply_fine_scale(pair, __byte_perm(i < 2 ? of[half].x : of[half].y, 0, i % 2 ? 0x3232 : 0x1010))
+                   : pair;
+    }
+};
+
 // FP8 weights and very few tokens. K is summed in the order in which 16-byte loads deliver it, for both operands.
 template <typename T>
-__device__ __forceinline__ void multiply_by_warp(const uint8_t *stage, int row, float (&sum)[T::kTokens / 2]) {
+__device__ __forceinline__ void multiply_by_warp(const uint8_t *stage, int row, StepScales scales,
+                                                 float (&sum)[T::kTokens / 2]) {
     int g = threadIdx.x % 32 / 4, quad = threadIdx.x % 4;
     float part[2][T::kTokens / 8][4] = {};
 #pragma unroll
@@ -116,9 +142,10 @@ __device__ __forceinline__ void multiply_by_warp(const uint8_t *stage, int row, 
         uint4 low = from[0], high = from[kHalfRows * kLine / 16];
         uint32_t word[4][2] = {{low.x, high.x}, {low.y, high.y}, {low.z, high.z}, {low.w, high.w}}, a[4][4];
 #pragma unroll
-        for (int i = 0; i < 8; i++)
-            a[i / 2][i % 2] = dequant_fp8<0>(word[i / 2][i % 2]),
-                         a[i / 2][i % 2 + 2] = dequant_fp8<1>(word[i / 2][i % 2]);
+        for (int i = 0; i < 8; i++) {
+            a[i / 2][i % 2] = scales.apply<T>(dequant_fp8<0>(word[i / 2][i % 2]), i % 2, 2 * plane + quad / 2);
+            a[i / 2][i % 2 + 2] = scales.apply<T>(dequant_fp8<1>(word[i / 2][i % 2]), i % 2, 2 * plane + quad / 2);
+        }
 #pragma unroll
         for (int i = 0; i < T::kTokens / 4; i++) {
             int n = i / 2, k = i % 2 * 2;
@@ -133,8 +160,8 @@ __device__ __forceinline__ void multiply_by_warp(const uint8_t *stage, int row, 
 }
 
 template <typename T>
-__device__ __forceinline__ void multiply_by_warpgroup(const uint8_t *stage, int row, float (&sum)[T::kTokens / 2],
-                                                      bool add) {
+__device__ __forceinline__ void multiply_by_warpgroup(const uint8_t *stage, int row, StepScales scales,
+                                                      float (&sum)[T::kTokens / 2], bool add) {
     constexpr int kPairs = 2 * T::kPlanes, kAhead = T::kTokens == 64 ? 2 : kPairs; // as many as the registers hold
     int lane = threadIdx.x % 32;
     const uint8_t *from = T::kFp8 ? stage + row * kLine + lane % 4 * 2
@@ -148,8 +175,10 @@ __device__ __forceinline__ void multiply_by_warpgroup(const uint8_t *stage, int 
             wgmma_wait<kAhead - 1>();
 #pragma unroll
         for (int j = 0; T::kFp8 && j < 8; j++)
-            a[j / 4][j % 4] = dequant_fp8<0>(*reinterpret_cast<const uint16_t *>(
-                from + ((2 * i + j / 4) ^ row % 8) * 16 + j % 2 * kHalfRows * kLine + j / 2 % 2 * 8));
+            a[j / 4][j % 4] = scales.apply<T>(
+                dequant_fp8<0>(*reinterpret_cast<const uint16_t *>(from + ((2 * i + j / 4) ^ row % 8) * 16 +
+                                                                   j % 2 * kHalfRows * kLine + j / 2 % 2 * 8)),
+                j % 2, i);
 #pragma unroll
         for (int j = 0; !T::kFp8 && j < 2; j++)
             ldmatrix_x4(a[j], shared_address(from) + ((4 * i + 2 * j + lane / 16) ^ lane % 8) * 16);
@@ -164,20 +193,26 @@ __device__ __forceinline__ void multiply_by_warpgroup(const uint8_t *stage, int 
 
 // sum[4 n + 2 h + c] is the thread's row in half h for token 8 n + 2 (lane % 4) + c.
 template <typename T>
-__device__ __forceinline__ void mainloop(const Job &job, int steps, Control &control, const uint8_t *stages,
+__device__ __forceinline__ void mainloop(const Job &job, int steps, typename T::Control &control, const uint8_t *stages,
                                          float (&sum)[T::kTokens / 2]) {
     int row = row_in_half<T>(threadIdx.x / 32);
 #pragma unroll 1
     for (int step = 0, stage = 0, round = 0; step < steps; step++) {
         float block[T::kTokens / 2];
+        StepScales scales{};
+        if constexpr (T::kFine)
+            scales = {{control.scales.of[row / 32][step], control.scales.of[2 + row / 32][step]}};
         control.full[stage].wait(round);
         if constexpr (kByWarp<T>)
-            multiply_by_warp<T>(stages + stage * T::kStageBytes, row, block);
+            multiply_by_warp<T>(stages + stage * T::kStageBytes, row, scales, block);
         else
-            multiply_by_warpgroup<T>(stages + stage * T::kStageBytes, row, T::kFp8 ? block : sum, !T::kFp8);
+            multiply_by_warpgroup<T>(stages + stage * T::kStageBytes, row, scales, T::kScalesSums ? block : sum,
+                                     !T::kScalesSums);
         control.empty[stage].arrive_warp();
-        if constexpr (T::kFp8) {
-            float scale[2] = {control.scale[0][step], control.scale[1][step]};
+        if constexpr (T::kScalesSums || kByWarp<T>) {
+            float scale[2] = {1, 1};
+            if constexpr (T::kScalesSums)
+                scale[0] = control.scales.of[0][step], scale[1] = control.scales.of[1][step];
 #pragma unroll
             for (int i = 0; i < T::kTokens / 2; i++)
                 sum[i] += block[i] * scale[i / 2 % 2];
@@ -229,29 +264,53 @@ struct Epilogue {
     }
 };
 
-// Warp w's sums are added up by block w % splits, in up to `splits` of its warps from w / splits * splits on, eight
-// tokens each. They arrive where the stages were, as [w / splits][token tile][split][lane].
+// Each consumer warpgroup takes a half of the tile, and each of its threads a step.
 template <typename T>
-__device__ __forceinline__ void run_consumer(const Job &job, const Work &work, Control &control, uint8_t *stages) {
-    constexpr int kTiles = T::kTokens / 8;
+__device__ __forceinline__ void load_scales(const Job &job, const Work &work, typename T::Control &control) {
+    constexpr int kSide = T::kFine ? LT_FINE_SCALE_BLOCK : LT_SCALE_BLOCK;
     const lt_matrix &weight = job.p.weight;
-    int warp = threadIdx.x / 32, half = threadIdx.x / kWarpgroup, step = threadIdx.x % kWarpgroup;
-    int splits = job.splits, peer = warp % splits, summed_warp = warp - peer + work.split;
-    int block_row =
-        work.matrix * lt_scale_rows(weight.rows) + min(work.first_row(job.p, half), weight.rows - 1) / LT_SCALE_BLOCK;
-    if (T::kFp8 && step < work.steps)
-        control.scale[half][step] =
-            kFp8Factor * weight.scales[block_row * lt_scale_stride(weight.cols) + work.first_line + step];
-    Epilogue epilogue(job.p, work, work.first_row(job.p, 0) + row_in_half<T>(summed_warp));
-    float4 *inbox = reinterpret_cast<float4 *>(stages) + (warp - peer) * kTiles * 32 + threadIdx.x % 32;
-    uint32_t to = map_shared_rank(inbox + work.split * 32, peer), signal = map_shared_rank(&control.reduced, peer);
+    int half = threadIdx.x / kWarpgroup, step = threadIdx.x % kWarpgroup, line = work.first_line + step;
+    if (step >= work.steps)
+        return;
+    auto scales_of = [&](int row) {
+        int block_row = min(work.first_row(job.p, half) + row, weight.rows - 1) / kSide;
+        return weight.scales + (work.matrix * LT_CEIL_DIV(weight.rows, kSide) + block_row) *
+                                   LT_ROUND_UP(LT_CEIL_DIV(weight.cols, kSide), 4);
+    };
+    if constexpr (T::kFine) {
+        int live = weight.cols / kSide - 4 * line; // a row's padding may hold anything
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            float4 four = reinterpret_cast<const float4 *>(scales_of(kSide * i))[line];
+            control.scales.of[2 * half + i][step] = {
+                pack_bf16(four.x * kFp8Factor, live > 1 ? four.y * kFp8Factor : 0),
+                pack_bf16(live > 2 ? four.z * kFp8Factor : 0, live > 3 ? four.w * kFp8Factor : 0)};
+        }
+    } else if constexpr (T::kFp8) {
+        control.scales.of[half][step] = kFp8Factor * scales_of(0)[line];
+    }
+}
+
+// The cluster reduces in even shares: warp w's n-th eight tokens are added up by warp w of block (w + n) % splits. They
+// arrive where the stages were, as [w][n / splits][split][lane].
+template <typename T>
+__device__ __forceinline__ void run_consumer(const Job &job, const Work &work, typename T::Control &control,
+                                             uint8_t *stages) {
+    constexpr int kTiles = T::kTokens / 8;
+    int warp = threadIdx.x / 32, splits = job.splits, peer = warp % splits;
+    int first_own = work.split - peer + (work.split < peer ? splits : 0);
+    load_scales<T>(job, work, control);
+    Epilogue epilogue(job.p, work, work.first_row(job.p, 0) + row_in_half<T>(warp));
+    float4 *inbox = reinterpret_cast<float4 *>(stages) + warp * LT_ROUND_UP(kTiles, splits) * 32 + threadIdx.x % 32;
+    if (threadIdx.x % 32 == 0)
+        control.reduced.arrive_expect_tx(LT_CEIL_DIV(kTiles - first_own, splits) * splits * 32 * sizeof(float4));
     named_barrier_sync(1, 32 * kWarps);
 
     float sum[T::kTokens / 2] = {};
     pin(sum);
     mainloop<T>(job, work.steps, control, stages, sum);
     auto tile_of = [&](int n) { return float4{sum[4 * n], sum[4 * n + 1], sum[4 * n + 2], sum[4 * n + 3]}; };
-    if (splits == 1 && !job.p.out_f32 && !job.p.gated) {
+    if (splits == 1 && !job.p.out_f32) {
 #pragma unroll
         for (int n = 0; n < kTiles; n++)
             epilogue.store<bf16>(job.p, 8 * n, tile_of(n));
@@ -265,17 +324,21 @@ __device__ __forceinline__ void run_consumer(const Job &job, const Work &work, C
     } else {
         cluster_sync_relaxed();
 #pragma unroll
-        for (int n = 0; n < kTiles; n++)
-            st_async(to + n * 32 * sizeof(float4) * splits, tile_of(n), signal);
+        for (int n = 0, round = 0; n < kTiles; n++) {
+            round = n - round == splits ? n : round;
+            st_async(map_shared_rank(inbox + 32 * (round + work.split), peer), tile_of(n),
+                     map_shared_rank(&control.reduced, peer));
+            peer = peer + 1 < splits ? peer + 1 : 0;
+        }
         control.reduced.wait(0);
     }
 #pragma unroll 1
-    for (int n = peer; n < kTiles && summed_warp < kWarps; n += min(splits, kWarps - (warp - peer))) {
+    for (int n = first_own; n < kTiles; n += splits) {
         float4 part[kMaxSplits] = {}, total{};
 #pragma unroll
         for (int s = 0; s < kMaxSplits; s++)
             if (s < splits)
-                part[s] = inbox[32 * (n * splits + s)];
+                part[s] = inbox[32 * (n - first_own + s)];
 #pragma unroll
         for (float4 more : part)
             total.x += more.x, total.y += more.y, total.z += more.z, total.w += more.w;
@@ -289,15 +352,14 @@ template <typename T>
 __global__ __launch_bounds__(kThreads, 2) void splitk_gemm_kernel(const __grid_constant__ Job job) {
 #if LT_HOPPER
     extern __shared__ __align__(1024) uint8_t memory[];
-    auto &control = *reinterpret_cast<Control *>(memory);
-    uint8_t *stages = memory + sizeof(Control);
+    auto &control = *reinterpret_cast<typename T::Control *>(memory);
+    uint8_t *stages = memory + sizeof(typename T::Control);
     Work work(job, T::kTokens);
     pdl_trigger();
     if (threadIdx.x < kMaxStages)
         control.full[threadIdx.x].init(1), control.empty[threadIdx.x].init(kWarps);
     if (threadIdx.x == 0) {
-        int senders = LT_CEIL_DIV(kWarps - work.split, job.splits) * job.splits;
-        control.reduced.init(1), control.reduced.arrive_expect_tx(senders * 16 * T::kTokens * sizeof(float));
+        control.reduced.init(kWarps);
         fence_barrier_init();
     }
     fence_proxy_async();
@@ -323,26 +385,27 @@ void launch_tiling(Context &ctx, const lt_linear_params &p, int k_splits) {
             ctx, {p.x, p.weight.cols * sizeof(bf16), (size_t)p.rows, x_stride, (size_t)p.weight.count, x_matrix_stride},
             T::kTokens, job.x_map))
         return;
-    job.stages = std::min(kMaxStages, int(kMaxBlockBytes - sizeof(Control)) / T::kStageBytes);
+    job.stages = std::min(kMaxStages, int(kMaxBlockBytes - sizeof(typename T::Control)) / T::kStageBytes);
     unsigned splits = job.splits;
-    size_t bytes = sizeof(Control) + std::min<int>(job.stages, LT_CEIL_DIV(job.lines, splits)) * T::kStageBytes;
+    size_t bytes =
+        sizeof(typename T::Control) + std::min<int>(job.stages, LT_CEIL_DIV(job.lines, splits)) * T::kStageBytes;
     Shape shape{dim3(splits, LT_CEIL_DIV(p.weight.rows, kTileRows), p.weight.count * job.token_tiles), kThreads,
                 LT_MAX(bytes, kMinBlockBytes), splits};
     launch(ctx, kName, splitk_gemm_kernel<T>, shape, job);
 }
 
-template <bool kFp8>
+template <lt_dtype kType>
 auto launcher_for(int tile_m) {
-    return tile_m == 8    ? launch_tiling<Tiling<true, 8>> // only in FP8
-           : tile_m == 16 ? launch_tiling<Tiling<kFp8, 16>>
-           : tile_m == 32 ? launch_tiling<Tiling<kFp8, 32>>
-                          : launch_tiling<Tiling<kFp8, 64>>;
+    return tile_m == 8    ? launch_tiling<Tiling<kType, kType == LT_BF16 ? 16 : 8>>
+           : tile_m == 16 ? launch_tiling<Tiling<kType, 16>>
+           : tile_m == 32 ? launch_tiling<Tiling<kType, 32>>
+                          : launch_tiling<Tiling<kType, 64>>;
 }
 
 } // namespace
 
 void query_splitk_occupancy(Context &ctx) {
-    auto kernel = splitk_gemm_kernel<Tiling<true, 64>>;
+    auto kernel = splitk_gemm_kernel<Tiling<LT_FP8, 64>>;
     configure_kernel(ctx, kName, reinterpret_cast<const void *>(kernel));
     for (unsigned splits = 2; splits <= kMaxSplits; splits++) {
         cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
@@ -353,8 +416,10 @@ void query_splitk_occupancy(Context &ctx) {
 }
 
 void splitk_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan) {
-    auto launcher =
-        problem.p.weight.dtype == LT_FP8 ? launcher_for<true>(plan.tile_m) : launcher_for<false>(plan.tile_m);
+    lt_dtype type = kernel_type(problem.p.weight);
+    auto launcher = type == LT_FP8     ? launcher_for<LT_FP8>(plan.tile_m)
+                    : type == kFineFp8 ? launcher_for<kFineFp8>(plan.tile_m)
+                                       : launcher_for<LT_BF16>(plan.tile_m);
     launcher(ctx, problem.p, plan.k_splits);
 }
 

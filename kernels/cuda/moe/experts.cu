@@ -10,10 +10,17 @@ namespace lt {
 namespace {
 
 lt_moe_shape moe_shape(const lt_experts_params &p) {
-    auto set_of = [](const lt_matrix &down) { return lt_expert_set{down.dtype, down.count, down.cols}; };
+    auto set_of = [](const lt_matrix &gate_up, const lt_matrix &down) {
+        return lt_expert_set{down.dtype, down.count, down.cols, gate_up.gated_width, lt_has_fine_scales(&down) != 0};
+    };
     const lt_routing &routing = p.routing;
-    return {p.rows,          p.down.rows,    routing.experts,      routing.top_k,
-            routing.ep_size, set_of(p.down), set_of(p.shared_down)};
+    return {p.rows,
+            p.down.rows,
+            routing.experts,
+            routing.top_k,
+            routing.ep_size,
+            set_of(p.gate_up, p.down),
+            set_of(p.shared_gate_up, p.shared_down)};
 }
 
 // The two GEMMs, which meet in `hidden`: [routed slots][down.cols].
@@ -79,6 +86,20 @@ void w4a8_experts(Context &ctx, const lt_experts_params &p, const lt_moe_plan &p
     w4a8_gemm(ctx, down, plan.down, hidden_fp8);
 }
 
+// Every token has the shared experts in its last slots, with weight 1.
+void dense_shared_experts(Context &ctx, const lt_experts_params &p) {
+    int dim = p.shared_down.rows, width = p.shared_down.cols, count = p.shared_down.count, top_k = p.routing.top_k;
+    ScratchLease hidden(ctx, sizeof(bf16) * p.rows * width);
+    for (int i = 0; i < count; i++) {
+        bf16 *out = static_cast<bf16 *>(p.out) + (top_k - count + i) * dim;
+        lt_linear_params up{p.rows, one_matrix(p.shared_gate_up, i), nullptr, true, p.x, dim, 0, hidden.memory, width};
+        lt_linear_params down{p.rows,     one_matrix(p.shared_down, i), nullptr, false, hidden.memory, width, 0, out,
+                              top_k * dim};
+        linear(&ctx, &up);
+        linear(&ctx, &down);
+    }
+}
+
 } // namespace
 
 size_t experts_scratch_bytes(const Context &ctx, const lt_op_limits &limits) {
@@ -91,7 +112,12 @@ size_t experts_scratch_bytes(const Context &ctx, const lt_op_limits &limits) {
     Fp8TokenRows token_x(w4a8, limits.rows, limits.hidden_dim), token_hidden(w4a8, slots, limits.expert_dim, nullptr);
     if (ctx.options.activations == LT_ACTIVATIONS_NVFP4)
         w4a4.take<bf16>((size_t)slots * 2 * limits.expert_dim);
-    return std::max({a16.used, w8a8.used, w4a8.used, w4a4.used});
+    lt_op_limits dense{.rows = limits.experts ? limits.rows : 0,
+                       .matrix_cols = LT_MAX(limits.hidden_dim, limits.expert_dim),
+                       .gated_rows = 2 * limits.expert_dim};
+    Carver shared(nullptr);
+    shared.take<bf16>((size_t)limits.rows * limits.expert_dim), shared.take<char>(linear_scratch_bytes(ctx, dense));
+    return std::max({a16.used, w8a8.used, w4a8.used, w4a4.used, shared.used});
 }
 
 void experts(lt_backend *backend, const lt_experts_params *p) {
@@ -100,10 +126,9 @@ void experts(lt_backend *backend, const lt_experts_params *p) {
     if (plan.path == LT_MOE_SM90_FUSED) {
         fused_experts(ctx, *p, plan);
     } else if (plan.path == LT_MOE_SPLIT_SHARED) {
-        for (bool shared : {false, true}) {
-            lt_experts_params some = lt_some_experts(*p, shared);
-            experts(backend, &some);
-        }
+        lt_experts_params routed = lt_some_experts(*p, false);
+        experts(backend, &routed);
+        dense_shared_experts(ctx, *p);
     } else if (plan.down.kernel == LT_GEMM_SM90_COOPERATIVE && p->down.dtype == LT_FP8) {
         w8a8_experts(ctx, *p, plan);
     } else if (plan.down.kernel == LT_GEMM_SM90_W4A8) {

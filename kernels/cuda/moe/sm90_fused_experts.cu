@@ -157,6 +157,30 @@ __device__ __forceinline__ void retire(const Job &job, const Control &control) {
         job.progress->gate_stores[group] = 0;
 }
 
+// A lane's part in copying FP8's scales into Control::scale: one scale of a half of the tile, or four fine ones.
+struct ScaleCopy {
+    const float *from;
+    int split;
+    bool fine;
+
+    __device__ __forceinline__ ScaleCopy(const Part &part, const QueueEntry::Tile &tile)
+        : fine(lt_has_fine_scales(&part.weight)) {
+        int lane = threadIdx.x % 32, shift = fine ? part.fine_scale_rows() - 1 : 0;
+        unsigned row =
+            (tile.group_rows.expert - part.first_expert) * part.weight.rows + part.first_row(tile.row_block, lane % 2);
+        split = lane / 2 >> shift;
+        from = part.weight.scales +
+               (fine ? ((row / LT_FINE_SCALE_BLOCK + (lane / 2 & shift)) * part.column_blocks + split) * 4
+                     : row / LT_SCALE_BLOCK * lt_scale_stride(part.weight.cols) + split);
+    }
+    __device__ __forceinline__ void copy(float *to, int first_block, int blocks) const {
+        if (split < blocks && fine)
+            cp_async(shared_address(to + threadIdx.x % 32 * 4), from + 4 * first_block);
+        else if (split < blocks)
+            cp_async_4(to + threadIdx.x % 32, from + first_block);
+    }
+};
+
 template <int kTokens>
 __device__ __forceinline__ void gather_x(const Job &job, Pipeline pipe) {
     int lane = threadIdx.x % 32;
@@ -190,14 +214,14 @@ __device__ __forceinline__ void gather_x(const Job &job, Pipeline pipe) {
         for (int i = 0; i < kTokens / 4; i++)
             from[i] = reinterpret_cast<const uint4 *>(part.gated ? job.x : job.hidden) + lane % 8 +
                       __shfl_sync(kAllLanes, start, 4 * i + lane / 8);
-        const float *scale = weight.scales + block_row * lt_scale_stride(weight.cols) + lane / 2;
+        const ScaleCopy scales(part, tile);
 #pragma unroll 1
         for (int first = 0; first < part.column_blocks; first += part.splits, pipe.advance()) {
             int blocks = min(part.splits, part.column_blocks - first);
             uint32_t to = shared_address(pipe.weights()) + place;
             pipe.empty().wait(pipe.round - 1);
-            if (fp8 && lane < 2 * blocks)
-                cp_async_4(&pipe.control().scale[pipe.stage][0][0] + lane, scale + first);
+            if (fp8)
+                scales.copy(pipe.control().scale[pipe.stage], first, blocks);
 #pragma unroll 1
             for (int block = 0; block < blocks; block++, to += 256) {
 #pragma unroll
@@ -261,7 +285,8 @@ Part make_part(const lt_matrix &weight, lt_fused_tile tile, bool gated, int firs
     part.column_blocks = weight.cols / LT_SCALE_BLOCK;
     part.splits = tile.k_splits;
     part.row_tiles = tile.tile_n / 16;
-    part.row_blocks = weight.rows / (16 * part.row_tiles);
+    part.row_blocks =
+        LT_CEIL_DIV(gated && weight.gated_width ? 2 * weight.gated_width : weight.rows, 16 * part.row_tiles);
     part.value_bytes = 8 * part.row_tiles * (weight.dtype == LT_FP8 ? LT_SCALE_BLOCK : kRowValueBytes);
     part.scale_bytes = weight.dtype == LT_FP8 ? 0 : 8 * part.row_tiles * row_scale_bytes(weight.dtype);
     return part;

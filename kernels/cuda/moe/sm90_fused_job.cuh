@@ -32,6 +32,7 @@ struct Part {
 
     __host__ __device__ int half_bytes() const { return splits * (value_bytes + scale_bytes); }
     __host__ __device__ int x_row_bytes() const { return splits * LT_SCALE_BLOCK * sizeof(bf16) + 16; }
+    __device__ int fine_scale_rows() const { return LT_CEIL_DIV(row_tiles, 4); } // in each half
     __host__ __device__ int sum_stride() const { return 16 * row_tiles + 4; }
     __device__ int first_row(int row_block, int half) const {
         return gated ? 8 * row_tiles * row_block + half * (weight.rows / 2) : 8 * row_tiles * (2 * row_block + half);
@@ -74,7 +75,8 @@ struct QueueEntry {
 struct Control {
     Barrier full[kMaxStages], empty[kMaxStages], queued[kQueueDepth], sums_full, sums_empty;
     QueueEntry entry[kQueueDepth];
-    float scale[kMaxStages][kMaxSplits][2]; // FP8's, by half
+    // FP8's scales as [split][half], or fine ones as [split][32 rows][half][4].
+    alignas(16) float scale[kMaxStages][kMaxSplits * 2 * 4];
     PackedGroup group[kMaxGroups];
     uint16_t slot[kCachedGroups][kNarrow];
     int groups, shared_groups, warp_groups[kConsumers];

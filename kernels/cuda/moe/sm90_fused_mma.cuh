@@ -16,10 +16,10 @@ __device__ __forceinline__ int fresh_lane() {
 // A warp's work on one stage: eight rows of each half by 128 columns. sum[n][2 half + c] is row lane / 4 for token
 // 8 n + 2 (lane % 4) + c.
 template <lt_dtype kType, int kTokenTiles>
-struct Consumer {
+struct Fp4Consumer {
     uint32_t values, scales, half_bytes, x[kTokenTiles];
 
-    __device__ __forceinline__ Consumer(const Part &part, int row_tile, int split, int size, uint32_t x_start)
+    __device__ __forceinline__ Fp4Consumer(const Part &part, int row_tile, int split, int size, uint32_t x_start)
         : half_bytes(part.half_bytes()) {
         int lane = fresh_lane();
         values =
@@ -48,13 +48,14 @@ struct Consumer {
 };
 
 // A lane has 32 neighbouring columns of both operands. The second 128 bytes of x have their pieces permuted.
-template <int kTokenTiles>
-struct Consumer<LT_FP8, kTokenTiles> {
-    uint32_t values, half_bytes, x[kTokenTiles];
+template <bool kFine, int kTokenTiles>
+struct Fp8Consumer {
+    uint32_t values, first_scale, half_bytes, x[kTokenTiles];
 
-    __device__ __forceinline__ Consumer(const Part &part, int row_tile, int split, int size, uint32_t x_start)
+    __device__ __forceinline__ Fp8Consumer(const Part &part, int row_tile, int split, int size, uint32_t x_start)
         : half_bytes(part.half_bytes()) {
         int lane = fresh_lane(), g = lane / 4, quad = lane % 4;
+        first_scale = kFine ? (split * part.fine_scale_rows() + row_tile / 4) * 8 + quad : 2 * split;
         values = split * part.value_bytes + lt_plane_offset(8 * row_tile + g, 32 * quad);
 #pragma unroll
         for (int n = 0; n < kTokenTiles; n++)
@@ -62,6 +63,8 @@ struct Consumer<LT_FP8, kTokenTiles> {
     }
     __device__ __forceinline__ void add(uint32_t stage, const float *scale, float (&sum)[kTokenTiles][4]) const {
         float block[kTokenTiles][4] = {};
+        scale += first_scale;
+        uint32_t fine[2] = {kFine ? fine_scale_pair(scale[0]) : 0, kFine ? fine_scale_pair(scale[4]) : 0};
 #pragma unroll
         for (int piece = 0; piece < 2; piece++) {
             uint32_t low[4], high[4], at = stage + (values ^ 16 * piece);
@@ -73,14 +76,20 @@ struct Consumer<LT_FP8, kTokenTiles> {
                 for (int i = 0; i < 2; i++) {
                     a[i][0] = dequant_fp8<0>(low[k + i]), a[i][1] = dequant_fp8<0>(high[k + i]);
                     a[i][2] = dequant_fp8<1>(low[k + i]), a[i][3] = dequant_fp8<1>(high[k + i]);
+#pragma unroll
+                    for (int j = 0; kFine && j < 4; j++)
+                        a[i][j] = apply_fine_scale(a[i][j], fine[j % 2]);
                 }
 #pragma unroll
                 for (int n = 0; n < kTokenTiles; n++) {
                     ld_shared_v4(b, stage + x[n] + (32 * piece ^ (threadIdx.x & 2) * 16) + 8 * k);
-                    mma_bf16(block[n], a[0], b[0], b[1]), mma_bf16(block[n], a[1], b[2], b[3]);
+                    auto &into = kFine ? sum[n] : block[n];
+                    mma_bf16(into, a[0], b[0], b[1]), mma_bf16(into, a[1], b[2], b[3]);
                 }
             }
         }
+        if (kFine)
+            return;
         float2 both = *reinterpret_cast<const float2 *>(scale);
 #pragma unroll
         for (int i = 0; i < 4 * kTokenTiles; i++)
@@ -94,13 +103,15 @@ __device__ __forceinline__ void multiply_tile(const Job &job, Pipeline &pipe, co
     int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), g = threadIdx.x % 32 / 4, quad = threadIdx.x % 4;
     int row_tile = warp & (part.row_tiles - 1), split = warp >> (31 - __clz(part.row_tiles));
     int own_blocks = split < part.splits ? part.column_blocks - split : 0, step = part.splits;
-    Consumer<kType, kTokenTiles> consumer(part, row_tile, split, size, job.x_offset + 256 * split);
+    std::conditional_t<kType == LT_FP8 || kType == kFineFp8, Fp8Consumer<kType == kFineFp8, kTokenTiles>,
+                       Fp4Consumer<kType, kTokenTiles>>
+        consumer(part, row_tile, split, size, job.x_offset + 256 * split);
     float sum[kTokenTiles][4] = {};
 #pragma unroll 1
     for (int first = 0, end = part.column_blocks; first < end; first += step, pipe.advance()) {
         pipe.full().wait(pipe.round);
         if (first < own_blocks)
-            consumer.add(shared_address(pipe.weights()), pipe.control().scale[pipe.stage][split], sum);
+            consumer.add(shared_address(pipe.weights()), pipe.control().scale[pipe.stage], sum);
         pipe.empty().arrive_warp();
     }
     int stride = part.sum_stride();
@@ -130,9 +141,11 @@ __device__ __forceinline__ void run_consumer(const Job &job, Pipeline pipe) {
     for (QueueEntry::Tile tile; (tile = pipe.await_tile()).group_rows.size; pipe.turn++) {
         const Part &part = job.part[__shfl_sync(kAllLanes, tile.part, 0)];
         int size = __shfl_sync(kAllLanes, tile.group_rows.size, 0);
-        lt_dtype type = kTokens == kWide ? kOnly : part.weight.dtype;
+        lt_dtype type = kTokens == kWide ? kOnly : kernel_type(part.weight);
         if (type == LT_FP8)
             multiply_type<LT_FP8, kTokens>(job, pipe, part, size);
+        else if (type == kFineFp8)
+            multiply_type<kFineFp8, kTokens>(job, pipe, part, size);
         else if (type == LT_NVFP4)
             multiply_type<LT_NVFP4, kTokens>(job, pipe, part, size);
         else
@@ -144,6 +157,14 @@ __device__ __forceinline__ float row_factor(lt_dtype type, const uint32_t &entry
     return type == LT_FP8     ? 1
            : type == LT_NVFP4 ? __uint_as_float(entry) * kFp4Factor
                               : reinterpret_cast<const MxBlockRow &>(entry).factor();
+}
+
+// Zeroes the hidden channels that no tile writes, because their weights are only padding.
+__device__ __forceinline__ void clear_padding(const Job &job, const Part &part, const QueueEntry &entry, int size) {
+    int first = part.first_row(part.row_blocks, 0), thread = threadIdx.x % (32 * kEpilogueWarps);
+    for (int column = first + thread % 8 * 8; column < part.weight.rows / 2; column += 64)
+        for (int token = thread / 8; token < size; token += 4 * kEpilogueWarps)
+            *reinterpret_cast<uint4 *>(job.hidden + (size_t)entry.slot[token] * job.hidden_stride + column) = {};
 }
 
 // A thread takes eight of a token's results at a time.
@@ -170,6 +191,8 @@ __device__ __forceinline__ void run_epilogue(const Job &job, Pipeline pipe) {
             else
                 (total(token, eight) * entry.weight[token]).store(job.out + slot * part.weight.rows + column);
         }
+        if (part.gated && tile.row_block == part.row_blocks - 1)
+            clear_padding(job, part, entry, tile.group_rows.size);
         pipe.control().sums_empty.arrive_warp();
         if (part.gated && thread % 32 == 0)
             asm volatile("red.release.gpu.add.u32 [%0], 1;" ::"l"(job.progress->gate_stores + tile.group) : "memory");

@@ -1,5 +1,5 @@
-// Per-token FP8 quantisation of activations, for the W4A8 GEMM. A block takes a row, a warp 1,024 of its columns, and a
-// lane 32 of those.
+// Per-token FP8 quantisation of activations, for the W4A8 GEMM. A block takes one row or a few short ones, a warp 1,024
+// of a row's columns, and a lane 32 of those.
 #include "kernels/cuda/quant/activations.cuh"
 #include "kernels/cuda/quant/mxfp4_layout.cuh"
 #include "kernels/select/gemm.h"
@@ -28,11 +28,12 @@ __device__ __forceinline__ uint4 swap_words(uint32_t (&word)[4]) {
 __global__ __launch_bounds__(LT_W4A8_MAX_K / kLaneCols) void quantise_per_token_kernel(Bf16Rows from,
                                                                                        const int32_t *expert,
                                                                                        Fp8TokenRows to) {
-    __shared__ float warp_largest[LT_W4A8_MAX_K / kWarpCols];
+    __shared__ float of_warp[LT_W4A8_MAX_K / kWarpCols];
+    float *warp_largest = of_warp + threadIdx.y * blockDim.x / 32;
     pdl_wait();
     pdl_trigger(); // in this order, the next kernel may count on the routing
-    int row = blockIdx.x, column = threadIdx.x * kLaneCols, lane = threadIdx.x % 32;
-    if (expert && expert[row] < 0)
+    int row = blockIdx.x * blockDim.y + threadIdx.y, column = threadIdx.x * kLaneCols, lane = threadIdx.x % 32;
+    if (row >= from.rows || (expert && expert[row] < 0))
         return;
     Eight value[4] = {};
     float largest = 0;
@@ -65,7 +66,8 @@ __global__ __launch_bounds__(LT_W4A8_MAX_K / kLaneCols) void quantise_per_token_
 } // namespace
 
 void quantise_rows_per_token(Context &ctx, const Bf16Rows &from, const int32_t *expert, const Fp8TokenRows &to) {
-    Shape shape{dim3(from.rows), dim3(32 * LT_CEIL_DIV(from.cols, kWarpCols))};
+    int warps = LT_CEIL_DIV(from.cols, kWarpCols), rows_each = LT_MAX(4 / warps, 1);
+    Shape shape{dim3(LT_CEIL_DIV(from.rows, rows_each)), dim3(32 * warps, rows_each)};
     launch(ctx, "quantise per token", quantise_per_token_kernel, shape, from, expert, to);
 }
 
