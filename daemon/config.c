@@ -199,6 +199,8 @@ static const setting settings[] = {
      .words = activations},
     {"quantize", "off|fp8|nvfp4", "off", parse_word, AT(quantize), "quantise while loading; nvfp4 is for experts",
      .words = quantizations},
+    {"engram", "auto|gpu|host", "auto", parse_word, AT(tables), "where V4.1's Engram tables lie",
+     .words = WORDS("auto", "gpu", "host")},
     {"synthetic-weights", NULL, "off", parse_word, AT(synthetic_weights), "random weights, for benchmarks",
      .words = off_on},
     {"synthetic-layers", "N", "auto", parse_size, AT(synthetic_layers), .help = "make only the first N layers"},
@@ -271,7 +273,7 @@ static const char *const shared_settings[] = {
     "hosts",        "ep",          "dp-attention",  "kv-dtype",          "kv-tokens",
     "max-context",  "max-batch",   "prefill-chunk", "prefix-cache",      "graphs",
     "kernels",      "activations", "quantize",      "synthetic-weights", "synthetic-layers",
-    "check-finite", "mtp"};
+    "check-finite", "mtp",         "engram"};
 
 void lt_config_print_shared(const lt_config *config, FILE *out) {
     fprintf(out, "--tp=%d\n", config->ranks);

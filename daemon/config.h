@@ -34,6 +34,7 @@ typedef struct lt_config {
     int kv_dtype;                      /* lt_dtype */
     int activations;                   /* lt_activations */
     int quantize;                      /* lt_quantize */
+    int tables;                        /* lt_table_place */
     int poller;                        /* lt_poller_kind */
     int kv_tokens, max_context, max_batch, prefill_chunk, synthetic_layers;
     int prefix_cache, graphs, portable_kernels, synthetic_weights, check_finite; /* 0 or 1 */

@@ -36,7 +36,7 @@ typedef struct description {
 
 /* In the order of lt_kept_fds. */
 static const char *const kept_names[LT_KEPT_FDS] = {"weights", "weights-description", "kv-pool", "kv-pool-description",
-                                                    "kv-host"};
+                                                    "tables",  "tables-description",  "kv-host"};
 
 typedef struct fd_name {
     char text[40];
@@ -52,13 +52,13 @@ typedef struct entry {
 
 struct lt_fd_store {
     lt_persistent_memory memory; /* first, so that its callbacks find the store */
-    entry weights, pool;
+    entry weights, pool, tables;
     long capacity; /* of systemd's store; 0 without one */
     int host_tier_fd;
     lt_kept_fds others[LT_MAX_RANKS]; /* by rank, until they are passed on */
 };
 
-static const lt_kept_fds nothing_kept = {{-1, -1, -1, -1, -1}};
+static const lt_kept_fds nothing_kept = {{-1, -1, -1, -1, -1, -1, -1}};
 
 static fd_name name_of(int32_t rank, int which) {
     fd_name name;
@@ -100,7 +100,9 @@ static bool write_description(const entry *e) {
 
 static void drop(const lt_persistent_memory *memory, lt_persistent *persistent, const char *reason) {
     lt_fd_store *store = (lt_fd_store *)memory;
-    entry *e = persistent == store->weights.persistent ? &store->weights : &store->pool;
+    entry *e = persistent == store->weights.persistent  ? &store->weights
+               : persistent == store->tables.persistent ? &store->tables
+                                                        : &store->pool;
     lt_log(LOG_NOTICE, "dropping the kept %s: %s", e->title, reason);
     close_entry(e);
     remove_entry(e);
@@ -118,7 +120,7 @@ static bool match_rank_fd(lt_fd_store *store, const lt_config *config, const cha
     }
     int32_t first = config->host_index * lt_ranks_per_host(config);
     for (int32_t rank = first; rank < first + lt_ranks_per_host(config); rank++) {
-        for (int which = 0; which < LT_DEVICE_FDS; which++) {
+        for (int which = 0; which < LT_HOST_TIER_FD; which++) {
             int *place = &store->others[rank].fds[which];
             if (*place < 0 && strcmp(name, name_of(rank, which).text) == 0) {
                 *place = fd;
@@ -183,9 +185,10 @@ static int new_store(int32_t ranks, lt_fd_store **store, lt_error *error) {
     if (!fresh)
         return lt_fail(error, -ENOMEM, "out of memory");
     *fresh = (lt_fd_store){
-        .memory = {.weights.fd = -1, .pool.fd = -1, .drop = drop, .keep_weights = keep_weights},
+        .memory = {.weights.fd = -1, .pool.fd = -1, .tables.fd = -1, .drop = drop, .keep_weights = keep_weights},
         .weights = {.title = "weights", .persistent = &fresh->memory.weights, .description_fd = -1},
         .pool = {.title = "prefix cache", .persistent = &fresh->memory.pool, .description_fd = -1},
+        .tables = {.title = "Engram tables", .persistent = &fresh->memory.tables, .description_fd = -1},
         .capacity = LT_MAX(capacity, 0),
         .host_tier_fd = -1,
     };
@@ -206,12 +209,14 @@ static void take_own(lt_fd_store *store, int32_t rank, lt_kept_fds kept, int cra
     entry *weights = &store->weights;
     open_entry(weights, rank, &kept, 0);
     open_entry(&store->pool, rank, &kept, 2);
+    open_entry(&store->tables, rank, &kept, LT_DEVICE_FDS);
     if (store->memory.pool.fd >= 0)
         remove_entry(&store->pool);
     store->host_tier_fd = store->host_tier_fd < 0 ? kept.fds[LT_HOST_TIER_FD] : store->host_tier_fd;
     if (weights->description_fd < 0 || (weights->description.crashes++ <= crash_reuses && write_description(weights)))
         return;
-    weights->persistent->objection = "they have been through more crashes than --crash-reuses allows";
+    weights->persistent->objection = store->memory.tables.objection =
+        "they have been through more crashes than --crash-reuses allows";
     if (store->host_tier_fd >= 0 && ftruncate(store->host_tier_fd, 0) == 0)
         lt_log(LOG_NOTICE, "dropping the prefix cache in host memory, which may be the cause of the crashes");
 }
@@ -269,6 +274,7 @@ void lt_fd_store_close(lt_fd_store *store, bool orderly) {
     }
     close_entry(&store->weights);
     close_entry(&store->pool);
+    close_entry(&store->tables);
     close_fd(&store->host_tier_fd);
     for (int32_t rank = 0; rank < LT_MAX_RANKS; rank++)
         for (int which = 0; which < LT_KEPT_FDS; which++)
@@ -287,7 +293,7 @@ int lt_fd_store_host_tier(const lt_fd_store *store) {
 void lt_fd_store_release_device(lt_fd_store *store) {
     if (!lt_fd_store_memory(store))
         return;
-    entry *const entries[] = {&store->weights, &store->pool};
+    entry *const entries[] = {&store->weights, &store->pool, &store->tables};
     for (size_t i = 0; i < LT_COUNT(entries); i++) {
         close_entry(entries[i]);
         remove_entry(entries[i]);
@@ -323,6 +329,8 @@ static void keep(entry *e, int32_t crashes_or_shutdown_id, const void *rest, siz
 
 /* The barrier is for ranks other than 0: systemd ignores a message from such a process once it has ended. */
 static void keep_weights(lt_persistent_memory *memory) {
+    if (memory->tables.fd >= 0 && !memory->tables.was_adopted)
+        keep(&((lt_fd_store *)memory)->tables, 0, NULL, 0);
     keep(&((lt_fd_store *)memory)->weights, 1, NULL, 0);
     sd_notify_barrier(0, BARRIER_US);
 }
@@ -357,6 +365,8 @@ void lt_fd_store_restore_caches(lt_fd_store *store, lt_pages *const *caches, int
     if (store->memory.weights.was_adopted)
         lt_log(LOG_INFO, "reusing the kept weights: %s; crashes since they were loaded: %d",
                lt_size(store->memory.weights.bytes).text, store->weights.description.crashes - 1);
+    if (store->memory.tables.was_adopted)
+        lt_log(LOG_INFO, "reusing the kept Engram tables: %s", lt_size(store->memory.tables.bytes).text);
     if (store->memory.pool.was_adopted && count)
         restore_caches(&store->pool, caches, count);
     close_fd(&store->pool.description_fd);

@@ -1,6 +1,7 @@
-/* What systemd's descriptor store holds for the next process: the weights from the end of their loading on, and the KV
- * pool only from an orderly stop to the next start, so that a crash takes it along. Each rank stores its own. The
- * prefix cache's tier in host memory, one for each host, is there from the start. One thread at a time may use a store.
+/* What systemd's descriptor store holds for the next process: the weights and any tables in host memory from the end of
+ * their loading on, and the KV pool only from an orderly stop to the next start, so that a crash takes it along. Each
+ * rank stores its own. The prefix cache's tier in host memory, one for each host, is there from the start. One thread
+ * at a time may use a store.
  */
 #pragma once
 
@@ -9,8 +10,8 @@
 
 typedef struct lt_fd_store lt_fd_store;
 
-/* Four for the device, and then the host tier. */
-enum { LT_DEVICE_FDS = 4, LT_HOST_TIER_FD = LT_DEVICE_FDS, LT_KEPT_FDS };
+/* Four for the device, two for tables in host memory, and then the host tier. */
+enum { LT_DEVICE_FDS = 4, LT_HOST_TIER_FD = LT_DEVICE_FDS + 2, LT_KEPT_FDS };
 
 /* What was stored for one rank; -1 for what was not. */
 typedef struct lt_kept_fds {

@@ -63,6 +63,11 @@ typedef struct lt_device_calls {
     /* Maps such an allocation of the same size as it was left, or returns NULL. The caller keeps `fd`. */
     void *(*adopt)(lt_backend *, int fd, size_t bytes);
 
+    /* Pins the caller's host memory, so that operations can read it at the same address. Both are NULL where they can
+     * anyway. */
+    int (*pin)(lt_backend *, void *host, size_t bytes, lt_error *);
+    void (*unpin)(lt_backend *, void *host);
+
     /* Host memory that the device copies from and to at full speed. */
     void *(*allocate_staging)(lt_backend *, size_t bytes);
     void (*release_staging)(lt_backend *, void *memory);

@@ -20,6 +20,9 @@ typedef struct lt_mhc_state {
     const void *addends;         /* [][addend_count][dim] */
     int32_t addend_count;        /* may be 0 */
     const lt_mhc_update *update; /* one for each row; NULL stands for X'[k] = y + X[k] */
+    /* V4.1: the streams are collapsed with the `pre` that the mix before computed, not with this one's. */
+    bool lags;
+    const float *pre; /* [][LT_STREAMS]; NULL stands for (1, 0, 0, 0) */
 } lt_mhc_state;
 
 /* A row's numbers are  n = fn . X' / rms(X'),  with the four streams joined, and under the weightless norm's `eps`. */
@@ -51,6 +54,7 @@ typedef struct lt_mhc_mix_params {
     int32_t iterations;
     lt_mhc_update *next; /* [rows]; never the same memory as state.update */
     void *out;           /* [rows][dim] */
+    float *next_pre;     /* if the state lags: [rows][LT_STREAMS], never the same memory as state.pre */
 } lt_mhc_mix_params;
 
 /* Collapses the streams for the output head: `out` as in mhc_mix, from row gather[row] of the state, or from the same
@@ -65,7 +69,8 @@ typedef struct lt_mhc_head_params {
     void *out;       /* [rows][dim], or NULL */
     void *collapsed; /* [rows][dim], or NULL: h */
     int64_t collapsed_stride;
-    bool mean; /* every pre[j] is 1 / LT_STREAMS, and `weights` are not read */
+    bool mean;         /* every pre[j] is 1 / LT_STREAMS, and `weights` are not read; nor are they if the state lags */
+    int32_t first_row; /* is subtracted from every entry of `gather` */
 } lt_mhc_head_params;
 
 /* The drafter's input: the RMS norm of embedding[row], and that of each stream X' in row source[row] of the state.

@@ -33,6 +33,16 @@ struct lt_v4_store_params;
 struct lt_v4_attention_params;
 struct lt_v4_snapshots_params;
 
+/* Defined in v41_attention.h and engram.h. */
+struct lt_v41_compress_params;
+struct lt_v41_index_keys_params;
+struct lt_v41_index_queries_params;
+struct lt_v41_index_scores_params;
+struct lt_drop_rows_params;
+struct lt_engram_ngrams_params;
+struct lt_engram_gather_params;
+struct lt_engram_gate_params;
+
 typedef struct lt_ops {
     void (*begin_step)(lt_backend *, const lt_begin_step_params *);
     void (*embed)(lt_backend *, const lt_embed_params *);
@@ -68,6 +78,15 @@ typedef struct lt_ops {
     void (*v4_store)(lt_backend *, const struct lt_v4_store_params *);
     void (*v4_attention)(lt_backend *, const struct lt_v4_attention_params *);
     void (*v4_snapshots)(lt_backend *, const struct lt_v4_snapshots_params *);
+    void (*v41_compress)(lt_backend *, const struct lt_v41_compress_params *);
+    void (*v41_index_keys)(lt_backend *, const struct lt_v41_index_keys_params *);
+    void (*v41_index_queries)(lt_backend *, const struct lt_v41_index_queries_params *);
+    void (*v41_index_scores)(lt_backend *, const struct lt_v41_index_scores_params *);
+    void (*drop_rows)(lt_backend *, const struct lt_drop_rows_params *);
+    void (*engram_ngrams)(lt_backend *, const struct lt_engram_ngrams_params *);
+    void (*engram_gather)(lt_backend *, const struct lt_engram_gather_params *);
+    void (*engram_gate)(lt_backend *, const struct lt_engram_gate_params *);
+    void (*engram_await)(lt_backend *); /* later operations wait for every engram_gather so far */
 
     /* Optional fused operations, NULL in a back end without them. `solo` (the megakernel) queues nothing and returns
      * false for a model that it does not support. */

@@ -26,7 +26,8 @@ typedef struct lt_v4_compressor {
 } lt_v4_compressor;
 
 /* Normalises and rotates each row's key and puts it in the window, runs the compressors, and stores the entries that
- * the rows complete. Padding rows store nothing.
+ * the rows complete. Padding rows store nothing. In a cache that shares_entries it stores only the window's key,
+ * which in FP8 it first rounds to E4M3 in groups of LT_V41_WINDOW_GROUP, the rotated values too.
  *
  * At ratio 4, the indexer's entries and its rotated queries go through the orthonormal Walsh-Hadamard matrix. In an FP8
  * cache they are then rounded to E2M1 in groups of 32 under power-of-two scales, and kept as FP8 values. Head weights
@@ -68,8 +69,9 @@ typedef struct lt_v4_attention_params {
     const float *sinks;  /* [heads] */
     const float *angles; /* these two as for v4_store */
     const void *spilled;
-    lt_sparse_indices choice; /* zeros unless the ratio is 4 */
+    lt_sparse_indices choice; /* zeros unless an indexer chooses */
     void *out;                /* [rows][heads][head_dim] */
+    bool skips_norm;          /* of the queries, as V4.1 does */
 } lt_v4_attention_params;
 
 /* ---- Where keys lie during a step, for the back ends ---- */

@@ -5,12 +5,14 @@
  * drafts, and nothing needs clearing for a new sequence. */
 #pragma once
 
-#include "kernels/formats.h"
+#include "kernels/ops/attention.h"
 
 enum {
     LT_V4_PAGE_TOKENS = 128,
     LT_V4_MAX_DIM = 512,
     LT_V4_FP4_GROUP = 32,
+    LT_V41_ENTRY_GROUP = 16, /* FP4 values of an entry that share a scale */
+    LT_V41_BLOCK_KEYS = 8,   /* indexer keys in a candidate block */
     LT_V4_INDEXED_RATIO = 4, /* such layers have an indexer, and their blocks overlap */
     /* A slot can go on from position p, or be saved there, for as long as it has stored no position beyond
      * p + LT_V4_SLACK - 2. */
@@ -24,10 +26,12 @@ typedef struct lt_v4_cache {
     lt_dtype dtype;
     int32_t head_dim, rope_dim; /* multiples of 16, at most LT_V4_MAX_DIM; the last rope_dim values are rotated */
     int32_t window;
-    int32_t ratio;     /* tokens for each entry: 0 (none), 4 or 128 */
+    int32_t ratio;     /* tokens for each entry: 0 (none), 4 or 128; in V4.1 0, 1 or 2 */
     int32_t index_dim; /* a power of two from 32 to 256, at least rope_dim; read only at ratio 4 */
     /* Set by lt_v4_place. The entry that the token in a cache row completes is number cache_row / ratio. */
     char *entries, *index_keys, *slots;
+    /* V4.1: several layers read one layer's entries, which v41_cache.h describes, and slots have only the window. */
+    bool shares_entries;
 } lt_v4_cache;
 
 /* ---- A key, be it the window's or an entry. In F32 and BF16 it is head_dim plain values. In FP8 it is the unrotated
@@ -54,6 +58,20 @@ LT_INLINE int32_t lt_v4_key_bytes(lt_v4_cache cache) {
 
 /* ---- Pages ---- */
 
+LT_INLINE bool lt_v4_has_fp4_entries(lt_v4_cache cache) {
+    return cache.shares_entries && cache.dtype == LT_FP8 && cache.ratio > 0;
+}
+
+/* An FP4 entry is its values and then their scales. */
+LT_INLINE int32_t lt_v4_entry_bytes(lt_v4_cache cache) {
+    return lt_v4_has_fp4_entries(cache) ? LT_ROUND_UP(cache.head_dim / 2 + cache.head_dim / LT_V41_ENTRY_GROUP, 16)
+                                        : lt_v4_key_bytes(cache);
+}
+
+LT_INLINE char *lt_v4_entry(lt_v4_cache cache, size_t number) {
+    return cache.entries + number * lt_v4_entry_bytes(cache);
+}
+
 /* Indexer keys lie as V3.2's do, so two of V4's pages share each tile of 64. */
 LT_INLINE lt_index_cache lt_v4_index_cache(lt_v4_cache cache) {
     lt_index_cache keys = {cache.index_keys, cache.dtype, cache.index_dim};
@@ -61,7 +79,7 @@ LT_INLINE lt_index_cache lt_v4_index_cache(lt_v4_cache cache) {
 }
 
 LT_INLINE size_t lt_v4_page_entry_bytes(lt_v4_cache cache) {
-    return cache.ratio ? (size_t)LT_V4_PAGE_TOKENS / cache.ratio * lt_v4_key_bytes(cache) : 0;
+    return cache.ratio ? (size_t)LT_V4_PAGE_TOKENS / cache.ratio * lt_v4_entry_bytes(cache) : 0;
 }
 
 LT_INLINE size_t lt_v4_page_index_bytes(lt_v4_cache cache) {
@@ -82,7 +100,7 @@ typedef struct lt_v4_mean {
 /* A state has a mean for each of the compressor's channels and then, at ratio 4, for each of the indexer's. */
 LT_INLINE int32_t lt_v4_state_bytes(lt_v4_cache cache) {
     int32_t channels = cache.ratio == LT_V4_INDEXED_RATIO ? 2 * (cache.head_dim + cache.index_dim) : cache.head_dim;
-    return cache.ratio ? channels * (int32_t)sizeof(lt_v4_mean) : 0;
+    return cache.ratio && !cache.shares_entries ? channels * (int32_t)sizeof(lt_v4_mean) : 0;
 }
 
 LT_INLINE int32_t lt_v4_ring_keys(lt_v4_cache cache) {
@@ -132,4 +150,25 @@ LT_INLINE int32_t lt_keys_seen(int32_t position, int32_t ratio) {
 
 LT_INLINE int32_t lt_page_keys(int32_t ratio) {
     return ratio ? LT_V4_PAGE_TOKENS / ratio : LT_PAGE_TOKENS;
+}
+
+/* What a row's scores stand for: score i is of number pages[i / page_keys] * page_keys + i % page_keys, where `pages`
+ * is the sequence's page table or, if `listed`, the row's list of candidate blocks. */
+typedef struct lt_index_view {
+    int32_t count, page_keys;
+    bool listed;
+} lt_index_view;
+
+LT_INLINE lt_index_view lt_index_view_at(const lt_index_window *window, int32_t position) {
+    lt_index_view view = {lt_keys_seen(position, window->ratio), lt_page_keys(window->ratio), false};
+    int32_t blocks = LT_CEIL_DIV(view.count, LT_V41_BLOCK_KEYS), kept = window->candidates.top_k;
+    if (window->of_blocks) {
+        view.count = blocks;
+        view.page_keys /= LT_V41_BLOCK_KEYS;
+    } else if (kept > 0 && blocks > kept) { /* the list ends with the newest block, which may be incomplete */
+        view.count -= (blocks - kept) * LT_V41_BLOCK_KEYS;
+        view.page_keys = LT_V41_BLOCK_KEYS;
+        view.listed = true;
+    }
+    return view;
 }

@@ -7,7 +7,7 @@
 
 #include "kernels/mhc.h"
 #include "kernels/numbers.h"
-#include "kernels/v4_attention.h"
+#include "kernels/v41_attention.h"
 #include "model/weights/load.h"
 
 struct lt_finite_check {
@@ -15,11 +15,11 @@ struct lt_finite_check {
     const lt_ops *inner;
     const lt_model *model;
     lt_reporter reporter;
-    bool has_reported;  /* in this step */
-    bool is_gathered;   /* whether the rows are some of the batch's, picked for the head */
-    int32_t layer;      /* of the latest weights */
-    int32_t rows;       /* of the batch */
-    int32_t *cache_row; /* [limits.rows]: a copy of the batch's */
+    bool has_reported;     /* in this step */
+    bool is_gathered;      /* whether the rows are some of the batch's, picked for the head */
+    int32_t layer;         /* of the latest weights */
+    int32_t rows, dropped; /* of the batch, and of those the first that the pass has left behind */
+    int32_t *cache_row;    /* [limits.rows]: a copy of the batch's */
 };
 
 /* `rows` runs of `count` runs of `width` values. */
@@ -64,14 +64,15 @@ static void inspect(lt_backend *backend, const char *name, view v) {
     void *copy = malloc(bytes);
     bool has_copy = copy && fetch(backend, copy, v.data, bytes);
     for (int32_t row = 0; has_copy && row < v.rows && !check->has_reported; row++) {
-        if (!check->is_gathered && check->cache_row[row] < 0)
+        if (!check->is_gathered && check->cache_row[check->dropped + row] < 0)
             continue;
         for (int32_t run = 0; run < v.count; run++) {
             int64_t first = row * v.stride + run * v.count_stride;
             for (int64_t i = first; i < first + v.width && !check->has_reported; i++) {
                 float value = v.dtype == LT_F32 ? ((const float *)copy)[i] : lt_from_bf16(((const uint16_t *)copy)[i]);
                 if (!isfinite(value))
-                    report(check, name, row, (int64_t)run * v.width + i - first, value);
+                    report(check, name, check->is_gathered ? row : check->dropped + row,
+                           (int64_t)run * v.width + i - first, value);
             }
         }
     }
@@ -98,9 +99,16 @@ static void begin_step(lt_backend *backend, const lt_begin_step_params *p) {
     check->inner->begin_step(backend, p);
     check->is_gathered = false;
     check->rows = p->batch.rows;
+    check->dropped = 0;
     if (p->repeats) /* which only a step's first pass has */
         check->has_reported = false;
     fetch(backend, check->cache_row, p->batch.cache_row, sizeof *check->cache_row * p->batch.rows);
+}
+
+static void drop_rows(lt_backend *backend, const lt_drop_rows_params *p) {
+    lt_finite_check *check = check_of(backend);
+    check->inner->drop_rows(backend, p);
+    check->dropped = p->dropped;
 }
 
 static void embed(lt_backend *backend, const lt_embed_params *p) {
@@ -137,7 +145,7 @@ static void linear(lt_backend *backend, const lt_linear_params *p) {
     check_of(backend)->inner->linear(backend, p);
     /* Rows that are not the batch's tokens may hold padding's NaN. The norm that follows shows what was made of them.
      */
-    if (p->rows != check_of(backend)->rows && !check_of(backend)->is_gathered)
+    if (p->rows != check_of(backend)->rows - check_of(backend)->dropped && !check_of(backend)->is_gathered)
         return;
     inspect(backend, locate(backend, p->weight.data),
             (view){p->out, p->out_f32 ? LT_F32 : backend->act, p->rows, p->weight.rows / (p->gated ? 2 : 1),
@@ -185,6 +193,7 @@ lt_finite_check *lt_finite_check_start(const lt_model *model, lt_reporter report
     *check =
         (lt_finite_check){.ops = *inner, .inner = inner, .model = model, .reporter = reporter, .cache_row = cache_row};
     check->ops.begin_step = begin_step;
+    check->ops.drop_rows = drop_rows;
     check->ops.embed = embed;
     check->ops.add_norm = add_norm;
     check->ops.norm = norm;

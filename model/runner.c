@@ -64,6 +64,7 @@ static lt_step_shape padded_to(lt_step_shape shape, int32_t sequences) {
     shape.max_sequence_rows = 1 + shape.asked_drafts;
     shape.rows = shape.samples = sequences * shape.max_sequence_rows;
     shape.draft_rows = shape.draft_rows ? shape.rows : 0;
+    shape.lead = (lt_lead){0};
     return shape;
 }
 

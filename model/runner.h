@@ -13,6 +13,8 @@ typedef enum lt_quantize { LT_QUANTIZE_OFF, LT_QUANTIZE_FP8, LT_QUANTIZE_NVFP4 }
 
 /* What the prefix cache is made of. */
 typedef enum lt_block_kind { LT_PAGE_BLOCK, LT_SNAPSHOT_BLOCK, LT_BLOCK_KINDS } lt_block_kind;
+/* Where the row tables (V4.1's Engram) lie. AUTO takes the device if a roomy KV cache still fits there. */
+typedef enum lt_table_place { LT_TABLES_AUTO, LT_TABLES_ON_DEVICE, LT_TABLES_ON_HOST } lt_table_place;
 
 /* An allocation that outlives the process. It goes into lt_runner_open as an earlier process left it, and comes out as
  * the one in use. */
@@ -26,6 +28,7 @@ typedef struct lt_persistent {
 
 typedef struct lt_persistent_memory {
     lt_persistent weights, pool;
+    lt_persistent tables; /* row tables in host memory, which keep_weights keeps too */
     /* Must close every descriptor of the allocation, other processes' too, and set `fd` to -1. */
     void (*drop)(const struct lt_persistent_memory *memory, lt_persistent *persistent, const char *reason);
     /* Called once fresh weights are complete, before the warm-up, so that they outlive its failure. May be NULL. */
@@ -41,6 +44,7 @@ typedef struct lt_runner_options {
     bool graphs;
     bool check_finite; /* has `log` name the first NaN or infinity of each step; not with graphs */
     lt_quantize quantize;
+    lt_table_place tables;
     bool drafter;         /* loads the model's drafter, if it has one */
     int32_t fixed_drafts; /* the number that every step asks for, which needs a drafter; 0 if it varies */
     bool synthetic_weights;
@@ -82,7 +86,8 @@ typedef struct lt_prefill_cost {
 typedef struct lt_runner_info {
     const char *model_type;
     int32_t vocab, max_context;
-    int32_t slots;     /* the most live sequences, and the most in a step */
+    int32_t image_token; /* stands for an image, so no prompt may have it; 0 if there is none */
+    int32_t slots;       /* the most live sequences, and the most in a step */
     int32_t step_rows; /* the most query tokens in a step, all sequences together; at least slots * (1 + max_drafts) */
     int32_t prefill_chunk; /* the most query tokens of one sequence in a step */
     int32_t max_drafts;    /* 0 without a drafter */
@@ -171,6 +176,9 @@ typedef struct lt_step_sequence {
     lt_snapshot restore;
     /* From the slot after the step. It holds nothing of use if rejected drafts leave the slot short of its position. */
     lt_snapshot save;
+    /* How many more of its tokens will run before any is scored or sampled after, or its slot is saved. In a step's
+     * first sequence, a model may then leave out work that only those would need. 0 is always safe. */
+    int32_t unneeded;
 } lt_step_sequence;
 
 /* How many drafts the sequence checks, or with shares_drafts the most that it may. */

@@ -4,6 +4,11 @@
 #include "kernels/v4_attention.h"
 #include "model/runner.h"
 
+/* A step's first sequence, if that is a chunk of a prompt without scores; otherwise zeros. */
+typedef struct lt_lead {
+    int32_t rows, unneeded; /* as in lt_step_sequence */
+} lt_lead;
+
 typedef struct lt_step_shape {
     int32_t sequences, rows, max_sequence_rows;
     int32_t checks; /* sequences that sample, and so verify and make drafts: see lt_check */
@@ -15,6 +20,7 @@ typedef struct lt_step_shape {
     int32_t block_rows;   /* of DSpark's pass, for each check; 0 if there is none */
     bool shares_drafts;   /* the step begins with share_drafts */
     int32_t restores, saves;
+    lt_lead lead;
     int64_t pages; /* entries of all the page tables together */
 } lt_step_shape;
 
@@ -36,6 +42,7 @@ typedef struct lt_draft_block {
 /* Under data-parallel attention, these counts of every rank's shape. */
 typedef struct lt_step_ranks {
     lt_rank_rows rows, draft_rows, checks;
+    lt_lead lead[LT_MAX_RANKS];
 } lt_step_ranks;
 
 /* Pointers into the two blocks, both on the host or both on the device. */

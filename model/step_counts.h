@@ -43,7 +43,9 @@ static inline int32_t packed_rows(const lt_step_shape *shape, const lt_step_sequ
 /* Adds the sequence to a shape whose asked_drafts is set. */
 static inline void count_sequence(lt_step_shape *sum, const lt_runner_info *info, const lt_step_sequence *s) {
     int32_t rows = packed_rows(sum, s) + repeats_a_row(info, s), draft_rows = rows + needs_blank_row(info, s);
-    sum->sequences++;
+    if (sum->sequences++ == 0 && s->tokens && !s->target_count)
+        sum->lead =
+            (lt_lead){rows, s->sampling || s->save.position ? 0 : LT_MIN(LT_MAX(s->unneeded, 0), info->max_context)};
     sum->rows += rows;
     sum->max_sequence_rows = LT_MAX(sum->max_sequence_rows, draft_rows);
     sum->checks += s->sampling != NULL;

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from random_weights import Json, Maker, Tensor, V4Maker
+from random_weights import Json, Maker, Tensor, V4Maker, V41Maker
 
 BOS, EOS = 0, 1
 BYTE_BASE = 8
@@ -180,7 +180,42 @@ V4_FAMILIES: dict[str, Json] = {
         "expert_dtype": "fp8",
     },
 }
-ALL_FAMILIES = FAMILIES | SPARSE_FAMILIES | V4_FAMILIES
+# Its last four layers share a cache, and the last three can skip rows. Candidates exclude entries after 32 tokens.
+# `save` moves most keys into text_config.
+_V41: Json = {
+    **{key: value for key, value in _V4.items() if key != "num_hash_layers"},
+    "model_type": "deepseek_v41",
+    "image_token_id": 6,
+    "num_hidden_layers": 7,
+    "num_nextn_predict_layers": 0,
+    "rms_norm_eps": 1e-20,
+    "q_lora_rank": 64,
+    "compress_ratios": [0, 2, 2, 1, 1, 1, 1],
+    "kv_source_layer_ids": [1, 3],
+    "index_source_layer_ids": [1, 3, 5],
+    "candidate_source_layer_id": 3,
+    "candidate_topk_blocks": 4,
+    "candidate_block_size": 8,
+    "engram_layer_ids": [1, 2],
+    "engram_num_embeddings": [660, 864],
+    "engram_max_ngram_size": 4,
+    "engram_vocab_size": 100,
+    "engram_n_heads": 2,
+    "engram_head_dim": 32,
+    "engram_pad_token_id": 2,
+    "engram_compressed_vocab_size": VOCAB_SIZE - 26 - 3,  # capitals join the small letters, and three blanks the space
+}
+V41_FAMILIES: dict[str, Json] = {
+    "deepseek_v41": _V41,
+    # As published. Two ranks get experts 96 and 64 wide.
+    "deepseek_v41_fp4": {
+        **_V41,
+        "quantization_config": {**FP8, "weight_block_size": [32, 32], "scale_fmt": "ue8m0", "expert_dtype": "fp4"},
+        "hidden_size": 160,
+        "moe_intermediate_size": 160,
+    },
+}
+ALL_FAMILIES = FAMILIES | SPARSE_FAMILIES | V4_FAMILIES | V41_FAMILIES
 
 
 _DEEPSEEK_CONTROLS = ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜User｜>", "<｜Assistant｜>"]
@@ -267,9 +302,10 @@ class Checkpoint:
 
     @staticmethod
     def make(family: str, seed: int = 0, **changes: Any) -> Checkpoint:
-        """`family` is a key of FAMILIES, SPARSE_FAMILIES or V4_FAMILIES. `changes` replace keys of its config."""
+        """`family` is a key of one of the *FAMILIES above. `changes` replace keys of its config."""
         config = {**ALL_FAMILIES[family], **changes}
-        return Checkpoint(config, (V4Maker if family in V4_FAMILIES else Maker)(config, seed).model())
+        maker = V41Maker if family in V41_FAMILIES else V4Maker if family in V4_FAMILIES else Maker
+        return Checkpoint(config, maker(config, seed).model())
 
     def save(self, folder: Path, shards: int = 1) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
@@ -284,6 +320,11 @@ class Checkpoint:
         elif "quant_algo" in quantization:
             documents["config.json"] = dict(self.config)
             documents["hf_quant_config.json"] = {"quantization": documents["config.json"].pop("quantization_config")}
+        if self.config.get("model_type") == "deepseek_v41":
+            text = dict(self.config)
+            outer = {key: text.pop(key, None) for key in ("model_type", "quantization_config", "image_token_id")}
+            ids = {key: text.pop(key) for key in ("bos_token_id", "eos_token_id")}
+            documents["config.json"] = outer | ids | {"text_config": text | {"model_type": "deepseek_v41_text"}}
         if "index_topk" in self.config:
             del documents["tokenizer_config.json"]["chat_template"]
         names = list(self.tensors)

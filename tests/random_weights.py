@@ -179,7 +179,8 @@ class V4Maker(Maker):
 
     def linear(self, name: str, rows: int, cols: int, bias: bool = False) -> None:
         quantization = self.config.get("quantization_config") or {}
-        routed, blocks = ".experts." in name, [-(-rows // 128), -(-cols // 128)]
+        side = quantization.get("weight_block_size", [128])[0]
+        routed, blocks = ".experts." in name, [-(-rows // side), -(-cols // side)]
         if not quantization or any(fnmatchcase(name, p) for p in quantization.get("modules_to_not_convert", [])):
             self.bf16(f"{name}.weight", [rows, cols], cols**-0.5)
         elif routed and "moe_quant_algo" in quantization and not name.startswith("mtp."):
@@ -283,4 +284,48 @@ class V4Maker(Maker):
                 self.norm(f"mtp.{index}.{name}", hidden)
             for name in ("e_proj", "h_proj"):
                 self.linear(f"mtp.{index}.{name}", hidden, hidden)
+        return self.tensors
+
+
+class V41Maker(V4Maker):
+    def compressors(self, prefix: str, layer: int) -> None:
+        c = self.config
+        hidden, dim, index_dim = c["hidden_size"], c["head_dim"], c["index_head_dim"]
+        if layer in c["kv_source_layer_ids"]:
+            for name in ("wkv", "wgate")[: c["compress_ratios"][layer]]:
+                self.bf16(f"{prefix}.compressor.{name}.weight", [dim, hidden], hidden**-0.5)
+            self.norm(f"{prefix}.compressor.norm", dim)
+            self.bf16(f"{prefix}.indexer.wk.weight", [index_dim, dim], dim**-0.5)
+            self.norm(f"{prefix}.indexer.k_norm", index_dim)
+        if layer in c["index_source_layer_ids"]:
+            self.linear(f"{prefix}.indexer.wq_b", c["index_n_heads"] * index_dim, c["q_lora_rank"])
+            self.bf16(f"{prefix}.indexer.weights_proj.weight", [c["index_n_heads"], hidden], hidden**-0.5)
+
+    def engram(self, prefix: str, rows: int) -> None:
+        c = self.config
+        hidden, dim = c["hidden_size"], c["engram_head_dim"]
+        if c.get("quantization_config"):
+            data = self.random.randbytes(rows * dim).translate(_FP8_QUANTILES)
+            self.tensors[f"{prefix}.embed.weight"] = Tensor("F8_E4M3", [rows, dim], data)
+            self.e8m0(f"{prefix}.embed.scale", [rows, dim // 32], 1 / _FP8_DEVIATION)
+        else:
+            self.bf16(f"{prefix}.embed.weight", [rows, dim], 1)
+        self.linear(f"{prefix}.wkv", 5 * hidden, (c["engram_max_ngram_size"] - 1) * c["engram_n_heads"] * dim)
+        for name in ("q_weight", "k_weight"):
+            self.bf16(f"{prefix}.{name}", [4, hidden], 0.1, mean=1)
+
+    def model(self) -> dict[str, Tensor]:
+        c = self.config
+        hidden = c["hidden_size"]
+        self.bf16("embed.weight", [c["vocab_size"], hidden], 1)
+        for index in range(c["num_hidden_layers"]):
+            self.block(f"layers.{index}", 0, False)
+            self.compressors(f"layers.{index}.attn", index)
+            self.f32(f"layers.{index}.ffn.gate.bias_vl", [c["n_routed_experts"]], -1, 1)
+        for index, rows in zip(c["engram_layer_ids"], c["engram_num_embeddings"], strict=False):
+            self.engram(f"layers.{index}.engram", rows)
+        self.norm("norm", hidden)
+        self.bf16("head.weight", [c["vocab_size"], hidden], 2 * hidden**-0.5)
+        for name in ("vision.norm.weight", "aligner.w1.bias", "image_start"):
+            self.bf16(name, [hidden], 1)
         return self.tensors

@@ -64,7 +64,7 @@ static int on_event(const latent_event *event, void *user) {
 
 static int start(void *user, size_t index, lt_error *error) {
     level *self = user;
-    uint32_t vocab_size = self->report->status->vocab_size;
+    uint32_t vocab_size = lt_bench_vocab(self->report->status->vocab_size);
     const lt_bench_request *drawn = &self->requests[self->is_warming ? 0 : index];
     for (uint32_t at = 0; at < drawn->input_tokens; at++)
         self->prompt[at] = (int32_t)((drawn->first_token + at) % vocab_size);
@@ -149,7 +149,7 @@ static int measure_level(const lt_bench *job, lt_report *report, size_t streams,
     level self = {
         .job = job,
         .report = report,
-        .requests = lt_bench_draw(job, count, report->status->vocab_size),
+        .requests = lt_bench_draw(job, count, lt_bench_vocab(report->status->vocab_size)),
         .listeners = calloc(count, sizeof(listener)),
         .prompt = calloc((size_t)job->input_tokens, sizeof(int32_t)),
         .timings = {streams, count, calloc(count, sizeof(lt_bench_timing)), calloc(gap_capacity, sizeof(double))},

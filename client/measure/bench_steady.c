@@ -2,6 +2,7 @@
 #include "client/common/terminal.h"
 #include "client/measure/bench.h"
 #include "client/measure/bench_round.h"
+#include "client/measure/bench_workload.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -72,7 +73,7 @@ static void warn_of_flaws(const lt_bench *job, size_t streams, const lt_bench_ro
 static int measure_level(const lt_bench *job, lt_report *report, size_t streams, unsigned short random[3],
                          json_t *results, lt_error *error) {
     const lt_bench_load load = {streams, (size_t)job->input_tokens, (size_t)job->output_tokens,
-                                report->status->vocab_size, (float)job->temperature};
+                                lt_bench_vocab(report->status->vocab_size), (float)job->temperature};
     lt_bench_round rounds[LT_BENCH_MAX_REPEATS] = {0};
     for (int64_t i = -job->warmups; i < job->repeats; i++) {
         if (i < 0)

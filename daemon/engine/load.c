@@ -117,6 +117,7 @@ static lt_runner_options runner_options(const lt_served *served, const lt_config
         .graphs = served->graphs,
         .check_finite = config->check_finite,
         .quantize = config->quantize,
+        .tables = config->tables,
         .drafter = config->mtp != 0,
         .fixed_drafts = config->mtp == LT_MTP_AUTO ? 0 : config->mtp,
         .synthetic_weights = config->synthetic_weights,

@@ -120,6 +120,11 @@ static int make_sequence(lt_request *request, lt_task *task, const lt_prompt *pr
         return lt_fail(error, -EINVAL, "the prompt has no tokens");
     /* Encoded text is checked too: a tokenizer may know ids that its model does not. */
     int status = lt_validate_ids("tokens", prompt->tokens.ids, prompt->tokens.count, served->info.vocab, error);
+    for (size_t i = 0; served->info.image_token && i < prompt->tokens.count && status == 0; i++)
+        if (prompt->tokens.ids[i] == served->info.image_token)
+            status = lt_fail(error, -ENOTSUP,
+                             "images are not supported, and the prompt has the image token %d at position %zu",
+                             served->info.image_token, i);
     if (status == 0)
         status = open_reply(request, served->text, prompt->reply_start, chat);
     if (status < 0)

@@ -106,8 +106,17 @@ static int32_t next_stop(const lt_sequence_state *sequence) {
     return sequence->fork > sequence->saved ? sequence->fork : sequence->goal > sequence->saved ? sequence->goal : 0;
 }
 
+static int32_t interval_at(int32_t position) {
+    return LT_MIN(LT_MAX(position / 4, SHORTEST_INTERVAL), LONGEST_INTERVAL);
+}
+
 static bool is_interval_over(const lt_sequence_state *sequence, int32_t position) {
-    return position - sequence->kept >= LT_MIN(LT_MAX(position / 4, SHORTEST_INTERVAL), LONGEST_INTERVAL);
+    return position - sequence->kept >= interval_at(position);
+}
+
+int32_t lt_earliest_snapshot(const lt_scheduler *scheduler, const lt_sequence_state *sequence) {
+    return scheduler->options.snapshots ? LT_MIN(next_stop(sequence), sequence->kept + interval_at(sequence->kept))
+                                        : INT32_MAX;
 }
 
 /* Where a snapshot is due if the sequence runs up to `end`, or 0. */

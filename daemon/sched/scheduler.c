@@ -215,6 +215,8 @@ static void plan_rows(lt_scheduler *scheduler, lt_plan *plan, lt_sequence_state 
     };
     if (scheduler->options.snapshots)
         lt_plan_snapshots(scheduler, sequence, &plan->inputs[plan->count - 1]);
+    int32_t needed_from = LT_MIN(lt_earliest_snapshot(scheduler, sequence), lt_sequence_length(sequence));
+    plan->inputs[plan->count - 1].unneeded = position < targets ? 0 : LT_MAX(needed_from - position - rows, 0);
     sequence->slot_is_fresh = sequence->needs_setup = false;
     sequence->slot_has_token = samples;
     sequence->drafts = samples ? most_drafts(scheduler, plan, sequence) : 0;
@@ -233,6 +235,19 @@ static int32_t choose_drafts(lt_scheduler *scheduler) {
     if (ready && scheduler->options.max_drafts && scheduler->options.adapts_drafts)
         return lt_draft_policy_choose(&scheduler->draft_policy, ready);
     return scheduler->options.max_drafts;
+}
+
+/* It goes first, which is where a model may leave out some of its work: see lt_step_sequence.unneeded. */
+static void plan_longest_chunk(lt_scheduler *scheduler, lt_plan *plan) {
+    lt_sequence_state *sequence, *longest = NULL;
+    TAILQ_FOREACH(sequence, &scheduler->running, queue_link) {
+        if (sequence->granted_rows > (longest ? longest->granted_rows : LT_PAGE_TOKENS))
+            longest = sequence;
+    }
+    if (!longest)
+        return;
+    plan_rows(scheduler, plan, longest, longest->granted_rows);
+    longest->granted_rows = 0;
 }
 
 /* Among the sequences that lt_assign_room has left running. */
@@ -254,6 +269,7 @@ static const lt_plan *plan_step(lt_scheduler *scheduler, int32_t drafts) {
     }
     if (prompts)
         lt_divide_prefill(scheduler, prompts, spare_rows);
+    plan_longest_chunk(scheduler, plan);
     /* Sequences that share drafts come last. */
     for (int last = 0; last <= scheduler->options.shares_drafts; last++) {
         TAILQ_FOREACH(sequence, &scheduler->running, queue_link) {

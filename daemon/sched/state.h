@@ -110,6 +110,8 @@ void lt_tiers_note_taken(lt_tiers *tiers, lt_sequence_state *sequence, int32_t f
 void lt_tiers_note_published(lt_tiers *tiers, lt_sequence_state *sequence, int32_t first);
 /* It is about to drop its pages. */
 void lt_tiers_note_stopped(lt_tiers *tiers, lt_sequence_state *sequence);
+/* No later step saves the sequence's slot at a position before this one. */
+int32_t lt_earliest_snapshot(const lt_scheduler *scheduler, const lt_sequence_state *sequence);
 
 /* prefill.c */
 

@@ -30,6 +30,10 @@ void lt_cpu_softmax(float *values, int32_t count);
 /* RoPE in place, by one row of lt_rope_angles_params' angles. */
 void lt_cpu_rotate(float *x, int32_t dim, bool interleaved, const float *angles);
 
+/* Writes X' of a row to `to`, which may be the row's own streams. */
+struct lt_mhc_state;
+void lt_cpu_store_streams(const struct lt_mhc_state *state, int64_t row, float *to);
+
 /* The floats of workspace that each file's operations need. */
 size_t lt_cpu_linear_workspace(const lt_backend *backend, const lt_op_limits *limits);
 size_t lt_cpu_store_workspace(const lt_op_limits *limits);
@@ -58,6 +62,15 @@ void lt_cpu_v4_plan(lt_backend *backend, const struct lt_v4_plan_params *p);
 void lt_cpu_v4_store(lt_backend *backend, const struct lt_v4_store_params *p);
 void lt_cpu_v4_attention(lt_backend *backend, const struct lt_v4_attention_params *p);
 void lt_cpu_v4_snapshots(lt_backend *backend, const struct lt_v4_snapshots_params *p);
+void lt_cpu_v41_compress(lt_backend *backend, const struct lt_v41_compress_params *p);
+void lt_cpu_v41_index_keys(lt_backend *backend, const struct lt_v41_index_keys_params *p);
+void lt_cpu_v41_index_queries(lt_backend *backend, const struct lt_v41_index_queries_params *p);
+void lt_cpu_v41_index_scores(lt_backend *backend, const struct lt_v41_index_scores_params *p);
+void lt_cpu_drop_rows(lt_backend *backend, const struct lt_drop_rows_params *p);
+void lt_cpu_engram_ngrams(lt_backend *backend, const struct lt_engram_ngrams_params *p);
+void lt_cpu_engram_gather(lt_backend *backend, const struct lt_engram_gather_params *p);
+void lt_cpu_engram_gate(lt_backend *backend, const struct lt_engram_gate_params *p);
+void lt_cpu_engram_await(lt_backend *backend);
 void lt_cpu_route(lt_backend *backend, const lt_route_params *p);
 void lt_cpu_experts(lt_backend *backend, const lt_experts_params *p);
 void lt_cpu_sample(lt_backend *backend, const lt_sample_params *p);

@@ -31,6 +31,12 @@ static const int32_t *page_table_of(const lt_batch *batch, int32_t row) {
     return batch->pages + lt_cpu_sequence_of(batch, row)->first_page;
 }
 
+const int32_t *lt_cpu_view_pages(const lt_batch *batch, const lt_index_window *window, lt_index_view view,
+                                 int32_t row) {
+    return view.listed ? window->candidates.cache_row + (size_t)row * window->candidates.top_k
+                       : page_table_of(batch, row);
+}
+
 /* ---- Storing ---- */
 
 static void layer_norm(const lt_index_store_params *p, const float *x, float *out) {
@@ -208,9 +214,10 @@ void lt_cpu_index_choose(lt_backend *backend, const lt_index_choose_params *p) {
 #pragma omp parallel for schedule(dynamic) if (threads)
     for (int32_t i = 0; i < p->window.rows; i++) {
         int32_t row = p->window.first_row + i;
-        int32_t seen = lt_keys_seen(p->batch.position[row], p->window.ratio);
-        if (seen > top_k)
-            choose(p->window.scores + (size_t)i * p->window.stride, seen, page_table_of(&p->batch, row),
-                   lt_page_keys(p->window.ratio), top_k, p->choice.cache_row + (size_t)row * top_k);
+        lt_index_view view = lt_index_view_at(&p->window, p->batch.position[row]);
+        if (view.count > top_k)
+            choose(p->window.scores + (size_t)i * p->window.stride, view.count,
+                   lt_cpu_view_pages(&p->batch, &p->window, view, row), view.page_keys, top_k,
+                   p->choice.cache_row + (size_t)row * top_k);
     }
 }

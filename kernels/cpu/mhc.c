@@ -35,8 +35,7 @@ static void update_run(const lt_mhc_state *state, int64_t row, int32_t first, ru
     }
 }
 
-/* `to` may be the row's own streams. */
-static void store_streams(const lt_mhc_state *state, int64_t row, float *to) {
+void lt_cpu_store_streams(const lt_mhc_state *state, int64_t row, float *to) {
     run r;
     for (int32_t first = 0; first < state->dim; first += RUN) {
         update_run(state, row, first, &r);
@@ -77,6 +76,11 @@ static float sigmoid(float x) {
 static void take_pre(const lt_mhc_weights *w, const float *numbers, float mhc_eps, float *pre) {
     for (int32_t j = 0; j < LT_STREAMS; j++)
         pre[j] = sigmoid(w->scale[0] * numbers[j] + w->base[j]) + mhc_eps;
+}
+
+static void take_lagged_pre(const lt_mhc_state *state, int64_t row, float *pre) {
+    for (int32_t j = 0; j < LT_STREAMS; j++)
+        pre[j] = state->pre ? state->pre[row * LT_STREAMS + j] : (float)(j == 0);
 }
 
 static void collapse(const lt_mhc_state *state, int64_t row, const float *pre, float *out) {
@@ -141,10 +145,12 @@ void lt_cpu_mhc_mix(lt_backend *backend, const lt_mhc_mix_params *p) {
     for (int64_t row = 0; row < p->rows; row++) {
         float numbers[LT_MHC_NUMBERS], pre[LT_STREAMS];
         float *out = (float *)p->out + row * dim;
-        store_streams(&p->state, row, (float *)p->state.streams + row * LT_STREAMS * dim);
+        lt_cpu_store_streams(&p->state, row, (float *)p->state.streams + row * LT_STREAMS * dim);
         take_numbers(&updated, row, p->weights.fn, LT_MHC_NUMBERS, p->eps, numbers);
         p->next[row] = next_update(p, numbers);
-        take_pre(&p->weights, numbers, p->mhc_eps, pre);
+        take_pre(&p->weights, numbers, p->mhc_eps, p->state.lags ? p->next_pre + row * LT_STREAMS : pre);
+        if (p->state.lags)
+            take_lagged_pre(&p->state, row, pre);
         collapse(&updated, row, pre, out);
         lt_cpu_rms_norm(out, p->norm_weight, p->eps, dim, out);
     }
@@ -155,9 +161,11 @@ void lt_cpu_mhc_head(lt_backend *backend, const lt_mhc_head_params *p) {
     int32_t dim = p->state.dim;
 #pragma omp parallel for if (worth_threads(p->rows, dim))
     for (int64_t row = 0; row < p->rows; row++) {
-        int64_t source = p->gather ? p->gather[row] : row;
+        int64_t source = p->gather ? p->gather[row] - p->first_row : row;
         float numbers[LT_STREAMS], pre[LT_STREAMS] = {0.25F, 0.25F, 0.25F, 0.25F};
-        if (!p->mean) {
+        if (!p->mean && p->state.lags) {
+            take_lagged_pre(&p->state, source, pre);
+        } else if (!p->mean) {
             take_numbers(&p->state, source, p->weights.fn, LT_STREAMS, p->eps, numbers);
             take_pre(&p->weights, numbers, p->mhc_eps, pre);
         }
@@ -181,7 +189,7 @@ void lt_cpu_mhc_draft(lt_backend *backend, const lt_mhc_draft_params *p) {
             continue;
         }
         lt_cpu_rms_norm(p->embedding + row * dim, p->embedding_norm, p->eps, dim, embedding);
-        store_streams(&p->state, source, streams);
+        lt_cpu_store_streams(&p->state, source, streams);
         for (int64_t k = 0; k < LT_STREAMS; k++)
             lt_cpu_rms_norm(streams + k * dim, p->hidden_norm, p->eps, dim, streams + k * dim);
     }

@@ -21,10 +21,14 @@ static const char *key_at(const lt_v4_attention_params *p, int32_t row, const lt
     int32_t page_keys = lt_page_keys(p->cache.ratio);
     size_t entry = view.listed ? p->choice.cache_row[(size_t)row * p->choice.top_k + i]
                                : p->batch.pages[sequence->first_page + i / page_keys] * page_keys + i % page_keys;
-    return p->cache.entries + entry * lt_v4_key_bytes(p->cache);
+    return lt_v4_entry(p->cache, entry);
 }
 
-static void dequant_key(lt_v4_cache cache, const char *key, float *out) {
+static void dequant_key(lt_v4_cache cache, const char *key, bool is_entry, float *out) {
+    if (is_entry && lt_v4_has_fp4_entries(cache)) {
+        lt_cpu_unpack_entry(key, cache.head_dim, out);
+        return;
+    }
     int32_t plain = lt_v4_plain_dim(cache);
     float scale = cache.dtype == LT_FP8 ? *(const float *)(key + lt_v4_scale_offset(cache)) : 1;
     lt_cpu_dequantize(key, cache.dtype, scale, plain, out);
@@ -36,8 +40,9 @@ static void dequant_key(lt_v4_cache cache, const char *key, float *out) {
 static void prepare_query(const lt_v4_attention_params *p, const float *q, const float *angles, float *out) {
     int32_t dim = p->cache.head_dim;
     for (int32_t i = 0; i < dim; i++)
-        out[i] = p->scale;
-    lt_cpu_rms_norm(q, out, p->eps, dim, out);
+        out[i] = p->skips_norm ? p->scale * q[i] : p->scale;
+    if (!p->skips_norm)
+        lt_cpu_rms_norm(q, out, p->eps, dim, out);
     lt_cpu_rotate(out + lt_v4_plain_dim(p->cache), p->cache.rope_dim, true, angles);
 }
 
@@ -82,7 +87,8 @@ static void attend(const lt_v4_attention_params *p, int32_t row, int32_t first_h
     for (int32_t first = 0; first < view.window_keys + view.entries; first += RUN_KEYS) {
         int32_t count = LT_MIN(view.window_keys + view.entries - first, RUN_KEYS);
         for (int32_t i = 0; i < count; i++)
-            dequant_key(p->cache, key_at(p, row, sequence, view, first + i), keys + i * dim);
+            dequant_key(p->cache, key_at(p, row, sequence, view, first + i), first + i >= view.window_keys,
+                        keys + i * dim);
         lt_tile scores;
         memset(scores, 0, queries.count * sizeof scores[0]);
         lt_cpu_add_dots(keys, count, dim, &queries, 0, scores);

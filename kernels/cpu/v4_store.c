@@ -1,7 +1,7 @@
 /* Everything that writes V4's cache: the window, the compressors, the indexer's queries, and snapshots. */
 #include "kernels/cpu/indexer.h"
 #include "kernels/numbers.h"
-#include "kernels/v4_attention.h"
+#include "kernels/v41_attention.h"
 
 static void rotate_end(float *x, int32_t dim, int32_t rope_dim, const float *angles) {
     lt_cpu_rotate(x + dim - rope_dim, rope_dim, true, angles);
@@ -32,12 +32,22 @@ static void spread_and_round(lt_v4_cache cache, float *x) {
     }
 }
 
+static void round_in_groups(float *x, int32_t dim) {
+    for (float *group = x; group < x + dim; group += LT_V41_WINDOW_GROUP) {
+        float scale = lt_raise_to_power_of_two(lt_fp8_scale(lt_largest_magnitude(group, LT_V41_WINDOW_GROUP)));
+        for (int32_t i = 0; i < LT_V41_WINDOW_GROUP; i++)
+            group[i] = lt_from_fp8(lt_to_fp8(group[i] / scale)) * scale;
+    }
+}
+
 static void store_window_key(const lt_v4_store_params *p, int32_t row) {
     lt_v4_cache cache = p->cache;
     const lt_sequence *sequence = lt_cpu_sequence_of(&p->batch, row);
     float x[LT_V4_MAX_DIM];
     lt_cpu_rms_norm((const float *)p->key + row * p->key_stride, p->norm_weight, p->eps, cache.head_dim, x);
     rotate_end(x, cache.head_dim, cache.rope_dim, p->angles + (size_t)row * cache.rope_dim);
+    if (cache.shares_entries && cache.dtype == LT_FP8)
+        round_in_groups(x, cache.head_dim);
 
     char *spilled = (char *)p->spilled + (size_t)row * lt_v4_key_bytes(cache);
     char *ring = lt_v4_ring_key(cache, sequence->slot, p->batch.position[row]);
@@ -117,7 +127,7 @@ static void compress(const lt_v4_store_params *p, bool for_indexer, const lt_seq
 void lt_cpu_v4_store(lt_backend *backend, const lt_v4_store_params *p) {
     (void)backend;
     const lt_batch *batch = &p->batch;
-    int32_t compressors = (p->cache.ratio > 0) + (p->cache.ratio == LT_V4_INDEXED_RATIO);
+    int32_t compressors = p->cache.shares_entries ? 0 : (p->cache.ratio > 0) + (p->cache.ratio == LT_V4_INDEXED_RATIO);
     bool has_queries = compressors == 2 && p->indexer.queries;
     int64_t values = (int64_t)batch->rows * p->cache.head_dim * (1 + 4 * compressors);
 #pragma omp parallel if (lt_cpu_worth_threads(values * LT_SCALAR_WORK))

@@ -116,6 +116,10 @@ typedef struct lt_index_window {
     /* 0 for a key per token. In V4 it is 4: a row sees (position + 1) / 4 keys, a page holds 32, and rows that see at
      * most top_k have no scores and no list. Below, "position" then means the number of a key. */
     int32_t ratio;
+    /* V4.1, by lt_index_view_at. With `of_blocks` the scores are of blocks of keys, and index_choose lists blocks.
+     * Given such a list as `candidates`, only the keys in it have scores. */
+    bool of_blocks;
+    lt_sparse_indices candidates;
 } lt_index_window;
 
 /* scores[row][t] = the sum over heads of weight * max(0, query . key t), for t up to the row's position. Other entries,

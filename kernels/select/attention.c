@@ -83,6 +83,8 @@ static lt_attention_plan select_shared_key(lt_gpu gpu, lt_attention_shape s) {
 }
 
 lt_attention_plan lt_select_attention(lt_gpu gpu, lt_attention_shape shape) {
+    if (shape.kind == LT_MQA_FP4_ENTRIES)
+        return (lt_attention_plan){LT_ATTENTION_SM80_FP4_ENTRIES, .expanded_rows = INT32_MAX};
     lt_attention_plan plan = (shape.kind == LT_GQA ? select_gqa : select_shared_key)(gpu, shape);
     if (shape.sequence_rows >= plan.expanded_rows)
         plan.kernel = LT_ATTENTION_SM90_PREFILL;

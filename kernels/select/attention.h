@@ -11,7 +11,8 @@ extern "C" {
 typedef enum lt_attention_variant {
     LT_GQA,
     LT_MLA,
-    LT_MQA_WINDOWED /* DeepSeek-V4: one shared key for each token, a sliding window and compressed entries */
+    LT_MQA_FP4_ENTRIES, /* DeepSeek-V4.1: like the next, with entries in FP4 */
+    LT_MQA_WINDOWED     /* DeepSeek-V4: one shared key for each token, a sliding window and compressed entries */
 } lt_attention_variant;
 
 /* The sizes that the sm90 MLA kernels are compiled for. */
@@ -36,6 +37,7 @@ typedef struct lt_attention_shape {
 typedef enum lt_attention_kernel {
     LT_ATTENTION_SM80_PAGED,          /* mma.sync; any card and shape */
     LT_ATTENTION_SM80_SPARSE_PREFILL, /* mma.sync; each of many tokens gathers its own FP8 keys */
+    LT_ATTENTION_SM80_FP4_ENTRIES,    /* mma.sync; the only one for that variant */
     LT_ATTENTION_SM90_GQA_DECODE,     /* one query token for each sequence */
     LT_ATTENTION_SM90_ABSORBED,       /* all heads share one FP8 key: absorbed MLA, and V4 */
     LT_ATTENTION_SM90_PREFILL         /* FlashAttention over K and V expanded to contiguous BF16 */
@@ -83,7 +85,7 @@ LT_INLINE lt_attention_shape lt_mla_shape(lt_mla_cache cache, int32_t heads, int
 LT_INLINE lt_attention_shape lt_v4_shape(lt_v4_cache cache, int32_t heads, lt_batch batch) {
     lt_mla_cache keys = {NULL, cache.dtype, cache.head_dim, cache.rope_dim};
     lt_attention_shape shape = lt_mla_shape(keys, heads, 0, batch);
-    shape.kind = LT_MQA_WINDOWED;
+    shape.kind = lt_v4_has_fp4_entries(cache) ? LT_MQA_FP4_ENTRIES : LT_MQA_WINDOWED;
     return shape;
 }
 

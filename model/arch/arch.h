@@ -10,6 +10,7 @@ struct lt_cache_spec;
 struct lt_model;
 struct lt_pass;
 struct lt_runner_info;
+struct lt_runner_options;
 struct lt_step;
 struct lt_v4_copy;
 struct lt_weight_builder;
@@ -20,6 +21,7 @@ typedef void lt_config_reader(lt_key_reader *r, const json_t *root, lt_model_con
 typedef struct lt_family {
     const char *model_type;
     lt_config_reader *read_config;
+    const char *section; /* the object of a multimodal config that has the text model's keys, or NULL */
 } lt_family;
 
 /* How checkpoints spell the tensors that shared code declares. Names within a layer leave out its prefix. */
@@ -32,6 +34,12 @@ typedef struct lt_naming {
     const char *router, *router_bias, *expert_table;
     const char *block_scales; /* what takes the place of "weight" in the name of FP8's and MXFP4's scales */
 } lt_naming;
+
+/* Stored tensors that are left unloaded, with a line in the log. */
+typedef struct lt_skipped {
+    const char *pattern; /* for fnmatch with FNM_EXTMATCH */
+    const char *name, *reason;
+} lt_skipped;
 
 /* Speculative decoding's draft model. A family's config reader chooses it, and sets config->draft_layers. */
 typedef struct lt_drafter {
@@ -51,11 +59,15 @@ typedef struct lt_drafter {
 typedef struct lt_arch {
     const lt_family *families; /* ends with a zeroed entry */
     const lt_naming *naming;
+    const lt_skipped *skipped; /* ends with a zeroed entry; may be NULL */
     /* Whether it was trained with MXFP4 routed experts, and so with no other matrix in 4 bits. */
     bool has_fp4_experts;
+    uint64_t extra_work_bytes; /* what its work buffers may take on a GPU beyond the usual allowance */
 
     /* Every tensor but the drafter's, with model/weights/declare.h. */
     void (*declare_weights)(struct lt_weight_builder *);
+    /* Fills what it has taken with lt_declare_derived, from the config and the tokenizer. May be NULL. */
+    int (*upload_derived)(const struct lt_model *, const struct lt_runner_options *, lt_error *);
     /* Given a rank's config, and a spec with `dtype` and `layers`. */
     void (*declare_cache)(const lt_model_config *, struct lt_cache_spec *);
     /* Takes the work buffers of attention and of the FFN, under the model's limits. */

@@ -16,6 +16,7 @@
 #define EACH_ARCH(X)                                                                                                   \
     X(deepseek_v3)                                                                                                     \
     X(deepseek_v4)                                                                                                     \
+    X(deepseek_v41)                                                                                                    \
     X(dense)
 
 #define DECLARE(folder) extern const lt_arch lt_arch_##folder;
@@ -75,17 +76,29 @@ static void refuse_variants(lt_key_reader *r, const json_t *root) {
         lt_expect_text(r, root, "hidden_act", "silu");
 }
 
+/* Its keys take the place of the top level's. */
+static void lift_section(lt_key_reader *r, json_t *root, const char *key) {
+    json_t *section = json_incref(lt_key_object(r, root, key));
+    if (!section)
+        lt_refuse(r, -EINVAL, "%s is missing", key);
+    else if (json_object_update(root, section) != 0)
+        lt_refuse(r, -ENOMEM, "out of memory");
+    json_decref(section);
+}
+
 static void read_model(lt_key_reader *r, const json_t *root, lt_model_config *c) {
     const lt_family *family = find_family(r, root, c);
     if (!family)
         return;
     c->model_type = family->model_type;
+    if (family->section)
+        lift_section(r, (json_t *)root, family->section);
     c->vocab_size = lt_key_int(r, root, "vocab_size", LT_REQUIRED, 1, MAX_VOCAB);
     c->hidden_size = lt_key_dim(r, root, "hidden_size", LT_REQUIRED, LT_MAX_WIDTH);
     c->num_hidden_layers = lt_key_int(r, root, "num_hidden_layers", LT_REQUIRED, 1, LT_MAX_LAYERS);
     c->num_attention_heads = lt_key_int(r, root, "num_attention_heads", LT_REQUIRED, 1, LT_MAX_HEADS);
     c->max_position_embeddings = lt_key_int(r, root, "max_position_embeddings", LT_REQUIRED, 2, LT_MAX_POSITIONS);
-    c->rms_norm_eps = (float)lt_key_real(r, root, "rms_norm_eps", 1e-6);
+    c->rms_norm_eps = lt_key_epsilon(r, root, "rms_norm_eps", 1e-6);
     c->tie_word_embeddings = lt_key_flag(r, root, "tie_word_embeddings", false);
     refuse_variants(r, root);
     family->read_config(r, root, c);

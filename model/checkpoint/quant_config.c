@@ -72,6 +72,8 @@ int lt_source_assume(lt_model_source *source, const char *model_dir, lt_error *e
     json_t *groups = has_groups ? lt_key(quantisation, "config_groups") : NULL;
     for (size_t i = 0; i < source->inventory.count; i++) {
         lt_tensor *tensor = &source->inventory.tensors[i];
+        if (tensor->kind == LT_ROW_TABLE && config->block_fp8)
+            tensor->format = LT_FP8;
         if (tensor->kind != LT_LINEAR)
             continue;
         if (tensor->expert > 0) /* a layer's routed experts are all alike, and follow each other */

@@ -117,6 +117,16 @@ static int match_fp4(matcher *m, lt_tensor *t, const fp4_names *names) {
     return status;
 }
 
+static int match_row_table(matcher *m, lt_tensor *t) {
+    const char *scales = m->source->config.arch->naming->block_scales;
+    if (!find_part(m->source, t, scales))
+        return claim(m, lt_name_of(t), (expectation){ANY_FLOAT, 2, {t->rows, t->cols}}, &t->stored);
+    t->format = LT_FP8;
+    int status = claim(m, lt_name_of(t), (expectation){LT_STORED_FP8, 2, {t->rows, t->cols}}, &t->stored);
+    expectation groups = {LT_STORED_E8M0, 2, {t->rows, t->cols / LT_ENGRAM_SCALE_GROUP}};
+    return status ? status : claim(m, lt_name_of_part(t, scales), groups, &t->scales);
+}
+
 /* Configs leave out too much of what a checkpoint does, so the shard headers decide each matrix's format. Going by the
  * scales as well as the values lets a fault name the one tensor that is odd. */
 static int match_tensor(matcher *m, lt_tensor *t) {
@@ -129,6 +139,8 @@ static int match_tensor(matcher *m, lt_tensor *t) {
         return claim(m, lt_name_of(t),
                      (expectation){t->kind == LT_ID_TABLE ? LT_STORED_I64 : ANY_FLOAT, 2, {t->rows, t->cols}},
                      &t->stored);
+    if (t->kind == LT_ROW_TABLE)
+        return match_row_table(m, t);
     const lt_stored *weight = find_part(source, t, "weight");
     lt_stored_type type = weight && t->kind == LT_LINEAR ? weight->type : LT_STORED_OTHER;
     if (find_part(source, t, compressed_tensors.values) || find_part(source, t, compressed_tensors.global_scale))
@@ -166,27 +178,32 @@ static int match_drafter(matcher *m, const lt_reporter *reporter) {
     return 0;
 }
 
-static int refuse_leftovers(matcher *m, const lt_reporter *reporter) {
+static void skip(matcher *m, const lt_skipped *list, const lt_reporter *reporter) {
     const lt_checkpoint *checkpoint = &m->source->checkpoint;
-    size_t tables = 0;
-    size_t cache_scales = 0;
-    for (size_t i = 0; i < checkpoint->count; i++) {
-        const lt_stored *stored = &checkpoint->tensors[i];
-        if (m->claimed[i])
-            continue;
-        if (fnmatch("*.rotary_emb.inv_freq", stored->name, 0) == 0)
-            tables++;
-        else if (fnmatch("*.self_attn*.[kv]_scale", stored->name, 0) == 0)
-            cache_scales++;
-        else
-            return lt_fail(m->error, -EINVAL, "tensor %s in %s is unexpected: config.json implies no such tensor",
-                           stored->name, stored->shard->name);
+    for (; list && list->pattern; list++) {
+        size_t count = 0;
+        for (size_t i = 0; i < checkpoint->count; i++) {
+            bool is_skipped = !m->claimed[i] && fnmatch(list->pattern, checkpoint->tensors[i].name, FNM_EXTMATCH) == 0;
+            m->claimed[i] |= is_skipped;
+            count += is_skipped;
+        }
+        if (count)
+            lt_report(reporter, "%zu %s tensors stay unloaded: %s", count, list->name, list->reason);
     }
-    if (tables)
-        lt_report(reporter, "%zu rotary_emb.inv_freq tensors stay unloaded: config.json gives the frequencies", tables);
-    if (cache_scales)
-        lt_report(reporter, "%zu k_scale and v_scale tensors stay unloaded: the KV cache scales each token by itself",
-                  cache_scales);
+}
+
+static int refuse_leftovers(matcher *m, const lt_reporter *reporter) {
+    static const lt_skipped always[] = {
+        {"*.rotary_emb.inv_freq", "rotary_emb.inv_freq", "config.json gives the frequencies"},
+        {"*.self_attn*.[kv]_scale", "k_scale and v_scale", "the KV cache scales each token by itself"},
+        {0}};
+    const lt_checkpoint *checkpoint = &m->source->checkpoint;
+    skip(m, always, reporter);
+    skip(m, m->source->config.arch->skipped, reporter);
+    for (size_t i = 0; i < checkpoint->count; i++)
+        if (!m->claimed[i])
+            return lt_fail(m->error, -EINVAL, "tensor %s in %s is unexpected: config.json implies no such tensor",
+                           checkpoint->tensors[i].name, checkpoint->tensors[i].shard->name);
     return 0;
 }
 
@@ -232,8 +249,8 @@ int lt_source_match(lt_model_source *source, const char *model_dir, const lt_rep
 }
 
 int lt_weights_lay_out(lt_weights *weights, const lt_model_source *source, void *memory, lt_error *error) {
-    return lt_weights_place(weights, &source->config, &source->inventory, source->loaded_count, &source->share, memory,
-                            error);
+    return lt_weights_place(weights, &source->config, &source->inventory, source->loaded_count, &source->share,
+                            (lt_weight_memory){memory, source->table_memory}, error);
 }
 
 void lt_source_close(lt_model_source *source) {

@@ -12,6 +12,8 @@ typedef struct lt_model_source {
     bool has_drafter;    /* whether there is a drafter to load */
     size_t loaded_count; /* the inventory's first so many go to the device; set by lt_source_plan */
     lt_shard_spec share; /* of those tensors; lt_source_plan completes it from its layout and rank */
+    void *
+        table_memory; /* the host memory in which lt_weights_lay_out puts the row tables, if the share has them there */
 } lt_model_source;
 
 /* Given `config` in an otherwise zeroed source, opens the checkpoint and fills the inventory. A tensor that is missing,

@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "kernels/engram.h"
+
 lt_tensor_name lt_name_of(const lt_tensor *tensor) {
     char layer[48] = "", expert[16] = "";
     if (tensor->prefix)
@@ -54,6 +56,8 @@ static lt_totals published(const lt_tensor *t, const lt_model_config *config) {
     uint64_t elements = (uint64_t)t->rows * (uint64_t)t->cols;
     if (t->use == LT_UNUSED_AND_UNPUBLISHED)
         return (lt_totals){0};
+    if (t->kind == LT_ROW_TABLE && t->format == LT_FP8)
+        return (lt_totals){2, elements + elements / LT_ENGRAM_SCALE_GROUP};
     if (t->format == LT_FP8) {
         uint64_t blocks =
             (uint64_t)LT_CEIL_DIV(t->rows, config->scale_block) * LT_CEIL_DIV(t->cols, config->scale_block);

@@ -6,8 +6,8 @@
 #include "model/checkpoint/safetensors.h"
 #include "model/config/config.h"
 
-/* What a tensor is, which settles its published type and its synthetic values. All but the BF16 matrices and the linear
- * layers are F32 on the device. */
+/* What a tensor is, which settles its published type and its synthetic values. The vectors and the
+ * exact matrices are F32 on the device. */
 typedef enum lt_tensor_kind {
     LT_NORM_VECTOR,  /* BF16, or F32 with lt_model_config.f32_norms */
     LT_BIAS_VECTOR,  /* likewise */
@@ -18,6 +18,7 @@ typedef enum lt_tensor_kind {
     LT_LINEAR,       /* BF16, or block FP8, NVFP4 or MXFP4, with further tensors of scales */
     LT_EXACT_MATRIX, /* F32 */
     LT_ID_TABLE,     /* expert numbers: I64, and 32-bit integers on the device */
+    LT_ROW_TABLE,    /* embeddings in BF16, or in FP8 with an E8M0 scale for every 32 values of a row; kept as stored */
 } lt_tensor_kind;
 
 /* How tensor parallelism divides a tensor among ranks. A vector's entries count as whichever the split names. */
@@ -30,6 +31,7 @@ typedef enum lt_split {
     LT_ROWS_BY_VOCAB,
     LT_ROWS_BY_WIDTH, /* of an FFN */
     LT_COLS_BY_WIDTH,
+    LT_ROWS_BY_RANK, /* evenly, under data-parallel attention too */
 } lt_split;
 
 /* Whether the model needs a tensor. A checkpoint may lack one that it does not need. */
@@ -47,12 +49,13 @@ typedef struct lt_tensor {
     lt_split split;
     lt_use use;
     int32_t layer, expert;
-    int32_t experts;    /* the routed experts of its layer */
-    int32_t rows, cols; /* a vector has one row */
-    int32_t lead;       /* how far back in the inventory the first part of its stacked matrix is; 0 if this is it */
-    int32_t cut;        /* if it is cut into several matrices, the bitwise OR of their sizes; otherwise 0 */
-    lt_dtype format;    /* of a matrix as published; LT_BF16 stands for F16 and F32 too */
-    lt_dtype dtype;     /* on the device; set by lt_source_plan */
+    int32_t experts;     /* the routed experts of its layer */
+    int32_t rows, cols;  /* a vector has one row */
+    int32_t lead;        /* how far back in the inventory the first part of its stacked matrix is; 0 if this is it */
+    int32_t cut;         /* if it is cut into several matrices, the bitwise OR of their sizes; otherwise 0 */
+    int32_t scale_block; /* the side of a block, if it is published in FP8 */
+    lt_dtype format;     /* of a matrix as published; LT_BF16 stands for F16 and F32 too */
+    lt_dtype dtype;      /* on the device; set by lt_source_plan */
 
     /* Set by lt_source_match. The two scalars are NVFP4's, and the second may be absent. */
     const lt_stored *stored, *scales, *global_scale, *input_scale;
@@ -86,6 +89,11 @@ lt_tensor_name lt_name_of_part(const lt_tensor *tensor, const char *part);
 
 static inline bool lt_is_vector(const lt_tensor *tensor) {
     return tensor->kind <= LT_EXACT_BIAS;
+}
+
+/* Of its FP8 on the device. What is quantised while loading has the usual blocks. */
+static inline int32_t lt_device_scale_block(const lt_tensor *tensor) {
+    return tensor->format == LT_FP8 ? tensor->scale_block : LT_SCALE_BLOCK;
 }
 
 static inline bool lt_splits_columns(const lt_tensor *tensor) {

@@ -51,7 +51,10 @@ typedef struct lt_model_config {
     int32_t num_hash_layers, hc_sinkhorn_iters;
     float hc_eps, swiglu_limit;
     bool sqrt_softplus_scores;
-    bool fp4_experts; /* announced: routed experts in FP4 with power-of-two scales */
+    bool hc_lags;        /* as in lt_mhc_state */
+    bool shares_entries; /* as in lt_v4_cache */
+    int32_t image_token; /* which no prompt may have; 0 if there is none */
+    bool fp4_experts;    /* announced: routed experts in FP4 with power-of-two scales */
 
     lt_own own, draft; /* further keys of the architecture and of its drafter */
 } lt_model_config;

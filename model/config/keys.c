@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <math.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "base/integer.h"
@@ -21,11 +22,7 @@ json_t *lt_key_object(lt_key_reader *r, const json_t *object, const char *key) {
     return value;
 }
 
-int32_t lt_key_int(lt_key_reader *r, const json_t *object, const char *key, int32_t fallback, int32_t low,
-                   int32_t high) {
-    const json_t *value = lt_key(object, key);
-    if (!value && fallback != LT_REQUIRED)
-        return fallback;
+static int32_t whole_number(lt_key_reader *r, const json_t *value, const char *key, int32_t low, int32_t high) {
     double number = json_number_value(value);
     if (!value)
         lt_refuse(r, -EINVAL, "%s is missing", key);
@@ -36,6 +33,18 @@ int32_t lt_key_int(lt_key_reader *r, const json_t *object, const char *key, int3
     return LT_MAX(low, 1);
 }
 
+int32_t lt_key_int(lt_key_reader *r, const json_t *object, const char *key, int32_t fallback, int32_t low,
+                   int32_t high) {
+    const json_t *value = lt_key(object, key);
+    return !value && fallback != LT_REQUIRED ? fallback : whole_number(r, value, key, low, high);
+}
+
+int32_t lt_key_int_at(lt_key_reader *r, const json_t *list, const char *key, int32_t index, int32_t low, int32_t high) {
+    char entry[96];
+    snprintf(entry, sizeof entry, "entry %d of %s", index, key);
+    return whole_number(r, json_array_get(list, (size_t)index), entry, low, high);
+}
+
 int32_t lt_key_dim(lt_key_reader *r, const json_t *object, const char *key, int32_t fallback, int32_t high) {
     int32_t value = lt_key_int(r, object, key, fallback, fallback == 0 ? 0 : 1, high);
     if (value % DIM_MULTIPLE || value > high)
@@ -44,7 +53,7 @@ int32_t lt_key_dim(lt_key_reader *r, const json_t *object, const char *key, int3
     return value;
 }
 
-double lt_key_real(lt_key_reader *r, const json_t *object, const char *key, double fallback) {
+static double real_from(lt_key_reader *r, const json_t *object, const char *key, double fallback, double least) {
     const json_t *value = lt_key(object, key);
     if (!value && fallback != LT_REQUIRED)
         return fallback;
@@ -53,11 +62,19 @@ double lt_key_real(lt_key_reader *r, const json_t *object, const char *key, doub
         lt_refuse(r, -EINVAL, "%s is missing", key);
     else if (!json_is_number(value) || number < 0 || (number == 0 && fallback != 0))
         lt_refuse(r, -EINVAL, "%s must be a positive number", key);
-    else if (number > 1e15 || (number > 0 && number < 1e-15)) /* values derived from it would overflow a float */
-        lt_refuse(r, -EINVAL, "%s is %g, but must be from 1e-15 to 1e15", key, number);
+    else if (number > 1e15 || (number > 0 && number < least)) /* values derived from it would overflow a float */
+        lt_refuse(r, -EINVAL, "%s is %g, but must be from %g to 1e15", key, number, least);
     else
         return number;
     return 1;
+}
+
+double lt_key_real(lt_key_reader *r, const json_t *object, const char *key, double fallback) {
+    return real_from(r, object, key, fallback, 1e-15);
+}
+
+float lt_key_epsilon(lt_key_reader *r, const json_t *object, const char *key, double fallback) {
+    return (float)real_from(r, object, key, fallback, 1e-30);
 }
 
 bool lt_key_flag(lt_key_reader *r, const json_t *object, const char *key, bool fallback) {

@@ -27,10 +27,14 @@ json_t *lt_key_object(lt_key_reader *r, const json_t *object, const char *key);
 
 int32_t lt_key_int(lt_key_reader *r, const json_t *object, const char *key, int32_t fallback, int32_t low,
                    int32_t high);
+/* A required entry of the `list` that `key` names. */
+int32_t lt_key_int_at(lt_key_reader *r, const json_t *list, const char *key, int32_t index, int32_t low, int32_t high);
 /* A matrix dimension, which the kernels need to be a multiple of 16. It may be 0 only if its fallback is. */
 int32_t lt_key_dim(lt_key_reader *r, const json_t *object, const char *key, int32_t fallback, int32_t high);
 /* A positive number. It may be 0 only if its fallback is. */
 double lt_key_real(lt_key_reader *r, const json_t *object, const char *key, double fallback);
+/* The same for a number that is only ever added, and so may be far smaller. */
+float lt_key_epsilon(lt_key_reader *r, const json_t *object, const char *key, double fallback);
 bool lt_key_flag(lt_key_reader *r, const json_t *object, const char *key, bool fallback);
 const char *lt_key_text(lt_key_reader *r, const json_t *object, const char *key, const char *fallback);
 

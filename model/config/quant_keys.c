@@ -6,17 +6,13 @@
 
 #include "model/config/sections.h"
 
-enum { SMALLEST_BLOCK = 16, LARGEST_BLOCK = 1024 };
-
 static void read_scale_block(lt_key_reader *r, const json_t *object, const char *key, lt_model_config *c) {
     const json_t *block = lt_key(object, key);
     double rows = json_number_value(json_array_get(block, 0));
-    int32_t size = SMALLEST_BLOCK;
-    while (size < rows && size < LARGEST_BLOCK)
-        size *= 2;
+    int32_t size = rows == LT_FINE_SCALE_BLOCK ? LT_FINE_SCALE_BLOCK : LT_SCALE_BLOCK;
     if (json_array_size(block) != 2 || rows != size || json_number_value(json_array_get(block, 1)) != size ||
         (c->block_fp8 && size != c->scale_block))
-        lt_refuse(r, -ENOTSUP, "FP8 is supported only with %s [%d, %d]", key, LT_SCALE_BLOCK, LT_SCALE_BLOCK);
+        lt_refuse(r, -ENOTSUP, "FP8 is supported only with %s [128, 128] or [32, 32]", key);
     c->scale_block = size;
     c->block_fp8 = true;
 }

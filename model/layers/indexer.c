@@ -40,13 +40,7 @@ void lt_store_index(const lt_pass *p, int32_t layer) {
     const lt_weights *weights = &p->model->weights;
     const lt_layer_weights *w = &weights->layers[layer];
     const lt_buffers *b = p->buffers;
-    p->ops->linear(p->backend, &(lt_linear_params){.rows = p->batch.rows,
-                                                   .weight = w->index_weights,
-                                                   .x = b->normed,
-                                                   .x_stride = w->index_weights.cols,
-                                                   .out = b->index.head_weight,
-                                                   .out_stride = w->index_weights.rows,
-                                                   .out_f32 = true});
+    lt_project_to_f32(p, w->index_weights, b->index.head_weight);
     p->ops->index_store(p->backend, &(lt_index_store_params){.batch = p->batch,
                                                              .indexer = indexer_of(p, layer),
                                                              .key = lt_advance(p, b->qkv, weights->index_key_row),

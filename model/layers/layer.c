@@ -11,6 +11,16 @@ void lt_project(const lt_pass *p, lt_matrix weight, const float *bias, const voi
                                                    .out_stride = weight.rows});
 }
 
+void lt_project_to_f32(const lt_pass *p, lt_matrix weight, float *out) {
+    p->ops->linear(p->backend, &(lt_linear_params){.rows = p->batch.rows,
+                                                   .weight = weight,
+                                                   .x = p->buffers->normed,
+                                                   .x_stride = weight.cols,
+                                                   .out = out,
+                                                   .out_stride = weight.rows,
+                                                   .out_f32 = true});
+}
+
 void lt_project_to_residual(lt_pass *p, lt_matrix weight, const float *bias, const void *x) {
     lt_project(p, weight, bias, x, weight.cols, p->buffers->delta);
     p->addends = p->buffers->delta;

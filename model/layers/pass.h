@@ -52,6 +52,8 @@ static inline void *lt_advance(const lt_pass *p, void *activations, int64_t elem
 }
 
 void lt_project(const lt_pass *p, lt_matrix weight, const float *bias, const void *x, int64_t x_stride, void *out);
+/* From buffers->normed. */
+void lt_project_to_f32(const lt_pass *p, lt_matrix weight, float *out);
 void lt_project_to_residual(lt_pass *p, lt_matrix weight, const float *bias, const void *x);
 
 /* Ends a sublayer whose output is in buffers->delta, if ranks have each made a part of it. */

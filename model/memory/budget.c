@@ -164,7 +164,7 @@ static int32_t choose_slots(const lt_model *model, const lt_runner_options *opti
 static int choose_chunk(lt_model *model, const lt_runner_options *options, uint64_t spare, lt_runner_info *info,
                         lt_error *error) {
     const lt_layout layout = model->share.layout;
-    uint64_t work_limit = LT_MIN(lt_gpu_work_bytes(layout), spare / 2);
+    uint64_t work_limit = LT_MIN(lt_gpu_work_bytes(&model->config, layout), spare / 2);
     int32_t usual = defaults_of(model)->prefill_chunk / (layout.dp_attention ? DP_CHUNK_DIVISOR : 1);
     set_chunk(model, info, options->prefill_chunk ? options->prefill_chunk : usual);
     while (!options->prefill_chunk && info->work_bytes > work_limit && info->prefill_chunk > CHUNK_STEP)
@@ -217,6 +217,7 @@ int lt_budget(lt_model *model, const lt_runner_options *options, lt_runner_info 
     model->kv.slots = (int32_t)slots;
     *info = (lt_runner_info){.model_type = c->model_type,
                              .vocab = c->vocab_size,
+                             .image_token = options->synthetic_weights ? 0 : c->image_token,
                              .max_context = options->max_context ? options->max_context : c->max_position_embeddings,
                              .slots = model->kv.slots,
                              .page_tokens = model->cache.page_tokens,

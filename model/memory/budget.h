@@ -1,14 +1,15 @@
 /* Divides a device's memory among the weights, the work buffers and the KV pool, before anything is allocated. */
 #pragma once
 
+#include "model/arch/arch.h"
 #include "model/layers/forward.h"
 
 enum { LT_GPU_SLOTS = 256 }; /* by default */
 enum { LT_MAX_BATCH = 4096, LT_MAX_PREFILL_CHUNK = 65536 };
 
 /* On a GPU: the most that the work buffers take by default. Under data-parallel attention they hold all ranks' rows. */
-static inline uint64_t lt_gpu_work_bytes(lt_layout layout) {
-    return (uint64_t)(layout.dp_attention ? 3584 : 1945) << 20;
+static inline uint64_t lt_gpu_work_bytes(const lt_model_config *config, lt_layout layout) {
+    return ((uint64_t)(layout.dp_attention ? 3584 : 1945) << 20) + config->arch->extra_work_bytes;
 }
 
 /* What is left to the driver, graphs and cuBLASLt, and to NCCL for what it allocates after its start. */

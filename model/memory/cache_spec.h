@@ -19,7 +19,7 @@ typedef struct lt_cache_region {
     lt_cache_bytes before; /* the sum over the regions that lie before it */
 } lt_cache_region;
 
-enum { LT_CACHE_REGIONS = 3 };
+enum { LT_CACHE_REGIONS = 5 };
 
 typedef struct lt_cache_spec {
     lt_dtype dtype;

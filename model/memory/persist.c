@@ -8,6 +8,7 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+#include "model/arch/arch.h"
 #include "model/parallel/sync.h"
 
 enum { RETURN_POLL_US = 2000, RETURN_POLLS = 2500 };
@@ -21,10 +22,12 @@ static uint64_t mix_file(uint64_t hash, const struct stat *file, bool with_devic
                file->st_mtim.tv_sec, file->st_mtim.tv_nsec, file->st_ctim.tv_sec, file->st_ctim.tv_nsec);
 }
 
-static uint64_t mix_files(uint64_t hash, const char *model_dir, const lt_checkpoint *checkpoint, bool with_device) {
-    static const char *const configs[] = {"config.json", "hf_quant_config.json"};
+/* The tokenizer counts only where weights are derived from it. */
+static uint64_t mix_files(uint64_t hash, const char *model_dir, const lt_model_source *source, bool with_device) {
+    static const char *const configs[] = {"config.json", "hf_quant_config.json", "tokenizer.json"};
+    const lt_checkpoint *checkpoint = &source->checkpoint;
     struct stat file;
-    for (size_t i = 0; i < LT_COUNT(configs); i++) {
+    for (size_t i = 0; i < LT_COUNT(configs) - !source->config.arch->upload_derived; i++) {
         char path[PATH_MAX];
         snprintf(path, sizeof path, "%s/%s", model_dir, configs[i]);
         if (stat(path, &file) == 0)
@@ -51,7 +54,7 @@ static uint64_t weights_fingerprint(const lt_model *model, const lt_model_source
         const lt_tensor *t = &source->inventory.tensors[i];
         hash = MIX(hash, t->layer, t->expert, t->rows, t->cols, t->dtype, t->stored ? (int64_t)t->stored->offset : 0);
     }
-    return mix_files(hash, options->model_dir, &source->checkpoint, true);
+    return mix_files(hash, options->model_dir, source, true);
 }
 
 /* The limits are part of it because the pool was sized to fit beside the work buffers that they need. */
@@ -70,16 +73,33 @@ uint64_t lt_cache_id(const lt_model *model, const lt_model_source *source, const
                         backend->options.portable_kernels, backend->options.activations, options->kv_dtype,
                         options->quantize, options->synthetic_weights, model->weights.layer_count,
                         model->weights.drafter, layout.ranks, layout.expert_parallel, layout.dp_attention);
-    return mix_files(hash, options->model_dir, &source->checkpoint, false); /* a reboot may renumber devices */
+    return mix_files(hash, options->model_dir, source, false); /* a reboot may renumber devices */
+}
+
+/* Returns why a kept allocation must not be used, or NULL, and gives it the fingerprint that the one in use must have.
+ */
+static const char *compare(lt_persistent *persistent, uint64_t fingerprint) {
+    bool has_changed = persistent->fingerprint != fingerprint;
+    persistent->fingerprint = fingerprint;
+    if (persistent->objection || !has_changed)
+        return persistent->objection;
+    return "the checkpoint, a setting, the device or the layout has changed";
+}
+
+/* Tables in host memory are loaded with the weights, so they may outlast those but not the other way round. */
+static void review_tables(const lt_model *model, lt_persistent_memory *memory, uint64_t fingerprint) {
+    const char *objection = compare(&memory->tables, fingerprint);
+    if (memory->tables.fd >= 0 && objection)
+        memory->drop(memory, &memory->tables, objection);
+    memory->tables.was_adopted = memory->tables.fd >= 0;
+    if (model->share.tables_on_host && !memory->tables.was_adopted && !memory->weights.objection)
+        memory->weights.objection = "the Engram tables in host memory are not kept";
 }
 
 /* Adds the size of a dropped allocation to `*dropped_bytes`; 1 if that is not known. */
 static void *review(lt_backend *backend, const lt_persistent_memory *memory, lt_persistent *persistent,
                     uint64_t fingerprint, uint64_t *dropped_bytes) {
-    const char *objection = persistent->objection;
-    if (!objection && persistent->fingerprint != fingerprint)
-        objection = "the checkpoint, a setting, the device or the layout has changed";
-    persistent->fingerprint = fingerprint;
+    const char *objection = compare(persistent, fingerprint);
     if (persistent->fd < 0)
         return NULL;
     void *adopted = objection ? NULL : backend->device->adopt(backend, persistent->fd, persistent->bytes);
@@ -116,6 +136,7 @@ int lt_persistent_review(const lt_model *model, const lt_model_source *source, c
     *pool = NULL;
     if (memory) {
         uint64_t fingerprint = weights_fingerprint(model, source, options);
+        review_tables(model, memory, fingerprint);
         *weights = review(backend, memory, &memory->weights, fingerprint, &dropped);
         if (!*weights && !memory->pool.objection)
             memory->pool.objection = "the weights that filled it are not reused";

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "model/memory/persist.h"
+#include "model/parallel/fit.h"
 #include "model/parallel/sync.h"
 #include "model/weights/dtypes.h"
 #include "model/weights/load.h"
@@ -24,8 +25,24 @@ static int allocate(lt_backend *backend, uint64_t bytes, const char *purpose, lt
     return 0;
 }
 
-static int allocate_all(lt_resident *r, const lt_model_source *source, lt_persistent_memory *persistent,
-                        lt_error *error) {
+/* All ranks decide alike, by the memory that they would have without what an earlier process has left there. */
+static int place_tables(lt_model *model, lt_model_source *source, const lt_runner_options *options, lt_error *error) {
+    const lt_persistent_memory *kept = options->persistent;
+    uint64_t free_bytes = 0;
+    int status = lt_free_bytes_of_rank(model->backend, model->group, &free_bytes, error);
+    if (kept)
+        free_bytes += (kept->weights.fd >= 0 ? kept->weights.bytes : 0) + (kept->pool.fd >= 0 ? kept->pool.bytes : 0);
+    lt_fit fit;
+    if (!status)
+        status = lt_place_tables(source, options, model->backend->is_gpu ? free_bytes : UINT64_MAX, &fit, error);
+    int64_t on_device = !source->share.tables_on_host;
+    if (!status)
+        status = lt_agree_on_least(model->group, &on_device, error);
+    model->share.tables_on_host = source->share.tables_on_host = !on_device;
+    return status ? status : lt_weights_lay_out(&model->weights, source, NULL, error);
+}
+
+static int allocate_all(lt_resident *r, lt_model_source *source, lt_persistent_memory *persistent, lt_error *error) {
     lt_model *model = &r->model;
     lt_backend *backend = model->backend;
     if (persistent)
@@ -37,8 +54,12 @@ static int allocate_all(lt_resident *r, const lt_model_source *source, lt_persis
     if (!status)
         status = allocate(backend, r->info.kv_bytes, "the KV cache", persistent ? &persistent->pool : NULL,
                           &r->pool_memory, error);
+    if (!status && model->share.tables_on_host)
+        status =
+            lt_host_tables_map(&r->tables, model->weights.table_bytes, persistent ? &persistent->tables : NULL, error);
     if (status)
         return status;
+    source->table_memory = r->tables.memory;
     model->kv.memory = r->pool_memory;
     r->work = lt_work_lay_out(model, &r->info, r->work_memory);
     lt_op_limits limits = lt_backend_limits(model);
@@ -71,7 +92,7 @@ static int upload_frequencies(lt_backend *backend, const lt_frequencies *wanted,
     return status;
 }
 
-static int bring_up(lt_resident *r, const lt_model_source *source, const lt_runner_options *options,
+static int bring_up(lt_resident *r, lt_model_source *source, const lt_runner_options *options,
                     const lt_reporter *reporter, lt_error *error) {
     lt_model *model = &r->model;
     lt_backend *backend = model->backend;
@@ -84,7 +105,10 @@ static int bring_up(lt_resident *r, const lt_model_source *source, const lt_runn
     if (status)
         return status;
     lt_begin_stage(options, "allocating memory");
-    status = lt_persistent_review(model, source, options, &r->weight_memory, &r->pool_memory, error);
+    if (model->weights.table_bytes)
+        status = place_tables(model, source, options, error);
+    if (!status)
+        status = lt_persistent_review(model, source, options, &r->weight_memory, &r->pool_memory, error);
     if (!status)
         status = lt_budget(model, options, &r->info, error);
     if (!status)
@@ -98,6 +122,9 @@ static int bring_up(lt_resident *r, const lt_model_source *source, const lt_runn
               lt_size(r->info.work_bytes).text, lt_size(r->info.kv_bytes).text,
               (int64_t)r->info.pages * r->info.page_tokens);
 
+    if (model->weights.table_bytes)
+        lt_report(reporter, "Engram's tables take %s %s", lt_size(model->weights.table_bytes).text,
+                  model->share.tables_on_host ? "of host memory" : "of those weights");
     if (backend->notice[0])
         lt_report(reporter, "%s", backend->notice);
 
@@ -106,6 +133,8 @@ static int bring_up(lt_resident *r, const lt_model_source *source, const lt_runn
     lt_begin_stage(options, "loading the weights");
     for (size_t i = 0; i < model->weights.frequency_count && !status; i++)
         status = upload_frequencies(backend, &model->weights.frequencies[i], error);
+    if (!status && model->config.arch->upload_derived)
+        status = model->config.arch->upload_derived(model, options, error);
     if (!status)
         status = options->synthetic_weights ? lt_synthesise_weights(backend, source, &model->weights, options, error)
                                             : lt_load_weights(backend, source, &model->weights, options, error);
@@ -128,6 +157,10 @@ int lt_resident_open(lt_resident *resident, lt_backend *backend, const lt_runner
     if (!status)
         status = bring_up(resident, &source, options, &reporter, error);
     lt_source_close(&source);
+    if (!status && resident->tables.memory) {
+        lt_begin_stage(options, "pinning Engram's tables");
+        status = lt_host_tables_pin(&resident->tables, backend, error);
+    }
     if (!status && resident->model.group)
         lt_begin_stage(options, "waiting for the other ranks to load");
     /* A collective would keep the GPU spinning for as long as the slowest rank loads. */
@@ -141,6 +174,7 @@ void lt_resident_close(lt_resident *resident) {
         if (allocations[i])
             backend->device->release(backend, allocations[i]);
     lt_page_layout_free(&resident->page_layout);
+    lt_host_tables_close(&resident->tables, backend);
     lt_weights_free(&resident->model.weights);
     *resident = (lt_resident){0};
 }

@@ -10,6 +10,9 @@
 /* Unless a size is asked for, a layout is roomy enough if it holds a context this long, or the model's longest. */
 enum { ENOUGH_TOKENS = 131072 };
 
+/* Unless a size is asked for, row tables stay on the device if the pool still holds so many of the longest contexts. */
+enum { CONTEXTS_BESIDE_TABLES = 4 };
+
 int lt_layout_check_folder(const lt_runner_options *options, lt_layout layout, lt_error *error) {
     lt_model_config config;
     int status = lt_model_config_read(options->model_dir, &config, error);
@@ -21,27 +24,45 @@ lt_layout lt_nth_layout(int32_t ranks, int32_t kind) {
     return (lt_layout){.ranks = ranks, .expert_parallel = kind == 1 || kind == 2, .dp_attention = kind >= 2};
 }
 
-int lt_layout_fit(lt_model_source *source, const lt_runner_options *options, lt_layout layout, uint64_t device_bytes,
-                  lt_fit *fit, lt_error *error) {
+static int fit_planned(const lt_model_source *source, const lt_runner_options *options, uint64_t device_bytes,
+                       lt_fit *fit, lt_error *error) {
+    const lt_layout layout = source->share.layout;
     lt_weights weights = {0};
-    source->share = (lt_shard_spec){.layout = layout};
-    int status = lt_source_plan(source, options->quantize, source->has_drafter && options->drafter, error);
-    if (!status)
-        status = lt_weights_lay_out(&weights, source, NULL, error);
-    *fit = (lt_fit){.weight_bytes = weights.bytes};
+    int status = lt_weights_lay_out(&weights, source, NULL, error);
+    *fit = (lt_fit){weights.bytes, weights.table_bytes, .tables_on_host = source->share.tables_on_host};
     int32_t layers = weights.layer_count;
+    lt_weights_free(&weights);
+    uint64_t taken = fit->weight_bytes + lt_gpu_work_bytes(&source->config, layout) + lt_gpu_reserve_bytes(layout);
+    if (status || taken >= device_bytes)
+        return status;
     lt_cache_spec spec;
+    lt_cache_spec_make(&source->share.config, options->kv_dtype, layers, &spec);
     const lt_kv_pool pool = {.spec = &spec,
                              .slots = options->max_batch ? options->max_batch : LT_GPU_SLOTS,
                              .has_snapshots = !options->no_snapshots};
-    lt_weights_free(&weights);
-    uint64_t taken = fit->weight_bytes + lt_gpu_work_bytes(layout) + lt_gpu_reserve_bytes(layout);
-    if (status || taken >= device_bytes)
-        return status;
-    lt_cache_spec_make(&source->share.config, options->kv_dtype, layers, &spec);
     fit->rank_tokens = (int64_t)lt_kv_pages_within(pool, device_bytes - taken) * spec.page_tokens;
     fit->tokens = fit->rank_tokens * (layout.dp_attention ? layout.ranks : 1);
     return 0;
+}
+
+int lt_place_tables(lt_model_source *source, const lt_runner_options *options, uint64_t device_bytes, lt_fit *fit,
+                    lt_error *error) {
+    int64_t contexts = options->max_context ? options->max_context : source->config.max_position_embeddings;
+    int64_t enough = options->kv_tokens ? options->kv_tokens : CONTEXTS_BESIDE_TABLES * contexts;
+    source->share.tables_on_host = false;
+    int status = fit_planned(source, options, device_bytes, fit, error);
+    bool wants_host =
+        options->tables == LT_TABLES_AUTO ? fit->rank_tokens < enough : options->tables == LT_TABLES_ON_HOST;
+    source->share.tables_on_host = !status && fit->table_bytes && wants_host;
+    return source->share.tables_on_host ? fit_planned(source, options, device_bytes, fit, error) : status;
+}
+
+int lt_layout_fit(lt_model_source *source, const lt_runner_options *options, lt_layout layout, uint64_t device_bytes,
+                  lt_fit *fit, lt_error *error) {
+    *fit = (lt_fit){0};
+    source->share = (lt_shard_spec){.layout = layout};
+    int status = lt_source_plan(source, options->quantize, source->has_drafter && options->drafter, error);
+    return status ? status : lt_place_tables(source, options, device_bytes, fit, error);
 }
 
 /* The first layout that is roomy enough, or else the roomiest. */
@@ -70,7 +91,8 @@ static int choose(lt_model_source *source, const lt_runner_options *options, int
                    "of working memory, which leaves room for %" PRId64
                    " tokens of KV cache; `latent-model inspect` lists the layouts that fit",
                    ranks, lt_size(device_bytes).text, lt_name_of_layout(*layout).text, lt_size(best.weight_bytes).text,
-                   lt_size(lt_gpu_work_bytes(*layout) + lt_gpu_reserve_bytes(*layout)).text, best.rank_tokens);
+                   lt_size(lt_gpu_work_bytes(&source->config, *layout) + lt_gpu_reserve_bytes(*layout)).text,
+                   best.rank_tokens);
 }
 
 int lt_layout_choose(const lt_runner_options *options, int32_t ranks, uint64_t device_bytes, lt_layout *layout,

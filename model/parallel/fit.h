@@ -9,9 +9,15 @@ lt_layout lt_nth_layout(int32_t ranks, int32_t kind);
 
 typedef struct lt_fit {
     uint64_t weight_bytes; /* of the rank that has the most */
-    int64_t rank_tokens;   /* in each rank's pool, which bounds a context; 0 if the layout does not fit */
-    int64_t tokens;        /* that all the pools can hold together */
+    uint64_t table_bytes;  /* of its row tables, which are part of those unless they are on the host */
+    bool tables_on_host;
+    int64_t rank_tokens; /* in each rank's pool, which bounds a context; 0 if the layout does not fit */
+    int64_t tokens;      /* that all the pools can hold together */
 } lt_fit;
+
+/* Decides where the row tables of a planned source lie, in source->share. */
+int lt_place_tables(lt_model_source *source, const lt_runner_options *options, uint64_t device_bytes, lt_fit *fit,
+                    lt_error *error);
 
 /* Plans an opened source anew. It fails, with the reason, if the layout cannot work. */
 int lt_layout_fit(lt_model_source *source, const lt_runner_options *options, lt_layout layout, uint64_t device_bytes,

@@ -35,22 +35,23 @@ int lt_layout_check(const lt_model_config *config, lt_layout layout, lt_error *e
 
 /* As evenly as whole units allow. Rank 0 has the most. */
 static lt_part cut(int32_t length, int32_t unit, int32_t rank, int32_t ranks) {
-    int32_t units = LT_CEIL_DIV(length, unit);
-    int32_t first = LT_MIN(LT_CEIL_DIV(units * rank, ranks) * unit, length);
-    return (lt_part){first, LT_MIN(LT_CEIL_DIV(units * (rank + 1), ranks) * unit, length) - first};
+    int64_t units = LT_CEIL_DIV((int64_t)length, unit);
+    int32_t first = (int32_t)LT_MIN(LT_CEIL_DIV(units * rank, ranks) * unit, length);
+    return (lt_part){first, (int32_t)LT_MIN(LT_CEIL_DIV(units * (rank + 1), ranks) * unit, length) - first};
 }
 
-/* `narrowest` is the narrowest type of any matrix. With fewer blocks than ranks, each block goes to several. */
-static lt_part cut_width(int32_t width, lt_dtype narrowest, int32_t rank, int32_t ranks) {
-    int32_t blocks = LT_CEIL_DIV(width, LT_SCALE_BLOCK);
+/* `narrowest` is the narrowest type of any matrix, and `side` that of the largest scale block. With fewer blocks than
+ * ranks, each block goes to several. */
+static lt_part cut_width(int32_t width, lt_dtype narrowest, int32_t side, int32_t rank, int32_t ranks) {
+    int32_t blocks = LT_CEIL_DIV(width, side);
     if (narrowest < LT_FP8 || blocks <= 0)
         return cut(width, COLUMN_UNIT, rank, ranks);
     if (blocks >= ranks)
-        return cut(width, LT_SCALE_BLOCK, rank, ranks);
-    int32_t block = rank * blocks / ranks, start = block * LT_SCALE_BLOCK;
+        return cut(width, side, rank, ranks);
+    int32_t block = rank * blocks / ranks, start = block * side;
     lt_part takers = cut(ranks, 1, block, blocks);
-    lt_part part = cut(LT_MIN(width - start, LT_SCALE_BLOCK), lt_fp4_group(narrowest), rank - takers.first,
-                       LT_MAX(takers.count, 1));
+    lt_part part =
+        cut(LT_MIN(width - start, side), lt_fp4_group(narrowest), rank - takers.first, LT_MAX(takers.count, 1));
     return (lt_part){start + part.first, part.count};
 }
 
@@ -73,18 +74,22 @@ void lt_shard_divide(lt_shard_spec *share, const lt_model_config *config, const 
         share->layout = (lt_layout){.ranks = 1};
     const lt_layout layout = share->layout;
     lt_dtype narrowest = LT_BF16;
-    for (size_t i = 0; i < count; i++)
+    int32_t side = config->scale_block;
+    for (size_t i = 0; i < count; i++) {
         narrowest = LT_MAX(narrowest, tensors[i].dtype);
+        if (tensors[i].dtype == LT_FP8)
+            side = LT_MAX(side, lt_device_scale_block(&tensors[i]));
+    }
 
     int32_t rank = layout.dp_attention ? 0 : share->rank, ranks = layout.dp_attention ? 1 : layout.ranks;
     int32_t width = config->moe_intermediate_size;
     share->config = *config;
     divide_attention(share, rank, ranks);
-    share->dense_width = cut_width(config->intermediate_size, narrowest, rank, ranks);
-    share->shared_width =
-        cut_width(lt_routed_slots_travel(layout) ? config->n_shared_experts * width : width, narrowest, rank, ranks);
+    share->dense_width = cut_width(config->intermediate_size, narrowest, side, rank, ranks);
+    share->shared_width = cut_width(lt_routed_slots_travel(layout) ? config->n_shared_experts * width : width,
+                                    narrowest, side, rank, ranks);
     share->expert_width =
-        layout.expert_parallel ? (lt_part){0, width} : cut_width(width, narrowest, share->rank, layout.ranks);
+        layout.expert_parallel ? (lt_part){0, width} : cut_width(width, narrowest, side, share->rank, layout.ranks);
 }
 
 lt_part lt_held_experts(const lt_shard_spec *share, int32_t routed) {
@@ -111,6 +116,8 @@ lt_part lt_part_of(const lt_shard_spec *share, const lt_tensor *tensor) {
     case LT_ROWS_BY_KV_HEAD:
         length /= share->all_kv_heads;
         return (lt_part){share->kv_heads.first * length, share->kv_heads.count * length};
+    case LT_ROWS_BY_RANK:
+        return cut(length, 1, share->rank, share->layout.ranks);
     case LT_FIRST_RANK:
         return (lt_part){0, share->rank && is_divided ? 0 : length};
     default:

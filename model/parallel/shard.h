@@ -12,6 +12,7 @@ typedef struct lt_part {
 typedef struct lt_shard_spec {
     lt_layout layout;
     int32_t rank;
+    bool tables_on_host;    /* whether its parts of the row tables are in host memory instead of among its weights */
     lt_model_config config; /* with the rank's own numbers of heads and of their groups */
 
     lt_part vocab;
@@ -37,7 +38,7 @@ static inline bool lt_routed_slots_travel(lt_layout layout) {
 /* Refuses a layout that cannot work for this model, and says which would. */
 int lt_layout_check(const lt_model_config *config, lt_layout layout, lt_error *error);
 
-/* Given `layout` and `rank`, fills in the rest. The tensors' types must be planned. */
+/* Given the first three fields, fills in the rest. The tensors' types must be planned. */
 void lt_shard_divide(lt_shard_spec *share, const lt_model_config *config, const lt_tensor *tensors, size_t count);
 
 /* Which of a layer's `routed` experts the rank holds, whole or in part. */

@@ -64,6 +64,7 @@ int lt_agree_on_step(lt_group *group, const lt_runner_info *info, lt_step_shape 
         ranks->rows.of[rank] = all[rank].rows;
         ranks->draft_rows.of[rank] = all[rank].draft_rows;
         ranks->checks.of[rank] = all[rank].checks;
+        ranks->lead[rank] = all[rank].lead;
     }
     *shape = all[group->rank];
     return 0;

@@ -33,7 +33,7 @@ static lt_quantize narrowest_tried(lt_question asked) {
 static void print_one_gpu(lt_model_source *source, lt_question asked) {
     const lt_layout one = {.ranks = 1};
     printf("\nOn one GPU, allowing %s of working memory:\n",
-           lt_size(lt_gpu_work_bytes(one) + lt_gpu_reserve_bytes(one)).text);
+           lt_size(lt_gpu_work_bytes(&source->config, one) + lt_gpu_reserve_bytes(one)).text);
     for (size_t card = 0; card < LT_COUNT(cards); card++) {
         lt_runner_options options = {.kv_dtype = LT_FP8, .quantize = asked.quantize};
         lt_fit fit;
@@ -41,8 +41,9 @@ static void print_one_gpu(lt_model_source *source, lt_question asked) {
             options.quantize++;
         printf("  %-16s %3" PRIu64 " GiB  ", cards[card].name, cards[card].gibibytes);
         if (options.quantize <= narrowest_tried(asked))
-            printf("fits%s, with room for about %" PRId64 "k tokens of KV cache\n", lt_with_quantize(options.quantize),
-                   fit.tokens / 1000);
+            printf("fits%s, with room for about %" PRId64 "k tokens of KV cache%s\n",
+                   lt_with_quantize(options.quantize), fit.tokens / 1000,
+                   fit.tables_on_host ? "; Engram in host memory" : "");
         else
             puts("does not fit");
     }
@@ -115,6 +116,10 @@ void lt_print_cards(lt_model_source *source, lt_question asked) {
                    flags_of(&found, i).text, lt_size(found.fit[i].weight_bytes).text, found.fit[i].tokens / 1000);
             if (found.layout[i].dp_attention)
                 printf(", %" PRId64 "k on each", found.fit[i].rank_tokens / 1000);
+            if (found.fit[i].tables_on_host)
+                printf("; Engram in host memory, %s each", lt_size(found.fit[i].table_bytes).text);
+            else if (found.fit[i].table_bytes)
+                printf("; Engram on the GPUs");
             putchar('\n');
         }
     }
@@ -126,10 +131,11 @@ json_t *lt_list_layouts(lt_model_source *source, lt_question asked) {
         candidates found = needs_several(source, asked, card) ? find_layouts(source, asked, card) : (candidates){0};
         for (int32_t i = 0; i < found.count; i++) {
             const lt_fit *fit = &found.fit[i];
-            json_t *entry =
-                json_pack("{s:s, s:i, s:s, s:I, s:I, s:I}", "card", cards[card].name, "gpus", found.layout[i].ranks,
-                          "flags", flags_of(&found, i).text, "device_weight_bytes", (json_int_t)fit->weight_bytes,
-                          "kv_tokens", (json_int_t)fit->tokens, "kv_tokens_per_gpu", (json_int_t)fit->rank_tokens);
+            json_t *entry = json_pack("{s:s, s:i, s:s, s:I, s:I, s:I, s:I}", "card", cards[card].name, "gpus",
+                                      found.layout[i].ranks, "flags", flags_of(&found, i).text, "device_weight_bytes",
+                                      (json_int_t)fit->weight_bytes, "kv_tokens", (json_int_t)fit->tokens,
+                                      "kv_tokens_per_gpu", (json_int_t)fit->rank_tokens, "host_table_bytes",
+                                      (json_int_t)(fit->tables_on_host ? fit->table_bytes : 0));
             if (json_array_append_new(list, entry) < 0) {
                 json_decref(list);
                 return NULL;

@@ -37,6 +37,7 @@ typedef struct findings {
     const char *formats;
     uint64_t loaded_bytes[LT_QUANTIZE_KINDS]; /* on the device, for each value of --quantize */
     uint64_t drafting_bytes;                  /* the same as asked for, and with any drafter */
+    uint64_t table_bytes;                     /* the part of those that may lie in host memory instead */
 } findings;
 
 static void print_note(const char *line) {
@@ -48,12 +49,14 @@ static void note(void *context, const char *line) {
     print_note(line);
 }
 
-static int device_bytes(lt_model_source *source, lt_quantize quantize, bool drafter, uint64_t *bytes, lt_error *error) {
+static int device_bytes(findings *f, lt_quantize quantize, bool drafter, uint64_t *bytes, lt_error *error) {
+    lt_model_source *source = &f->source;
     lt_weights weights = {0};
     int status = lt_source_plan(source, quantize, drafter, error);
     if (!status)
         status = lt_weights_lay_out(&weights, source, NULL, error);
     *bytes = weights.bytes;
+    f->table_bytes = weights.table_bytes;
     lt_weights_free(&weights);
     return status;
 }
@@ -80,12 +83,12 @@ static int examine(const char *dir, findings *f, lt_error *error) {
         f->published = lt_inventory_totals(&source->inventory, &source->config);
     }
     for (lt_quantize quantize = LT_QUANTIZE_OFF; quantize < LT_QUANTIZE_KINDS && !status; quantize++) {
-        status = device_bytes(source, quantize, false, &f->loaded_bytes[quantize], error);
+        status = device_bytes(f, quantize, false, &f->loaded_bytes[quantize], error);
         if (quantize == f->asked.quantize)
             f->formats = lt_source_formats(source);
     }
     if (!status)
-        status = device_bytes(source, f->asked.quantize, source->has_drafter, &f->drafting_bytes, error);
+        status = device_bytes(f, f->asked.quantize, source->has_drafter, &f->drafting_bytes, error);
     return status;
 }
 
@@ -110,18 +113,20 @@ static uint64_t full_pool_bytes(const lt_model_source *source, lt_dtype dtype) {
 
 static uint64_t full_device_bytes(const findings *f) {
     const lt_layout one = {.ranks = 1};
-    return f->drafting_bytes + full_pool_bytes(&f->source, LT_FP8) + lt_gpu_work_bytes(one) + lt_gpu_reserve_bytes(one);
+    return f->drafting_bytes + full_pool_bytes(&f->source, LT_FP8) + lt_gpu_work_bytes(&f->source.config, one) +
+           lt_gpu_reserve_bytes(one);
 }
 
 static int print_json(findings *f, lt_error *error) {
     const lt_model_config *c = &f->source.config;
     json_t *object =
-        json_pack("{s:s, s:I, s:I, s:i, s:I, s:I, s:b, s:I, s:I, s:o}", "model_type", c->model_type, "tensors",
+        json_pack("{s:s, s:I, s:I, s:i, s:I, s:I, s:b, s:I, s:I, s:I, s:o}", "model_type", c->model_type, "tensors",
                   (json_int_t)f->published.tensors, "weight_bytes", (json_int_t)f->published.bytes, "max_context",
                   c->max_position_embeddings, "kv_bytes_per_token", (json_int_t)kv_bytes_per_token(c, LT_FP8),
                   "device_weight_bytes", (json_int_t)f->loaded_bytes[f->asked.quantize], "weights_checked", f->checked,
                   "full_context_kv_bytes", (json_int_t)full_pool_bytes(&f->source, LT_FP8), "full_context_device_bytes",
-                  (json_int_t)full_device_bytes(f), "layouts", lt_list_layouts(&f->source, f->asked));
+                  (json_int_t)full_device_bytes(f), "engram_bytes", (json_int_t)f->table_bytes, "layouts",
+                  lt_list_layouts(&f->source, f->asked));
     if (!object)
         return lt_fail(error, -ENOMEM, "out of memory");
     json_dumpf(object, stdout, 0);
@@ -164,6 +169,9 @@ static void print_words(findings *f) {
     for (lt_quantize quantize = f->asked.quantize + 1; quantize < LT_QUANTIZE_KINDS; quantize++)
         if (f->loaded_bytes[quantize] < f->loaded_bytes[quantize - 1])
             printf(", %s%s", lt_size(f->loaded_bytes[quantize]).text, lt_with_quantize(quantize));
+    if (f->table_bytes)
+        printf("\nEngram     %s of that, divided among the GPUs, or in host memory where it does not fit",
+               lt_size(f->table_bytes).text);
     printf("\nKV cache   %" PRIu64 " bytes a token in FP8, %" PRIu64 " in BF16\n", kv_bytes_per_token(c, LT_FP8),
            kv_bytes_per_token(c, LT_BF16));
     print_full_context(f);

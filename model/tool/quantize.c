@@ -228,6 +228,8 @@ static int plan(task *t, lt_error *error) {
         if (lt_is_4bit(t->source.inventory.tensors[i].format))
             return lt_fail(error, -ENOTSUP, "%s is in %s already", t->from,
                            t->source.inventory.tensors[i].format == LT_NVFP4 ? "NVFP4" : "FP4");
+    if (t->source.config.scale_block != LT_SCALE_BLOCK)
+        return lt_fail(error, -ENOTSUP, "%s has FP8 in blocks of 32, which cannot be converted", t->from);
     if (t->format == LT_QUANTIZE_NVFP4 && !t->source.config.n_routed_experts)
         return lt_fail(error, -ENOTSUP, "only experts take NVFP4, and %s has none: use --format fp8", t->from);
     status = lt_source_plan(&t->source, t->format, t->source.has_drafter, error);

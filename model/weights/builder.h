@@ -14,7 +14,8 @@ static inline int32_t lt_builder_pad(const lt_weight_builder *b, int32_t rows) {
     return b->pads_parts ? LT_ROUND_UP(rows, LT_SCALE_BLOCK) : rows;
 }
 
-lt_matrix lt_builder_take(lt_weight_builder *b, lt_dtype dtype, int32_t count, int32_t rows, int32_t cols);
+/* In the type of the tensor `like`. */
+lt_matrix lt_builder_take(lt_weight_builder *b, const lt_tensor *like, int32_t count, int32_t rows, int32_t cols);
 /* For a tensor whose destination is a plain array of 32-bit values. */
 void *lt_builder_place_array(lt_weight_builder *b, const lt_tensor *tensor);
 

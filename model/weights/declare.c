@@ -45,11 +45,13 @@ static float *take_floats(lt_weight_builder *b, int64_t count) {
     return lt_bump_take(&b->bump, sizeof(float) * (size_t)count);
 }
 
-lt_matrix lt_builder_take(lt_weight_builder *b, lt_dtype dtype, int32_t count, int32_t rows, int32_t cols) {
-    lt_matrix matrix = {.dtype = dtype, .count = count, .rows = rows, .cols = cols};
+lt_matrix lt_builder_take(lt_weight_builder *b, const lt_tensor *like, int32_t count, int32_t rows, int32_t cols) {
+    lt_dtype dtype = like->dtype;
+    lt_matrix matrix = {
+        .dtype = dtype, .count = count, .rows = rows, .cols = cols, .scale_block = lt_device_scale_block(like)};
     matrix.data = lt_bump_take(&b->bump, lt_matrix_bytes(dtype, rows, cols) * count);
     if (dtype == LT_FP8)
-        matrix.scales = take_floats(b, (int64_t)count * lt_scale_rows(rows) * lt_scale_stride(cols));
+        matrix.scales = take_floats(b, (int64_t)count * lt_fp8_scale_rows(&matrix) * lt_fp8_scale_stride(&matrix));
     if (lt_is_4bit(dtype))
         matrix.scales = take_floats(b, (int64_t)count * lt_scale_rows(rows));
     if (dtype == LT_NVFP4)
@@ -57,9 +59,10 @@ lt_matrix lt_builder_take(lt_weight_builder *b, lt_dtype dtype, int32_t count, i
     return matrix;
 }
 
-static lt_matrix take_for_linear(lt_weight_builder *b, lt_dtype dtype, int32_t count, int32_t rows, int32_t cols) {
+static lt_matrix take_for_linear(lt_weight_builder *b, const lt_tensor *like, int32_t count, int32_t rows,
+                                 int32_t cols) {
     b->weights->widest_cols = LT_MAX(b->weights->widest_cols, cols);
-    return lt_builder_take(b, dtype, count, rows, cols);
+    return lt_builder_take(b, like, count, rows, cols);
 }
 
 lt_piece lt_builder_piece(const lt_weight_builder *b, const lt_tensor *tensor, lt_matrix to) {
@@ -117,8 +120,12 @@ void *lt_builder_place_array(lt_weight_builder *b, const lt_tensor *tensor) {
 /* ---- Declarations ---- */
 
 lt_layer_weights *lt_begin_layer(lt_weight_builder *b, int32_t layer, const char *prefix, int32_t number) {
-    b->scope = (lt_tensor){
-        .prefix = prefix, .prefix_number = number, .layer = layer, .expert = LT_NO_EXPERT, .format = LT_BF16};
+    b->scope = (lt_tensor){.prefix = prefix,
+                           .prefix_number = number,
+                           .layer = layer,
+                           .expert = LT_NO_EXPERT,
+                           .scale_block = b->config->scale_block,
+                           .format = LT_BF16};
     return layer >= 0 && layer < b->weights->layer_count ? &b->weights->layers[layer] : &b->unloaded_layer;
 }
 
@@ -146,7 +153,7 @@ void lt_declare_matrix(lt_weight_builder *b, lt_tensor_kind kind, const char *na
     if (!tensor)
         return;
     lt_piece shape = device_shape(b, tensor);
-    *to = take_for_linear(b, tensor->dtype, 1, shape.rows, shape.cols);
+    *to = take_for_linear(b, tensor, 1, shape.rows, shape.cols);
     lt_builder_emit(b, lt_builder_piece(b, tensor, *to));
     lt_builder_label(b, to->data, tensor, 1);
 }
@@ -183,7 +190,7 @@ void lt_declare_stack(lt_weight_builder *b, lt_tensor_kind kind, const lt_stacke
     stack s = add_stack(b, kind, parts, cols);
     if (!s.first)
         return;
-    *to = take_for_linear(b, s.first->dtype, 1, s.rows, cols);
+    *to = take_for_linear(b, s.first, 1, s.rows, cols);
     for (int32_t i = 0; i < s.count; i++) {
         lt_piece piece = lt_builder_piece(b, s.first + i, *to);
         piece.first_row = s.first_row[i];
@@ -219,7 +226,7 @@ void lt_declare_grouped(lt_weight_builder *b, const char *name, int32_t groups, 
     const lt_tensor *tensor = lt_builder_add(b, described);
     if (!tensor)
         return;
-    *to = take_for_linear(b, tensor->dtype, lt_part_of(b->share, tensor).count / rows, rows, cols);
+    *to = take_for_linear(b, tensor, lt_part_of(b->share, tensor).count / rows, rows, cols);
     fill_batch(b, tensor, *to, 0, rows, false);
 }
 
@@ -233,10 +240,32 @@ void lt_declare_absorbed(lt_weight_builder *b, const char *name, lt_layer_weight
     if (!tensor)
         return;
     int32_t heads = b->share->config.num_attention_heads;
-    w->absorb_key = take_for_linear(b, tensor->dtype, heads, c->kv_lora_rank, c->qk_nope_head_dim);
-    w->absorb_value = take_for_linear(b, tensor->dtype, heads, c->v_head_dim, c->kv_lora_rank);
+    w->absorb_key = take_for_linear(b, tensor, heads, c->kv_lora_rank, c->qk_nope_head_dim);
+    w->absorb_value = take_for_linear(b, tensor, heads, c->v_head_dim, c->kv_lora_rank);
     fill_batch(b, tensor, w->absorb_key, 0, head_rows, true);
     fill_batch(b, tensor, w->absorb_value, c->qk_nope_head_dim, head_rows, false);
+}
+
+bool lt_declare_row_table(lt_weight_builder *b, const char *name, int32_t rows, int32_t cols, lt_row_table *to) {
+    const lt_tensor *tensor =
+        lt_builder_add(b, lt_builder_describe(b, LT_ROW_TABLE, name, rows, cols, LT_ROWS_BY_RANK));
+    if (!tensor)
+        return false;
+    lt_part part = lt_part_of(b->share, tensor);
+    lt_bump *bump = b->share->tables_on_host ? &b->host_bump : &b->bump;
+    size_t values = (size_t)part.count * cols, before = bump->used;
+    *to = (lt_row_table){NULL, NULL, tensor->dtype, part.first, part.count, cols, b->share->tables_on_host};
+    to->values = lt_bump_take(bump, values * lt_dtype_bytes(to->dtype));
+    to->scales = lt_bump_take(bump, to->dtype == LT_FP8 ? values / LT_ENGRAM_SCALE_GROUP : 0);
+    b->weights->table_bytes += bump->used - before;
+    lt_builder_emit(
+        b, lt_builder_piece(b, tensor,
+                            (lt_matrix){to->values, (float *)to->scales, to->dtype, 1, to->rows, .cols = cols}));
+    return b->bump.base != NULL;
+}
+
+void *lt_declare_derived(lt_weight_builder *b, size_t bytes) {
+    return lt_bump_take(&b->bump, bytes);
 }
 
 void lt_declare_unused(lt_weight_builder *b, lt_use use, lt_tensor_kind kind, const char *name, int32_t rows,
@@ -291,7 +320,7 @@ int lt_inventory_make(const lt_model_config *config, lt_inventory *inventory, lt
 }
 
 int lt_weights_place(lt_weights *weights, const lt_model_config *config, const lt_inventory *inventory,
-                     size_t loaded_count, const lt_shard_spec *share, void *memory, lt_error *error) {
+                     size_t loaded_count, const lt_shard_spec *share, lt_weight_memory memory, lt_error *error) {
     lt_weights_free(weights);
     weights->drafter = loaded_count > inventory->main_count;
     weights->layer_count = config->num_hidden_layers + (weights->drafter ? config->draft_layers : 0);
@@ -303,7 +332,8 @@ int lt_weights_place(lt_weights *weights, const lt_model_config *config, const l
                            .list.tensors = inventory->tensors,
                            .share = share,
                            .loaded_count = loaded_count,
-                           .bump.base = memory};
+                           .bump.base = memory.device,
+                           .host_bump.base = memory.host};
     for (size_t i = 0; i < loaded_count; i++)
         b.pads_parts |= inventory->tensors[i].dtype >= LT_FP8;
     int status = run(&b, error);

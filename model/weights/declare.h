@@ -5,6 +5,7 @@
  * is declared may depend on the config alone, and shapes are the whole model's. */
 #pragma once
 
+#include "kernels/engram.h"
 #include "model/memory/bump.h"
 #include "model/parallel/shard.h"
 #include "model/weights/layout.h"
@@ -18,7 +19,7 @@ typedef struct lt_weight_builder {
     lt_inventory list;          /* `count` is of those declared so far */
     const lt_shard_spec *share; /* NULL in the first run */
     size_t loaded_count;
-    lt_bump bump;
+    lt_bump bump, host_bump;
     bool pads_parts; /* whether any matrix is quantised */
     bool is_out_of_memory;
     lt_layer_weights unloaded_layer;
@@ -27,10 +28,14 @@ typedef struct lt_weight_builder {
 /* The first run. */
 int lt_inventory_make(const lt_model_config *config, lt_inventory *inventory, lt_error *error);
 
+typedef struct lt_weight_memory {
+    void *device, *host; /* the second for the row tables of a share that has them there */
+} lt_weight_memory;
+
 /* The second run, over the first `loaded_count` tensors of a planned inventory, in `memory`. With NULL it gives only
  * shapes and the size. Padding relies on the memory being zeroed. `weights` starts zeroed and may be used again. */
 int lt_weights_place(lt_weights *weights, const lt_model_config *config, const lt_inventory *inventory,
-                     size_t loaded_count, const lt_shard_spec *share, void *memory, lt_error *error);
+                     size_t loaded_count, const lt_shard_spec *share, lt_weight_memory memory, lt_error *error);
 
 /* The names declared from here on begin with `prefix`, `number` and a dot, and belong to `layer`. */
 lt_layer_weights *lt_begin_layer(lt_weight_builder *b, int32_t layer, const char *prefix, int32_t number);
@@ -71,6 +76,12 @@ void lt_declare_grouped(lt_weight_builder *b, const char *name, int32_t groups, 
                         lt_matrix *to);
 /* MLA's kv_b_proj, as w->absorb_key and w->absorb_value. */
 void lt_declare_absorbed(lt_weight_builder *b, const char *name, lt_layer_weights *w);
+
+/* An LT_ROW_TABLE, of which every rank has its share of rows. Returns whether `to` now has memory. */
+bool lt_declare_row_table(lt_weight_builder *b, const char *name, int32_t rows, int32_t cols, lt_row_table *to);
+
+/* Device memory among the weights, for lt_arch.upload_derived to fill. */
+void *lt_declare_derived(lt_weight_builder *b, size_t bytes);
 
 /* A tensor that is checked if it is there, and never loaded. */
 void lt_declare_unused(lt_weight_builder *b, lt_use use, lt_tensor_kind kind, const char *name, int32_t rows,

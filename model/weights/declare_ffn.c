@@ -25,9 +25,10 @@ static const lt_tensor *add_ffn(lt_weight_builder *b, const char *group, int32_t
 static void take_ffns(lt_weight_builder *b, const lt_tensor *gate, int32_t count, lt_part part, lt_matrix *gate_up,
                       lt_matrix *down) {
     int32_t width = lt_builder_pad(b, LT_MAX(part.count, 16)), hidden = b->config->hidden_size;
-    *gate_up = lt_builder_take(b, gate->dtype, count, 2 * width, hidden);
+    *gate_up = lt_builder_take(b, gate, count, 2 * width, hidden);
     gate_up->limit = b->config->swiglu_limit;
-    *down = lt_builder_take(b, gate[2].dtype, count, hidden, width);
+    gate_up->gated_width = part.count > 0 && part.count < width && part.count % 32 == 0 ? part.count : 0;
+    *down = lt_builder_take(b, gate + 2, count, hidden, width);
     if (gate->expert >= 0)
         return;
     lt_builder_label(b, gate_up->data, gate, 2);
@@ -72,7 +73,9 @@ static void place_experts(lt_weight_builder *b, const lt_tensor *routed, const l
     const lt_shard_spec *share = b->share;
     lt_part held = lt_held_experts(share, routed->experts);
     bool as_one = lt_routed_slots_travel(share->layout);
-    bool apart = shared && (as_one || shared->dtype != routed->dtype);
+    bool apart =
+        shared && (as_one || shared->dtype != routed->dtype ||
+                   (shared->dtype == LT_FP8 && lt_device_scale_block(shared) != lt_device_scale_block(routed)));
     int32_t shared_count = shared && as_one ? 1 : b->config->n_shared_experts;
     take_ffns(b, routed, held.count + (apart ? 0 : shared_count), share->expert_width, &w->gate_up, &w->down);
     if (apart)

@@ -9,20 +9,22 @@
 /* Heads, their groups and shared experts are cut out of one stored matrix. Where a cut would cross a scale block, or,
  * for the heads that are transposed, run along NVFP4's groups, the parts could keep the format only by being rounded
  * again. */
-static bool can_be_cut(const lt_model_config *c, const lt_tensor *tensor, lt_dtype dtype) {
+static bool can_be_cut(const lt_tensor *tensor, lt_dtype dtype) {
     if (dtype == LT_NVFP4)
         return !tensor->cut || tensor->expert == LT_SHARED_EXPERTS;
-    return tensor->cut % c->scale_block == 0;
+    return tensor->cut % lt_device_scale_block(tensor) == 0;
 }
 
 static lt_dtype device_dtype(const lt_model_config *config, const lt_tensor *tensor, lt_quantize quantize) {
+    if (tensor->kind == LT_ROW_TABLE)
+        return tensor->format;
     if (tensor->kind != LT_LINEAR)
         return tensor->kind == LT_PLAIN_MATRIX || tensor->kind == LT_EMBEDDING ? LT_BF16 : LT_F32;
     lt_dtype dtype = tensor->format;
     bool takes_fp4 = tensor->expert >= 0 || (tensor->expert == LT_SHARED_EXPERTS && !config->arch->has_fp4_experts);
     if (quantize != LT_QUANTIZE_OFF && !lt_is_4bit(dtype))
         dtype = quantize == LT_QUANTIZE_NVFP4 && takes_fp4 ? LT_NVFP4 : LT_FP8;
-    return can_be_cut(config, tensor, dtype) ? dtype : LT_BF16;
+    return can_be_cut(tensor, dtype) ? dtype : LT_BF16;
 }
 
 /* The tensor whose type this one must share: one kernel call takes a stacked matrix, all of a layer's routed experts,
@@ -38,7 +40,8 @@ static int check_partners(const lt_model_source *source, lt_error *error) {
     for (size_t i = 0; i < source->loaded_count; i++) {
         const lt_tensor *tensor = &source->inventory.tensors[i];
         const lt_tensor *partner = partner_of(tensor);
-        if (tensor->dtype != partner->dtype)
+        if (tensor->dtype != partner->dtype ||
+            (tensor->dtype == LT_FP8 && lt_device_scale_block(tensor) != lt_device_scale_block(partner)))
             return lt_fail(error, -ENOTSUP,
                            "%s is in %s and %s in %s, but they are multiplied together and must share a format",
                            lt_name_of_module(partner).text, names[partner->format], lt_name_of_module(tensor).text,
@@ -51,8 +54,11 @@ static int check_partners(const lt_model_source *source, lt_error *error) {
  * published DeepSeek model has others, but for V2-Lite on sixteen ranks. */
 static bool splits_blocks(const lt_shard_spec *share, const lt_tensor *tensor) {
     lt_part part = lt_part_of(share, tensor);
-    int32_t start = part.first % LT_SCALE_BLOCK;
-    return tensor->format == LT_FP8 && tensor->dtype == LT_FP8 && start && start + part.count > LT_SCALE_BLOCK;
+    int32_t block = tensor->scale_block, start = part.first % block;
+    bool has_short_block =
+        block == LT_FINE_SCALE_BLOCK && (tensor->split == LT_COLS_BY_HEAD ? part.count : tensor->cols) % block;
+    return tensor->kind == LT_LINEAR && tensor->expert == LT_NO_EXPERT && tensor->format == LT_FP8 &&
+           tensor->dtype == LT_FP8 && (has_short_block || (start && start + part.count > block));
 }
 
 /* They take the rest of their stacked matrix with them. */
@@ -67,11 +73,6 @@ static void widen_split_blocks(lt_model_source *source) {
 
 int lt_source_plan(lt_model_source *source, lt_quantize quantize, bool drafter, lt_error *error) {
     const lt_inventory *inventory = &source->inventory;
-    int32_t block = source->config.scale_block;
-    if (block != LT_SCALE_BLOCK)
-        return lt_fail(error, -ENOTSUP,
-                       "FP8 with weight_block_size [%d, %d] is not supported: the GEMM kernels take [%d, %d]", block,
-                       block, LT_SCALE_BLOCK, LT_SCALE_BLOCK);
     for (size_t i = 0; i < inventory->count; i++)
         inventory->tensors[i].dtype = device_dtype(&source->config, &inventory->tensors[i], quantize);
     size_t count = inventory->main_count;

@@ -38,7 +38,7 @@ typedef struct lt_piece {
     size_t tensor; /* its number in the inventory */
     int32_t row, col, rows, cols;
     bool transposed;
-    lt_matrix to;
+    lt_matrix to; /* of a row table: with its E8M0 bytes as `scales` */
     int32_t index, first_row;
 } lt_piece;
 
@@ -70,6 +70,7 @@ typedef struct lt_weights {
     int32_t index_key_row, index_query_row; /* where the indexer's wk starts in `qkv`, and its wq_b in `q_b` */
     int32_t widest_cols;                    /* of any matrix but the experts' */
     size_t bytes;
+    size_t table_bytes; /* of the rank's row tables, which `bytes` includes unless they are on the host */
 
     /* Listed once the weights have memory. The pieces cover the rank's share and no more, in the inventory's order. */
     lt_piece *pieces;

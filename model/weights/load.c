@@ -6,6 +6,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+#include "kernels/engram.h"
 #include "model/weights/dtypes.h"
 #include "model/weights/repack.h"
 #include "model/weights/small_uploads.h"
@@ -129,8 +130,27 @@ static int upload_values(worker *w, const lt_tensor *tensor, const lt_piece *pie
     if (lt_is_rounded(tensor))
         return quantise(w, to, error);
     status = lt_repack_scales(tensor, piece, w->scratch, w->staging, error);
-    size_t bytes = sizeof(float) * lt_scale_rows(to.rows) * lt_scale_stride(to.cols);
+    size_t bytes = sizeof(float) * lt_fp8_scale_rows(&to) * lt_fp8_scale_stride(&to);
     return status ? status : lt_small_uploads_add(&w->loader->scales, to.scales, w->staging, bytes, error);
+}
+
+/* A table in host memory is read straight into its place. */
+static int upload_table(worker *w, const lt_tensor *tensor, const lt_piece *piece, lt_error *error) {
+    lt_backend *backend = w->loader->backend;
+    if (lt_is_kept(tensor, w->loader->options))
+        return 0;
+    bool is_on_host = w->loader->source->share.tables_on_host;
+    size_t bytes = staged_bytes(tensor, piece), row_scales = (size_t)tensor->cols / LT_ENGRAM_SCALE_GROUP;
+    char *to = (char *)piece->to.data + bytes / piece->rows * piece->first_row;
+    int status = lt_repack_values(tensor, piece, tensor->dtype, w->scratch, is_on_host ? to : w->staging, error);
+    if (!status && !is_on_host)
+        status = backend->device->upload(backend, to, w->staging, bytes, error);
+    if (status || !tensor->scales)
+        return status;
+    to = (char *)piece->to.scales + row_scales * piece->first_row;
+    bytes = row_scales * piece->rows;
+    status = lt_stored_read(tensor->scales, row_scales * piece->row, bytes, is_on_host ? to : w->staging, error);
+    return status || is_on_host ? status : backend->device->upload(backend, to, w->staging, bytes, error);
 }
 
 static int pack(worker *w, const lt_piece *chunk, lt_error *error) {
@@ -199,7 +219,9 @@ static void *work(void *argument) {
     while (!l->status && next_job(l, &l->next, &j)) {
         pthread_mutex_unlock(&l->lock);
         lt_error cause;
-        int status = (lt_is_4bit(j.tensor->dtype) ? upload_fp4 : upload_values)(w, j.tensor, &j.piece, &cause);
+        int status = (j.tensor->kind == LT_ROW_TABLE ? upload_table
+                      : lt_is_4bit(j.tensor->dtype)  ? upload_fp4
+                                                     : upload_values)(w, j.tensor, &j.piece, &cause);
         pthread_mutex_lock(&l->lock);
         l->done_bytes += stored_bytes(&j);
         if (l->status)

@@ -41,12 +41,13 @@ static size_t column_bytes(const lt_tensor *tensor, const lt_stored *stored, int
 static size_t scale_row_bytes(const lt_tensor *tensor, int32_t cols) {
     if (lt_is_4bit(tensor->format))
         return column_bytes(tensor, tensor->scales, cols);
-    return tensor->scales ? tensor->scales->bytes / (size_t)tensor->scales->shape[0] : 0;
+    return tensor->scales && tensor->kind != LT_ROW_TABLE ? tensor->scales->bytes / (size_t)tensor->scales->shape[0]
+                                                          : 0;
 }
 
 size_t lt_scratch_bytes(const lt_tensor *tensor, int32_t rows, int32_t cols) {
     /* A run of rows may begin inside a scale block, and so reach one more. */
-    size_t scale_rows = (size_t)(lt_is_4bit(tensor->format) ? rows : lt_scale_rows(rows) + 1);
+    size_t scale_rows = (size_t)(lt_is_4bit(tensor->format) ? rows : LT_CEIL_DIV(rows, tensor->scale_block) + 1);
     return SLAB_BYTES + column_bytes(tensor, tensor->stored, cols) * (size_t)rows +
            scale_row_bytes(tensor, cols) * scale_rows;
 }
@@ -105,8 +106,8 @@ static int read_columns(const lt_tensor *tensor, const lt_stored *stored, const 
 /* The rows of FP8 scales that the piece reaches. */
 static int read_block_scales(const lt_tensor *tensor, const lt_piece *piece, void *out, lt_error *error) {
     size_t stride = scale_row_bytes(tensor, tensor->cols);
-    size_t begin = stride * (size_t)(piece->row / LT_SCALE_BLOCK);
-    size_t end = stride * (size_t)lt_scale_rows(piece->row + piece->rows);
+    size_t begin = stride * (size_t)(piece->row / tensor->scale_block);
+    size_t end = stride * (size_t)LT_CEIL_DIV(piece->row + piece->rows, tensor->scale_block);
     return lt_stored_read(tensor->scales, begin, end - begin, out, error);
 }
 
@@ -142,8 +143,9 @@ static void dequantise(const raw_piece *s, int32_t row, int32_t col, float out[G
         for (int32_t i = 0; i < GROUP; i++)
             out[i] = lt_from_e2m1(values[(col + i) / 2] >> i % 2 * 4) * scale;
     } else if (tensor->format == LT_FP8) {
-        const uint8_t *scales = s->scales + (piece->row % LT_SCALE_BLOCK + row) / LT_SCALE_BLOCK * s->scale_row_bytes;
-        float scale = float_at(scales, tensor->scales->type, (piece->col + col) / LT_SCALE_BLOCK);
+        int32_t block = tensor->scale_block;
+        const uint8_t *scales = s->scales + (piece->row % block + row) / block * s->scale_row_bytes;
+        float scale = float_at(scales, tensor->scales->type, (piece->col + col) / block);
         for (int32_t i = 0; i < GROUP; i++)
             out[i] = lt_from_fp8(values[col + i]) * scale;
     } else if (tensor->stored->type == LT_STORED_BF16 && col + GROUP <= piece->cols) {
@@ -216,16 +218,30 @@ int lt_repack_values(const lt_tensor *tensor, const lt_piece *piece, lt_dtype dt
     return 0;
 }
 
+static bool is_fine_scale(float scale) {
+    return scale == 0 || (scale >= 0x1p-126F && scale <= LT_MAX_FINE_SCALE && lt_raise_to_power_of_two(scale) == scale);
+}
+
 int lt_repack_scales(const lt_tensor *tensor, const lt_piece *piece, void *scratch, float *out, lt_error *error) {
     int status = read_block_scales(tensor, piece, scratch, error);
-    size_t stride = (size_t)lt_scale_stride(piece->to.cols);
-    size_t stored_stride = (size_t)tensor->scales->shape[1];
-    size_t first = (size_t)(piece->col / LT_SCALE_BLOCK);
-    memset(out, 0, sizeof *out * stride * lt_scale_rows(lt_target_rows(piece)));
-    for (int32_t r = 0; r < lt_scale_rows(piece->rows) && !status; r++)
-        for (int32_t c = 0; c < lt_scale_rows(piece->cols); c++)
-            out[piece->transposed ? c * stride + r : r * stride + c] =
-                float_at(scratch, tensor->scales->type, first + r * stored_stride + c);
+    lt_matrix target = lt_target_of(piece);
+    int32_t block = tensor->scale_block;
+    size_t stride = (size_t)lt_fp8_scale_stride(&target), stored_stride = (size_t)tensor->scales->shape[1];
+    size_t first = (size_t)(piece->col / block);
+    memset(out, 0, sizeof *out * stride * lt_fp8_scale_rows(&target));
+    for (int32_t r = 0; r < LT_CEIL_DIV(piece->rows, block) && !status; r++) {
+        for (int32_t c = 0; c < LT_CEIL_DIV(piece->cols, block); c++) {
+            float scale = float_at(scratch, tensor->scales->type, first + r * stored_stride + c);
+            if (lt_has_fine_scales(&target) && scale == 0x1p-127F) /* E8M0 has no zero, and this stands for it */
+                scale = 0;
+            if (lt_has_fine_scales(&target) && !is_fine_scale(scale))
+                return lt_fail(error, -ENOTSUP,
+                               "tensor %s in %s holds the scale %g, but 32 x 32 blocks need powers of two up to %g",
+                               tensor->scales->name, tensor->scales->shard->name, (double)scale,
+                               (double)LT_MAX_FINE_SCALE);
+            out[piece->transposed ? c * stride + r : r * stride + c] = scale;
+        }
+    }
     return status;
 }
 

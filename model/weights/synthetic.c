@@ -8,6 +8,7 @@
 #include <string.h>
 #include <xxhash.h>
 
+#include "kernels/engram.h"
 #include "model/weights/load.h"
 
 static float deviation_of(const lt_tensor *tensor, const lt_piece *piece) {
@@ -48,6 +49,24 @@ static uint64_t seed_of(const lt_tensor *tensor, const lt_piece *piece) {
     return XXH3_64bits_withSeed(place, sizeof place, XXH3_64bits(tensor->name, strlen(tensor->name)));
 }
 
+/* Every value is small and the same: only where a look-up goes affects its time. */
+static void fill_table(lt_backend *backend, const lt_piece *piece, bool is_on_host) {
+    enum { VALUE_BYTE = 0x3C, SCALE_BYTE = 120 };
+    size_t values = (size_t)piece->rows * piece->cols;
+    const struct {
+        void *to;
+        uint8_t byte;
+        size_t count;
+    } runs[] = {{piece->to.data, VALUE_BYTE, values * lt_dtype_bytes(piece->to.dtype)},
+                {piece->to.scales, SCALE_BYTE, values / LT_ENGRAM_SCALE_GROUP}};
+    for (size_t i = 0; i < LT_COUNT(runs) && runs[i].to; i++) {
+        if (is_on_host)
+            memset(runs[i].to, runs[i].byte, runs[i].count);
+        else
+            backend->device->fill(backend, runs[i].to, runs[i].byte, runs[i].count);
+    }
+}
+
 /* Padding gets values too, which at worst widens an FFN a little. Biases stay zero. */
 static int fill_piece(lt_backend *backend, const lt_tensor *tensor, const lt_piece *piece, lt_error *error) {
     bool whole = lt_is_4bit(piece->to.dtype); /* it cannot be cut up, so its first piece stands for all */
@@ -72,7 +91,11 @@ int lt_synthesise_weights(lt_backend *backend, const lt_model_source *source, co
     int status = 0;
     double done = 0;
     for (const lt_piece *piece = weights->pieces; piece < end && !status; piece++) {
-        status = fill_piece(backend, &source->inventory.tensors[piece->tensor], piece, error);
+        const lt_tensor *tensor = &source->inventory.tensors[piece->tensor];
+        if (tensor->kind != LT_ROW_TABLE)
+            status = fill_piece(backend, tensor, piece, error);
+        else if (!lt_is_kept(tensor, options))
+            fill_table(backend, piece, source->share.tables_on_host);
         done += (double)piece->rows * piece->cols;
         uint64_t done_bytes = (uint64_t)(done / total * (double)weights->bytes);
         if (!status && options->progress && !options->progress(options->context, done_bytes, weights->bytes))

@@ -72,6 +72,8 @@ def model_folders() -> Iterator[Json]:
     for family, config in checkpoints.FAMILIES.items():
         yield {"config.json": config}
         yield {"config.json": config, "model.safetensors": header(checkpoints.Checkpoint.make(family).tensors)}
+    for config in (checkpoints.V4_FAMILIES["deepseek_v4_fp4"], *checkpoints.V41_FAMILIES.values()):
+        yield {"config.json": config | {"model_type": config["model_type"].replace("v41", "v41_text")}}
     stretch = {"factor": 8, "original_max_position_embeddings": 64, "low_freq_factor": 1, "high_freq_factor": 4}
     for kind in "linear", "llama3", "yarn":
         yield {"config.json": checkpoints.FAMILIES["llama"] | {"rope_scaling": {"rope_type": kind, **stretch}}}

@@ -240,8 +240,12 @@ static void store(void) {
 
 /* The windows lie one after the other in the buffer, so that all of them can be checked. */
 static lt_index_window window_at(const index_case *c, int32_t first) {
-    return (lt_index_window){first, LT_MIN(c->window_rows, c->batch.host.rows - first),
-                             kt_at(c->scores, (size_t)first * c->stride), c->stride, c->s.ratio};
+    return (lt_index_window){first,
+                             LT_MIN(c->window_rows, c->batch.host.rows - first),
+                             kt_at(c->scores, (size_t)first * c->stride),
+                             c->stride,
+                             c->s.ratio,
+                             .of_blocks = false};
 }
 
 static void queue_scores(const void *context, lt_backend *backend) {

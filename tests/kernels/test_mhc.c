@@ -16,11 +16,12 @@ typedef enum operation { MIX, HEAD, MEAN, DRAFT } operation;
 typedef struct mhc_case {
     operation operation;
     int32_t rows, dim, addend_count;
-    bool has_update, gathers;
+    bool has_update, gathers, lags;
     int32_t iterations, junk_rows;
     kt_buffer *streams, *addends, *update, *source, *embedding;
     kt_buffer *fn, *base, *scale, *norm, *hidden_norm;
     kt_buffer *next, *out, *collapsed, *streams_out;
+    kt_buffer *pre, *next_pre;
 } mhc_case;
 
 static const float *floats(const kt_buffer *buffer, size_t first) {
@@ -42,6 +43,8 @@ static void make_inputs(mhc_case *c) {
         kt_fill_rows(c->addends, 0, c->rows * c->addend_count, c->dim, c->dim);
     }
     c->update = c->has_update ? kt_vector((size_t)c->rows * UPDATE_FLOATS, 0, 1) : NULL;
+    c->pre = c->lags && c->has_update ? kt_vector((size_t)c->rows * LT_STREAMS, 0, 1) : NULL;
+    c->next_pre = c->lags ? kt_output((size_t)c->rows * LT_STREAMS, sizeof(float)) : NULL;
     add_junk(c, c->streams);
     add_junk(c, c->addends);
     add_junk(c, c->update);
@@ -73,19 +76,20 @@ static void make_inputs(mhc_case *c) {
 
 static void queue(const void *context, lt_backend *backend) {
     const mhc_case *c = context;
-    const lt_mhc_state state = {c->dim, kt_at(c->streams, 0), kt_at(c->addends, 0), c->addend_count,
-                                kt_at(c->update, 0)};
+    const lt_mhc_state state = {c->dim,          kt_at(c->streams, 0), kt_at(c->addends, 0),
+                                c->addend_count, kt_at(c->update, 0),  c->lags,
+                                kt_at(c->pre, 0)};
     const lt_mhc_weights weights = {kt_at(c->fn, 0), kt_at(c->base, 0), kt_at(c->scale, 0)};
     const float *norm = kt_at(c->norm, 0);
     void *source = kt_at(c->source, 0), *out = kt_at(c->out, 0);
     if (c->operation == MIX)
         backend->ops->mhc_mix(backend, &(lt_mhc_mix_params){c->rows, state, weights, norm, eps, mhc_eps, c->iterations,
-                                                            kt_at(c->next, 0), out});
+                                                            kt_at(c->next, 0), out, kt_at(c->next_pre, 0)});
     else if (c->operation != DRAFT)
         backend->ops->mhc_head(backend,
                                &(lt_mhc_head_params){c->rows, state, source, weights, norm, eps, mhc_eps,
                                                      c->operation == HEAD ? out : NULL, kt_at(c->collapsed, c->dim),
-                                                     3 * c->dim, c->operation == MEAN});
+                                                     3 * c->dim, c->operation == MEAN, 0});
     else
         backend->ops->mhc_draft(backend,
                                 &(lt_mhc_draft_params){c->rows, state, source, kt_at(c->embedding, 0), norm,
@@ -132,6 +136,22 @@ static const double *take_numbers(const mhc_case *c, int32_t row, double *number
     return x;
 }
 
+static double own_pre(double number) {
+    return 1 / (1 + exp(-number)) + mhc_eps;
+}
+
+static double lagged_pre(const mhc_case *c, int32_t row, int32_t j) {
+    return c->pre ? *floats(c->pre, (size_t)source_of(c, row) * LT_STREAMS + j) : (float)(j == 0);
+}
+
+static void next_pre_formula(const void *context, const lt_backend *backend, int32_t row, int32_t part, double *want) {
+    (void)backend, (void)part;
+    double numbers[LT_MHC_NUMBERS] = {0};
+    take_numbers(context, row, numbers);
+    for (int32_t j = 0; j < LT_STREAMS; j++)
+        want[j] = own_pre(numbers[j]);
+}
+
 static void collapsed_formula(const void *context, const lt_backend *backend, int32_t row, int32_t part, double *want) {
     const mhc_case *c = context;
     (void)backend;
@@ -142,7 +162,10 @@ static void collapsed_formula(const void *context, const lt_backend *backend, in
         const double *x = take_numbers(c, row, numbers);
         for (int32_t j = 0; j < LT_STREAMS; j++)
             for (int32_t i = 0; i < c->dim; i++)
-                want[i] += (c->operation == MEAN ? 0.25 : 1 / (1 + exp(-numbers[j])) + mhc_eps) * x[j * c->dim + i];
+                want[i] += (c->operation == MEAN ? 0.25
+                            : c->lags            ? lagged_pre(c, row, j)
+                                                 : own_pre(numbers[j])) *
+                           x[j * c->dim + i];
     } else if (source_of(c, row) >= 0) {
         kt_dequantize(floats(c->embedding, (size_t)row * c->dim), c->dim, want);
     }
@@ -229,14 +252,22 @@ static void check(const void *context, const lt_backend *backend) {
     if (!c->has_update && !c->addend_count)
         rows.bound = KT_FLOAT_BOUND;
     kt_check_rows(c, backend, &rows);
+    if (!c->lags)
+        return;
+    rows.what = "next pre";
+    rows.buffer = c->next_pre;
+    rows.formula = next_pre_formula;
+    rows.stride = rows.width = LT_STREAMS;
+    kt_check_rows(c, backend, &rows);
 }
 
 /* ---- Cases ---- */
 
 static void run(mhc_case c) {
     static const char *const names[] = {"mix", "head", "mean", "draft"};
-    if (!kt_begin(c.rows * c.dim > 130000 ? KT_LARGE : 0, "%s rows=%d dim=%d addends=%d%s%s", names[c.operation],
-                  c.rows, c.dim, c.addend_count, c.has_update ? "" : " plain", c.gathers ? " gathered" : ""))
+    if (!kt_begin(c.rows * c.dim > 130000 ? KT_LARGE : 0, "%s rows=%d dim=%d addends=%d%s%s%s", names[c.operation],
+                  c.rows, c.dim, c.addend_count, c.has_update ? "" : " plain", c.gathers ? " gathered" : "",
+                  c.lags ? " lagging" : ""))
         return;
     c.iterations = c.iterations ? c.iterations : 20;
     make_inputs(&c);
@@ -267,6 +298,15 @@ static void head_and_draft(void) {
         for (size_t i = 0; i < LT_COUNT(sizes); i++)
             for (int gathers = 0; gathers < 2; gathers++)
                 run((mhc_case){o, sizes[i][0], sizes[i][1], sizes[i][2], i > 0, .gathers = gathers});
+}
+
+static void lagging(void) {
+    static const int32_t sizes[][3] = {{1, 5120, 1}, {6, 5120, 7}, {70, 96, 1}, {900, 5120, 1}};
+    for (size_t i = 0; i < 2 * LT_COUNT(sizes); i++) {
+        const int32_t *s = sizes[i / 2];
+        run((mhc_case){MIX, s[0], s[1], s[2], i % 2, .lags = true});
+        run((mhc_case){HEAD, s[0], s[1], s[2], i % 2, .gathers = true, .lags = true});
+    }
 }
 
 static void queue_start(const void *context, lt_backend *backend) {
@@ -304,6 +344,6 @@ static void start(void) {
 
 int main(int argc, char **argv) {
     kt_start(argc, argv, (lt_op_limits){.rows = MAX_ROWS, .hidden_dim = MAX_DIM});
-    const struct CMUnitTest tests[] = {KT_TESTS(start), KT_TESTS(mix), KT_TESTS(head_and_draft)};
+    const struct CMUnitTest tests[] = {KT_TESTS(start), KT_TESTS(mix), KT_TESTS(lagging), KT_TESTS(head_and_draft)};
     return cmocka_run_group_tests(tests, NULL, kt_finish);
 }

@@ -1,4 +1,5 @@
-/* V4's attention over a window and entries that the test lays out itself. Everything else in the cache is NaN. */
+/* V4's and V4.1's attention over a window and entries that the test lays out itself. Everything else in the cache is
+ * NaN. */
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,6 +9,7 @@
 typedef struct shape {
     lt_dtype dtype;
     int32_t dim, rope_dim, window, heads, top_k;
+    bool is_v41;
 } shape;
 
 typedef struct attention_case {
@@ -38,7 +40,8 @@ static void queue(const void *context, lt_backend *backend) {
                                                                   .angles = kt_at(c->angles, 0),
                                                                   .spilled = kt_at(c->spilled, 0),
                                                                   .choice = {c->top_k, kt_at(c->chosen, 0)},
-                                                                  .out = kt_at(c->out, 0)});
+                                                                  .out = kt_at(c->out, 0),
+                                                                  .skips_norm = cache.shares_entries});
 }
 
 static int32_t visible_entries(const attention_case *c, int32_t position) {
@@ -50,7 +53,7 @@ static bool is_listed(const attention_case *c, int32_t row) {
 }
 
 static char *entry_at(const attention_case *c, int32_t entry) {
-    return c->cache.entries + (size_t)entry * lt_v4_key_bytes(c->cache);
+    return c->cache.entries + (size_t)entry * lt_v4_entry_bytes(c->cache);
 }
 
 /* Returns their number. */
@@ -82,18 +85,19 @@ static void formula(const void *context, const lt_backend *backend, int32_t row,
         squares += q[i] * q[i];
     kt_rotate(q + plain, c->s.rope_dim, true, c->angles, row);
 
-    int32_t count = list_keys(c, row, keys);
+    int32_t count = list_keys(c, row, keys), in_window = LT_MIN(c->batch.host.position[row] + 1, c->s.window);
+    double rms = c->cache.shares_entries ? 1 : sqrt(squares / dim + eps);
     for (int32_t k = 0; k < count; k++) {
-        kt_v4_read_key(c->cache, keys[k], key);
+        (k < in_window ? kt_v4_read_key : kt_v4_read_entry)(c->cache, keys[k], key);
         scores[k] = 0;
         for (int32_t i = 0; i < dim; i++)
-            scores[k] += c->scale * q[i] * key[i] / sqrt(squares / dim + eps);
+            scores[k] += c->scale * q[i] * key[i] / rms;
     }
     scores[count] = ((const float *)c->sinks->initial)[head];
     kt_softmax(scores, count + 1);
     memset(want, 0, dim * sizeof *want);
     for (int32_t k = 0; k < count; k++) {
-        kt_v4_read_key(c->cache, keys[k], key);
+        (k < in_window ? kt_v4_read_key : kt_v4_read_entry)(c->cache, keys[k], key);
         for (int32_t i = 0; i < dim; i++)
             want[i] += scores[k] * key[i];
     }
@@ -142,12 +146,21 @@ static void fill_key(const attention_case *c, const char *place) {
     memcpy(key + lt_v4_scale_offset(c->cache), &scale, sizeof scale);
 }
 
+static void fill_entry(const attention_case *c, char *entry) {
+    if (!lt_v4_has_fp4_entries(c->cache)) {
+        fill_key(c, entry);
+        return;
+    }
+    for (int32_t i = 0; i < c->s.dim / 2 + c->s.dim / 16; i++) /* scales run from 2^-9 to 0.47 */
+        entry[i] = (char)(i < c->s.dim / 2 ? kt_below(256) : 1 + kt_below(47));
+}
+
 static void fill_sequence(const attention_case *c, const lt_sequence *sequence) {
     int32_t end = sequence->position + sequence->rows;
     for (int32_t t = LT_MAX(sequence->position - c->s.window + 1, 0); t < end; t++)
         fill_key(c, lt_v4_window_key(c->cache, c->spilled->initial, *sequence, t));
     for (int32_t i = 0; i < visible_entries(c, end - 1); i++)
-        fill_key(c, entry_at(c, kt_v4_entry(&c->batch, sequence, c->cache.ratio, i)));
+        fill_entry(c, entry_at(c, kt_v4_entry(&c->batch, sequence, c->cache.ratio, i)));
 }
 
 static void fill_list(const attention_case *c, int32_t row) {
@@ -175,6 +188,9 @@ static void make_queries(attention_case *c) {
             kt_fill_rows(c->q, row * c->q_stride, c->s.heads, c->s.dim, c->s.dim);
         else if (c->batch.shape.junk)
             kt_junk(c->q, row * c->q_stride, c->q_stride);
+        for (int32_t head = 0; c->s.is_v41 && !kt_is_junk_row(&c->batch, row) && head < c->s.heads; head++)
+            kt_fill_normal((float *)c->q->initial + row * c->q_stride + head * c->s.dim, c->s.dim,
+                           head % 4 == 1 ? 2 : 1);
         if (is_listed(c, row))
             fill_list(c, row);
     }
@@ -185,17 +201,18 @@ static void run(shape s, int32_t ratio, kt_batch_shape batch) {
     for (const kt_run_of_sequences *r = batch.runs; r->count; r++)
         work += (int64_t)r->count * (r->rows * s.heads + 100) * s.dim * (s.window + (ratio ? r->context / ratio : 0));
     unsigned flags = (s.dtype == LT_F32 ? KT_CPU_ONLY : 0) | (work > 1e8 ? KT_LARGE : 0);
-    if (!kt_begin(flags, "v4_attention %s %dx%d window=%d ratio=%d top=%d %s", kt_dtype_name(s.dtype), s.heads, s.dim,
-                  s.window, ratio, s.top_k, batch.name))
+    if (!kt_begin(flags, "v4%s_attention %s %dx%d window=%d ratio=%d top=%d %s", s.is_v41 ? "1" : "",
+                  kt_dtype_name(s.dtype), s.heads, s.dim, s.window, ratio, s.top_k, batch.name))
         return;
     batch.page_tokens = LT_V4_PAGE_TOKENS;
-    attention_case c = {.s = s, .batch = kt_make_batch(&batch), .top_k = ratio == 4 ? s.top_k : 0};
+    attention_case c = {
+        .s = s, .batch = kt_make_batch(&batch), .top_k = ratio == 4 || (ratio && s.is_v41) ? s.top_k : 0};
     bool is_block = strcmp(batch.name, "blocks") == 0; /* DSpark's: each row has the position of its sequence's last */
     for (int32_t row = 0; is_block && row < c.batch.real_rows; row++) {
         const lt_sequence *sequence = kt_sequence_of(&c.batch, row);
         c.batch.host.position[row] = sequence->position + sequence->rows - 1;
     }
-    c.cache = (lt_v4_cache){s.dtype, s.dim, s.rope_dim, s.window, ratio, .index_dim = 64};
+    c.cache = (lt_v4_cache){s.dtype, s.dim, s.rope_dim, s.window, ratio, .index_dim = 64, .shares_entries = s.is_v41};
     c.memory = kt_v4_layer(kt_input, c.cache, &c.batch, 0);
     c.cache = lt_v4_place(c.cache, c.memory->initial, c.batch.page_count);
     c.spilled = kt_input((size_t)c.batch.host.rows * lt_v4_key_bytes(c.cache), 1);
@@ -223,9 +240,9 @@ static const kt_batch_shape batches[] = {
 };
 
 static void any_shape(void) {
-    static const shape shapes[] = {{LT_FP8, 128, 64, 32, 4, 16},  {LT_BF16, 128, 64, 32, 3, 16},
-                                   {LT_FP8, 48, 16, 5, 35, 7},    {LT_F32, 64, 32, 16, 2, 16},
-                                   {LT_FP8, 512, 64, 128, 2, 16}, {LT_BF16, 512, 64, 128, 8, 0}};
+    static const shape shapes[] = {{LT_FP8, 128, 64, 32, 4, 16, false},  {LT_BF16, 128, 64, 32, 3, 16, false},
+                                   {LT_FP8, 48, 16, 5, 35, 7, false},    {LT_F32, 64, 32, 16, 2, 16, false},
+                                   {LT_FP8, 512, 64, 128, 2, 16, false}, {LT_BF16, 512, 64, 128, 8, 0, false}};
     for (size_t i = 0; i < LT_COUNT(shapes); i++)
         for (size_t j = 0; j < LT_COUNT(ratios) * LT_COUNT(batches); j++)
             run(shapes[i], ratios[j % LT_COUNT(ratios)], batches[j / LT_COUNT(ratios)]);
@@ -241,11 +258,28 @@ static void published_widths(void) {
     static const int32_t heads[] = {8, 32, 64, 128};
     for (size_t i = 0; i < LT_COUNT(heads); i++)
         for (size_t j = 0; j < LT_COUNT(ratios) * LT_COUNT(real); j++)
-            run((shape){LT_FP8, 512, 64, 128, heads[i], heads[i] == 128 ? 1024 : 512}, ratios[j % LT_COUNT(ratios)],
-                real[j / LT_COUNT(ratios)]);
-    run((shape){LT_FP8, 512, 64, 128, 64, 512}, 128,
+            run((shape){LT_FP8, 512, 64, 128, heads[i], heads[i] == 128 ? 1024 : 512, false},
+                ratios[j % LT_COUNT(ratios)], real[j / LT_COUNT(ratios)]);
+    run((shape){LT_FP8, 512, 64, 128, 64, 512, false}, 128,
         (kt_batch_shape){"million", .runs = {{1, 2, 1 << 20}, {1, 1, 99}}});
-    run((shape){LT_FP8, 512, 64, 128, 24, 32}, 4, batches[LT_COUNT(batches) - 1]);
+    run((shape){LT_FP8, 512, 64, 128, 24, 32, false}, 4, batches[LT_COUNT(batches) - 1]);
+}
+
+static void v41(void) {
+    static const shape shapes[] = {{LT_FP8, 128, 64, 32, 4, 16, true},
+                                   {LT_FP8, 320, 64, 5, 19, 0, true},
+                                   {LT_BF16, 128, 64, 32, 3, 16, true},
+                                   {LT_FP8, 512, 64, 128, 2, 32, true}};
+    static const kt_batch_shape real[] = {
+        {"top-k-edge", .runs = {{1, 1, 513}, {1, 6, 1028}, {1, 2, 4100}, {1, 1, 9}}, .padding_rows = 1},
+        {"many", .runs = {{70, 1, 1, 1500}, {1, 1, 20000}}, .padding_rows = 9, .padding_sequences = 9},
+        {"chunk", .runs = {{2, 1, 1, 300}, {1, 600, 1200}}}};
+    static const int32_t heads[] = {8, 16, 64};
+    for (size_t i = 0; i < LT_COUNT(shapes) * LT_COUNT(batches) * 3; i++)
+        run(shapes[i / 3 / LT_COUNT(batches)], (int32_t)(i % 3), batches[i / 3 % LT_COUNT(batches)]);
+    for (size_t i = 0; i < LT_COUNT(heads) * LT_COUNT(real) * 3; i++)
+        run((shape){LT_FP8, 512, 64, 128, heads[i / 3 / LT_COUNT(real)], 512, true}, (int32_t)(i % 3),
+            real[i / 3 % LT_COUNT(real)]);
 }
 
 /* Enough rows for every token to have blocks of its own. */
@@ -255,16 +289,16 @@ static void long_chunks(void) {
         {"junk", .runs = {{4, 150, 150, 600}}, .padding_rows = 2, .padding_sequences = 2, .junk = true},
     };
     for (size_t j = 0; j < LT_COUNT(ratios); j++) {
-        run((shape){LT_FP8, 512, 64, 128, 16, 512}, ratios[j], chunks[0]);
-        run((shape){LT_FP8, 512, 64, 128, j ? 8 : 24, 50}, ratios[j], chunks[1]);
+        run((shape){LT_FP8, 512, 64, 128, 16, 512, false}, ratios[j], chunks[0]);
+        run((shape){LT_FP8, 512, 64, 128, j ? 8 : 24, 50, false}, ratios[j], chunks[1]);
     }
 }
 
 static void draft_blocks(void) {
-    static const shape shapes[] = {{LT_BF16, 128, 64, 37, 4, 0},
-                                   {LT_FP8, 512, 64, 133, 8, 0},
-                                   {LT_FP8, 512, 64, 133, 16, 0},
-                                   {LT_FP8, 512, 64, 133, 128, 0}};
+    static const shape shapes[] = {{LT_BF16, 128, 64, 37, 4, 0, false},
+                                   {LT_FP8, 512, 64, 133, 8, 0, false},
+                                   {LT_FP8, 512, 64, 133, 16, 0, false},
+                                   {LT_FP8, 512, 64, 133, 128, 0, false}};
     for (size_t i = 0; i < LT_COUNT(shapes); i++)
         run(shapes[i], 0,
             (kt_batch_shape){"blocks", .runs = {{1, 5, 6}, {3, 5, 130, 136}, {2, 5, 140, 3000}}, .padding_rows = 10,
@@ -275,6 +309,6 @@ int main(int argc, char **argv) {
     kt_start(argc, argv,
              (lt_op_limits){.rows = KT_MAX_ROWS, .sequences = KT_MAX_SEQUENCES, .heads = 128, .value_dim = 512});
     const struct CMUnitTest tests[] = {KT_TESTS(any_shape), KT_TESTS(published_widths), KT_TESTS(long_chunks),
-                                       KT_TESTS(draft_blocks)};
+                                       KT_TESTS(v41), KT_TESTS(draft_blocks)};
     return cmocka_run_group_tests(tests, NULL, kt_finish);
 }

@@ -245,7 +245,7 @@ def test_inspect_refuses_wrong_calls(checkpoint, tmp_path):
     assert "--ep must be 1 or equal --tp" in sharded.stderr
     absent = call("latent-model", "inspect", tmp_path / "absent")
     assert absent.returncode == 1
-    assert "config.json: No such file" in absent.stderr
+    assert "is neither a folder nor a repository" in absent.stderr
 
 
 @pytest.mark.parametrize("line", [("latent-model", "inspect"), ("latent-model", "tokenize"), ("latent", "run")])

@@ -60,7 +60,7 @@ def assert_right(reply, first):
 
 def make(folder, family):
     """With a drafter if the family has one, and with heads that two ranks can divide."""
-    drafts = family.startswith("deepseek") and "v2" not in family
+    drafts = family.startswith("deepseek") and "v2" not in family and "v41" not in family
     changes = {"num_nextn_predict_layers": 1} if drafts else {}
     if family == "dspark":
         return checkpoints.write(folder, "deepseek_v4", **checkpoints.DSPARK), ("--mtp", 2)

@@ -121,7 +121,7 @@ def test_a_bf16_drafter_serves_beside_a_quantised_model(tmp_path):
 
 
 def test_v41_is_refused_by_name(tmp_path):
-    assert_refused(write(tmp_path, "deepseek_v4", model_type="deepseek_v41"), '"deepseek_v41" is not supported')
+    assert_refused(write(tmp_path, "deepseek_v4", model_type="deepseek_v5"), '"deepseek_v5" is not supported')
 
 
 @pytest.mark.parametrize("family", V4_FAMILIES)

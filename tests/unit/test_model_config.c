@@ -168,7 +168,7 @@ static void refusals_name_their_cause(void **state) {
         {config_small_v3, "'rope_scaling': {'type': 'yarn'}", "factor is missing"},
         {config_small_v3, "'rope_scaling': 'yarn'", "rope_scaling must be an object"},
         {config_small_v3, "'rope_theta': 1", "rope_theta"},
-        {config_v4_flash, "'model_type': 'deepseek_v41'", "\"deepseek_v41\" is not supported"},
+        {config_v4_flash, "'model_type': 'deepseek_v5'", "\"deepseek_v5\" is not supported"},
         {config_v4_flash, "'model_type': 'deepseek_v4_1'", "is not supported"},
         {config_v4_flash, "'compress_ratios': [0, 0, 4]", "compress_ratios must list"},
         {config_v4_flash, "'compress_ratios': [0, 0, 4, 8]", "entry 3 of compress_ratios"},

@@ -141,7 +141,7 @@ static void check_graphs_against_plain_steps(lt_runner_options options) {
 
 static void with_kept_weights_a_graph_is_captured_after_its_first_step(void **state) {
     (void)state;
-    lt_persistent_memory memory = {.weights.fd = -1, .pool.fd = -1};
+    lt_persistent_memory memory = {.weights.fd = -1, .pool.fd = -1, .tables.fd = -1};
     lt_runner_options options = small_options(config_small_v3);
     options.persistent = &memory;
     lt_token_logprob replies[2][STREAMS][REPLY];

@@ -103,7 +103,7 @@ struct Queries {
             float own = r ? squares.y : squares.x, down = raise_to_power_of_two(sqrtf(fmaxf(own, 1e-30f)) * 0x1p-15f);
             up[r] = __frcp_rn(down), to_log2[r] = down * p.scale * kLog2e;
             if constexpr (Kind::kV4)
-                to_log2[r] *= rsqrtf(own * (1.0f / kLatentDim) + p.eps);
+                to_log2[r] *= p.skips_norm ? 1 : rsqrtf(own * (1.0f / kLatentDim) + p.eps);
         }
 #pragma unroll
         for (int i = 0; i < 4 * kRuns; i++) {

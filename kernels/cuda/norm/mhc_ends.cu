@@ -5,48 +5,7 @@
 namespace lt {
 namespace {
 
-constexpr int kMostThreads = 512;
-
-Shape block_for_each_row(int rows, int dim) {
-    return {dim3(rows), dim3(LT_MIN(LT_ROUND_UP(dim / 8, 32), kMostThreads))};
-}
-
-template <typename Visit>
-__device__ __forceinline__ void for_own_columns(int dim, Visit visit) {
-#pragma unroll 1
-    for (int column = 8 * threadIdx.x; column < dim; column += 8 * blockDim.x)
-        visit(column);
-}
-
-// Replaces each value by its sum over the block. A kernel may call it once for each count.
-template <int kCount>
-__device__ __forceinline__ void block_sums(float (&value)[kCount]) {
-    __shared__ float of_warp[kCount][32];
-    int lane = threadIdx.x % 32;
-#pragma unroll
-    for (int i = 0; i < kCount; i++)
-        if (float sum = warp_sum(value[i]); lane == 0)
-            of_warp[i][threadIdx.x / 32] = sum;
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < kCount; i++)
-        value[i] = warp_sum(lane < blockDim.x / 32 ? of_warp[i][lane] : 0);
-}
-
-__device__ __forceinline__ Streams load_updated(const lt_mhc_state &state, size_t row, int column) {
-    auto streams = static_cast<const bf16 *>(state.streams) + row * LT_STREAMS * state.dim + column;
-    auto addends = static_cast<const bf16 *>(state.addends) + row * state.addend_count * state.dim + column;
-    Streams x;
-#pragma unroll
-    for (int k = 0; k < LT_STREAMS; k++)
-        x.bits[k] = *reinterpret_cast<const uint4 *>(streams + k * state.dim);
-    Eight y{};
-    for (int i = 0; i < state.addend_count; i++)
-        y += Eight::load(addends + i * state.dim);
-    return x.updated(y, state.update ? state.update[row] : plain_update());
-}
-
-__global__ __launch_bounds__(kMostThreads) void start_kernel(lt_mhc_start_params p) {
+__global__ __launch_bounds__(kMostRowThreads) void start_kernel(lt_mhc_start_params p) {
     pdl_trigger_and_wait();
     size_t row = blockIdx.x;
     for_own_columns(p.dim, [&](int column) {
@@ -77,12 +36,16 @@ __device__ __forceinline__ void take_pre(const lt_mhc_head_params &p, size_t row
         pre[j] = sigmoid(scale * sum[j] + p.weights.base[j]) + p.mhc_eps;
 }
 
-__global__ __launch_bounds__(kMostThreads) void head_kernel(lt_mhc_head_params p) {
+__global__ __launch_bounds__(kMostRowThreads) void head_kernel(lt_mhc_head_params p) {
     pdl_trigger_and_wait();
     int dim = p.state.dim;
-    size_t row = p.gather ? p.gather[blockIdx.x] : blockIdx.x;
+    size_t row = p.gather ? p.gather[blockIdx.x] - p.first_row : blockIdx.x;
     float pre[LT_STREAMS] = {0.25f, 0.25f, 0.25f, 0.25f};
-    if (!p.mean)
+#pragma unroll
+    for (int j = 0; j < LT_STREAMS; j++)
+        if (!p.mean && p.state.lags)
+            pre[j] = lagged_pre(p.state, row, j);
+    if (!p.mean && !p.state.lags)
         take_pre(p, row, pre);
     auto collapsed = [&](int column) {
         return load_updated(p.state, row, column).mixed({}, [&](int j) { return pre[j]; });
@@ -104,7 +67,7 @@ __global__ __launch_bounds__(kMostThreads) void head_kernel(lt_mhc_head_params p
     });
 }
 
-__global__ __launch_bounds__(kMostThreads) void draft_kernel(lt_mhc_draft_params p) {
+__global__ __launch_bounds__(kMostRowThreads) void draft_kernel(lt_mhc_draft_params p) {
     pdl_trigger_and_wait();
     int dim = p.state.dim, source = p.source ? p.source[blockIdx.x] : blockIdx.x;
     size_t row = blockIdx.x;

@@ -338,6 +338,7 @@ __global__ __maxnreg__(kRows == 1 ? 96 : 56) void collapse_kernel(Mix p) {
             cp_async(shared_address(&staging[i / LT_STREAMS][i % LT_STREAMS][threadIdx.x]), streams + i * dim);
     cp_async_commit();
     if (warp < rows) {
+        float lagged = p.state.lags ? lagged_pre(p.state, first + warp, number % LT_STREAMS) : 0;
         add_slices<kRows == 1 ? 16 : 8>(p.sums + (first + warp) * p.slices, p.slices, part > 0, total[warp]);
         const float(&g)[6][2] = total[warp].products;
         float squares = g[0][0] + g[1][1] + g[4][0] + g[5][1];
@@ -345,6 +346,9 @@ __global__ __maxnreg__(kRows == 1 ? 96 : 56) void collapse_kernel(Mix p) {
             scale * total[warp].numbers[number] * rsqrtf(__fdividef(squares, LT_STREAMS * dim) + p.eps) + base;
         if (part > 0) {
             value = sigmoid(value) + p.mhc_eps;
+            if (p.state.lags && part == 1 && number < LT_STREAMS)
+                p.next_pre[(first + warp) * LT_STREAMS + number] = value;
+            value = p.state.lags ? lagged : value;
             float pre[LT_STREAMS];
 #pragma unroll
             for (int j = 0; j < LT_STREAMS; j++)

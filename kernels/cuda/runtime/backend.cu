@@ -4,7 +4,8 @@
 #include <cstring>
 #include <dlfcn.h>
 
-#include "kernels/cuda/attention/v4/v4.cuh"
+#include "kernels/cuda/attention/v41/v41.cuh"
+#include "kernels/cuda/engram/engram.cuh"
 #include "kernels/cuda/gemm/cublaslt.cuh"
 #include "kernels/cuda/gemm/gemm.cuh"
 #include "kernels/cuda/norm/mhc.cuh"
@@ -151,6 +152,10 @@ void close_backend(lt_backend *backend) {
             cudaEventDestroy(fence);
     if (ctx.stream)
         cudaStreamDestroy(ctx.stream);
+    if (ctx.side_stream)
+        cudaStreamDestroy(ctx.side_stream);
+    if (ctx.side_event)
+        cudaEventDestroy(ctx.side_event);
     cudaGetLastError();
     delete &ctx;
 }
@@ -196,6 +201,15 @@ const lt_ops kOps = {
     .v4_store = entered<v4_store>,
     .v4_attention = entered<v4_attention>,
     .v4_snapshots = entered<v4_snapshots>,
+    .v41_compress = entered<v41_compress>,
+    .v41_index_keys = entered<v41_index_keys>,
+    .v41_index_queries = entered<v41_index_queries>,
+    .v41_index_scores = entered<v41_index_scores>,
+    .drop_rows = entered<drop_rows>,
+    .engram_ngrams = entered<engram_ngrams>,
+    .engram_gather = entered<engram_gather>,
+    .engram_gate = entered<engram_gate>,
+    .engram_await = engram_await,
     .mla_expanded = entered<mla_expanded>,
     .solo = run_solo,
 };
@@ -208,6 +222,8 @@ const lt_device_calls kDeviceCalls = {
     .seal = seal,
     .allocate_persistent = allocate_persistent,
     .adopt = adopt,
+    .pin = pin_host,
+    .unpin = unpin_host,
     .allocate_staging = allocate_staging,
     .release_staging = release_staging,
     .upload = upload,
@@ -281,7 +297,9 @@ int select_device(int index, cudaDeviceProp &card, bool &has_sm90a, lt_error *er
 }
 
 bool open_queue(Context &ctx) {
-    if (!check(ctx, cudaStreamCreateWithFlags(&ctx.stream, cudaStreamNonBlocking), "creating a stream"))
+    if (!check(ctx, cudaStreamCreateWithFlags(&ctx.stream, cudaStreamNonBlocking), "creating a stream") ||
+        !check(ctx, cudaStreamCreateWithFlags(&ctx.side_stream, cudaStreamNonBlocking), "creating a stream") ||
+        !check(ctx, cudaEventCreateWithFlags(&ctx.side_event, cudaEventDisableTiming), "creating an event"))
         return false;
     for (cudaEvent_t &fence : ctx.fences)
         if (!check(ctx, cudaEventCreateWithFlags(&fence, cudaEventBlockingSync | cudaEventDisableTiming),

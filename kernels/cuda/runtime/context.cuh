@@ -25,6 +25,9 @@ struct Regions;
 struct Context : lt_backend {
     cudaStream_t stream;
     cudaEvent_t fences[LT_FENCES];
+    cudaStream_t side_stream; // for reads of host memory, which run beside `stream` until it is made to wait for them
+    cudaEvent_t side_event;
+    bool is_side_stream_busy;
     int multiprocessors;
     int max_shared_bytes;  // per block, opted in
     bool hopper;           // take the sm_90a kernels: the loaded code has them, and they are wanted

@@ -249,6 +249,25 @@ int seal(lt_backend *backend, void *memory, lt_error *error) {
     return 0;
 }
 
+int pin_host(lt_backend *backend, void *host, size_t bytes, lt_error *error) {
+    enter(backend);
+    void *mapped = nullptr;
+    cudaError_t status = cudaHostRegister(host, bytes, cudaHostRegisterMapped);
+    if (status == cudaSuccess && cudaHostGetDevicePointer(&mapped, host, 0) == cudaSuccess && mapped == host)
+        return 0;
+    if (status == cudaSuccess)
+        cudaHostUnregister(host);
+    cudaGetLastError();
+    return lt_fail(error, -ENOMEM, "cannot pin %zu bytes of host memory for %s: %s", bytes, backend->name,
+                   status == cudaSuccess ? "the GPU sees it at another address" : cudaGetErrorString(status));
+}
+
+void unpin_host(lt_backend *backend, void *host) {
+    Context &ctx = enter(backend);
+    check(ctx, cudaStreamSynchronize(ctx.stream), "finishing queued work");
+    check(ctx, cudaHostUnregister(host), "unpinning host memory");
+}
+
 void *allocate_staging(lt_backend *backend, size_t bytes) {
     void *memory = nullptr;
     if (cudaSetDevice(backend->options.device_index) == cudaSuccess &&

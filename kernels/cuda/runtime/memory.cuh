@@ -17,6 +17,8 @@ int seal(lt_backend *, void *memory, lt_error *);
 void *allocate_persistent(lt_backend *, size_t bytes, int *fd);
 void *adopt(lt_backend *, int fd, size_t bytes);
 
+int pin_host(lt_backend *, void *host, size_t bytes, lt_error *);
+void unpin_host(lt_backend *, void *host);
 void *allocate_staging(lt_backend *, size_t bytes);
 void release_staging(lt_backend *, void *memory);
 int upload(lt_backend *, void *device, const void *host, size_t bytes, lt_error *);

@@ -63,4 +63,4 @@ static void read_v32(lt_key_reader *r, const json_t *root, lt_model_config *c) {
 }
 
 const lt_family lt_v3_families[] = {
-    {"deepseek_v2", read_v2}, {"deepseek_v3", read_v3}, {"deepseek_v32", read_v32}, {0}};
+    {"deepseek_v2", read_v2, NULL}, {"deepseek_v3", read_v3, NULL}, {"deepseek_v32", read_v32, NULL}, {0}};

@@ -7,9 +7,7 @@
  * the indexer and the layers of the heavy ratio see more and more tokens. */
 static void assess_attention(const lt_model *model, lt_runner_info *info) {
     const lt_model_config *c = &model->config;
-    int64_t hidden = c->hidden_size, queries = (int64_t)c->num_attention_heads * c->head_dim;
-    int64_t layer = lt_ffn_multiplications(model) + c->q_lora_rank * (hidden + queries) +
-                    c->o_lora_rank * (queries + c->o_groups * hidden) + 2 * queries * c->sliding_window;
+    int64_t layer = lt_v4_layer_multiplications(model), queries = (int64_t)c->num_attention_heads * c->head_dim;
     int64_t own = 0, page = 0; /* the latter for a page of earlier tokens */
     for (int32_t i = 0; i < c->num_hidden_layers; i++) {
         int32_t ratio = c->compress_ratios[i];

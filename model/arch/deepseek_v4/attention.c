@@ -39,7 +39,7 @@ static lt_v4_store_params describe_store(const lt_pass *p, int32_t layer) {
                                 .frequency = cache.ratio ? LT_OWN(const lt_v4_weights, weights->own)->compress_frequency
                                                          : weights->rope_frequency,
                                 .spilled = lt_v4_buffers_of(p)->spilled};
-    if (cache.ratio)
+    if (cache.ratio && !cache.shares_entries)
         store.compressor = compressor_of(p, own, &own->compressor);
     if (cache.ratio == LT_INDEXED_RATIO) {
         store.index_compressor = compressor_of(p, own, &own->index_compressor);
@@ -72,15 +72,8 @@ static void project_input(const lt_pass *p, const lt_layer_weights *w) {
                                                .weight = w->q_norm,
                                                .eps = p->config->rms_norm_eps});
     lt_project(p, w->q_b, NULL, b->qkv, w->qkv.rows, b->query);
-    lt_matrix compress = lt_v4_layer_of(w)->compress;
-    if (compress.rows)
-        p->ops->linear(p->backend, &(lt_linear_params){.rows = p->batch.rows,
-                                                       .weight = compress,
-                                                       .x = b->normed,
-                                                       .x_stride = compress.cols,
-                                                       .out = lt_v4_buffers_of(p)->compressor_input,
-                                                       .out_stride = compress.rows,
-                                                       .out_f32 = true});
+    if (lt_v4_layer_of(w)->compress.rows && !p->config->shares_entries)
+        lt_project_to_f32(p, lt_v4_layer_of(w)->compress, lt_v4_buffers_of(p)->compressor_input);
 }
 
 /* Many rows are faster as a dense GEMM for each group, which a GPU may give to cuBLASLt. Where every dense
@@ -111,27 +104,44 @@ static void project_output(lt_pass *p, const lt_layer_weights *w) {
     lt_sum_over_ranks(p);
 }
 
-void lt_v4_attend(lt_pass *p, int32_t layer) {
+void lt_v4_begin_attention(const lt_pass *p, int32_t layer) {
+    lt_v4_store_params store = describe_store(p, layer);
+    project_input(p, &p->model->weights.layers[layer]);
+    p->ops->v4_store(p->backend, &store);
+}
+
+void lt_v4_finish_attention(lt_pass *p, int32_t layer, lt_v4_cache cache, lt_sparse_indices choice) {
     const lt_layer_weights *w = &p->model->weights.layers[layer];
     const lt_buffers *b = p->buffers;
     lt_v4_store_params store = describe_store(p, layer);
-    project_input(p, w);
-    p->ops->v4_store(p->backend, &store);
+    p->ops->v4_attention(p->backend, &(lt_v4_attention_params){.batch = lt_attending_batch(p),
+                                                               .cache = cache,
+                                                               .heads = heads_of(p, w),
+                                                               .scale = lt_model_softmax_scale(p->config),
+                                                               .eps = p->config->rms_norm_eps,
+                                                               .q = b->query,
+                                                               .q_stride = w->q_b.rows,
+                                                               .sinks = lt_v4_layer_of(w)->sinks,
+                                                               .angles = store.angles,
+                                                               .spilled = store.spilled,
+                                                               .choice = choice,
+                                                               .out = b->mixed,
+                                                               .skips_norm = cache.shares_entries});
+    project_output(p, w);
+}
+
+void lt_v4_attend(lt_pass *p, int32_t layer) {
+    lt_v4_store_params store = describe_store(p, layer);
     bool chooses = store.indexer.queries != NULL;
+    lt_v4_begin_attention(p, layer);
     if (chooses)
         lt_choose_with(p, store.indexer);
-    p->ops->v4_attention(p->backend,
-                         &(lt_v4_attention_params){.batch = lt_attending_batch(p),
-                                                   .cache = store.cache,
-                                                   .heads = heads_of(p, w),
-                                                   .scale = lt_model_softmax_scale(p->config),
-                                                   .eps = p->config->rms_norm_eps,
-                                                   .q = b->query,
-                                                   .q_stride = w->q_b.rows,
-                                                   .sinks = lt_v4_layer_of(w)->sinks,
-                                                   .angles = store.angles,
-                                                   .spilled = store.spilled,
-                                                   .choice = chooses ? b->index.choice : (lt_sparse_indices){0},
-                                                   .out = b->mixed});
-    project_output(p, w);
+    lt_v4_finish_attention(p, layer, store.cache, chooses ? p->buffers->index.choice : (lt_sparse_indices){0});
+}
+
+int64_t lt_v4_layer_multiplications(const lt_model *model) {
+    const lt_model_config *c = &model->config;
+    int64_t hidden = c->hidden_size, queries = (int64_t)c->num_attention_heads * c->head_dim;
+    return lt_ffn_multiplications(model) + c->q_lora_rank * (hidden + queries) +
+           c->o_lora_rank * (queries + c->o_groups * hidden) + 2 * queries * c->sliding_window;
 }

@@ -1,8 +1,6 @@
 /* Where the layers of kernels/v4_cache.h lie in the KV pool. */
 #include "model/arch/deepseek_v4/deepseek_v4.h"
 
-enum { INDEX_KEYS, ENTRIES, SLOTS };
-
 static lt_v4_cache format_of(const lt_model_config *c, lt_dtype dtype, int32_t layer) {
     int32_t block = layer < c->num_hidden_layers ? 0 : c->drafter->block_rows;
     return (lt_v4_cache){.dtype = dtype,
@@ -10,7 +8,8 @@ static lt_v4_cache format_of(const lt_model_config *c, lt_dtype dtype, int32_t l
                          .rope_dim = c->qk_rope_head_dim,
                          .window = c->sliding_window + block,
                          .ratio = lt_compress_ratio(c, layer),
-                         .index_dim = c->index_head_dim};
+                         .index_dim = c->index_head_dim,
+                         .shares_entries = c->shares_entries};
 }
 
 /* Two pages share each tile of 64 indexer keys. */
@@ -21,19 +20,18 @@ void lt_v4_declare_cache(const lt_model_config *config, lt_cache_spec *spec) {
     for (int32_t layer = 0; layer < spec->layers; layer++) {
         lt_v4_cache format = format_of(config, spec->dtype, layer);
         lt_cache_region *region = spec->region[layer];
-        region[INDEX_KEYS].bytes.page = lt_v4_page_index_bytes(format);
-        region[INDEX_KEYS].interleave_bytes = LT_TILE_BYTES / 2;
-        region[ENTRIES].bytes.page = lt_v4_page_entry_bytes(format);
-        region[SLOTS].bytes =
-            (lt_cache_bytes){.slot = lt_v4_slot_bytes(format), .snapshot = lt_v4_snapshot_bytes(format)};
+        region[LT_V4_INDEX_KEYS].bytes.page = lt_v4_page_index_bytes(format);
+        region[LT_V4_INDEX_KEYS].interleave_bytes = LT_TILE_BYTES / 2;
+        region[LT_V4_ENTRIES].bytes.page = lt_v4_page_entry_bytes(format);
+        region[LT_V4_SLOTS].bytes = lt_v4_slot_region(format);
     }
 }
 
 lt_v4_cache lt_compressed_cache(const lt_model *model, int32_t layer) {
     lt_v4_cache cache = format_of(&model->config, model->cache.dtype, layer);
-    cache.index_keys = lt_kv_region(&model->kv, layer, INDEX_KEYS);
-    cache.entries = lt_kv_region(&model->kv, layer, ENTRIES);
-    cache.slots = lt_kv_region(&model->kv, layer, SLOTS);
+    cache.index_keys = lt_kv_region(&model->kv, layer, LT_V4_INDEX_KEYS);
+    cache.entries = lt_kv_region(&model->kv, layer, LT_V4_ENTRIES);
+    cache.slots = lt_kv_region(&model->kv, layer, LT_V4_SLOTS);
     return cache;
 }
 

@@ -14,16 +14,13 @@ static const char *const layer_types[] = {"sliding_attention", "compressed_spars
                                           "heavily_compressed_attention", NULL};
 static const uint8_t ratio_of_type[] = {0, LT_INDEXED_RATIO, LT_HEAVY_RATIO};
 
-/* The list may run past the last layer, with a 0 for each of the drafter's. */
-static void read_ratio_list(lt_key_reader *r, const json_t *ratios, lt_model_config *c) {
+void lt_v4_read_ratios(lt_key_reader *r, const json_t *ratios, int32_t low, int32_t high, lt_model_config *c) {
     if (json_array_size(ratios) < (size_t)c->num_hidden_layers)
         lt_refuse(r, -EINVAL, "compress_ratios must list a ratio for each of the %d layers", c->num_hidden_layers);
     for (size_t i = 0; i < json_array_size(ratios); i++) {
         double ratio = json_number_value(json_array_get(ratios, i));
-        if (!json_is_number(json_array_get(ratios, i)) ||
-            (ratio != 0 && ratio != LT_INDEXED_RATIO && ratio != LT_HEAVY_RATIO))
-            lt_refuse(r, -ENOTSUP, "entry %zu of compress_ratios is not supported (0, %d and %d are)", i,
-                      LT_INDEXED_RATIO, LT_HEAVY_RATIO);
+        if (!json_is_number(json_array_get(ratios, i)) || (ratio != 0 && ratio != low && ratio != high))
+            lt_refuse(r, -ENOTSUP, "entry %zu of compress_ratios is not supported (0, %d and %d are)", i, low, high);
         else if (i < (size_t)c->num_hidden_layers)
             c->compress_ratios[i] = (uint8_t)ratio;
         else if (ratio != 0 && i - c->num_hidden_layers < (size_t)c->num_nextn_predict_layers)
@@ -35,7 +32,7 @@ static void read_ratios(lt_key_reader *r, const json_t *root, lt_model_config *c
     const json_t *list = lt_key(root, "compress_ratios"), *rates = lt_key_object(r, root, "compress_rates");
     bool has_types = lt_key(root, "layer_types");
     if (list || !has_types)
-        read_ratio_list(r, list, c);
+        lt_v4_read_ratios(r, list, LT_INDEXED_RATIO, LT_HEAVY_RATIO, c);
     for (int32_t layer = 0; has_types && layer < c->num_hidden_layers; layer++) {
         uint8_t ratio = ratio_of_type[lt_key_layer_choice(r, root, "layer_types", layer, layer_types)];
         if (list && ratio != c->compress_ratios[layer])
@@ -93,11 +90,10 @@ static void read_attention(lt_key_reader *r, const json_t *root, lt_model_config
         lt_refuse(r, -EINVAL, "o_groups %d does not divide num_attention_heads %d", c->o_groups,
                   c->num_attention_heads);
     lt_read_indexer(r, root, c);
-    read_ratios(r, root, c);
     read_ropes(r, root, c);
 }
 
-static void read_experts(lt_key_reader *r, const json_t *root, lt_model_config *c) {
+static void read_experts(lt_key_reader *r, const json_t *root, int32_t usual_hash_layers, lt_model_config *c) {
     static const lt_moe_defaults defaults = {.topk_method = "noaux_tc",
                                              .scoring_func = "sqrtsoftplus",
                                              .n_shared_experts = 1,
@@ -112,7 +108,7 @@ static void read_experts(lt_key_reader *r, const json_t *root, lt_model_config *
     c->num_hash_layers =
         lt_key(root, "mlp_layer_types")
             ? lt_read_leading_layers(r, root, c->num_hidden_layers, (const char *const[]){"hash_moe", "moe", NULL})
-            : LT_MIN(lt_key_int(r, root, "num_hash_layers", USUAL_HASH_LAYERS, 0, LT_MAX_LAYERS), c->num_hidden_layers);
+            : LT_MIN(lt_key_int(r, root, "num_hash_layers", usual_hash_layers, 0, LT_MAX_LAYERS), c->num_hidden_layers);
     /* 0 and null turn the clamp off. */
     c->swiglu_limit = json_object_get(root, "swiglu_limit") ? (float)lt_key_real(r, root, "swiglu_limit", 0) : 10;
 }
@@ -130,17 +126,23 @@ static void read_drafter(lt_key_reader *r, const json_t *root, lt_model_config *
     c->draft_layers = 1;
 }
 
-static void read_with(lt_key_reader *r, const json_t *root, const char *usual_expert_dtype, lt_model_config *c) {
-    read_drafter(r, root, c);
+void lt_v4_read_shared_keys(lt_key_reader *r, const json_t *root, int32_t usual_hash_layers,
+                            const char *usual_expert_dtype, lt_model_config *c) {
     read_attention(r, root, c);
     lt_expect_number(r, root, "hc_mult", LT_STREAMS);
     c->hc_sinkhorn_iters = lt_key_int(r, root, "hc_sinkhorn_iters", 20, 1, 1000);
     c->hc_eps = (float)lt_key_real(r, root, "hc_eps", 1e-6);
-    read_experts(r, root, c);
+    read_experts(r, root, usual_hash_layers, c);
 
     const json_t *quantization = lt_key(root, "quantization_config");
     const char *expert_dtype = lt_key_text(r, quantization, "expert_dtype", quantization ? usual_expert_dtype : "");
     c->fp4_experts = strcmp(lt_key_text(r, root, "expert_dtype", expert_dtype), "fp4") == 0;
+}
+
+static void read_with(lt_key_reader *r, const json_t *root, const char *usual_expert_dtype, lt_model_config *c) {
+    read_drafter(r, root, c);
+    lt_v4_read_shared_keys(r, root, USUAL_HASH_LAYERS, usual_expert_dtype, c);
+    read_ratios(r, root, c);
 }
 
 /* The first configs of V4-Pro leave expert_dtype out. */
@@ -154,4 +156,4 @@ static void read_repack(lt_key_reader *r, const json_t *root, lt_model_config *c
     read_with(r, root, "fp8", c);
 }
 
-const lt_family lt_v4_families[] = {{"deepseek_v4", read_v4}, {"deepseek_ref", read_repack}, {0}};
+const lt_family lt_v4_families[] = {{"deepseek_v4", read_v4, NULL}, {"deepseek_ref", read_repack, NULL}, {0}};

@@ -15,6 +15,12 @@ extern const lt_drafter lt_v4_mtp, lt_v4_dspark;
 /* The compression ratios beside 0. Layers of the first have an indexer, and blocks that overlap. */
 enum { LT_INDEXED_RATIO = 4, LT_HEAVY_RATIO = 128 };
 
+/* The keys that V4.1 has too: all but the drafter's and compress_ratios. */
+void lt_v4_read_shared_keys(lt_key_reader *r, const json_t *root, int32_t usual_hash_layers,
+                            const char *usual_expert_dtype, lt_model_config *c);
+/* A list of 0, `low` and `high`. It may run past the last layer, with a 0 for each of the drafter's. */
+void lt_v4_read_ratios(lt_key_reader *r, const json_t *ratios, int32_t low, int32_t high, lt_model_config *c);
+
 /* ---- Weights ---- */
 
 /* A compressor. Its two projections lie in its layer's `compress`. */
@@ -47,10 +53,19 @@ static inline const lt_v4_layer *lt_v4_layer_of(const lt_layer_weights *w) {
 void lt_v4_declare_weights(lt_weight_builder *b);
 /* One layer of the model or of a drafter, as for lt_begin_layer. */
 void lt_v4_declare_layer(lt_weight_builder *b, int32_t layer, const char *prefix, int32_t number);
+/* Its two sublayers with their mHC and norms, but for what compresses. */
+void lt_v4_declare_attention(lt_weight_builder *b, bool has_indexer, lt_layer_weights *w);
+void lt_v4_declare_ffn(lt_weight_builder *b, int32_t layer, int32_t experts, int32_t top_k, lt_layer_weights *w);
 /* hc_head_fn, hc_head_base and hc_head_scale. */
 void lt_v4_declare_head_mhc(lt_weight_builder *b, lt_mhc_weights *to);
 
 /* ---- The cache ---- */
+
+enum { LT_V4_INDEX_KEYS, LT_V4_ENTRIES, LT_V4_SLOTS, LT_V4_REGIONS };
+
+static inline lt_cache_bytes lt_v4_slot_region(lt_v4_cache format) {
+    return (lt_cache_bytes){.slot = lt_v4_slot_bytes(format), .snapshot = lt_v4_snapshot_bytes(format)};
+}
 
 void lt_v4_declare_cache(const lt_model_config *config, lt_cache_spec *spec);
 /* Until the pool is allocated, it gives only the shape. */
@@ -64,6 +79,7 @@ void lt_v4_copy_snapshots(const lt_model *model, const lt_v4_copy *copy, int32_t
 typedef struct lt_v4_buffers {
     void *streams;            /* act [LT_STREAMS][hidden] */
     lt_mhc_update *update[2]; /* sublayers take turns */
+    float *pre[2];            /* [LT_STREAMS]: likewise, with hc_lags */
     float *compress_angles;   /* as lt_buffers.angles, for the layers that compress */
 
     /* These share memory with the FFN's. */
@@ -75,14 +91,24 @@ static inline const lt_v4_buffers *lt_v4_buffers_of(const lt_pass *p) {
     return LT_OWN(const lt_v4_buffers, p->buffers->own);
 }
 
+/* The buffers that last through a pass, and those from the projections to the cache. */
+void lt_v4_lay_out_streams(lt_model *model, lt_bump *bump);
+void lt_v4_lay_out_projections(lt_model *model, lt_bump *bump);
 void lt_v4_lay_out(lt_model *model, lt_bump *bump);
 void lt_v4_forward(const lt_model *model, const lt_step *step);
 
 /* A sublayer's output, which is the common part's addends, goes into the streams when the next sublayer begins. */
 typedef struct lt_v4_pass {
     lt_pass common;
-    const lt_mhc_update *update; /* as in lt_mhc_state */
+    const lt_mhc_update *update; /* these two as in lt_mhc_state */
+    const float *pre;
+    int32_t first_row; /* of the step's batch, if the pass has dropped the rows before it */
 } lt_v4_pass;
+
+/* The step's own batch, with its streams started and its attention planned. */
+lt_v4_pass lt_v4_begin_main_pass(const lt_model *model, const lt_step *step);
+/* For lt_answer, which must be given such a pass's common part. */
+lt_final_states lt_v4_final_states;
 
 lt_mhc_state lt_v4_state(const lt_v4_pass *v);
 
@@ -102,13 +128,21 @@ lt_mhc_head_params lt_v4_describe_collapse(const lt_v4_pass *v, const lt_mhc_wei
 void lt_v4_plan_attention(const lt_pass *p, int32_t first_layer);
 /* From buffers->normed to the layer's cache, and to the pass's addends. */
 void lt_v4_attend(lt_pass *p, int32_t layer);
+/* The same in two parts, around the choice of entries. */
+void lt_v4_begin_attention(const lt_pass *p, int32_t layer);
+void lt_v4_finish_attention(lt_pass *p, int32_t layer, lt_v4_cache cache, lt_sparse_indices choice);
 /* Only as far as the cache, in a layer that does not compress. */
 void lt_v4_store_window(const lt_pass *p, int32_t layer);
 
 void lt_v4_run_layer(lt_v4_pass *v, int32_t layer);
+
+/* Of a token on one rank, without its compressed entries. */
+int64_t lt_v4_layer_multiplications(const lt_model *model);
 
 /* ---- DSpark ---- */
 
 void lt_dspark_read_config(lt_key_reader *r, const json_t *root, lt_model_config *c);
 /* The main pass calls it before each layer and after the last. It does nothing unless DSpark is loaded. */
 void lt_dspark_take_means(const lt_v4_pass *v, int32_t layers_run);
+/* The fewest layers_run at which that takes a mean, or INT32_MAX. */
+int32_t lt_dspark_first_target(const lt_model *model);

@@ -125,6 +125,14 @@ void lt_dspark_take_means(const lt_v4_pass *v, int32_t layers_run) {
                                                    .mean = true});
 }
 
+int32_t lt_dspark_first_target(const lt_model *model) {
+    const dspark_config *c = config_of(&model->config);
+    int32_t first = INT32_MAX;
+    for (int32_t i = 0; model->weights.drafter && model->config.drafter->block_rows && i < c->targets; i++)
+        first = LT_MIN(first, c->layers_before[i] - model->config.omitted_layers);
+    return first;
+}
+
 /* Stores a key for every row of the main pass, under that pass's attention plan. */
 static void fill_windows(const lt_pass *p) {
     const dspark_weights *w = weights_of(p->model);

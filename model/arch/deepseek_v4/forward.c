@@ -1,29 +1,39 @@
 /* V4's step: four streams go through the layers, with a hyper-connection around each sublayer. */
 #include "model/arch/deepseek_v4/deepseek_v4.h"
 
-void lt_v4_lay_out(lt_model *model, lt_bump *bump) {
+void lt_v4_lay_out_streams(lt_model *model, lt_bump *bump) {
+    lt_v4_buffers *own = LT_OWN(lt_v4_buffers, model->buffers.own);
+    size_t rows = (size_t)model->limits.rows;
+    own->streams = lt_take_rows(model, bump, LT_STREAMS * model->config.hidden_size);
+    for (size_t i = 0; i < LT_COUNT(own->update); i++) {
+        own->update[i] = lt_bump_take(bump, rows * sizeof(lt_mhc_update));
+        own->pre[i] = lt_bump_take(bump, model->config.hc_lags ? rows * LT_STREAMS * sizeof(float) : 0);
+    }
+    own->compress_angles = lt_bump_take(bump, rows * model->config.compress_rope.dim * sizeof(float));
+}
+
+void lt_v4_lay_out_projections(lt_model *model, lt_bump *bump) {
     const lt_weights *weights = &model->weights;
-    const lt_layer_weights *first = &weights->layers[0];
     lt_buffers *b = &model->buffers;
     lt_v4_buffers *own = LT_OWN(lt_v4_buffers, b->own);
     size_t rows = (size_t)model->limits.rows;
-    own->streams = lt_take_rows(model, bump, LT_STREAMS * model->config.hidden_size);
-    for (size_t i = 0; i < LT_COUNT(own->update); i++)
-        own->update[i] = lt_bump_take(bump, rows * sizeof(lt_mhc_update));
-    own->compress_angles = lt_bump_take(bump, rows * model->config.compress_rope.dim * sizeof(float));
-    size_t ffn_end = lt_ffn_lay_out(model, bump);
-
     int32_t query_rows = 0, compress_rows = 0;
     for (int32_t i = 0; i < weights->layer_count; i++) {
         query_rows = LT_MAX(query_rows, weights->layers[i].q_b.rows);
         compress_rows = LT_MAX(compress_rows, lt_v4_layer_of(&weights->layers[i])->compress.rows);
     }
-    b->qkv = lt_take_rows(model, bump, first->qkv.rows);
-    b->heads = b->query = lt_take_rows(model, bump, LT_MAX(query_rows, first->o.cols));
+    b->qkv = lt_take_rows(model, bump, weights->layers[0].qkv.rows);
+    b->heads = b->query = lt_take_rows(model, bump, LT_MAX(query_rows, weights->layers[0].o.cols));
     own->spilled = lt_bump_take(bump, rows * lt_v4_key_bytes(lt_compressed_cache(model, 0)));
     own->compressor_input = lt_bump_take(bump, rows * compress_rows * sizeof(float));
+}
+
+void lt_v4_lay_out(lt_model *model, lt_bump *bump) {
+    lt_v4_lay_out_streams(model, bump);
+    size_t ffn_end = lt_ffn_lay_out(model, bump);
+    lt_v4_lay_out_projections(model, bump);
     size_t indexer_end = lt_indexer_lay_out(model, LT_INDEXED_RATIO, bump);
-    b->mixed = lt_take_rows(model, bump, model->limits.heads * model->config.head_dim);
+    model->buffers.mixed = lt_take_rows(model, bump, model->limits.heads * model->config.head_dim);
     bump->used = LT_MAX(LT_MAX(bump->used, indexer_end), ffn_end);
 }
 
@@ -33,7 +43,9 @@ lt_mhc_state lt_v4_state(const lt_v4_pass *v) {
                           .streams = lt_v4_buffers_of(p)->streams,
                           .addends = p->addends,
                           .addend_count = p->addend_count,
-                          .update = v->update};
+                          .update = v->update,
+                          .lags = p->config->hc_lags,
+                          .pre = v->pre};
 }
 
 void lt_v4_start_streams(const lt_pass *p) {
@@ -45,6 +57,7 @@ void lt_v4_mix(lt_v4_pass *v, const lt_mhc_weights *weights, const float *norm_w
     const lt_pass *p = &v->common;
     lt_mhc_update *const *updates = lt_v4_buffers_of(p)->update;
     lt_mhc_update *next = updates[v->update == updates[0]];
+    float *const *pres = lt_v4_buffers_of(p)->pre, *next_pre = pres[v->pre == pres[0]];
     p->ops->mhc_mix(p->backend, &(lt_mhc_mix_params){.rows = p->batch.rows,
                                                      .state = lt_v4_state(v),
                                                      .weights = *weights,
@@ -53,8 +66,10 @@ void lt_v4_mix(lt_v4_pass *v, const lt_mhc_weights *weights, const float *norm_w
                                                      .mhc_eps = p->config->hc_eps,
                                                      .iterations = p->config->hc_sinkhorn_iters,
                                                      .next = next,
-                                                     .out = p->buffers->normed});
+                                                     .out = p->buffers->normed,
+                                                     .next_pre = next_pre});
     v->update = next;
+    v->pre = next_pre;
 }
 
 lt_mhc_head_params lt_v4_describe_collapse(const lt_v4_pass *v, const lt_mhc_weights *weights, const float *norm_weight,
@@ -67,7 +82,8 @@ lt_mhc_head_params lt_v4_describe_collapse(const lt_v4_pass *v, const lt_mhc_wei
                                 .norm_weight = norm_weight,
                                 .eps = p->config->rms_norm_eps,
                                 .mhc_eps = p->config->hc_eps,
-                                .out = p->buffers->normed};
+                                .out = p->buffers->normed,
+                                .first_row = v->first_row};
 }
 
 void lt_v4_collapse(const lt_v4_pass *v, const lt_mhc_weights *weights, const float *norm_weight, const int32_t *gather,
@@ -84,13 +100,13 @@ void lt_v4_run_layer(lt_v4_pass *v, int32_t layer) {
     lt_run_experts(&v->common, w);
 }
 
-static void final_states(const lt_pass *p, const int32_t *gather, int32_t rows) {
+void lt_v4_final_states(const lt_pass *p, const int32_t *gather, int32_t rows) {
     const lt_weights *weights = &p->model->weights;
     lt_v4_collapse((const lt_v4_pass *)p, &LT_OWN(const lt_v4_weights, weights->own)->head_mhc, weights->final_norm,
                    gather, rows);
 }
 
-void lt_v4_forward(const lt_model *model, const lt_step *step) {
+lt_v4_pass lt_v4_begin_main_pass(const lt_model *model, const lt_step *step) {
     const lt_model_config *c = &model->config;
     const lt_buffers *b = &model->buffers;
     lt_v4_pass v = {.common = lt_begin_main_pass(model, step)};
@@ -105,10 +121,16 @@ void lt_v4_forward(const lt_model *model, const lt_step *step) {
                                  .angles = lt_v4_buffers_of(p)->compress_angles});
     lt_v4_start_streams(p);
     lt_v4_plan_attention(p, 0);
+    return v;
+}
+
+void lt_v4_forward(const lt_model *model, const lt_step *step) {
+    const lt_model_config *c = &model->config;
+    lt_v4_pass v = lt_v4_begin_main_pass(model, step);
     for (int32_t layer = 0; layer < c->num_hidden_layers; layer++) {
         lt_dspark_take_means(&v, layer);
         lt_v4_run_layer(&v, layer);
     }
     lt_dspark_take_means(&v, c->num_hidden_layers);
-    lt_answer(p, step, final_states);
+    lt_answer(&v.common, step, lt_v4_final_states);
 }

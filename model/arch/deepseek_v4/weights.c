@@ -51,7 +51,7 @@ static void declare_compressors(lt_weight_builder *b, int32_t ratio, lt_v4_layer
     lt_declare_norm(b, "attn.indexer.compressor.norm.weight", c->index_head_dim, &w->index_compressor.norm);
 }
 
-static void declare_attention(lt_weight_builder *b, bool has_indexer, lt_layer_weights *w) {
+void lt_v4_declare_attention(lt_weight_builder *b, bool has_indexer, lt_layer_weights *w) {
     const lt_model_config *c = b->config;
     lt_v4_layer *own = LT_OWN(lt_v4_layer, w->own);
     int32_t queries = c->num_attention_heads * c->head_dim;
@@ -73,17 +73,22 @@ static void declare_attention(lt_weight_builder *b, bool has_indexer, lt_layer_w
     lt_declare_linear(b, "attn.wo_b.weight", c->hidden_size, c->o_groups * c->o_lora_rank, LT_COLS_BY_HEAD, &w->o);
 }
 
+void lt_v4_declare_ffn(lt_weight_builder *b, int32_t layer, int32_t experts, int32_t top_k, lt_layer_weights *w) {
+    const lt_model_config *c = b->config;
+    declare_mhc(b, MHC_NAMES("hc_ffn"), LT_MHC_NUMBERS, 3, &LT_OWN(lt_v4_layer, w->own)->ffn_mhc);
+    lt_declare_norm(b, lt_v4_naming.ffn_norm, c->hidden_size, &w->ffn_norm);
+    lt_declare_moe(b, experts, top_k, layer < c->num_hash_layers, w);
+}
+
 void lt_v4_declare_layer(lt_weight_builder *b, int32_t layer, const char *prefix, int32_t number) {
     const lt_model_config *c = b->config;
     lt_layer_weights *w = lt_begin_layer(b, layer, prefix, number);
     lt_v4_layer *own = LT_OWN(lt_v4_layer, w->own);
     int32_t ratio = lt_compress_ratio(c, layer);
-    declare_attention(b, ratio == LT_INDEXED_RATIO, w);
+    lt_v4_declare_attention(b, ratio == LT_INDEXED_RATIO, w);
     if (ratio)
         declare_compressors(b, ratio, own);
-    declare_mhc(b, MHC_NAMES("hc_ffn"), LT_MHC_NUMBERS, 3, &own->ffn_mhc);
-    lt_declare_norm(b, lt_v4_naming.ffn_norm, c->hidden_size, &w->ffn_norm);
-    lt_declare_moe(b, c->n_routed_experts, c->num_experts_per_tok, layer < c->num_hash_layers, w);
+    lt_v4_declare_ffn(b, layer, c->n_routed_experts, c->num_experts_per_tok, w);
 }
 
 void lt_v4_declare_weights(lt_weight_builder *b) {

@@ -54,4 +54,5 @@ static void read_qwen3(lt_key_reader *r, const json_t *root, lt_model_config *c)
     c->qk_norm = true;
 }
 
-const lt_family lt_dense_families[] = {{"llama", read_llama}, {"qwen2", read_qwen2}, {"qwen3", read_qwen3}, {0}};
+const lt_family lt_dense_families[] = {
+    {"llama", read_llama, NULL}, {"qwen2", read_qwen2, NULL}, {"qwen3", read_qwen3, NULL}, {0}};

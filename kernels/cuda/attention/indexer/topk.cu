@@ -205,7 +205,9 @@ __global__ __launch_bounds__(kThreads) void choose_kernel(const __grid_constant_
     extern __shared__ uint4 store[];
     __shared__ __align__(16) Shared shared;
     pdl_trigger();
-    int row = p.window.first_row + blockIdx.y, count = lt_keys_seen(p.batch.position[row], p.window.ratio);
+    int row = p.window.first_row + blockIdx.y;
+    lt_index_view view = lt_index_view_at(&p.window, p.batch.position[row]);
+    int count = view.count;
     Cluster cluster{count > kWarps * kStep ? (int)gridDim.x : 1};
     if (count <= p.choice.top_k || blockIdx.x >= cluster.blocks) {
         if (blockIdx.x + blockIdx.y == 0) // idle blocks make room for later kernels, and one block's wait is enough
@@ -229,9 +231,10 @@ __global__ __launch_bounds__(kThreads) void choose_kernel(const __grid_constant_
                 steps,
                 store + threadIdx.x,
                 kept};
-    const int32_t *pages = p.batch.pages + shared.first_page;
-    int page_shift = __ffs(lt_page_keys(p.window.ratio)) - 1;
-    if (int page = (first >> page_shift) + 8 * lane; 8 * lane < steps * kStep >> page_shift)
+    const int32_t *pages = view.listed ? p.window.candidates.cache_row + (size_t)row * p.window.candidates.top_k
+                                       : p.batch.pages + shared.first_page;
+    int page_shift = __ffs(view.page_keys) - 1;
+    if (int page = (first >> page_shift) + 8 * lane; !view.listed && 8 * lane < steps * kStep >> page_shift)
         asm volatile("prefetch.global.L1 [%0];" ::"l"(pages + page));
     pdl_wait();
 

@@ -23,7 +23,8 @@ namespace lt::latent {
 //  - kNarrowDim: the FP8 channels, which the BF16 ones follow in a page's rows. If they are fewer than kLatentDim, the
 //    BF16 channels are values too, and their sums are rotated back by the row's `angles`.
 //  - kGathers: whether a whole warpgroup runs fetch(), instead of one thread.
-//  - kSinks: whether the softmax has `sinks`. kNormalises: whether queries get an RMS norm with `eps`.
+//  - kSinks: whether the softmax has `sinks`. kNormalises: whether queries get an RMS norm with `eps`, unless
+//  `skips_norm`.
 //  - kMayRound: whether queries are ever rounded to one FP8 term.
 //  - kHasUnusedRows: whether a last page may hold anything after its last token.
 //  - load_query(), and rotated_query(), which returns a function that finishes a lane's two rotated values.
@@ -117,7 +118,7 @@ __device__ __forceinline__ float stage_query(const typename S::Job &job, const Q
         // The length will do as a bound on the values: FP8 has exponents to spare.
         float squares = warp_sum(low.dot(low) + high.dot(high) + rope.x * rope.x + rope.y * rope.y);
         float inverse_rms = rsqrtf(squares * (1.0f / (kNarrowDim + kRopeDim)) + job.p.eps);
-        factor *= inverse_rms, largest = __fdividef(sqrtf(kNarrowDim + kRopeDim), inverse_rms);
+        factor *= job.p.skips_norm ? 1 : inverse_rms, largest = __fdividef(sqrtf(kNarrowDim + kRopeDim), inverse_rms);
     } else {
         largest = fmaxf(low.largest_magnitude(), high.largest_magnitude());
         largest = __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(largest)));

@@ -46,7 +46,9 @@ size_t v4_plan_bytes(const Context &ctx, const lt_op_limits &limits) {
 
 void v4_plan(lt_backend *backend, const lt_v4_plan_params *p) {
     Context &ctx = context(backend);
-    lt_attention_plan plan = select_v4_attention(ctx, p->cache, p->heads, p->batch);
+    lt_v4_cache window_only = p->cache; // V4.1 has such layers beside those with FP4 entries, which need no plan
+    window_only.ratio = 0;
+    lt_attention_plan plan = select_v4_attention(ctx, window_only, p->heads, p->batch);
     if (p->batch.max_sequence_rows > 0)
         launch(ctx, "v4_plan", plan_kernel, {plan.kernel == LT_ATTENTION_SM90_ABSORBED ? 4u : 1u, kPlanThreads}, *p,
                plan.tiling, V4Plan::of(ctx));

@@ -35,7 +35,7 @@ __device__ void stage_queries(const lt_v4_attention_params &p, int row, const Ti
             x[pass] = column_in_pass(pass) < dim ? Eight::load(from + column_in_pass(pass)) : Eight{};
             squares += x[pass].dot(x[pass]);
         }
-        float inverse_rms = rsqrtf(warp_sum(squares) / dim + p.eps);
+        float inverse_rms = p.skips_norm ? 1 : rsqrtf(warp_sum(squares) / dim + p.eps);
 #pragma unroll
         for (int pass = 0; pass < kPasses; pass++) {
             int column = column_in_pass(pass);

@@ -2,7 +2,7 @@
 // and compressed entries. The queries' RMS norm and RoPE are fused into their load, and the inverse RoPE into the
 // epilogue.
 #include "kernels/cuda/attention/mla/sm90_absorbed.cuh"
-#include "kernels/cuda/attention/v4/v4.cuh"
+#include "kernels/cuda/attention/v41/v41.cuh"
 
 namespace lt {
 namespace {
@@ -141,6 +141,8 @@ void v4_attention(lt_backend *backend, const lt_v4_attention_params *p) {
         return portable_v4_attention(ctx, *p);
     if (chosen.kernel == LT_ATTENTION_SM80_SPARSE_PREFILL)
         return sparse_prefill_v4_attention(ctx, *p);
+    if (chosen.kernel == LT_ATTENTION_SM80_FP4_ENTRIES)
+        return fp4_entry_attention(ctx, *p);
     V4Plan plan = V4Plan::of(ctx);
     V4::Params params{*p, plan.sequence_of, __builtin_ctz(lt_page_keys(p->cache.ratio))};
     attend<V4>(ctx, params, chosen, plan.at_ratio(p->cache.ratio));

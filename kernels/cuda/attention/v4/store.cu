@@ -7,8 +7,9 @@
 // A compressor has a thread for each channel, which takes its candidates in order. So an entry does not depend on how
 // its tokens were cut into steps.
 #include "kernels/cuda/attention/indexer/vector.cuh"
-#include "kernels/cuda/attention/rope.cuh"
 #include "kernels/cuda/attention/v4/v4.cuh"
+#include "kernels/cuda/attention/v4/vector.cuh"
+#include "kernels/v41_cache.h"
 
 namespace lt {
 namespace {
@@ -25,75 +26,47 @@ __device__ __forceinline__ void prefetch(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// ---- A warp's vector ----
+// ---- Rounding ----
 
-struct Vector {
-    static constexpr int kParts = LT_V4_MAX_DIM / 256;
-    Eight part[kParts];
-
-    __device__ __forceinline__ static int column(int i) { return i * 256 + threadIdx.x % 32 * 8; }
-
-    template <typename T>
-    __device__ __forceinline__ static Vector load(const T *from, int dim) {
-        Vector x;
+__device__ __forceinline__ void put_key(const Vector &x, const lt_v4_cache &cache, char *to) {
+    int narrow_dim = cache.dtype == LT_FP8 ? lt_v4_plain_dim(cache) : 0;
+    float scale = 0;
 #pragma unroll
-        for (int i = 0; i < kParts; i++)
-            x.part[i] = column(i) < dim ? Eight::load(from + column(i)) : Eight{};
-        return x;
+    for (int i = 0; i < Vector::kParts; i++) {
+        float largest = x.part[i].largest_magnitude();
+        bool narrow = Vector::column(i) < narrow_dim;
+        scale = fmaxf(scale, lt_v4_unrounded_scale(narrow ? largest : 0, narrow ? 0 : largest));
     }
-
-    __device__ __forceinline__ void normalise_and_rotate(const Vector &weight, int dim, const lt_v4_store_params &p,
-                                                         const float *angles) {
-        float squares = 0;
+    scale = __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(raise_to_power_of_two(scale))));
+    float inverse = cache.dtype == LT_FP8 ? 1 / scale : 1;
 #pragma unroll
-        for (int i = 0; i < kParts; i++) {
-            squares += part[i].dot(part[i]);
-            part[i] = part[i] * weight.part[i];
-            if (int rotated = column(i) - (dim - p.cache.rope_dim); rotated >= 0 && column(i) < dim)
-                part[i] = rotate(part[i], {}, rotated, 0, true, angles);
-        }
-        float inverse_rms = rsqrtf(warp_sum(squares) / dim + p.eps);
-#pragma unroll
-        for (Eight &eight : part)
-            eight = eight * inverse_rms;
+    for (int i = 0; i < Vector::kParts; i++) {
+        int column = Vector::column(i);
+        if (column < narrow_dim)
+            *reinterpret_cast<uint2 *>(to + column) = (x.part[i] * inverse).to_fp8();
+        else if (column < cache.head_dim)
+            *reinterpret_cast<uint4 *>(to + 2 * column - narrow_dim) = (x.part[i] * inverse).to_bf16();
     }
+    if (cache.dtype == LT_FP8 && threadIdx.x % 32 == 0)
+        *reinterpret_cast<float *>(to + lt_v4_scale_offset(cache)) = scale;
+}
 
-    __device__ __forceinline__ void put_key(const lt_v4_cache &cache, char *to) const {
-        int narrow_dim = cache.dtype == LT_FP8 ? lt_v4_plain_dim(cache) : 0;
-        float scale = 0;
+// V4.1's rounding of a window's key.
+__device__ __forceinline__ void round_in_groups(Vector &x) {
 #pragma unroll
-        for (int i = 0; i < kParts; i++) {
-            float largest = part[i].largest_magnitude();
-            bool narrow = column(i) < narrow_dim;
-            scale = fmaxf(scale, lt_v4_unrounded_scale(narrow ? largest : 0, narrow ? 0 : largest));
-        }
-        scale = __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(raise_to_power_of_two(scale))));
-        float inverse = cache.dtype == LT_FP8 ? 1 / scale : 1;
-#pragma unroll
-        for (int i = 0; i < kParts; i++) {
-            if (column(i) < narrow_dim)
-                *reinterpret_cast<uint2 *>(to + column(i)) = (part[i] * inverse).to_fp8();
-            else if (column(i) < cache.head_dim)
-                *reinterpret_cast<uint4 *>(to + 2 * column(i) - narrow_dim) = (part[i] * inverse).to_bf16();
-        }
-        if (cache.dtype == LT_FP8 && threadIdx.x % 32 == 0)
-            *reinterpret_cast<float *>(to + lt_v4_scale_offset(cache)) = scale;
+    for (Eight &eight : x.part) {
+        float scale = raise_to_power_of_two(lt_fp8_scale(warp_max<LT_V41_WINDOW_GROUP / 8>(eight.largest_magnitude())));
+        eight = Eight::from_fp8((eight * (1 / scale)).to_fp8()) * scale;
     }
-};
+}
 
-// What follows the rotation of the indexer's keys and queries. Adding and taking away a large number leaves the one bit
-// of mantissa that E2M1 has, or below the scale, multiples of half of it.
+// What follows the rotation of the indexer's keys and queries.
 __device__ __forceinline__ Eight spread_and_round(const lt_v4_cache &cache, Eight x) {
     x = hadamard(x, cache.index_dim / 8);
     if (cache.dtype != LT_FP8)
         return x;
-    float scale = raise_to_power_of_two(fmaxf(warp_max<LT_V4_FP4_GROUP / 8>(x.largest_magnitude()) / 6, 0x1p-126f));
-#pragma unroll
-    for (float &v : x.v) {
-        float large = __fmul_rn(fmaxf(__uint_as_float(__float_as_uint(v) & 0x7F800000), scale), 0x1.8p22f);
-        v = __fsub_rn(__fadd_rn(v, large), large);
-    }
-    return x;
+    return round_to_e2m1(
+        x, raise_to_power_of_two(fmaxf(warp_max<LT_V4_FP4_GROUP / 8>(x.largest_magnitude()) / 6, 0x1p-126f)));
 }
 
 // ---- The window and the queries ----
@@ -114,9 +87,12 @@ __device__ __forceinline__ void store_window_key(const Job &job, int row) {
     if (has_room && sequence.rows > LT_V4_SLACK)
         for (int i = threadIdx.x % 32; i < lt_v4_key_bytes(cache) / 16; i += 32)
             reinterpret_cast<uint4 *>(spilled)[i] = reinterpret_cast<const uint4 *>(ring)[i];
-    x.normalise_and_rotate(weight, cache.head_dim, p, p.angles + (size_t)row * cache.rope_dim);
+    x.normalise(weight, cache.head_dim, p.eps);
+    x.rotate_end(cache.head_dim, cache.rope_dim, p.angles + (size_t)row * cache.rope_dim);
+    if (cache.shares_entries && cache.dtype == LT_FP8)
+        round_in_groups(x);
     __syncwarp();
-    x.put_key(cache, has_room ? ring : spilled);
+    put_key(x, cache, has_room ? ring : spilled);
 }
 
 // In each of its rounds a thread takes eight values of one head.
@@ -241,12 +217,13 @@ struct Compressor {
         if (threadIdx.x >= 32)
             return;
         Vector x = Vector::load(entry, width());
-        x.normalise_and_rotate(weight, width(), p, angles);
+        x.normalise(weight, width(), p.eps);
+        x.rotate_end(width(), p.cache.rope_dim, angles);
         if (for_indexer)
             put_index_vector(lt_v4_index_cache(p.cache), number, spread_and_round(p.cache, x.part[0]), 1,
                              Vector::column(0) < width());
         else
-            x.put_key(p.cache, p.cache.entries + (size_t)number * lt_v4_key_bytes(p.cache));
+            put_key(x, p.cache, p.cache.entries + (size_t)number * lt_v4_key_bytes(p.cache));
     }
 
     // Goes on from the slot's state, skips what other blocks finish, and leaves the chunk's last states.
@@ -326,7 +303,8 @@ __global__ __launch_bounds__(kThreads, 2) void store_kernel(const __grid_constan
 void v4_store(lt_backend *backend, const lt_v4_store_params *p) {
     Context &ctx = context(backend);
     const lt_batch &batch = p->batch;
-    int ratio = p->cache.ratio, compressors = (ratio > 0) + (ratio == LT_V4_INDEXED_RATIO);
+    int ratio = p->cache.shares_entries ? 0 : p->cache.ratio,
+        compressors = (ratio > 0) + (ratio == LT_V4_INDEXED_RATIO);
     int entries = ratio > 0 && batch.max_sequence_rows >= ratio ? LT_CEIL_DIV(batch.rows, ratio) : 0;
     int query_threads = compressors == 2 && p->indexer.queries ? p->indexer.heads * p->cache.index_dim / 8 : 0;
     Job job{*p, V4Plan::of(ctx).sequence_of, batch.sequences * compressors, entries * compressors,
