@@ -13,7 +13,7 @@
 #include "daemon/log.h"
 #include "daemon/startup.h"
 
-/* Far beyond the longest chunk of prefill on either device. */
+/* A step that takes longer counts as hung. The longest prefill chunk takes far less on either device. */
 enum { GPU_STEP_TIMEOUT_S = 120, CPU_STEP_TIMEOUT_S = 1800, STOP_POLL_US = 1000 };
 
 /* How long the thread has to come out of a collective that was aborted. */
@@ -154,6 +154,7 @@ static int step_timeout_s(const lt_engine *engine) {
     return engine->served.backend->is_gpu ? GPU_STEP_TIMEOUT_S : CPU_STEP_TIMEOUT_S;
 }
 
+/* Starts the step timeout, before a call that may block on the device or on another rank. */
 static void enter_device(lt_engine *engine) {
     int64_t hang_ms = lt_now_ms() + 1000 * (int64_t)step_timeout_s(engine);
     pthread_mutex_lock(&engine->lock);
@@ -161,7 +162,7 @@ static void enter_device(lt_engine *engine) {
     pthread_mutex_unlock(&engine->lock);
 }
 
-/* Returns the call's status, or a failure if it came back too late. */
+/* Ends the timing of a device call. Returns its status, or -ETIMEDOUT if the engine was given up as hung meanwhile. */
 static int leave_device(lt_engine *engine, int status) {
     pthread_mutex_lock(&engine->lock);
     engine->hang_ms = 0;
@@ -199,7 +200,7 @@ static int collect(lt_engine *engine, lt_error *error) {
     return 0;
 }
 
-/* From a mask thread, under the lock. */
+/* Tells the scheduler that a sequence's masks are filled or have failed. Called from a mask thread, under the lock. */
 static void note_masks(void *context, lt_sequence_state *sequence, lt_outcome failure) {
     lt_engine *engine = context;
     if (sequence->awaits_masks || failure)
@@ -218,7 +219,7 @@ static int supply_masks(void *context, uint32_t *masks, int32_t count, lt_error 
     const lt_joint_step *step = &engine->steps[engine->collected % LT_STEPS_IN_FLIGHT];
     if (status < 0)
         return status;
-    /* The shorter step, since the other may have been a long prefill. */
+    /* Estimated from the shorter of the last two steps, since the other may have been a long prefill. */
     double layers_end = engine->step_start + LAYERS_SHARE * fmin(engine->step_seconds[0], engine->step_seconds[1]);
     pthread_mutex_lock(&engine->lock);
     lt_mask_pool_await(engine->masks, step, engine->served.pools, layers_end);
@@ -266,7 +267,7 @@ static int run_steps(lt_engine *engine, lt_error *error) {
 
 /* ---- Starting and stopping ---- */
 
-/* From any thread. The first failure stands. */
+/* Records the engine's first failure, and wakes the I/O thread to report it. Any thread may call it. */
 static void note_failure(void *context, int status, const lt_error *error) {
     lt_engine *engine = context;
     pthread_mutex_lock(&engine->lock);
@@ -346,7 +347,7 @@ static void unlock_and_signal(lt_engine *engine) {
     pthread_cond_signal(&engine->changed);
 }
 
-/* Under the lock. */
+/* Fails if the current device call has passed the step timeout. The caller holds the lock. */
 static int check_progress(const lt_engine *engine, lt_error *error) {
     if (!engine->hang_ms || lt_now_ms() < engine->hang_ms)
         return 0;
@@ -361,7 +362,8 @@ int lt_engine_check_progress(lt_engine *engine, lt_error *error) {
     return status;
 }
 
-/* Returns whether the thread has ended. Other ranks are aborted unless the steps in flight can be left to finish. */
+/* Asks the engine thread to stop, and returns whether it has. It aborts the other ranks, unless the stop is orderly and
+ * the steps in flight can finish. */
 static bool await_thread(lt_engine *engine, bool is_orderly, bool *has_aborted, lt_error *error) {
     int64_t give_up_ms = INT64_MAX;
     pthread_mutex_lock(&engine->lock);

@@ -13,23 +13,24 @@ typedef struct lt_engine lt_engine;
 int lt_engine_start(const lt_config *config, lt_fd_store *store, void (*wake)(void *context), void *context,
                     lt_engine **engine, lt_error *error);
 
-/* Ends the thread and the other ranks. After it, sequences still in the engine may be freed, if lt_engine_free is the
- * only further call. With `keep_cache`, a sound prefix cache goes to the store. It fails if the device has, or hangs:
- * after -ETIMEDOUT the thread is still waiting for it, and neither the engine nor its sequences may be freed. */
+/* Ends the thread and the other ranks. Afterwards the only valid call is lt_engine_free, and sequences still in the
+ * engine may be freed. With `keep_cache`, the prefix cache goes to the descriptor store, unless a step has failed.
+ * Fails if the device has failed or hangs. After -ETIMEDOUT the thread is still blocked, and neither the engine nor its
+ * sequences may be freed. */
 int lt_engine_stop(lt_engine *engine, bool keep_cache, lt_error *error);
 void lt_engine_free(lt_engine *engine);
 
-/* Fails once loading, a step or another rank has. `*served` is NULL while loading, and then lasts as long as the
- * engine. */
+/* Returns the error of a failed load, step or rank, if there is one. Otherwise sets `*served`, which is NULL while the
+ * model loads, and then lasts as long as the engine. */
 int lt_engine_check(lt_engine *engine, const lt_served **served, lt_error *error);
 
 /* Fails with -ETIMEDOUT if the device has been at one step for longer than the configuration allows. */
 int lt_engine_check_progress(lt_engine *engine, lt_error *error);
 
-/* From 0 to 1. */
+/* The fraction of the weights that is loaded, from 0 to 1. */
 float lt_engine_load_progress(lt_engine *engine);
 
-/* The scheduler's calls of the same names, once the model is loaded. */
+/* Thread-safe forms of the scheduler's calls of the same names. The model must be loaded. */
 void lt_engine_add(lt_engine *engine, lt_sequence_state *sequence);
 void lt_engine_cancel(lt_engine *engine, lt_sequence_state *sequence);
 int32_t lt_engine_take_updates(lt_engine *engine, lt_updates *updates, int32_t capacity);

@@ -1,4 +1,4 @@
-/* The I/O thread does the feeding, so systemd also notices if that thread is the one that hangs. */
+/* The I/O thread sends WATCHDOG=1, so systemd also notices if that thread is the one that hangs. */
 #include "daemon/engine/watchdog.h"
 
 #include <systemd/sd-daemon.h>
