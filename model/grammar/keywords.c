@@ -114,10 +114,12 @@ static void apply_list(const lt_keyword *k, lt_term term) {
 }
 
 static bool may_have_values(lt_schema *schema, lt_terms terms) {
-    for (int32_t i = 0; i < terms.count; i++)
-        if (!lt_term_is_empty(schema, &terms.items[i], OVERLAP_LEVELS))
-            return true;
-    return false;
+    bool may = false;
+    schema->is_probing = true;
+    for (int32_t i = 0; i < terms.count && !may; i++)
+        may = !lt_term_is_empty(schema, &terms.items[i], OVERLAP_LEVELS);
+    schema->is_probing = false;
+    return may;
 }
 
 /* Whether both objects require a member whose `const` differs, as the variants of a tagged union do. */
@@ -141,6 +143,14 @@ static bool has_other_tag(lt_builder *builder, const lt_term *a, const lt_term *
 
 /* An alternative is negated only where it overlaps with another, since not every subschema can be. */
 static void apply_one_of(const lt_keyword *k, lt_term term) {
+    /* A probe starts no other, which in a recursive schema would never end. */
+    if (k->schema->is_probing) {
+        if (k->is_negated)
+            lt_keep_term(k->schema, term, k->result);
+        else
+            apply_list(k, term);
+        return;
+    }
     size_t count = json_array_size(k->value);
     lt_terms *parts = lt_builder_scratch(k->builder, count, sizeof *parts), none = only(k->builder, term);
     for (size_t i = 0; i < count; i++)

@@ -49,7 +49,8 @@ typedef struct lt_schema {
     json_t *root;
     bool is_loose; /* what cannot be enforced is passed over, and not refused */
     bool has_inner_id;
-    int32_t depth; /* of the subschemas being applied to one value */
+    bool is_probing; /* for an overlap within a oneOf, where the terms may hold too many values */
+    int32_t depth;   /* of the subschemas being applied to one value */
 } lt_schema;
 
 /* Parses a schema. This and the calls below fail with -EINVAL for a schema that is malformed or past a limit, and with

@@ -294,7 +294,7 @@ void lt_apply_items(const lt_keyword *k, lt_term term) {
         if (k->is_negated)
             term.item_count.min = LT_MAX(term.item_count.min, first + 1);
         else
-            demand(k, &term.items, (lt_demand){.schema = {k->value}, .indices = {first, LT_UNBOUNDED}});
+            demand(k, &term.items, (lt_demand){.schema.json = k->value, .indices = {first, LT_UNBOUNDED}});
         keep(k, term);
     }
 }
@@ -364,7 +364,7 @@ void lt_apply_pattern_properties(const lt_keyword *k, lt_term term) {
     json_object_foreach(k->value, pattern, value) {
         const lt_dfa *keys = keys_matching(k, pattern);
         if (keys)
-            demand(k, &term.members, (lt_demand){.schema = {value}, .keys = keys});
+            demand(k, &term.members, (lt_demand){.schema.json = value, .keys = keys});
     }
     keep(k, term);
 }
@@ -394,7 +394,7 @@ void lt_apply_other_properties(const lt_keyword *k, lt_term term) {
     } else if (depends_on_applicators(k) && !is_trivial(k, k->value)) {
         lt_pass_over(k, term, NULL);
     } else if (!refuses_negation(k, term, !is_trivial(k, k->value))) {
-        demand(k, &term.members, (lt_demand){.schema = {k->value}, .keys = other_keys(k)});
+        demand(k, &term.members, (lt_demand){.schema.json = k->value, .keys = other_keys(k)});
         keep(k, term);
     }
 }
@@ -412,7 +412,7 @@ void lt_apply_property_names(const lt_keyword *k, lt_term term) {
                                    lt_dfa_combine(k->builder, name->strings, LT_INTERSECTION, lengths));
     }
     forbidden = forbidden ? forbidden : lt_dfa_of_length(k->builder, 0, LT_UNBOUNDED);
-    demand(k, &term.members, (lt_demand){.schema = {json_false()}, .keys = forbidden});
+    demand(k, &term.members, (lt_demand){.schema.json = json_false(), .keys = forbidden});
     keep(k, term);
 }
 // NOLINTEND(misc-no-recursion)

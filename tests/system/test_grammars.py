@@ -207,6 +207,15 @@ def test_schemas_in_the_shapes_of_zod_and_of_older_drafts(folder):
     assert assert_exact(folder, cases) == []
 
 
+def test_a_recursive_union_without_const_tags(folder):
+    def node(tag):
+        members = {"op": {"enum": [tag]}, "of": {"$ref": "#"}}
+        return {"type": "object", "properties": members, "required": ["op", "of"], "additionalProperties": False}
+
+    values = [1, {"op": "a", "of": {"op": "b", "of": 1}}, {"op": "c", "of": 1}, {"op": "a", "of": {}}]
+    assert assert_exact(folder, [({"oneOf": [node("a"), node("b"), {"const": 1}]}, values)]) == []
+
+
 def test_formats(folder):
     cases = {
         "date": (["2024-02-29", "1999-12-31"], ["2023-02-29", "1900-02-29", "2024-04-31", "2024-1-1"]),
