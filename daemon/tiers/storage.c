@@ -38,7 +38,7 @@ static int64_t wanted_bytes(const lt_tier_setup *setup, lt_tier tier) {
         return 0;
     int64_t limit = (int64_t)lt_host_memory_limit(""), share = limit / AUTO_MEMORY_DIVISOR;
     if (config->kv_host_mib == LT_AUTO_MIB)
-        return 0;
+        return setup->backend->is_gpu ? share : 0;
     int64_t given = (int64_t)config->kv_host_mib << 20, most = limit - share / 2;
     if (given > most && setup->rank % lt_ranks_per_host(config) == 0)
         lt_log(LOG_WARNING, "--kv-host-memory is cut to %s, since latentd may use only %s", lt_size(most).text,

@@ -52,7 +52,7 @@ class Daemon:
             time.sleep(0.05)
 
     def ask(self, title: str) -> float:
-        """Times the history's first token, with the start of `latent batch`."""
+        """Times the whole of `latent batch` for the history's first token, with its start and its JSON."""
         seconds, reply = self.run("batch", stdin=self.history)
         print(f"{title}: {seconds:.3f} s; {json.loads(reply)['usage']['cached_tokens']} tokens cached")
         return seconds
@@ -64,6 +64,7 @@ class Daemon:
             pass
         while self.status()["kv_tokens_held"] >= size:
             time.sleep(0.01)
+        self.run("batch", stdin=json.dumps({"tokens": [0], "max_tokens": 1}))  # comes after its last step
 
     @contextlib.contextmanager
     def sending(self, requests: list[Any], held: int) -> Iterator[None]:
@@ -99,15 +100,14 @@ def time_streams(daemon: Daemon) -> None:
     """A hit in the pool shows what the history's last tokens cost the streams; a load adds the copies."""
 
     def rate(is_loading: bool) -> float:
-        line = ("bench", "--input-tokens", 64, "--output-tokens", 150, "--concurrency", STREAMS, "--json")
+        line = ("bench", "--input-tokens", 64, "--output-tokens", 100, "--concurrency", STREAMS, "--json")
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
             bench = pool.submit(daemon.run, *line, "--warmup", 0, "--repeats", 1)
             if is_loading:
-                time.sleep(0.3)
+                time.sleep(0.25)
                 daemon.ask("  beside streams")
             return float(json.loads(bench.result()[1])["results"][0]["decode_tokens_per_s"])
 
-    rate(False)
     rates: dict[str, list[float]] = {"alone": [], "beside a hit in the pool": [], "beside a load": []}
     for _ in range(2):
         daemon.evict()
@@ -145,10 +145,8 @@ def time_tiers(daemon: Daemon, folder: Path) -> None:
     size = status["bytes"] * len(json.loads(daemon.history)["tokens"]) // status["tokens_total"]
     daemon.manager.end(signal.SIGKILL)
     daemon.start(*disk, "--kv-host-memory", "0")
-    for _ in range(2):
-        seconds, reading = daemon.ask("from disk"), time_reading(folder / "prefix-cache.0", size)
-        print(f"  reading {size / 1e9:.2f} GB takes {reading:.3f} s: {seconds / reading:.2f} times")
-        daemon.evict()
+    seconds, reading = daemon.ask("from disk"), time_reading(folder / "prefix-cache.0", size)
+    print(f"  reading {size / 1e9:.2f} GB takes {reading:.3f} s: {seconds / reading:.2f} times")
 
 
 def main() -> None:

@@ -206,8 +206,10 @@ void lt_abandon_loads(lt_tiers *tiers, lt_sequence_state *sequence) {
 void lt_tiers_forget_pool(lt_tiers *tiers) {
     for (int32_t page = 0; page < tiers->scheduler->options.pages; page++)
         tiers->pool[page].label = (lt_block_label){0};
-    for (lt_copy *copy; (copy = TAILQ_FIRST(&tiers->queues[LT_HOST_SAVES]));)
+    for (lt_copy *next = TAILQ_FIRST(&tiers->queues[LT_HOST_SAVES]), *copy; (copy = next);) {
+        next = TAILQ_NEXT(copy, link);
         give_up_queued(tiers, copy);
+    }
     lt_copy *queued;
     TAILQ_FOREACH(queued, &tiers->queues[LT_DISK_SAVES], link) {
         lt_release_snapshot(tiers, &queued->snapshot);
