@@ -276,8 +276,8 @@ static int ms_to_next_deadline(const service *self) {
 /* ---- The server's callbacks ---- */
 
 static lt_status_source status_source(const service *self) {
-    return (lt_status_source){self->config,  self->engine,      self->served,
-                              self->clients, self->unscheduled, &self->metrics};
+    return (lt_status_source){self->config,      self->engine,   self->served,          self->clients,
+                              self->unscheduled, &self->metrics, self->sleep.is_ordered};
 }
 
 static void *on_opened(void *context, lt_connection *connection, uid_t uid) {

@@ -103,7 +103,8 @@ void lt_send_status(lt_connection *connection, uint64_t request_id, const lt_sta
         status.kv_host = &host;
         status.kv_disk = &disk;
         lt_sleep_state state = lt_engine_sleep_state(source->engine);
-        status.has_asleep = true;
+        status.has_asleep = status.has_awaits_wake = true;
+        status.awaits_wake = source->awaits_wake;
         status.asleep = state == LT_ASLEEP || state == LT_WAKING;
         status.device_bytes_used = state == LT_ASLEEP ? 0 : status.device_bytes_used;
     }

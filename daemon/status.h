@@ -11,6 +11,7 @@ typedef struct lt_status_source {
     uint32_t clients;
     uint32_t unscheduled; /* requests that have not reached the engine */
     const lt_metrics *metrics;
+    bool awaits_wake;
 } lt_status_source;
 
 void lt_send_status(lt_connection *connection, uint64_t request_id, const lt_status_source *source);

@@ -31,6 +31,8 @@ static bool check_health(const lt_http_model *model, lt_http_error *error) {
         return lt_http_fail(error, 503, "unavailable", "latentd cannot be reached");
     bool is_ready = status->ready ||
                     lt_http_fail(error, 503, "unavailable", "the model is %.0f%% loaded", 100 * status->load_progress);
+    if (status->awaits_wake)
+        is_ready = lt_http_fail(error, 503, "unavailable", "latentd sleeps until `latent wake`");
     latent_close(client);
     return is_ready;
 }

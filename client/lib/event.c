@@ -207,6 +207,7 @@ latent_status lt_client_status_from_wire(const Lt__Status *wire) {
         .one_rank = wire->one_rank,
         .synthetic_layers = wire->synthetic_layers,
         .asleep = wire->asleep,
+        .awaits_wake = wire->awaits_wake,
         .kv_host = tier_from_wire(wire->kv_host),
         .kv_disk = tier_from_wire(wire->kv_disk),
         .model_fingerprint = wire->model_fingerprint,

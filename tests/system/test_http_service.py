@@ -103,6 +103,12 @@ def test_it_outlives_the_daemon_and_serves_the_next_ones_model(model, tmp_path):
             assert client.completions.create(**SHORT, logprobs=0).choices[0].logprobs.tokens[0] == "Hm."
 
 
+def test_a_daemon_that_was_told_to_sleep_is_not_healthy(gateway, talker):
+    for order, status in ("sleep", 503), ("wake", 200):
+        assert call("latent", order, "--socket", talker.socket).returncode == 0
+        assert gateway.ask("/health").status == gateway.ask(ROUTE, SHORT).status == status
+
+
 def test_the_daemons_limits_are_rate_limits(model):
     with serve(model, "--user-requests", 1, "--kv-tokens", 1 << 18) as daemon, serve_http(daemon.socket) as gateway:
         with contextlib.closing(begin(gateway)), pytest.raises(openai.RateLimitError):

@@ -345,6 +345,7 @@ typedef struct latent_status {
     uint64_t evicted_tokens;       /* from the KV pool's prefix cache, since the daemon started */
     bool asleep;
     latent_cache_tier kv_host, kv_disk;
+    bool awaits_wake; /* it was told to sleep, and refuses requests until it is told to wake */
 } latent_status;
 
 /* The client owns *status, which lasts until the next latent_get_status or latent_close. */
