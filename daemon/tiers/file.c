@@ -125,8 +125,9 @@ typedef struct extent {
 /* A block and its entry. */
 enum { EXTENTS = 2 };
 
+/* In order, and only as far as they succeed. */
 static void run_plainly(const extent *extents, bool writes, ssize_t *results) {
-    for (int i = 0; i < EXTENTS; i++) {
+    for (int i = 0; i < EXTENTS && (i == 0 || results[i - 1] == (ssize_t)extents[i - 1].bytes); i++) {
         const extent *e = &extents[i];
         results[i] =
             writes ? pwrite(e->fd, e->memory, e->bytes, e->offset) : pread(e->fd, e->memory, e->bytes, e->offset);
@@ -172,17 +173,22 @@ static int transfer(const lt_tier_file *file, const lt_tier_io *io, lt_block_kin
     return 0;
 }
 
-/* It covers the format and the block's place in it, so that no other model's or rank's block can pass. */
+/* It covers the format and the block's place in it, so that no other model's or rank's block can pass. In memory it
+ * leaves out the block, which would slow a load by a quarter; there an entry is written only after its block. */
 static uint64_t checksum_of(const lt_tier_file *file, lt_block_kind kind, const lt_block_label *label,
                             const char *block) {
     uint64_t seed = XXH3_64bits_withSeed(&file->format, sizeof file->format, (uint64_t)file->part << 1 | kind);
-    return XXH3_64bits_withSeed(block, file->format.block_bytes[kind],
-                                XXH3_64bits_withSeed(label, sizeof *label, seed));
+    uint64_t hash = XXH3_64bits_withSeed(label, sizeof *label, seed);
+    return file->is_in_memory ? hash : XXH3_64bits_withSeed(block, file->format.block_bytes[kind], hash);
+}
+
+static bool clear_entry(const lt_tier_file *file, lt_block_kind kind, int32_t slot) {
+    return pwrite(file->fd, &(entry){0}, sizeof(entry), entry_offset(file, kind, slot)) == sizeof(entry);
 }
 
 static void empty_slot(const lt_tier_file *file, lt_block_kind kind, int32_t slot) {
     const int mode = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE;
-    if (pwrite(file->fd, &(entry){0}, sizeof(entry), entry_offset(file, kind, slot)) == sizeof(entry))
+    if (clear_entry(file, kind, slot))
         fallocate(file->fd, mode, block_offset(file, kind, slot), (off_t)padded(file->format.block_bytes[kind]));
 }
 
@@ -216,7 +222,8 @@ int lt_tier_file_write(const lt_tier_file *file, const lt_tier_io *io, lt_block_
     uint64_t bytes = file->format.block_bytes[kind];
     memset(io->buffer + bytes, 0, padded(bytes) - bytes);
     entry fresh = {*label, checksum_of(file, kind, label, io->buffer)};
-    int cause = transfer(file, io, kind, slot, &fresh, true);
+    int cause =
+        file->is_in_memory && !clear_entry(file, kind, slot) ? ENOSPC : transfer(file, io, kind, slot, &fresh, true);
     if (cause)
         empty_slot(file, kind, slot);
     return cause ? lt_fail(error, -ENOSPC, "%s", strerror(cause)) : 0;

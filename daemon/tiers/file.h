@@ -1,6 +1,6 @@
 /* The file in which one host keeps a tier of the prefix cache: a memfd for host memory, or a file on disk. It has a
- * fixed number of slots, each with a block, its label and a checksum of both. Nothing read from it is trusted, so it
- * needs no order among writes and no syncing. Any thread may use it. */
+ * fixed number of slots, each with a block, its label and a checksum. Nothing read from a disk is trusted, so it needs
+ * no order among writes and no syncing. Any thread may use it. */
 #pragma once
 
 #include <liburing.h>

@@ -11,7 +11,7 @@ enum { SLOTS = 16 };
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     int fd = memfd_create("tier", MFD_CLOEXEC);
-    const lt_tier_file file = {{.block_bytes = {16}, .slots = {SLOTS}, .parts = 1}, 0, fd, fd, fd, true};
+    const lt_tier_file file = {{.block_bytes = {16}, .slots = {SLOTS}, .parts = 1}, 0, fd, fd, fd, false};
     REQUIRE(lt_tier_file_reset(&file, NULL) == 0 && lseek(fd, 0, SEEK_END) > 0);
     REQUIRE(write(fd, data, size) == (ssize_t)size && ftruncate(fd, (off_t)lt_tier_format_bytes(&file.format)) == 0);
 

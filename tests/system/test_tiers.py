@@ -12,7 +12,7 @@ import time
 
 import checkpoints
 import pytest
-from harness import DEVICE, EXACT_FLAGS, TOLERANCE, Daemon, call, command, greedy, json_lines, launch, serve
+from harness import DEVICE, EXACT_FLAGS, TOLERANCE, Daemon, call, command, greedy, json_lines, serve
 from ranks import LETTERS, ONE_THREAD, devices, layout
 
 POOL = 512
@@ -247,28 +247,31 @@ def test_a_full_disk_keeps_what_fits(checkpoint, written, tmp_path):
         assert_right(reply, written[1])
 
 
-def test_kills_while_it_writes_give_no_wrong_token(checkpoint, tmp_path):
-    """The file is too small for all prompts, so slots are being overwritten too."""
-    flags = ("--model", checkpoint, "--device", DEVICE, *on_disk(tmp_path, "--kv-disk-size", 1))
+@pytest.mark.parametrize("tier", ["kv_host", "kv_disk"])
+def test_kills_while_it_writes_give_no_wrong_token(manager, checkpoint, tmp_path, tier):
+    """The tier is too small for all prompts, so slots are being overwritten too."""
+    host = (*SMALL, *EXACT_FLAGS, "--kv-host-memory", 1)
+    flags = host if tier == "kv_host" else on_disk(tmp_path, "--kv-disk-size", 1)
+    line = command("latentd", "--config", os.devnull, "--model", checkpoint, "--device", DEVICE, "--crash-reuses", 9)
+    daemon = Daemon(None, manager.socket, manager.log_path)
     requests = [{**prompt(seed, 140), "max_tokens": 1} for seed in range(12)]
     dice, right, cached = random.Random(0), None, 0
-    for _ in range(6):
-        with launch(*flags, env=ONE_THREAD) as daemon:
-            daemon.wait_for_status(ready=True)
-            replies = daemon.batch(requests, concurrency=1)
-            right = right or replies
-            for reply, first in zip(replies, right, strict=True):
-                assert_right(reply, first)
-            cached += hits(daemon)[1]
-            line = command("latent", "batch", "--socket", daemon.socket, "--concurrency", 1)
-            with subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as writer:
-                writer.stdin.write(json_lines([prompt(dice.random(), 140) for _ in range(9)] + requests[:4] * 3))
-                writer.stdin.close()
-                for _ in range(dice.randrange(11, 17)):
-                    writer.stdout.readline()
-                time.sleep(dice.random() / 100)
-                daemon.process.kill()
-                writer.kill()
+    for _ in range(5):
+        manager.start([*line, *map(str, flags)], ONE_THREAD)
+        replies = daemon.batch(requests, concurrency=1)
+        right = right or replies
+        for reply, first in zip(replies, right, strict=True):
+            assert_right(reply, first)
+        cached += daemon.status()[tier]["hit_tokens"]
+        client = command("latent", "batch", "--socket", daemon.socket, "--concurrency", 1)
+        with subprocess.Popen(client, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as writer:
+            writer.stdin.write(json_lines([prompt(dice.random(), 140) for _ in range(9)] + requests))
+            writer.stdin.close()
+            for _ in range(dice.randrange(11, 17)):
+                writer.stdout.readline()
+            time.sleep(dice.random() / 100)
+            writer.kill()
+            manager.end(signal.SIGKILL)
     assert cached > 0
 
 
