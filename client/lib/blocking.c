@@ -98,15 +98,19 @@ int latent_detokenize(latent_client *client, const int32_t *tokens, size_t count
     return copy ? 0 : lt_client_fail(error, -ENOMEM, "out of memory");
 }
 
+/* Sends a request that is answered with the status. */
+static int ask_for_status(latent_client *client, Lt__Request *wire, Lt__Event **reply, latent_error *error) {
+    int result = get_ready(client, error);
+    return result ? result : round_trip(client, wire, LT__EVENT__KIND_STATUS, reply, error);
+}
+
 int latent_get_status(latent_client *client, const latent_status **status, latent_error *error) {
     Lt__GetStatus question = LT__GET_STATUS__INIT;
     Lt__Request wire = LT__REQUEST__INIT;
     wire.kind_case = LT__REQUEST__KIND_STATUS;
     wire.status = &question;
     Lt__Event *reply = NULL;
-    int result = get_ready(client, error);
-    if (!result)
-        result = round_trip(client, &wire, LT__EVENT__KIND_STATUS, &reply, error);
+    int result = ask_for_status(client, &wire, &reply, error);
     if (!reply)
         return result;
     lt_message_free(client->status_reply);
@@ -123,9 +127,7 @@ static int set_asleep(latent_client *client, bool asleep, latent_error *error) {
     wire.kind_case = LT__REQUEST__KIND_SLEEP;
     wire.sleep = &command;
     Lt__Event *reply = NULL;
-    int result = get_ready(client, error);
-    if (!result)
-        result = round_trip(client, &wire, LT__EVENT__KIND_STATUS, &reply, error);
+    int result = ask_for_status(client, &wire, &reply, error);
     lt_message_free(reply);
     return result;
 }
