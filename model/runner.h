@@ -95,7 +95,7 @@ typedef struct lt_runner_info {
     int32_t page_tokens;   /* a multiple of LT_PAGE_TOKENS */
     lt_prefill_cost prefill_cost;
     uint64_t weight_bytes, kv_bytes, work_bytes;
-    bool tuned_attention;
+    bool tuned_attention, tables_on_host;
 
     int32_t noise_token; /* DSpark's */
     int32_t draft_block; /* DSpark's rows for each sequence that it drafts for; 0 with MTP */

@@ -61,6 +61,7 @@ static int reopen_runner(lt_served *served, lt_fd_store *store, lt_error *error)
     options.max_context = info->max_context;
     options.max_batch = info->slots;
     options.prefill_chunk = info->prefill_chunk;
+    options.tables = info->tables_on_host ? LT_TABLES_ON_HOST : LT_TABLES_ON_DEVICE;
     options.takes_reserve = true;
     /* The next process will look for a pool that was made with the configuration's own sizes. */
     uint64_t pool_fingerprint = options.persistent ? options.persistent->pool.fingerprint : 0;

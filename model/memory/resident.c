@@ -61,6 +61,7 @@ static int allocate_all(lt_resident *r, lt_model_source *source, lt_persistent_m
         return status;
     source->table_memory = r->tables.memory;
     model->kv.memory = r->pool_memory;
+    r->info.tables_on_host = model->share.tables_on_host;
     r->work = lt_work_lay_out(model, &r->info, r->work_memory);
     lt_op_limits limits = lt_backend_limits(model);
     backend->device->bind_workspace(backend, &limits, r->work.workspace);

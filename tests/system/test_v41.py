@@ -133,6 +133,8 @@ def test_tables_in_host_memory_outlive_a_restart(manager, plain, tmp_path):
     assert manager.names() == ["tables", "tables-description", *test_restart.WEIGHTS]
     assert test_restart.start(manager, model, "--engram", "host")
     assert "reusing the kept Engram tables" in manager.log()
+    for order, kept in (("sleep", 0), ("wake", 4)):
+        assert call("latent", order, "--socket", manager.socket).returncode == 0 and len(manager.names()) == kept
     test_restart.assert_same(test_restart.ask(manager, request), first)
 
     manager.end(signal.SIGKILL)

@@ -93,6 +93,10 @@ void lt_group_close(lt_group *group) {
 
 int lt_runner_open(lt_backend *backend, const lt_runner_options *options, lt_runner **runner, lt_error *error) {
     (void)backend;
+    if (options->takes_reserve &&
+        (options->kv_tokens != CONTEXT || options->max_batch != info.slots ||
+         options->prefill_chunk != info.prefill_chunk || options->tables != LT_TABLES_ON_DEVICE))
+        return lt_fail(error, -EINVAL, "a wake must leave the runner no choice");
     if (fixture.stops_while_loading)
         eventfd_write(fixture.stop_fd, 1);
     for (; !fixture.may_finish_loading; usleep(NAP_US))
