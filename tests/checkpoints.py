@@ -205,6 +205,11 @@ _V41: Json = {
     "engram_pad_token_id": 2,
     "engram_compressed_vocab_size": VOCAB_SIZE - 26 - 3,  # capitals join the small letters, and three blanks the space
 }
+DSPARK_V41: Json = DSPARK | {
+    "dspark_target_layer_ids": [4, 5, 6],
+    "dspark_n_routed_experts": 4,
+    "dspark_num_experts_per_tok": 2,
+}
 V41_FAMILIES: dict[str, Json] = {
     "deepseek_v41": _V41,
     # As published. Two ranks get experts 96 and 64 wide.

@@ -234,9 +234,9 @@ class V4Maker(Maker):
         self.linear(f"{prefix}.w3", width, hidden)
         self.linear(f"{prefix}.w2", hidden, width)
 
-    def block(self, prefix: str, ratio: int, hashed: bool) -> None:
+    def block(self, prefix: str, ratio: int, hashed: bool, experts: int = 0) -> None:
         c = self.config
-        hidden, experts, picks = c["hidden_size"], c["n_routed_experts"], c["num_experts_per_tok"]
+        hidden, experts, picks = c["hidden_size"], experts or c["n_routed_experts"], c["num_experts_per_tok"]
         for sublayer in ("attn", "ffn"):
             self.hyper(f"{prefix}.hc_{sublayer}", 24, 3)
             self.norm(f"{prefix}.{sublayer}_norm", hidden)
@@ -252,17 +252,16 @@ class V4Maker(Maker):
             self.ffn(f"{prefix}.ffn.experts.{expert}", c["moe_intermediate_size"])
         self.ffn(f"{prefix}.ffn.shared_experts", c["n_shared_experts"] * c["moe_intermediate_size"])
 
-    def dspark(self) -> None:
+    def dspark(self, markov_embedding: str, markov_head: str) -> None:
         c = self.config
         hidden, rank = c["hidden_size"], c["dspark_markov_rank"]
         for index in range(3):
-            self.block(f"mtp.{index}", 0, False)
+            self.block(f"mtp.{index}", 0, False, c.get("dspark_n_routed_experts", 0))
         self.linear("mtp.0.main_proj", hidden, len(c["dspark_target_layer_ids"]) * hidden)
         self.norm("mtp.0.main_norm", hidden)
-        self.hyper("mtp.2.hc_head", 4, 1)
         self.norm("mtp.2.norm", hidden)
-        self.bf16("mtp.2.markov_head.markov_w1.weight", [c["vocab_size"], rank], 1)
-        self.bf16("mtp.2.markov_head.markov_w2.weight", [c["vocab_size"], rank], rank**-0.5)
+        self.bf16(f"mtp.2.markov_head.{markov_embedding}.weight", [c["vocab_size"], rank], 1)
+        self.bf16(f"mtp.2.markov_head.{markov_head}.weight", [c["vocab_size"], rank], rank**-0.5)
         self.bf16("mtp.2.confidence_head.proj.weight", [1, hidden + rank], 0.3 * hidden**-0.5)
 
     def model(self) -> dict[str, Tensor]:
@@ -275,7 +274,8 @@ class V4Maker(Maker):
         self.norm("norm", hidden)
         self.bf16("head.weight", [c["vocab_size"], hidden], 2 * hidden**-0.5)
         if "dspark_block_size" in c:
-            self.dspark()
+            self.dspark("markov_w1", "markov_w2")
+            self.hyper("mtp.2.hc_head", 4, 1)
             return self.tensors
         for index in range(c["num_nextn_predict_layers"]):
             self.block(f"mtp.{index}", 0, False)
@@ -328,4 +328,6 @@ class V41Maker(V4Maker):
         self.bf16("head.weight", [c["vocab_size"], hidden], 2 * hidden**-0.5)
         for name in ("vision.norm.weight", "aligner.w1.bias", "image_start"):
             self.bf16(name, [hidden], 1)
+        if "dspark_block_size" in c:
+            self.dspark("embed", "head")
         return self.tensors

@@ -19,6 +19,7 @@ typedef struct lt_model_config {
     int32_t vocab_size, hidden_size, intermediate_size;
     int32_t num_hidden_layers, num_nextn_predict_layers;
     int32_t draft_layers;   /* that the drafter runs; they are numbered on from num_hidden_layers */
+    int32_t draft_experts;  /* DSpark's routed experts in each layer */
     int32_t noise_token;    /* that fills DSpark's block */
     int32_t omitted_layers; /* that --synthetic-layers has taken off num_hidden_layers */
     int32_t num_attention_heads, max_position_embeddings;

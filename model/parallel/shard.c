@@ -27,6 +27,10 @@ int lt_layout_check(const lt_model_config *config, lt_layout layout, lt_error *e
     if (lt_routed_slots_travel(layout) && !config->n_routed_experts)
         return lt_fail(error, -EINVAL, "%s needs a model with experts, and this one is dense",
                        layout.expert_parallel ? "--ep" : "--dp-attention");
+    if (layout.expert_parallel && config->draft_experts &&
+        config->draft_experts < LT_MIN(layout.ranks, config->n_routed_experts))
+        return lt_fail(error, -EINVAL, "--ep %d is more than the drafter's %d routed experts", layout.ranks,
+                       config->draft_experts);
     if (layout.expert_parallel && config->n_routed_experts < layout.ranks)
         return lt_fail(error, -EINVAL, "--ep %d is more than the model's %d routed experts", layout.ranks,
                        config->n_routed_experts);

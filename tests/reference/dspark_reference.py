@@ -1,11 +1,10 @@
 """The DSpark drafter in PyTorch, straight from the mathematics, on top of v4_reference.py's layers. It can make one of
-MISTAKES on purpose, to show that a test would notice."""
+its MISTAKES on purpose, to show that a test would notice."""
 
 import torch
 from v4_reference import Reference
 
 MISTAKES = (
-    "the main model's collapse",
     "the main model's final norm",
     "no router bias",
     "no sink",
@@ -20,6 +19,7 @@ MISTAKES = (
 class DSpark(Reference):
     """For V4."""
 
+    mistakes = (*MISTAKES, "the main model's collapse")
     targets_precede_layers = False
     markov = ("markov_w1", "markov_w2")
 
@@ -72,3 +72,34 @@ class DSpark(Reference):
         logits = self.project(normed, "head") + self.project(embedded, f"mtp.2.markov_head.{self.markov[1]}")
         features = torch.cat([normed if self.mistake == "confidence after the norm" else hidden, embedded], -1)
         return logits, self.project(features, "mtp.2.confidence_head.proj")[:, 0].sigmoid()
+
+
+class DSparkV41(DSpark):
+    """For a V4.1 whose layers have only a window, and no Engram. A state is the streams, and the weights with which the
+    next sublayer collapses them."""
+
+    mistakes = (*MISTAKES, "a sublayer's own weights", "the model's number of experts a token", "queries normalised")
+    targets_precede_layers = True
+    markov = ("embed", "head")
+
+    def __init__(self, config, weights, mistake=None):
+        if mistake == "the model's number of experts a token":
+            config = config | {"dspark_num_experts_per_tok": None}
+        super().__init__(config, weights, mistake)
+        self.normalises_queries = mistake == "queries normalised"
+
+    def start(self, tokens):
+        return super().start(tokens), torch.eye(4)[0].expand(len(tokens), -1)
+
+    def mean(self, state):
+        return state[0].mean(1)
+
+    def collapsed(self, state):
+        streams, pre = state
+        return (pre[..., None] * streams).sum(1)
+
+    def connected(self, state, prefix, kind, sublayer):
+        streams, name = state[0], f"{prefix}.hc_{kind}"
+        lags = not (self.mistake == "a sublayer's own weights" and prefix.startswith("mtp."))
+        updated = super().connected(streams, prefix, kind, sublayer, self.collapsed(state) if lags else None)
+        return updated, self.pre(self.collapse(streams, name)[1], name)

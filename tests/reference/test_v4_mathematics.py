@@ -63,7 +63,8 @@ def dequantised(tensors, name, device):
         return values * scales.to(device).repeat_interleave(16, 1)
     stored = tensors[f"{module}.scale"]
     scales = 2 ** (raw(stored, torch.uint8, device) - 127.0) if stored.dtype == "F8_E8M0" else values_of(stored)
-    rows, cols = (1, 32) if tensor.dtype == "I8" else (128, 128)
+    side = 128 if scales.shape[1] == -(-values.shape[1] // 128) else 32
+    rows, cols = (1, 32) if tensor.dtype == "I8" else (side, side)
     return (
         values
         * scales.to(device).repeat_interleave(rows, 0).repeat_interleave(cols, 1)[: len(values), : values.shape[1]]

@@ -27,6 +27,8 @@ DRAFTER_MISTAKES = ("hnorm over all streams", "norms swapped", "projections swap
 
 
 class Reference:
+    normalises_queries = True
+
     def __init__(self, config, weights, mistake=None):
         """`weights` are dequantised, under their published names."""
         self.c, self.w, self.mistake = config, weights, mistake
@@ -101,7 +103,7 @@ class Reference:
         c, at = self.c, torch.arange(len(x))
         latent = self.norm(self.project(x, f"{name}.wq_a"), f"{name}.q_norm")
         queries = self.project(latent, f"{name}.wq_b").view(len(x), -1, c["head_dim"])
-        queries = self.rotate(self.norm(queries), at, ratio)
+        queries = self.rotate(self.norm(queries) if self.normalises_queries else queries, at, ratio)
         keys = self.rotate(self.norm(self.project(x, f"{name}.wkv"), f"{name}.kv_norm")[:, None], at, ratio)[:, 0]
         if seen is None:
             seen = (at[None] <= at[:, None]) & (at[None] > at[:, None] - c["sliding_window"])
@@ -130,32 +132,36 @@ class Reference:
         c = self.c
         scores = softplus(self.project(x, f"{name}.gate")).sqrt()
         keys = scores + self.w.get(f"{name}.gate.bias", 0)
-        picks = keys.topk(c["num_experts_per_tok"]).indices
+        top_k = name.startswith("mtp.") and c.get("dspark_num_experts_per_tok") or c["num_experts_per_tok"]
+        picks = keys.topk(top_k).indices
         if f"{name}.gate.tid2eid" in self.w and self.mistake != "hash layers routed by score":
             picks = self.w[f"{name}.gate.tid2eid"][tokens]
         picked = (keys if self.mistake == "bias in the weights" else scores).gather(1, picks)
         picked = c["routed_scaling_factor"] * picked / picked.sum(1, keepdim=True)
         shares = torch.zeros_like(scores).scatter_add(1, picks, picked)
         out = self.expert(x, f"{name}.shared_experts", "shared expert unclamped")
-        for e in range(c["n_routed_experts"]):
+        for e in range(scores.shape[1]):
             out += shares[:, e, None] * self.expert(x, f"{name}.experts.{e}", "routed experts unclamped")
         return out
 
     def collapse(self, streams, name):
         """Returns the mixture of the streams, and all the numbers that the connection makes of them."""
         numbers = linear(self.norm(streams.flatten(1)), self.w[f"{name}_fn"])
-        pre = (self.w[f"{name}_scale"][0] * numbers[:, :4] + self.w[f"{name}_base"][:4]).sigmoid() + self.c["hc_eps"]
-        return (pre[..., None] * streams).sum(1), numbers
+        return (self.pre(numbers, name)[..., None] * streams).sum(1), numbers
 
-    def connected(self, streams, prefix, kind, sublayer):
+    def pre(self, numbers, name):
+        return (self.w[f"{name}_scale"][0] * numbers[:, :4] + self.w[f"{name}_base"][:4]).sigmoid() + self.c["hc_eps"]
+
+    def connected(self, streams, prefix, kind, sublayer, x=None):
+        """`x` replaces the connection's own mixture as the sublayer's input."""
         name, eps = f"{prefix}.hc_{kind}", self.c["hc_eps"]
-        x, numbers = self.collapse(streams, name)
+        own, numbers = self.collapse(streams, name)
         scale, base = self.w[f"{name}_scale"], self.w[f"{name}_base"]
         post = (scale[1] * numbers[:, 4:8] + base[4:8]).sigmoid() * (1 if self.mistake == "post without its 2" else 2)
         carry = (scale[2] * numbers[:, 8:] + base[8:]).view(-1, 4, 4).softmax(2) + eps
         for axis in [1] + [2, 1] * (self.c["hc_sinkhorn_iters"] - 1):
             carry = carry / (carry.sum(axis, keepdim=True) + eps)
-        y = sublayer(self.norm(x, f"{prefix}.{kind}_norm"), f"{prefix}.{kind}")
+        y = sublayer(self.norm(own if x is None else x, f"{prefix}.{kind}_norm"), f"{prefix}.{kind}")
         return (
             post[..., None] * y[:, None] + (carry if self.mistake == "mixing matrix transposed" else carry.mT) @ streams
         )

@@ -2,16 +2,17 @@
 
 import pytest
 import ranks
-from checkpoints import DSPARK, Checkpoint
+from checkpoints import DSPARK, DSPARK_V41, Checkpoint
 from harness import DEVICE, EXACT_FLAGS, PATIENCE_SECONDS, call, launch, serve
 from test_drafting import LETTERS, among, assert_same, total, varied_requests
 
 CONTEXT = 384
 
 
-@pytest.fixture(scope="module", params=["deepseek_v4"])
+@pytest.fixture(scope="module", params=["v4", "v41"])
 def model(request, tmp_path_factory):
-    checkpoint = Checkpoint.make(request.param, **DSPARK, num_attention_heads=8, o_groups=8)
+    changes = {"v4": DSPARK, "v41": DSPARK_V41}[request.param]
+    checkpoint = Checkpoint.make(f"deepseek_{request.param}", **changes, num_attention_heads=4, o_groups=4)
     return checkpoint.save(tmp_path_factory.mktemp("dspark"))
 
 
@@ -47,6 +48,25 @@ def test_preemption_keeps_the_replies(model, plain):
     with start(model, "auto", "--kv-tokens", 512, "--prefill-chunk", 23) as daemon:
         assert_same(daemon.batch(requests), plain.batch(requests))
         assert daemon.status()["preemptions"] > 0
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="a GPU rounds differently for each chunk")
+def test_chunks_and_cached_prefixes_leave_the_drafts_as_they_are(model):
+    """With one slot, the drafter's windows must come from a snapshot: of a prompt's end, and then of a reply's."""
+    first = among(LETTERS[:3], ranks.TEXT[:260] * 2, 130, temperature=1.5, seed=1)
+    flags = (*EXACT_FLAGS, "--mtp", 5, "--max-batch", 1)
+    with serve(model, *flags, "--prefill-chunk", 512, env=ranks.ONE_THREAD) as daemon:
+        (turn,) = daemon.batch([first])
+        requests = [
+            first | {"tokens": tokens, "max_tokens": 40}
+            for tokens in (first["tokens"][:513], (first["tokens"] + turn["tokens"])[:641])
+        ]
+        resumed = daemon.batch(requests, 1)
+    with serve(model, *flags, "--prefill-chunk", 29, "--prefix-cache", "off", env=ranks.ONE_THREAD) as daemon:
+        fresh = daemon.batch(requests, 1)
+    assert_same(resumed, fresh)
+    assert [reply["usage"].pop("cached_tokens") for reply in resumed + fresh] == [512, 640, 0, 0]
+    assert [reply["usage"] for reply in resumed] == [reply["usage"] for reply in fresh]
 
 
 def test_accepted_drafts_never_pass_the_length_or_the_context(model):

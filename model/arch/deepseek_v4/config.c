@@ -24,7 +24,8 @@ void lt_v4_read_ratios(lt_key_reader *r, const json_t *ratios, int32_t low, int3
         else if (i < (size_t)c->num_hidden_layers)
             c->compress_ratios[i] = (uint8_t)ratio;
         else if (ratio != 0 && i - c->num_hidden_layers < (size_t)c->num_nextn_predict_layers)
-            lt_refuse(r, -ENOTSUP, "an MTP layer that compresses is not supported (entry %zu of compress_ratios)", i);
+            lt_refuse(r, -ENOTSUP, "a drafter's layer that compresses is not supported (entry %zu of compress_ratios)",
+                      i);
     }
 }
 
@@ -113,14 +114,12 @@ static void read_experts(lt_key_reader *r, const json_t *root, int32_t usual_has
     c->swiglu_limit = json_object_get(root, "swiglu_limit") ? (float)lt_key_real(r, root, "swiglu_limit", 0) : 10;
 }
 
-/* With DSpark, num_nextn_predict_layers still says 1. */
 static void read_drafter(lt_key_reader *r, const json_t *root, lt_model_config *c) {
-    if (lt_key_int(r, root, "dspark_block_size", 0, 0, LT_MAX_POSITIONS) > 0) {
-        c->drafter = &lt_v4_dspark;
-        lt_dspark_read_config(r, root, c);
-        c->num_nextn_predict_layers = c->draft_layers;
+    static const lt_dspark_variant dspark = {.markov_embedding = "markov_head.markov_w1.weight",
+                                             .markov_head = "markov_head.markov_w2.weight",
+                                             .declare_layer = lt_v4_declare_layer};
+    if (lt_dspark_read_config(r, root, &dspark, c))
         return;
-    }
     c->num_nextn_predict_layers = lt_key_int(r, root, "num_nextn_predict_layers", 0, 0, LT_MAX_DRAFT_LAYERS);
     c->drafter = c->num_nextn_predict_layers ? &lt_v4_mtp : NULL;
     c->draft_layers = 1;
@@ -140,8 +139,8 @@ void lt_v4_read_shared_keys(lt_key_reader *r, const json_t *root, int32_t usual_
 }
 
 static void read_with(lt_key_reader *r, const json_t *root, const char *usual_expert_dtype, lt_model_config *c) {
-    read_drafter(r, root, c);
     lt_v4_read_shared_keys(r, root, USUAL_HASH_LAYERS, usual_expert_dtype, c);
+    read_drafter(r, root, c);
     read_ratios(r, root, c);
 }
 

@@ -10,7 +10,7 @@
 
 extern const lt_family lt_v4_families[];
 extern const lt_naming lt_v4_naming;
-extern const lt_drafter lt_v4_mtp, lt_v4_dspark;
+extern const lt_drafter lt_v4_mtp;
 
 /* The compression ratios beside 0. Layers of the first have an indexer, and blocks that overlap. */
 enum { LT_INDEXED_RATIO = 4, LT_HEAVY_RATIO = 128 };
@@ -51,8 +51,9 @@ static inline const lt_v4_layer *lt_v4_layer_of(const lt_layer_weights *w) {
 }
 
 void lt_v4_declare_weights(lt_weight_builder *b);
-/* One layer of the model or of a drafter, as for lt_begin_layer. */
-void lt_v4_declare_layer(lt_weight_builder *b, int32_t layer, const char *prefix, int32_t number);
+/* One layer of the model or of a drafter, as for lt_begin_layer, with `top_k` of `experts` routed experts. */
+void lt_v4_declare_layer(lt_weight_builder *b, int32_t layer, const char *prefix, int32_t number, int32_t experts,
+                         int32_t top_k);
 /* Its two sublayers with their mHC and norms, but for what compresses. */
 void lt_v4_declare_attention(lt_weight_builder *b, bool has_indexer, lt_layer_weights *w);
 void lt_v4_declare_ffn(lt_weight_builder *b, int32_t layer, int32_t experts, int32_t top_k, lt_layer_weights *w);
@@ -141,7 +142,17 @@ int64_t lt_v4_layer_multiplications(const lt_model *model);
 
 /* ---- DSpark ---- */
 
-void lt_dspark_read_config(lt_key_reader *r, const json_t *root, lt_model_config *c);
+/* What differs between the DSpark of V4 and of V4.1, beside config->hc_lags. */
+typedef struct lt_dspark_variant {
+    bool targets_precede_layers;                /* a target is its layer's input; otherwise its output */
+    const char *markov_embedding, *markov_head; /* tensors' names */
+    /* As for lt_begin_layer, with `top_k` of `experts` routed experts. */
+    void (*declare_layer)(lt_weight_builder *b, int32_t layer, const char *prefix, int32_t number, int32_t experts,
+                          int32_t top_k);
+} lt_dspark_variant;
+
+/* Makes DSpark the drafter and returns true, if the config announces it. The model's own keys must have been read. */
+bool lt_dspark_read_config(lt_key_reader *r, const json_t *root, const lt_dspark_variant *variant, lt_model_config *c);
 /* The main pass calls it before each layer and after the last. It does nothing unless DSpark is loaded. */
 void lt_dspark_take_means(const lt_v4_pass *v, int32_t layers_run);
 /* The fewest layers_run at which that takes a mean, or INT32_MAX. */

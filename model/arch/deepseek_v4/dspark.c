@@ -14,7 +14,8 @@ enum { LAYERS = 3, BLOCK = LT_MAX_DRAFTS, MAX_TARGETS = 8 };
 
 /* lt_model_config.draft */
 typedef struct dspark_config {
-    int32_t markov_rank, targets;
+    const lt_dspark_variant *variant;
+    int32_t top_k, markov_rank, targets;
     int32_t layers_before[MAX_TARGETS]; /* each target: how many of the main model's layers have run */
 } dspark_config;
 
@@ -48,46 +49,25 @@ static const dspark_buffers *buffers_of(const lt_model *model) {
     return LT_OWN(const dspark_buffers, model->buffers.draft);
 }
 
-/* ---- Config, weights and buffers ---- */
-
-void lt_dspark_read_config(lt_key_reader *r, const json_t *root, lt_model_config *c) {
-    dspark_config *own = LT_OWN(dspark_config, c->draft);
-    c->draft_layers = LAYERS;
-    lt_expect_number(r, root, "dspark_block_size", BLOCK);
-    c->noise_token = lt_key_int(r, root, "dspark_noise_token_id", LT_REQUIRED, 0, c->vocab_size - 1);
-    own->markov_rank = lt_key_dim(r, root, "dspark_markov_rank", LT_REQUIRED, LT_MAX_HEAD_DIM);
-    const json_t *targets = lt_key(root, "dspark_target_layer_ids");
-    own->targets = (int32_t)LT_MIN(json_array_size(targets), MAX_TARGETS);
-    bool is_valid = own->targets > 0 && json_array_size(targets) <= MAX_TARGETS;
-    for (int32_t i = 0; i < own->targets; i++) {
-        const json_t *target = json_array_get(targets, i);
-        double layer = json_number_value(target);
-        is_valid &= json_is_number(target) && layer >= 0 && layer < c->num_hidden_layers && layer == (int32_t)layer;
-        own->layers_before[i] = is_valid ? (int32_t)layer + 1 : 0;
-    }
-    if (!is_valid)
-        lt_refuse(r, -EINVAL, "dspark_target_layer_ids must list 1 to %d of the model's %d layers", MAX_TARGETS,
-                  c->num_hidden_layers);
-}
+/* ---- Weights and buffers ---- */
 
 static void declare_weights(lt_weight_builder *b) {
     const lt_model_config *c = b->config;
+    const dspark_config *own = config_of(c);
     dspark_weights *w = LT_OWN(dspark_weights, b->weights->draft);
-    int32_t hidden = c->hidden_size, rank = config_of(c)->markov_rank;
+    int32_t hidden = c->hidden_size, vocab = c->vocab_size, rank = own->markov_rank;
     for (int32_t i = 0; i < LAYERS; i++) {
-        lt_v4_declare_layer(b, c->num_hidden_layers + i, "mtp.", i);
+        own->variant->declare_layer(b, c->num_hidden_layers + i, "mtp.", i, c->draft_experts, own->top_k);
         if (i > 0)
             continue;
-        lt_declare_linear(b, "main_proj.weight", hidden, config_of(c)->targets * hidden, LT_REPLICATE,
-                          &w->main_projection);
+        lt_declare_linear(b, "main_proj.weight", hidden, own->targets * hidden, LT_REPLICATE, &w->main_projection);
         lt_declare_norm(b, "main_norm.weight", hidden, &w->main_norm);
     }
-    lt_v4_declare_head_mhc(b, &w->head_mhc);
+    if (!c->hc_lags)
+        lt_v4_declare_head_mhc(b, &w->head_mhc);
     lt_declare_norm(b, "norm.weight", hidden, &w->final_norm);
-    lt_declare_matrix(b, LT_EMBEDDING, "markov_head.markov_w1.weight", c->vocab_size, rank, LT_REPLICATE,
-                      &w->markov_embedding);
-    lt_declare_matrix(b, LT_PLAIN_MATRIX, "markov_head.markov_w2.weight", c->vocab_size, rank, LT_REPLICATE,
-                      &w->markov_head);
+    lt_declare_matrix(b, LT_EMBEDDING, own->variant->markov_embedding, vocab, rank, LT_REPLICATE, &w->markov_embedding);
+    lt_declare_matrix(b, LT_PLAIN_MATRIX, own->variant->markov_head, vocab, rank, LT_REPLICATE, &w->markov_head);
     lt_declare_matrix(b, LT_PLAIN_MATRIX, "confidence_head.proj.weight", 1, hidden + rank, LT_REPLICATE,
                       &w->confidence);
 }
@@ -216,9 +196,41 @@ static void run(const lt_pass *main, const lt_step *step) {
     sample_drafts(&v, step);
 }
 
-const lt_drafter lt_v4_dspark = {.name = "DSpark drafter",
-                                 .max_drafts = BLOCK,
-                                 .block_rows = BLOCK,
-                                 .declare_weights = declare_weights,
-                                 .lay_out_buffers = lay_out_buffers,
-                                 .run = run};
+static const lt_drafter dspark = {.name = "DSpark drafter",
+                                  .max_drafts = BLOCK,
+                                  .block_rows = BLOCK,
+                                  .declare_weights = declare_weights,
+                                  .lay_out_buffers = lay_out_buffers,
+                                  .run = run};
+
+/* ---- The config ---- */
+
+static void read_targets(lt_key_reader *r, const json_t *root, const lt_model_config *c, dspark_config *own) {
+    static const char key[] = "dspark_target_layer_ids";
+    const json_t *list = lt_key(root, key);
+    if (json_array_size(list) < 1 || json_array_size(list) > MAX_TARGETS)
+        lt_refuse(r, -EINVAL, "%s must list 1 to %d layers", key, MAX_TARGETS);
+    for (; !r->status && (size_t)own->targets < json_array_size(list); own->targets++) {
+        int32_t layer = lt_key_int_at(r, list, key, own->targets, 0, c->num_hidden_layers - 1);
+        own->layers_before[own->targets] = layer + !own->variant->targets_precede_layers;
+    }
+}
+
+bool lt_dspark_read_config(lt_key_reader *r, const json_t *root, const lt_dspark_variant *variant, lt_model_config *c) {
+    if (lt_key_int(r, root, "dspark_block_size", 0, 0, LT_MAX_POSITIONS) == 0)
+        return false;
+    dspark_config *own = LT_OWN(dspark_config, c->draft);
+    own->variant = variant;
+    c->drafter = &dspark;
+    c->num_nextn_predict_layers = c->draft_layers = LAYERS; /* V4's config still says 1 */
+    lt_expect_number(r, root, "dspark_block_size", BLOCK);
+    c->noise_token = lt_key_int(r, root, "dspark_noise_token_id", LT_REQUIRED, 0, c->vocab_size - 1);
+    own->markov_rank = lt_key_dim(r, root, "dspark_markov_rank", LT_REQUIRED, LT_MAX_HEAD_DIM);
+    c->draft_experts = lt_key_int(r, root, "dspark_n_routed_experts", c->n_routed_experts, 1, c->n_routed_experts);
+    own->top_k = lt_key_int(r, root, "dspark_num_experts_per_tok", c->num_experts_per_tok, 1, c->num_experts_per_tok);
+    if (own->top_k > c->draft_experts)
+        lt_refuse(r, -EINVAL, "dspark_n_routed_experts %d is fewer than the %d that a token takes", c->draft_experts,
+                  own->top_k);
+    read_targets(r, root, c, own);
+    return true;
+}

@@ -21,7 +21,7 @@ static void declare_weights(lt_weight_builder *b) {
     mtp_weights *w = LT_OWN(mtp_weights, b->weights->draft);
     int32_t hidden = c->hidden_size;
     for (int32_t i = 0; i < c->num_nextn_predict_layers; i++) {
-        lt_v4_declare_layer(b, c->num_hidden_layers + i, "mtp.", i);
+        lt_v4_declare_layer(b, c->num_hidden_layers + i, "mtp.", i, c->n_routed_experts, c->num_experts_per_tok);
         lt_declare_norm(b, "enorm.weight", hidden, &w->embedding_norm);
         lt_declare_norm(b, "hnorm.weight", hidden, &w->hidden_norm);
         lt_declare_linear(b, "e_proj.weight", hidden, hidden, LT_REPLICATE, &w->embedding_projection);

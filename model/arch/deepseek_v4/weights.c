@@ -80,7 +80,8 @@ void lt_v4_declare_ffn(lt_weight_builder *b, int32_t layer, int32_t experts, int
     lt_declare_moe(b, experts, top_k, layer < c->num_hash_layers, w);
 }
 
-void lt_v4_declare_layer(lt_weight_builder *b, int32_t layer, const char *prefix, int32_t number) {
+void lt_v4_declare_layer(lt_weight_builder *b, int32_t layer, const char *prefix, int32_t number, int32_t experts,
+                         int32_t top_k) {
     const lt_model_config *c = b->config;
     lt_layer_weights *w = lt_begin_layer(b, layer, prefix, number);
     lt_v4_layer *own = LT_OWN(lt_v4_layer, w->own);
@@ -88,7 +89,7 @@ void lt_v4_declare_layer(lt_weight_builder *b, int32_t layer, const char *prefix
     lt_v4_declare_attention(b, ratio == LT_INDEXED_RATIO, w);
     if (ratio)
         declare_compressors(b, ratio, own);
-    lt_v4_declare_ffn(b, layer, c->n_routed_experts, c->num_experts_per_tok, w);
+    lt_v4_declare_ffn(b, layer, experts, top_k, w);
 }
 
 void lt_v4_declare_weights(lt_weight_builder *b) {
@@ -96,7 +97,8 @@ void lt_v4_declare_weights(lt_weight_builder *b) {
     lt_declare_frequencies(b, &b->config->compress_rope, &own->compress_frequency);
     lt_declare_embedding(b);
     for (int32_t layer = 0; layer < b->config->num_hidden_layers; layer++)
-        lt_v4_declare_layer(b, layer, lt_v4_naming.layers, layer);
+        lt_v4_declare_layer(b, layer, lt_v4_naming.layers, layer, b->config->n_routed_experts,
+                            b->config->num_experts_per_tok);
     lt_end_layers(b);
     lt_v4_declare_head_mhc(b, &own->head_mhc);
     lt_declare_head(b);

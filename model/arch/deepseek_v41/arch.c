@@ -10,7 +10,7 @@ static void assess_attention(const lt_model *model, lt_runner_info *info) {
     int64_t own = 0, pair = 0, selected = 2 * (int64_t)c->num_attention_heads * c->head_dim * c->index_topk;
     for (int32_t layer = 0; layer < lt_v41_latest(c, c->num_hidden_layers, LT_KV_SOURCE); layer++) {
         own += lt_v4_layer_multiplications(model) + (c->compress_ratios[layer] ? selected : 0);
-        if (lt_v41_is(c, layer, LT_INDEX_SOURCE))
+        if (c->compress_ratios[layer] && lt_v41_is(c, layer, LT_INDEX_SOURCE))
             pair += 2 * c->index_n_heads * c->index_head_dim / c->compress_ratios[layer];
     }
     info->prefill_cost.paged.parity = pair ? (int32_t)LT_MIN(LT_CEIL_DIV(own, pair), INT32_MAX) : INT32_MAX;
@@ -28,9 +28,7 @@ static void describe(const lt_model_config *c) {
 }
 
 static const lt_skipped skipped[] = {
-    {"@(vision.*|aligner.*|image_@(start|end|newline)*)", "vision", "only text is supported"},
-    {"mtp.*", "mtp", "the drafter is not supported"},
-    {0}};
+    {"@(vision.*|aligner.*|image_@(start|end|newline)*)", "vision", "only text is supported"}, {0}};
 
 const lt_arch lt_arch_deepseek_v41 = {.families = lt_v41_families,
                                       .naming = &lt_v4_naming,

@@ -101,6 +101,11 @@ static void read_engram(lt_key_reader *r, const json_t *root, lt_model_config *c
     read_engram_tables(r, root, c);
 }
 
+static const lt_dspark_variant dspark = {.targets_precede_layers = true,
+                                         .markov_embedding = "markov_head.embed.weight",
+                                         .markov_head = "markov_head.head.weight",
+                                         .declare_layer = lt_v41_declare_layer};
+
 static void read_v41(lt_key_reader *r, const json_t *root, lt_model_config *c) {
     c->model_type = "deepseek_v41";
     c->hc_lags = c->shares_entries = true;
@@ -108,6 +113,7 @@ static void read_v41(lt_key_reader *r, const json_t *root, lt_model_config *c) {
     if (c->num_hidden_layers > LT_V41_MAX_LAYERS)
         lt_refuse(r, -ENOTSUP, "num_hidden_layers is supported only up to %d", LT_V41_MAX_LAYERS);
     lt_v4_read_shared_keys(r, root, 0, "fp4", c);
+    lt_dspark_read_config(r, root, &dspark, c);
     if (!r->status)
         read_attention(r, root, c);
     if (!r->status)
