@@ -96,7 +96,8 @@ int lt_input_encode(lt_request *request, const lt_served *served, size_t max_tok
     lt_string raw = lt_wire_string(adds_bos ? input->prompt : input->text);
     if (message->kind_case == LT__REQUEST__KIND_GENERATE && (status = refuse_image(raw, error)) < 0)
         return status;
-    return (adds_bos ? lt_text_encode_raw : lt_text_encode)(text, raw, max_tokens, prompt, error);
+    lt_cache_user user = cache_user_of(request, served->token_cache);
+    return lt_text_encode_raw_cached(text, raw, adds_bos, user.cache ? &user : NULL, max_tokens, prompt, error);
 }
 
 static int detokenize(lt_request *request, const lt_served *served) {

@@ -173,26 +173,27 @@ static int check_utf8(const char *what, lt_string input, lt_error *error) {
     return valid == input.size ? 0 : lt_fail(error, -EINVAL, "the %s is not valid UTF-8 at byte %zu", what, valid);
 }
 
-static int encode_with_bos(const lt_text *text, int32_t bos, lt_string input, size_t max_tokens, lt_prompt *prompt,
-                           lt_error *error) {
+int lt_text_encode_raw_cached(const lt_text *text, lt_string input, bool adds_bos, const lt_cache_user *cache,
+                              size_t max_tokens, lt_prompt *prompt, lt_error *error) {
     if (check_utf8("text", input, error) < 0)
         return -EINVAL;
+    lt_string bos = lt_text_token(text, text->raw_bos);
+    bool has_bos = input.size >= bos.size && lt_string_equal(lt_string_slice(input, 0, bos.size), bos);
     lt_encoder encoder;
     lt_encoder_start(&encoder, &text->tokenizer, max_tokens);
-    if (bos >= 0)
-        lt_encoder_token(&encoder, bos);
+    encoder.cache = cache;
+    if (adds_bos && !has_bos && text->raw_bos >= 0)
+        lt_encoder_token(&encoder, text->raw_bos);
     lt_encoder_markup(&encoder, input);
     return finish_prompt(&encoder, LT_REPLY_PLAIN, prompt, error);
 }
 
 int lt_text_encode(const lt_text *text, lt_string input, size_t max_tokens, lt_prompt *prompt, lt_error *error) {
-    return encode_with_bos(text, -1, input, max_tokens, prompt, error);
+    return lt_text_encode_raw_cached(text, input, false, NULL, max_tokens, prompt, error);
 }
 
 int lt_text_encode_raw(const lt_text *text, lt_string input, size_t max_tokens, lt_prompt *prompt, lt_error *error) {
-    lt_string bos = lt_text_token(text, text->raw_bos);
-    bool present = input.size >= bos.size && lt_string_equal(lt_string_slice(input, 0, bos.size), bos);
-    return encode_with_bos(text, present ? -1 : text->raw_bos, input, max_tokens, prompt, error);
+    return lt_text_encode_raw_cached(text, input, true, NULL, max_tokens, prompt, error);
 }
 
 /* The tokens before the prefix, before the suffix and before the middle; NULL if the model has no such three. */

@@ -52,6 +52,11 @@ int lt_text_encode(const lt_text *text, lt_string input, size_t max_tokens, lt_p
 /* The same, with a BOS first if the model wants one and it is not there. */
 int lt_text_encode_raw(const lt_text *text, lt_string input, size_t max_tokens, lt_prompt *prompt, lt_error *error);
 
+/* Either of those two, but the text between two markers is not tokenized again if the user's cache, which may be NULL,
+ * has it. */
+int lt_text_encode_raw_cached(const lt_text *text, lt_string input, bool adds_bos, const lt_cache_user *cache,
+                              size_t max_tokens, lt_prompt *prompt, lt_error *error);
+
 /* A fill-in-the-middle prompt, in which markers stay text. A model without the tokens for it gives -ENOTSUP, or takes
  * an empty suffix as none. */
 int lt_text_encode_fim(const lt_text *text, lt_string prefix, lt_string suffix, size_t max_tokens, lt_prompt *prompt,

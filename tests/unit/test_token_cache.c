@@ -48,6 +48,28 @@ static void a_turn_tokenizes_only_what_is_new_to_its_owner(void **state) {
     lt_text_close(text);
 }
 
+static void a_raw_prompt_tokenizes_only_what_follows_its_known_segments(void **state) {
+    (void)state;
+    lt_text *text = toy_text_open((toy_folder){.chat_format = "v3.2"});
+    lt_cache_user user = {.cache = lt_token_cache_new(1 << 20)};
+    lt_string whole =
+        lt_string_of("aaaaa Hi, and so many more words that they are worth an entry in the cache<｜User｜>new");
+    lt_prompt first, second, fresh;
+    assert_int_equal(lt_text_encode_raw_cached(text, lt_string_slice(whole, 0, whole.size - strlen("new")), true, &user,
+                                               SIZE_MAX, &first, NULL),
+                     0);
+    assert_int_equal(lt_text_encode_raw_cached(text, whole, true, &user, SIZE_MAX, &second, NULL), 0);
+    assert_int_equal(lt_text_encode_raw(text, whole, SIZE_MAX, &fresh, NULL), 0);
+    assert_int_equal(second.tokenized_bytes, strlen("new"));
+    assert_int_equal(second.tokens.count, fresh.tokens.count);
+    assert_memory_equal(second.tokens.ids, fresh.tokens.ids, fresh.tokens.count * sizeof(int32_t));
+    free(first.tokens.ids);
+    free(second.tokens.ids);
+    free(fresh.tokens.ids);
+    lt_token_cache_free(user.cache);
+    lt_text_close(text);
+}
+
 static bool has(const lt_cache_user *user, uint64_t name) {
     lt_token_list tokens = {0};
     int found = lt_token_cache_find(user, (lt_segment_key){{name}}, &tokens);
@@ -73,6 +95,7 @@ static void a_full_cache_evicts_the_oldest_of_the_largest_holder(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_turn_tokenizes_only_what_is_new_to_its_owner),
+        cmocka_unit_test(a_raw_prompt_tokenizes_only_what_follows_its_known_segments),
         cmocka_unit_test(a_full_cache_evicts_the_oldest_of_the_largest_holder),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
