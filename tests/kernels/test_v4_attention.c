@@ -280,6 +280,8 @@ static void v41(void) {
     for (size_t i = 0; i < LT_COUNT(heads) * LT_COUNT(real) * 3; i++)
         run((shape){LT_FP8, 512, 64, 128, heads[i / 3 / LT_COUNT(real)], 512, true}, (int32_t)(i % 3),
             real[i / 3 % LT_COUNT(real)]);
+    run((shape){LT_FP8, 128, 64, 32, 4, 0, true}, 1, (kt_batch_shape){"unsplit-and-dense", .runs = {{1, 600, 2500}}});
+    run((shape){LT_FP8, 512, 64, 128, 8, 512, true}, 2, (kt_batch_shape){"one", .runs = {{1, 1, 5001}}});
 }
 
 /* Enough rows for every token to have blocks of its own. */

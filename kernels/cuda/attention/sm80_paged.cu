@@ -17,40 +17,44 @@ using SparseLayout = Layout<512, 64, 2, true, true>;
 
 constexpr int kMaxSplits = 64;
 constexpr size_t kMaxScratchBytes = 64 << 20;
-constexpr int kMergeWarps = 4, kMergeChannels = 128;
+constexpr int kMergeWarps = 4, kLaneSplits = 8;
 
-// A warp for each line (x) and 128 channels (y). The splits in which a line sees anything come first.
-__global__ void __launch_bounds__(kMergeWarps * 32) merge_kernel(const __grid_constant__ Problem p) {
-    pdl_trigger_and_wait();
+// A warp takes one line (x) and some of its channels (y). Each lane has four channels of up to kLaneSplits splits, and
+// so many lanes lie side by side that all splits are read at once.
+__global__ void __launch_bounds__(kMergeWarps * 32) merge_kernel(const __grid_constant__ Problem p, int side_lanes) {
     int64_t line = blockIdx.x * kMergeWarps + threadIdx.x / 32;
-    int lane = threadIdx.x % 32, channel = blockIdx.y * kMergeChannels + lane * 4;
+    int lane = threadIdx.x % 32, channel = (blockIdx.y * side_lanes + lane % side_lanes) * 4;
+    int first = lane / side_lanes * kLaneSplits;
+    const float *log2_weights = p.log2_weights + line * p.splits;
+    const float *partial = p.partial + line * p.splits * p.value_dim + min(channel, p.value_dim - 4);
+    pdl_trigger_and_wait();
     if (line >= p.batch.rows * p.heads)
         return;
-    const float *log2_weights = p.log2_weights + line * p.splits;
-    float peak = -INFINITY;
-    int used = 0;
-    for (int split = lane; split < p.splits; split += 32) {
-        peak = fmaxf(peak, log2_weights[split]);
-        used += log2_weights[split] != -INFINITY;
+    float weights[kLaneSplits], peak = -INFINITY, total = 0;
+    float4 parts[kLaneSplits], sum{};
+#pragma unroll
+    for (int i = 0; i < kLaneSplits; i++) {
+        bool exists = first + i < p.splits;
+        weights[i] = exists ? log2_weights[first + i] : -INFINITY;
+        parts[i] = exists ? *reinterpret_cast<const float4 *>(partial + (first + i) * p.value_dim) : float4{};
+        peak = fmaxf(peak, weights[i]);
     }
     peak = warp_max(peak);
-    used = __reduce_add_sync(kAllLanes, used);
-    if (channel >= p.value_dim)
-        return;
-
-    const float *partial = p.partial + line * p.splits * p.value_dim + channel;
-    float4 sum{};
-    float total = 0;
-#pragma unroll 8
-    for (int split = 0; split < used; split++) {
-        float4 part = *reinterpret_cast<const float4 *>(partial + split * p.value_dim);
-        float weight = exp2f(log2_weights[split] - peak);
+#pragma unroll
+    for (int i = 0; i < kLaneSplits; i++) {
+        float weight = exp2f(weights[i] - peak);
+        float4 part = weights[i] == -INFINITY ? float4{} : parts[i]; // which was never written
         sum = {sum.x + weight * part.x, sum.y + weight * part.y, sum.z + weight * part.z, sum.w + weight * part.w};
         total += weight;
     }
+    for (int step = side_lanes; step < 32; step *= 2) {
+        auto add = [&](float &value) { value += __shfl_xor_sync(kAllLanes, value, step); };
+        add(sum.x), add(sum.y), add(sum.z), add(sum.w), add(total);
+    }
     float inverse = 1 / total;
-    *reinterpret_cast<uint2 *>(p.out + line * p.value_dim + channel) = {pack_bf16(sum.x * inverse, sum.y * inverse),
-                                                                        pack_bf16(sum.z * inverse, sum.w * inverse)};
+    if (first == 0 && channel < p.value_dim)
+        *reinterpret_cast<uint2 *>(p.out + line * p.value_dim + channel) = {
+            pack_bf16(sum.x * inverse, sum.y * inverse), pack_bf16(sum.z * inverse, sum.w * inverse)};
 }
 
 size_t split_bytes(int rows, int heads, int value_dim) {
@@ -78,7 +82,10 @@ void attend(Context &ctx, const char *name, Problem p) {
 
 void choose_splits(const Context &ctx, Problem &p, int64_t blocks, int blocks_per_multiprocessor) {
     // Two rounds of blocks even out sequences of different lengths.
-    int64_t wanted = 2 * ctx.multiprocessors * blocks_per_multiprocessor / blocks;
+    set_splits(ctx, p, 2 * ctx.multiprocessors * blocks_per_multiprocessor / blocks);
+}
+
+void set_splits(const Context &ctx, Problem &p, int64_t wanted) {
     int64_t fitting =
         portable_attention_scratch_bytes(ctx, ctx.limits) / split_bytes(p.batch.rows, p.heads, p.value_dim);
     p.splits = static_cast<int>(LT_MAX(1, LT_MIN(LT_MIN(wanted, fitting), kMaxSplits)));
@@ -89,9 +96,12 @@ void choose_splits(const Context &ctx, Problem &p, int64_t blocks, int blocks_pe
 }
 
 void merge_splits(Context &ctx, const char *name, const Problem &p) {
-    dim3 grid(LT_CEIL_DIV(p.batch.rows * p.heads, kMergeWarps), LT_CEIL_DIV(p.value_dim, kMergeChannels));
+    int side_lanes = 32;
+    while (32 / side_lanes * kLaneSplits < p.splits)
+        side_lanes /= 2;
+    dim3 grid(LT_CEIL_DIV(p.batch.rows * p.heads, kMergeWarps), LT_CEIL_DIV(p.value_dim, 4 * side_lanes));
     if (p.splits > 1)
-        launch(ctx, name, merge_kernel, {grid, kMergeWarps * 32}, p);
+        launch(ctx, name, merge_kernel, {grid, kMergeWarps * 32}, p, side_lanes);
 }
 
 } // namespace portable

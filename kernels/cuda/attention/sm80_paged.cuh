@@ -46,6 +46,8 @@ struct Problem {
 
 // Sets `splits` and what goes with it, for a kernel with so many blocks in each split.
 void choose_splits(const Context &ctx, Problem &p, int64_t blocks, int blocks_per_multiprocessor);
+// The same for a given number, or as many as the scratch memory holds.
+void set_splits(const Context &, Problem &, int64_t wanted);
 void merge_splits(Context &ctx, const char *name, const Problem &p);
 
 // Planes narrower than these widths are padded with zeros.

@@ -13,7 +13,8 @@ namespace {
 
 constexpr int kStepKeys = 16, kWarpChannels = 128, kLaneChannels = kWarpChannels / 4, kLanePairs = kLaneChannels / 2;
 constexpr int kWarps = LT_V4_MAX_DIM / kWarpChannels;
-constexpr int kKeyShift = 8; // keys come out 2 to this power too small, which keeps FP4's factors finite
+constexpr int kRunSteps = 64; // whose keys a block locates at once
+constexpr int kKeyShift = 8;  // keys come out 2 to this power too small, which keeps FP4's factors finite
 
 struct Job {
     lt_v4_attention_params p;
@@ -39,21 +40,31 @@ __device__ __forceinline__ int channel_to_read(const lt_v4_cache &cache) {
     return min(first_channel(), cache.head_dim - kLaneChannels);
 }
 
-__device__ __forceinline__ void load_window_key(const lt_v4_cache &cache, const char *key,
-                                                uint32_t (&pairs)[kLanePairs]) {
-    int channel = channel_to_read(cache), plain = lt_v4_plain_dim(cache);
-    bool is_fp8 = channel < plain;
-    auto from = reinterpret_cast<const uint4 *>(key + (is_fp8 ? channel : 2 * channel - plain));
-    float scale = *reinterpret_cast<const float *>(key + lt_v4_scale_offset(cache)) * (1.0f / (1 << kKeyShift));
-    uint4 bits[4] = {from[0], from[1], is_fp8 ? uint4{} : from[2], is_fp8 ? uint4{} : from[3]};
-    auto words = reinterpret_cast<const uint32_t *>(bits);
-    uint32_t factor = pack_bf16(scale, scale);
+// Their addresses come from shared memory, so __ldca tells the compiler that these are global loads.
+struct RawWindowKey {
+    uint4 bits[4];
+    float scale;
+
+    __device__ __forceinline__ void fetch(const lt_v4_cache &cache, const char *key) {
+        int channel = channel_to_read(cache), plain = lt_v4_plain_dim(cache);
+        auto from = reinterpret_cast<const uint4 *>(key + (channel < plain ? channel : 2 * channel - plain));
+        scale = __ldca(reinterpret_cast<const float *>(key + lt_v4_scale_offset(cache)));
 #pragma unroll
-    for (int i = 0; i < kLanePairs; i++) {
-        uint32_t narrow = i % 2 ? e4m3_to_bf16<2, 3>(words[i / 2]) : e4m3_to_bf16<0, 1>(words[i / 2]);
-        pairs[i] = multiply_bf16x2(is_fp8 ? narrow : words[i], factor);
+        for (int i = 0; i < 4; i++)
+            bits[i] = i < 2 || channel >= plain ? __ldca(from + i) : uint4{};
     }
-}
+
+    __device__ __forceinline__ void to_pairs(const lt_v4_cache &cache, uint32_t (&pairs)[kLanePairs]) const {
+        auto words = reinterpret_cast<const uint32_t *>(bits);
+        uint32_t factor = pack_bf16(scale / (1 << kKeyShift), scale / (1 << kKeyShift));
+        bool is_fp8 = channel_to_read(cache) < lt_v4_plain_dim(cache);
+#pragma unroll
+        for (int i = 0; i < kLanePairs; i++) {
+            uint32_t narrow = i % 2 ? e4m3_to_bf16<2, 3>(words[i / 2]) : e4m3_to_bf16<0, 1>(words[i / 2]);
+            pairs[i] = multiply_bf16x2(is_fp8 ? narrow : words[i], factor);
+        }
+    }
+};
 
 struct RawEntry {
     uint4 values;
@@ -61,8 +72,8 @@ struct RawEntry {
 
     __device__ __forceinline__ void fetch(const lt_v4_cache &cache, const char *entry) {
         int channel = channel_to_read(cache);
-        values = *reinterpret_cast<const uint4 *>(entry + channel / 2);
-        scales = *reinterpret_cast<const uint16_t *>(entry + cache.head_dim / 2 + channel / LT_V41_ENTRY_GROUP);
+        values = __ldca(reinterpret_cast<const uint4 *>(entry + channel / 2));
+        scales = __ldca(reinterpret_cast<const uint16_t *>(entry + cache.head_dim / 2 + channel / LT_V41_ENTRY_GROUP));
     }
 
     __device__ __forceinline__ void to_pairs(uint32_t (&pairs)[kLanePairs]) const {
@@ -75,7 +86,10 @@ struct RawEntry {
 
 template <int kTiles>
 union Shared {
-    float4 scores[2][kWarps][kTiles][32];
+    struct {
+        float4 scores[2][kWarps][kTiles][32];
+        const char *keys[kRunSteps * kStepKeys];
+    };
     float sums[8 * kTiles][LT_V4_MAX_DIM + 4];
 };
 
@@ -93,23 +107,33 @@ struct Heads {
     }
 
     __device__ __forceinline__ void start(bool has_sinks) {
-        int channel = first_channel(), rotated = channel - lt_v4_plain_dim(p.cache);
+        int channel = first_channel();
+        if (threadIdx.x * 8 < p.cache.rope_dim)
+            asm volatile("prefetch.global.L1 [%0];" ::"l"(angles() + threadIdx.x * 8));
 #pragma unroll
         for (int tile = 0; tile < kTiles; tile++) {
             int head = min(first_head + 8 * tile + int(threadIdx.x % 32 / 4), p.heads - 1);
             const bf16 *from = static_cast<const bf16 *>(p.q) + row * p.q_stride + head * p.cache.head_dim + channel;
 #pragma unroll
-            for (int i = 0; i < kLaneChannels; i += 8) {
-                uint4 bits = channel < p.cache.head_dim ? *reinterpret_cast<const uint4 *>(from + i) : uint4{};
-                if (rotated >= 0 && channel < p.cache.head_dim)
-                    bits = rotate(Eight::from_bf16(bits), {}, rotated + i, 0, true, angles()).to_bf16();
-                reinterpret_cast<uint4 *>(queries[tile])[i / 8] = bits;
-            }
+            for (int i = 0; i < kLaneChannels / 8; i++)
+                reinterpret_cast<uint4 *>(queries[tile])[i] =
+                    channel < p.cache.head_dim ? reinterpret_cast<const uint4 *>(from)[i] : uint4{};
 #pragma unroll
             for (int i = 0; i < 2; i++) {
                 peak[tile][i] = has_sinks ? p.sinks[min(own_head(tile, i), p.heads - 1)] * kLog2e : -1e30f;
                 weight[tile][i] = has_sinks && threadIdx.x % 32 < 4;
             }
+        }
+    }
+
+    __device__ __forceinline__ void rotate_queries() {
+        int rotated = first_channel() - lt_v4_plain_dim(p.cache);
+        if (rotated < 0 || rotated >= p.cache.rope_dim)
+            return;
+#pragma unroll
+        for (int i = 0; i < kTiles * kLaneChannels / 8; i++) {
+            uint4 &bits = reinterpret_cast<uint4 *>(queries[i % kTiles])[i / kTiles];
+            bits = rotate(Eight::from_bf16(bits), {}, rotated + i / kTiles * 8, 0, true, angles()).to_bf16();
         }
     }
 
@@ -214,71 +238,106 @@ struct Heads {
     }
 };
 
-// The grid's x is the rows and their tiles of heads, and its y the splits. Steps count through the window and then the
-// entries; past the end of either, its last key repeats.
+// A row's steps count through its window and then its entries. Past the end of either, its last key repeats.
+struct Row {
+    lt_sequence sequence;
+    int index, position;
+    lt_v4_view view;
+
+    __device__ __forceinline__ Row(const Job &job, int row)
+        : sequence(job.sequence_of[row]), index(row), position(job.p.batch.position[row]),
+          view(lt_v4_view_at(job.p.cache, job.p.choice.top_k, position)) {}
+
+    __device__ __forceinline__ int window_steps() const { return LT_CEIL_DIV(view.window_keys, kStepKeys); }
+
+    // Lists the addresses of the keys of steps `first` to `end`. The whole block calls it.
+    __device__ __forceinline__ void locate(const lt_v4_attention_params &p, int first, int end,
+                                           const char **keys) const {
+        const int32_t *pages =
+            view.listed ? p.choice.cache_row + (size_t)index * p.choice.top_k : p.batch.pages + sequence.first_page;
+        int shift = view.listed ? 0 : __ffs(lt_page_keys(p.cache.ratio)) - 1, window_end = window_steps() * kStepKeys;
+        first *= kStepKeys, end *= kStepKeys;
+#pragma unroll 1
+        for (int key = max(first, window_end) + 4 * threadIdx.x; key < end; key += 4 * blockDim.x) {
+            unsigned numbers[4];
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                int entry = min(key + i - window_end, view.entries - 1);
+                numbers[i] = (pages[entry >> shift] << shift) + (entry & ((1 << shift) - 1));
+            }
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                keys[key + i - first] = lt_v4_entry(p.cache, numbers[i]);
+        }
+#pragma unroll 1
+        for (int key = first + threadIdx.x; key < min(end, window_end); key += blockDim.x)
+            keys[key - first] =
+                lt_v4_window_key(p.cache, p.spilled, sequence, position - max(view.window_keys - 1 - key, 0));
+    }
+};
+
+// Adds steps `first` to `end`, which have been located. Entries are fetched a step ahead.
 template <int kTiles>
-__global__ __launch_bounds__(32 * kWarps, kTiles == 1 ? 4 : 2) void attention_kernel(const __grid_constant__ Job job) {
+__device__ __forceinline__ void add_run(Heads<kTiles> &heads, lt_v4_view view, int first, int end) {
+    const lt_v4_cache &cache = heads.p.cache;
+    const char *const *own = heads.shared.keys + threadIdx.x % 32 / 4;
+    int step = first, window_steps = LT_CEIL_DIV(view.window_keys, kStepKeys);
+    Keys keys;
+#pragma unroll 1
+    for (; step < min(window_steps, end); step++, own += kStepKeys) {
+        RawWindowKey raw[2];
+        raw[0].fetch(cache, own[0]), raw[1].fetch(cache, own[8]);
+        raw[0].to_pairs(cache, keys[0]), raw[1].to_pairs(cache, keys[1]);
+        heads.add(keys, view.window_keys - step * kStepKeys);
+    }
+    if (step == end)
+        return;
+    RawEntry raw[2];
+    raw[0].fetch(cache, own[0]), raw[1].fetch(cache, own[8]);
+#pragma unroll 1
+    for (int left = min(view.entries - (step - window_steps) * kStepKeys, (end - step) * kStepKeys); left > 0;
+         left -= kStepKeys) {
+        raw[0].to_pairs(keys[0]), raw[1].to_pairs(keys[1]);
+        own += kStepKeys;
+        if (left > kStepKeys)
+            raw[0].fetch(cache, own[0]), raw[1].fetch(cache, own[8]);
+        heads.add(keys, left);
+    }
+}
+
+constexpr int resident_blocks(int tiles) {
+    return tiles == 1 ? 3 : 2; // one more would spill registers
+}
+
+// The grid's x is the rows and their tiles of heads, and its y the splits.
+template <int kTiles>
+__global__ __launch_bounds__(32 * kWarps,
+                             resident_blocks(kTiles)) void attention_kernel(const __grid_constant__ Job job) {
     __shared__ __align__(16) Shared<kTiles> shared;
     const lt_v4_attention_params &p = job.p;
     pdl_trigger();
-    int tiles_each = LT_CEIL_DIV(p.heads, 8 * kTiles), row = blockIdx.x / tiles_each, own_key = threadIdx.x % 32 / 4;
-    if (p.batch.cache_row[row] < 0)
+    int tiles_each = LT_CEIL_DIV(p.heads, 8 * kTiles), index = blockIdx.x / tiles_each;
+    if (p.batch.cache_row[index] < 0)
         return pdl_wait();
-    lt_sequence sequence = job.sequence_of[row];
-    int position = p.batch.position[row];
-    lt_v4_view view = lt_v4_view_at(p.cache, p.choice.top_k, position);
-    int window_steps = LT_CEIL_DIV(view.window_keys, kStepKeys);
-    int steps = window_steps + LT_CEIL_DIV(view.entries, kStepKeys), span = LT_CEIL_DIV(steps, job.merge.splits);
-    int step = blockIdx.y * span, end = min(steps, step + span);
-    Heads<kTiles> heads{p, shared, row, int(blockIdx.x % tiles_each) * 8 * kTiles};
-    const int32_t *pages =
-        view.listed ? p.choice.cache_row + (size_t)row * p.choice.top_k : p.batch.pages + sequence.first_page;
-    int page_shift = view.listed ? 0 : __ffs(lt_page_keys(p.cache.ratio)) - 1, entry_bytes = lt_v4_entry_bytes(p.cache);
+    const Row row(job, index);
+    int steps = row.window_steps() + LT_CEIL_DIV(row.view.entries, kStepKeys);
+    int span = LT_CEIL_DIV(steps, job.merge.splits), first = blockIdx.y * span, end = min(steps, first + span);
+    Heads<kTiles> heads{p, shared, index, int(blockIdx.x % tiles_each) * 8 * kTiles};
     pdl_wait();
-    if (step >= end) {
+    if (first >= end) {
         if (int head = heads.first_head + threadIdx.x; threadIdx.x < 8 * kTiles && head < p.heads)
             job.merge.log2_weights[heads.line_of(job.merge, head)] = -INFINITY;
         return;
     }
-
-    // Entries are looked up two steps ahead, and fetched one ahead.
-    auto entry_at = [&](int at, int half) {
-        return min((at - window_steps) * kStepKeys + 8 * half + own_key, view.entries - 1);
-    };
-    int page[2];
-    RawEntry raw[2];
-    auto look_up = [&](int at) {
-        if (at < end)
-            page[0] = pages[entry_at(at, 0) >> page_shift], page[1] = pages[entry_at(at, 1) >> page_shift];
-    };
-    auto fetch = [&](int at) {
-#pragma unroll
-        for (int half = 0; half < 2 && at < end; half++) {
-            unsigned number = (page[half] << page_shift) + (entry_at(at, half) & ((1 << page_shift) - 1));
-            raw[half].fetch(p.cache, p.cache.entries + (size_t)number * entry_bytes);
-        }
-    };
-    int first_entries = max(step, window_steps);
-    look_up(first_entries);
     heads.start(blockIdx.y == 0);
-    Keys keys;
-#pragma unroll 1
-    for (; step < min(window_steps, end); step++) {
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            int behind = max(view.window_keys - 1 - (step * kStepKeys + 8 * half + own_key), 0);
-            load_window_key(p.cache, lt_v4_window_key(p.cache, p.spilled, sequence, position - behind), keys[half]);
-        }
-        heads.add(keys, view.window_keys - step * kStepKeys);
-    }
-    fetch(first_entries);
-    look_up(first_entries + 1);
-#pragma unroll 1
-    for (; step < end; step++) {
-        raw[0].to_pairs(keys[0]), raw[1].to_pairs(keys[1]);
-        fetch(step + 1);
-        look_up(step + 2);
-        heads.add(keys, view.entries - (step - window_steps) * kStepKeys);
+    row.locate(p, first, min(end, first + kRunSteps), shared.keys);
+    heads.rotate_queries();
+    while (true) {
+        __syncthreads();
+        add_run(heads, row.view, first, min(end, first + kRunSteps));
+        if ((first += kRunSteps) >= end)
+            break;
+        Row(job, index).locate(p, first, min(end, first + kRunSteps), shared.keys); // anew, to spare registers
     }
     heads.finish(job.merge);
 }
@@ -286,16 +345,16 @@ __global__ __launch_bounds__(32 * kWarps, kTiles == 1 ? 4 : 2) void attention_ke
 } // namespace
 
 void fp4_entry_attention(Context &ctx, const lt_v4_attention_params &p) {
-    constexpr int kMostSplits = 20;
     int tiles = p.heads > 8 ? 2 : 1, blocks = p.batch.rows * LT_CEIL_DIV(p.heads, 8 * tiles);
     portable::Problem merge{};
     merge.batch = p.batch;
     merge.heads = p.heads;
     merge.value_dim = p.cache.head_dim;
     merge.out = static_cast<bf16 *>(p.out);
-    // As many splits as one wave of blocks holds.
-    int resident = 2 * ctx.multiprocessors * (2 / tiles);
-    portable::choose_splits(ctx, merge, LT_MAX(blocks, resident / kMostSplits), 2 / tiles);
+    // As many splits as one wave of blocks holds, down to two steps each, or one if multiprocessors are to spare.
+    constexpr int kUsualSteps = 40;
+    int most = blocks * kUsualSteps <= ctx.multiprocessors ? kUsualSteps : kUsualSteps / 2;
+    portable::set_splits(ctx, merge, LT_MIN(resident_blocks(tiles) * ctx.multiprocessors / blocks, most));
     launch(ctx, "v41_attention", tiles == 1 ? attention_kernel<1> : attention_kernel<2>,
            {dim3(blocks, merge.splits), dim3(32 * LT_CEIL_DIV(p.cache.head_dim, kWarpChannels))},
            Job{p, merge, V4Plan::of(ctx).sequence_of});
