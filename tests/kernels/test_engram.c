@@ -61,7 +61,7 @@ static void look_up_formula(const void *context, const lt_backend *backend, int3
         size_t at = (size_t)(found - c->first_backed) * c->table.cols + i;
         want[i] = is_held ? kt_load(c->values->initial, c->table.dtype, at) : 0;
         if (is_held && c->table.dtype == LT_FP8)
-            want[i] *= exp2(((const uint8_t *)c->scales->initial)[at / 32] - 127);
+            want[i] = ldexp(want[i], ((const uint8_t *)c->scales->initial)[at / 32] - 127);
     }
 }
 

@@ -85,9 +85,10 @@ static void latent_formula(const void *context, const lt_backend *backend, int32
         const float *first = row > s->first_row
                                  ? own - c->stride
                                  : (float *)lt_v4_ring_key(pairs_in(c, c->pairs->initial), s->slot, s->position - 1);
-        for (int32_t i = 0; i < dim; i++)
-            want[i] = (exp(first[dim + i]) * first[i] + exp(own[dim + i]) * own[i]) /
-                      (exp(first[dim + i]) + exp(own[dim + i]));
+        for (int32_t i = 0; i < dim; i++) {
+            double a = exp((double)first[dim + i]), b = exp((double)own[dim + i]);
+            want[i] = (a * first[i] + b * own[i]) / (a + b);
+        }
     }
     kt_normalise(want, dim, c->norm->initial, eps);
 }
