@@ -1,4 +1,4 @@
-// V4.1's indexer logits on mma.sync, for sm80 and later. A warp keeps one row's queries in registers, as the B
+// V4.1's indexer logits on mma.sync, for sm80 and later. A warp keeps one or two rows' queries in registers, as the B
 // operands, and streams tiles of 16 keys through the A operands, dequantising FP4 on the way. A tile is two candidate
 // blocks, so the same loop walks a page table or a list of candidates, and also gives each block's highest score.
 #include <algorithm>
@@ -83,15 +83,41 @@ struct Queries {
     }
 };
 
+// Takes what Queries::score gives.
+__device__ __forceinline__ void store_scores(const lt_v41_index_scores_params &p, int row, int block, int last_block,
+                                             float score) {
+    int lane = threadIdx.x % 32;
+    size_t first = (size_t)(row - p.window.first_row) * p.window.stride;
+    if (lane % 4 < 2)
+        p.window.scores[first + block * LT_V41_BLOCK_KEYS + lane / 4] = score;
+    if (!p.block_scores)
+        return;
+#pragma unroll
+    for (int step = 4; step < 32; step *= 2)
+        score = fmaxf(score, __shfl_xor_sync(kAllLanes, score, step));
+    if (lane < 2)
+        p.block_scores[first / LT_V41_BLOCK_KEYS + block] = block == last_block ? INFINITY : score;
+}
+
+constexpr int resident_blocks(bool fp4, int rows) {
+    return fp4 && rows == 1 ? 3 : 2;
+}
+
 // The grid's x is the window's rows, so that blocks which run together read the same keys. Its y shares out a row's
-// tiles.
-template <bool kFp4>
-__global__ __launch_bounds__(32 * kWarps,
-                             kFp4 ? 3 : 2) void logits_kernel(const __grid_constant__ lt_v41_index_scores_params p,
-                                                              const lt_sequence *sequence_of) {
+// tiles. With kRows = 2, which is not for candidates, x is pairs of rows that share the dequantising; a pair from two
+// sequences takes a block (z) for each.
+template <bool kFp4, int kRows>
+__global__ __launch_bounds__(32 * kWarps, resident_blocks(kFp4, kRows)) void logits_kernel(
+    const __grid_constant__ lt_v41_index_scores_params p, const lt_sequence *sequence_of) {
     pdl_trigger();
     const lt_index_window &window = p.window;
-    int row = window.first_row + blockIdx.x, lane = threadIdx.x % 32, stride = gridDim.y * kWarps;
+    int lowest = window.first_row + kRows * blockIdx.x + blockIdx.z, end = window.first_row + window.rows;
+    bool is_pair = false;
+    if (int odd = lowest + 1 - blockIdx.z; kRows == 2 && odd < end)
+        is_pair = p.batch.cache_row[odd] >= 0 && sequence_of[odd].first_row < odd;
+    if (blockIdx.z == 1 && (is_pair || lowest == end))
+        return;
+    int row = lowest + is_pair, lane = threadIdx.x % 32, stride = gridDim.y * kWarps;
     lt_index_view view = lt_index_view_at(&window, p.batch.position[row]);
     int tile = blockIdx.y * kWarps + threadIdx.x / 32, last_block = (view.count - 1) / LT_V41_BLOCK_KEYS;
     if (view.count <= p.indexer.top_k || tile * kTileKeys >= view.count) {
@@ -118,28 +144,27 @@ __global__ __launch_bounds__(32 * kWarps,
                             (page[half] << page_shift) + (block_at(at, half) & ((1 << page_shift) - 1)));
     };
     look_up(tile);
-    Queries queries;
-    queries.load(p.indexer, row, rsqrtf(p.indexer.heads * LT_V41_INDEX_DIM) * (kFp4 ? 1 << kKeyShift : 1));
+    Queries queries[kRows];
+#pragma unroll
+    for (int r = 0; r < kRows; r++)
+        queries[r].load(p.indexer, r ? lowest : row,
+                        rsqrtf(p.indexer.heads * LT_V41_INDEX_DIM) * (kFp4 ? 1 << kKeyShift : 1));
     fetch(tile);
     look_up(tile + stride);
-    size_t first = (size_t)blockIdx.x * window.stride;
+    int lowest_last_block = (lt_keys_seen(p.batch.position[lowest], window.ratio) - 1) / LT_V41_BLOCK_KEYS;
 #pragma unroll 1
     for (; tile * kTileKeys < view.count; tile += stride) {
         uint32_t keys[2][kLanePairs];
         raw[0].to_pairs(keys[0]), raw[1].to_pairs(keys[1]);
         fetch(tile + stride);
         look_up(tile + 2 * stride);
-        float score = queries.score(keys);
-        int block = 2 * tile + lane % 2;
-        if (lane % 4 < 2)
-            window.scores[first + block * LT_V41_BLOCK_KEYS + lane / 4] = score;
-        if (!p.block_scores)
-            continue;
+        float scores[kRows];
 #pragma unroll
-        for (int step = 4; step < 32; step *= 2)
-            score = fmaxf(score, __shfl_xor_sync(kAllLanes, score, step));
-        if (lane < 2)
-            p.block_scores[first / LT_V41_BLOCK_KEYS + block] = block == last_block ? INFINITY : score;
+        for (int r = 0; r < kRows; r++)
+            scores[r] = queries[r].score(keys);
+#pragma unroll
+        for (int r = 0; r < kRows; r++)
+            store_scores(p, r ? lowest : row, 2 * tile + lane % 2, r ? lowest_last_block : last_block, scores[r]);
     }
 }
 
@@ -147,11 +172,16 @@ __global__ __launch_bounds__(32 * kWarps,
 
 void v41_index_scores(lt_backend *backend, const lt_v41_index_scores_params *p) {
     Context &ctx = context(backend);
-    int rows = p->window.rows, resident = 3 * ctx.multiprocessors;
+    constexpr int kLeastRowsToPair = 32;
+    bool is_fp4 = p->indexer.cache.dtype == LT_FP8;
+    int together = is_fp4 && !p->window.candidates.top_k && p->batch.max_sequence_rows >= kLeastRowsToPair ? 2 : 1;
+    int blocks = LT_CEIL_DIV(p->window.rows, together);
+    int resident = resident_blocks(is_fp4, together) * ctx.multiprocessors;
     int most = LT_MIN(resident, LT_CEIL_DIV(p->window.stride, kWarps * kTileKeys));
-    int splits = std::clamp(2 * resident / LT_MAX(rows, 1), 1, most);
-    launch(ctx, "v41_index_scores", p->indexer.cache.dtype == LT_FP8 ? logits_kernel<true> : logits_kernel<false>,
-           {dim3(rows, splits), 32 * kWarps}, *p, V4Plan::of(ctx).sequence_of);
+    int splits = std::clamp(2 * resident / LT_MAX(blocks, 1), 1, most);
+    auto kernel = together == 2 ? logits_kernel<true, 2> : is_fp4 ? logits_kernel<true, 1> : logits_kernel<false, 1>;
+    launch(ctx, "v41_index_scores", kernel, {dim3(blocks, splits, together), 32 * kWarps}, *p,
+           V4Plan::of(ctx).sequence_of);
 }
 
 } // namespace lt
