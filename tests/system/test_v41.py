@@ -58,14 +58,16 @@ def test_two_ranks_reply_as_one(model, wanted, kind):
 
 
 @pytest.mark.parametrize(
-    "flags", [("--prefill-chunk", 2048), ("--prefill-chunk", 100, "--prefix-cache", "off"), ()], ids=str
+    "flags",
+    [("--prefill-chunk", 2048), ("--prefill-chunk", 100, "--prefix-cache", "off"), ("--prefill-chunk", 512)],
+    ids=str,
 )
 def test_the_prefill_cut_is_exact(plain, flags):
     """A prompt that is scored is never cut. The second prompt resumes from a snapshot in the middle of the first."""
     first = prompt(1500)
     with serve(plain, *EXACT_FLAGS, *flags) as daemon:
         replies = [daemon.batch([greedy(tokens, 40)])[0] for tokens in (first, first[:1200] + prompt(9, 1))]
-        assert flags or replies[1]["usage"]["cached_tokens"] == 1024
+        assert 512 not in flags or replies[1]["usage"]["cached_tokens"] == 1024
         gaps = [gap for reply in replies for gap in gaps_from_prefill(daemon, reply)]
     assert (max(gaps) if DEVICE == "cpu" else sum(gaps) / len(gaps)) < (1e-5 if DEVICE == "cpu" else TOLERANCE)
 
