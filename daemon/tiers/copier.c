@@ -11,7 +11,7 @@
 #include "base/clock.h"
 #include "daemon/log.h"
 
-enum { SAVE_THREADS = 2, DISK_LOAD_THREADS = 8, MOST_HOST_THREADS = 12, RING_ENTRIES = 2 };
+enum { SAVE_THREADS = 2, DISK_LOAD_THREADS = 8, MOST_HOST_THREADS = 12, RING_ENTRIES = 2, JOIN_TIMEOUT_S = 3 };
 
 /* Loads from disk are given up once they are this far behind what prefill would have done. */
 static const double LOAD_SLACK_SECONDS = 2;
@@ -331,10 +331,10 @@ bool lt_copier_stop(lt_copier *copier) {
         pthread_join(copier->watchdog, NULL);
 
     lt_backend *backend = copier->options.backend;
-    struct timespec until = lt_timespec_at(lt_now_seconds() + LOAD_SLACK_SECONDS);
+    const struct timespec until = {.tv_sec = time(NULL) + JOIN_TIMEOUT_S};
     bool have_all_ended = true;
     for (worker *w = copier->workers; w < copier->workers + copier->worker_count; w++) {
-        if (pthread_clockjoin_np(w->thread, NULL, CLOCK_MONOTONIC, &until) == 0)
+        if (pthread_timedjoin_np(w->thread, NULL, &until) == 0)
             backend->device->release_staging(backend, w->staging);
         else
             have_all_ended = false;
