@@ -105,9 +105,10 @@ struct lt_backend {
     lt_backend_options options;
     lt_dtype act; /* the working type */
     bool is_gpu;
-    char name[96];    /* "cpu", or "cuda:0 (NVIDIA H200)" */
-    uint8_t uuid[16]; /* of the card; zeros for the CPU */
-    char notice[256]; /* something found on opening that the user should be told, or empty */
+    char name[96];             /* "cpu", or "cuda:0 (NVIDIA H200)" */
+    uint8_t uuid[16];          /* of the card; zeros for the CPU */
+    uint64_t kernels_launched; /* so far, in graphs too, but for those of libraries; 0 on the CPU */
+    char notice[256];          /* something found on opening that the user should be told, or empty */
 };
 
 int lt_cpu_open(const lt_backend_options *options, lt_backend **backend, lt_error *error);

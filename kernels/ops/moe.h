@@ -43,7 +43,8 @@ typedef struct lt_route_params {
 } lt_route_params;
 
 /* The experts' FFNs. For each routed slot and its expert e:  out[slot] = weight[slot] * down_e (silu(gate_e x) *
- * up_e x). Slots of padding rows are unspecified. */
+ * up_e x). Slots of padding rows are unspecified. Directly after the `route` that made its routing, a back end may run
+ * the two as one: it then leaves a row's sum in its first slot and zeros in the others, and no `count` or `slots`. */
 typedef struct lt_experts_params {
     int32_t rows;
     const void *x; /* [rows][gate_up.cols] */

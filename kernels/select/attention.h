@@ -55,6 +55,7 @@ typedef struct lt_attention_plan {
     lt_attention_kernel kernel;
     lt_kv_tiling tiling;   /* of the two split-KV kernels, GQA_DECODE and ABSORBED */
     bool rounds_queries;   /* to one FP8 term instead of two */
+    bool is_small_batch;   /* ABSORBED takes its mma.sync kernel, which has less latency and less throughput */
     int32_t expanded_rows; /* the fewest sequence_rows that take SM90_PREFILL at this position, or INT32_MAX */
 } lt_attention_plan;
 

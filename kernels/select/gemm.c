@@ -73,7 +73,7 @@ static void splitk_configure(const lt_gpu *gpu, const lt_gemm_shape *s, lt_gemm_
     plan->k_splits = LT_MAX(splits, LT_CEIL_DIV(steps, LT_SPLITK_MAX_STEPS));
 }
 
-/* ---- router_gemv: a router is too small for a tiled GEMM to fill the card, so a block takes one expert ---- */
+/* ---- router_gemv: a router is too small for a tiled GEMM to fill the card, so a block takes two experts ---- */
 
 static bool router_gemv_applies(const lt_gpu *gpu, const lt_gemm_shape *s) {
     if (s->layout != LT_GEMM_ROUTER || s->k > LT_ROUTER_GEMV_MAX_K)
@@ -85,7 +85,7 @@ static bool router_gemv_applies(const lt_gpu *gpu, const lt_gemm_shape *s) {
 static void router_gemv_configure(const lt_gpu *gpu, const lt_gemm_shape *s, lt_gemm_plan *plan) {
     (void)gpu, (void)s;
     plan->tile_m = LT_ROUTER_GEMV_TILE_M;
-    plan->tile_n = 1;
+    plan->tile_n = 2;
 }
 
 /* ---- sm90_cooperative: BF16 or FP8 weights, and enough tokens for tiles of 128 x 256 ---- */

@@ -57,17 +57,20 @@ void lt_plan_attention(const lt_pass *p) {
         p->config->arch->attention->plan(p);
 }
 
-void lt_store_keys(const lt_pass *p, int32_t layer) {
+static void run_attention(const lt_pass *p, int32_t layer, bool attends) {
     const lt_layer_weights *w = &p->model->weights.layers[layer];
     lt_add_norm(p, w->attention_norm, NULL, p->batch.rows);
     lt_project(p, w->qkv, w->qkv_bias, p->buffers->normed, w->qkv.cols, p->buffers->qkv);
-    p->config->arch->attention->store(p, w, layer);
+    p->config->arch->attention->run(p, w, layer, attends);
+}
+
+void lt_store_keys(const lt_pass *p, int32_t layer) {
+    run_attention(p, layer, false);
 }
 
 void lt_run_layer(lt_pass *p, int32_t layer) {
     const lt_layer_weights *w = &p->model->weights.layers[layer];
-    lt_store_keys(p, layer);
-    p->config->arch->attention->attend(p, w, layer);
+    run_attention(p, layer, true);
     lt_project_to_residual(p, w->o, w->o_bias, p->buffers->heads);
     lt_sum_over_ranks(p);
 

@@ -9,9 +9,8 @@
 typedef struct lt_attention_sublayer {
     /* Once for a pass, before any layer attends or stores indexer keys. May be NULL. */
     void (*plan)(const lt_pass *p);
-    /* From buffers->qkv to the cache, and on to buffers->heads. */
-    void (*store)(const lt_pass *p, const lt_layer_weights *w, int32_t layer);
-    void (*attend)(const lt_pass *p, const lt_layer_weights *w, int32_t layer);
+    /* From buffers->qkv to the cache, and with `attends` on to buffers->heads. */
+    void (*run)(const lt_pass *p, const lt_layer_weights *w, int32_t layer, bool attends);
     /* Runs all the layers at once instead, if the back end can. May be NULL. */
     bool (*run_fused)(const lt_pass *p);
 } lt_attention_sublayer;
@@ -45,7 +44,9 @@ void lt_run_layer(lt_pass *p, int32_t layer);
 enum { LT_LATENT_REGION, LT_INDEXER_REGION };
 
 lt_mla_cache lt_latent_cache(const lt_model *model, int32_t layer);
-/* The indexer's parts of the two halves: from buffers->normed, qkv and query to its cache, and on to its choice. */
+/* The indexer, in order: from buffers->normed to its heads' weights, from qkv and query to its cache, and on to its
+ * choice. */
+void lt_weigh_index_heads(const lt_pass *p, const lt_layer_weights *w);
 void lt_store_index(const lt_pass *p, int32_t layer);
 void lt_choose_positions(const lt_pass *p, int32_t layer);
 bool lt_run_solo(const lt_pass *p);

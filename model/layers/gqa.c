@@ -49,7 +49,13 @@ static void attend(const lt_pass *p, const lt_layer_weights *w, int32_t layer) {
                                                                  .host_sequence = p->host_sequence});
 }
 
-const lt_attention_sublayer lt_gqa_sublayer = {.plan = plan, .store = store, .attend = attend};
+static void run(const lt_pass *p, const lt_layer_weights *w, int32_t layer, bool attends) {
+    store(p, w, layer);
+    if (attends)
+        attend(p, w, layer);
+}
+
+const lt_attention_sublayer lt_gqa_sublayer = {plan, run, NULL};
 
 /* The cost of prefill goes by multiplications in a layer: a token's own, over those for each token before it. */
 void lt_assess_gqa(const lt_model *model, lt_runner_info *info) {

@@ -36,11 +36,14 @@ static lt_indexer indexer_of(const lt_pass *p, int32_t layer) {
                         .queries = p->buffers->index.queries};
 }
 
+void lt_weigh_index_heads(const lt_pass *p, const lt_layer_weights *w) {
+    lt_project_to_f32(p, w->index_weights, p->buffers->index.head_weight);
+}
+
 void lt_store_index(const lt_pass *p, int32_t layer) {
     const lt_weights *weights = &p->model->weights;
     const lt_layer_weights *w = &weights->layers[layer];
     const lt_buffers *b = p->buffers;
-    lt_project_to_f32(p, w->index_weights, b->index.head_weight);
     p->ops->index_store(p->backend, &(lt_index_store_params){.batch = p->batch,
                                                              .indexer = indexer_of(p, layer),
                                                              .key = lt_advance(p, b->qkv, weights->index_key_row),

@@ -83,18 +83,20 @@ static latent_queries queries_of(const lt_pass *p, const lt_layer_weights *w) {
                             .head_stride = c->qk_nope_head_dim + c->qk_rope_head_dim};
 }
 
+static void project_queries(const lt_pass *p, const lt_layer_weights *w) {
+    const lt_buffers *b = p->buffers;
+    p->ops->norm(p->backend, &(lt_norm_params){.rows = p->batch.rows,
+                                               .dim = p->config->q_lora_rank,
+                                               .x = b->qkv,
+                                               .x_stride = w->qkv.rows,
+                                               .weight = w->q_norm,
+                                               .eps = LT_LATENT_NORM_EPS});
+    lt_project(p, w->q_b, NULL, b->qkv, w->qkv.rows, b->query);
+}
+
 static void store(const lt_pass *p, const lt_layer_weights *w, int32_t layer) {
     const lt_model_config *c = p->config;
     const lt_buffers *b = p->buffers;
-    if (c->q_lora_rank) {
-        p->ops->norm(p->backend, &(lt_norm_params){.rows = p->batch.rows,
-                                                   .dim = c->q_lora_rank,
-                                                   .x = b->qkv,
-                                                   .x_stride = w->qkv.rows,
-                                                   .weight = w->q_norm,
-                                                   .eps = LT_LATENT_NORM_EPS});
-        lt_project(p, w->q_b, NULL, b->qkv, w->qkv.rows, b->query);
-    }
     latent_queries q = queries_of(p, w);
     p->ops->mla_store(p->backend, &(lt_mla_store_params){.batch = p->batch,
                                                          .cache = lt_latent_cache(p->model, layer),
@@ -108,16 +110,12 @@ static void store(const lt_pass *p, const lt_layer_weights *w, int32_t layer) {
                                                          .q_rope = q.rotated,
                                                          .q_stride = q.stride,
                                                          .q_head_stride = q.head_stride});
-    if (lt_is_sparse(p))
-        lt_store_index(p, layer);
 }
 
 static void attend_absorbed(const lt_pass *p, const lt_layer_weights *w, int32_t layer, lt_batch batch) {
     const lt_model_config *c = p->config;
     const lt_buffers *b = p->buffers;
     latent_queries q = queries_of(p, w);
-    if (lt_is_sparse(p))
-        lt_choose_positions(p, layer);
     project_heads(p, w->absorb_key, q.plain, q.stride, q.head_stride, b->absorbed);
     p->ops->mla_attention(p->backend, &(lt_mla_attention_params){.batch = batch,
                                                                  .cache = lt_latent_cache(p->model, layer),
@@ -167,7 +165,23 @@ static void plan(const lt_pass *p) {
                                                        .top_k = p->buffers->index.choice.top_k});
 }
 
-const lt_attention_sublayer lt_mla_sublayer = {plan, store, attend, lt_run_solo};
+/* The order lets a back end fuse: the indexer's GEMM follows the one with the same input, and the store comes directly
+ * before the absorbed GEMM, which does not depend on it. */
+static void run(const lt_pass *p, const lt_layer_weights *w, int32_t layer, bool attends) {
+    if (lt_is_sparse(p))
+        lt_weigh_index_heads(p, w);
+    if (p->config->q_lora_rank)
+        project_queries(p, w);
+    if (lt_is_sparse(p))
+        lt_store_index(p, layer);
+    if (lt_is_sparse(p) && attends)
+        lt_choose_positions(p, layer);
+    store(p, w, layer);
+    if (attends)
+        attend(p, w, layer);
+}
+
+const lt_attention_sublayer lt_mla_sublayer = {plan, run, lt_run_solo};
 
 /* The cost of prefill goes by multiplications in a layer: a token's own, over those for each token before it. */
 void lt_assess_mla(const lt_model *model, lt_runner_info *info) {

@@ -8,7 +8,7 @@
 
 #include "tests/kernels/values.h"
 
-enum { GUARD_BYTES = 4096, MAX_BUFFERS = 32, MAX_BLOCKS = 256, MAX_MESSAGES = 3, POISON = 0xFF };
+enum { GUARD_BYTES = 4096, MAX_BUFFERS = 64, MAX_BLOCKS = 256, MAX_MESSAGES = 3, POISON = 0xFF };
 
 typedef struct target {
     const char *name;

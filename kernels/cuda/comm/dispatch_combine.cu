@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/quant/nvfp4_layout_cublas.cuh"
 #include "kernels/cuda/runtime/context.cuh"
+#include "kernels/cuda/runtime/fusion.cuh"
 
 namespace lt {
 namespace {
@@ -271,13 +272,8 @@ void receive(lt_backend *backend, const lt_receive_params *p) {
     launch(enter(backend), "receive", receive_kernel, {dim3(p->held.experts + p->rows), kRowThreads}, *p);
 }
 
-void combine(lt_backend *backend, const lt_combine_params *p) {
-    Context &ctx = enter(backend);
-    int blocks = LT_CEIL_DIV(p->dim, 8 * kCombineThreads);
-    if (p->routing.ep_size)
-        launch(ctx, "combine", combine_few_kernel, {dim3(p->rows, LT_CEIL_DIV(blocks, kPlaces)), kCombineThreads}, *p);
-    else
-        launch(ctx, "combine", combine_all_kernel, {dim3(p->rows, blocks), kCombineThreads}, *p);
+void record_combine(lt_backend *backend, const lt_combine_params *p) {
+    record_or_run(backend, *p, p->rows);
 }
 
 void look_up(lt_backend *backend, const lt_look_up_params *p) {
@@ -292,6 +288,15 @@ void join_logits(lt_backend *backend, const lt_join_logits_params *p) {
 
 } // namespace
 
-const lt_exchange_ops kExchangeOps = {dispatch, receive, combine, look_up, join_logits};
+void combine(lt_backend *backend, const lt_combine_params *p) {
+    Context &ctx = context(backend);
+    int blocks = LT_CEIL_DIV(p->dim, 8 * kCombineThreads);
+    if (p->routing.ep_size)
+        launch(ctx, "combine", combine_few_kernel, {dim3(p->rows, LT_CEIL_DIV(blocks, kPlaces)), kCombineThreads}, *p);
+    else
+        launch(ctx, "combine", combine_all_kernel, {dim3(p->rows, blocks), kCombineThreads}, *p);
+}
+
+const lt_exchange_ops kExchangeOps = {dispatch, receive, record_combine, look_up, join_logits};
 
 } // namespace lt

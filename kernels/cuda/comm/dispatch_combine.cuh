@@ -7,4 +7,6 @@ namespace lt {
 
 extern const lt_exchange_ops kExchangeOps;
 
+void combine(lt_backend *, const lt_combine_params *);
+
 } // namespace lt

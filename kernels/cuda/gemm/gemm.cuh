@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/gemm/problem.cuh"
+#include "kernels/cuda/norm/split_norm.cuh"
 #include "kernels/cuda/quant/activations.cuh"
 
 namespace lt {
@@ -37,8 +38,8 @@ constexpr int kNvfp4BatchRows = 2048;
 
 // ---- Kernels that read BF16 activations ----
 
-void router_gemv(Context &ctx, const GemmProblem &problem);
 void dequant_gemm(Context &ctx, const GemmProblem &problem);
+void router_gemv(Context &ctx, const GemmProblem &problem, const SplitNorm &norm_before = {});
 void splitk_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan);
 // It uses the last LT_PERSISTENT_PARTIAL_BYTES of the scratch, which are set aside for it.
 void persistent_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan);

@@ -1,7 +1,7 @@
 // The solo kernel's attention: a block takes all 16 heads over some of the pages, and others merge the parts.
 #pragma once
 
-#include "kernels/cuda/attention/mla/entry.cuh"
+#include "kernels/cuda/attention/mla/store.cuh"
 #include "kernels/cuda/gemm/problem.cuh"
 #include "kernels/cuda/megakernel/solo.cuh"
 

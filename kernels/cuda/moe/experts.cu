@@ -9,20 +9,6 @@
 namespace lt {
 namespace {
 
-lt_moe_shape moe_shape(const lt_experts_params &p) {
-    auto set_of = [](const lt_matrix &gate_up, const lt_matrix &down) {
-        return lt_expert_set{down.dtype, down.count, down.cols, gate_up.gated_width, lt_has_fine_scales(&down) != 0};
-    };
-    const lt_routing &routing = p.routing;
-    return {p.rows,
-            p.down.rows,
-            routing.experts,
-            routing.top_k,
-            routing.ep_size,
-            set_of(p.gate_up, p.down),
-            set_of(p.shared_gate_up, p.shared_down)};
-}
-
 // The two GEMMs, which meet in `hidden`: [routed slots][down.cols].
 GemmProblem gate_up_problem(const lt_experts_params &p, void *hidden) {
     return {
@@ -101,6 +87,20 @@ void dense_shared_experts(Context &ctx, const lt_experts_params &p) {
 }
 
 } // namespace
+
+lt_moe_shape moe_shape(const lt_experts_params &p) {
+    auto set_of = [](const lt_matrix &gate_up, const lt_matrix &down) {
+        return lt_expert_set{down.dtype, down.count, down.cols, gate_up.gated_width, lt_has_fine_scales(&down) != 0};
+    };
+    const lt_routing &routing = p.routing;
+    return {p.rows,
+            p.down.rows,
+            routing.experts,
+            routing.top_k,
+            routing.ep_size,
+            set_of(p.gate_up, p.down),
+            set_of(p.shared_gate_up, p.shared_down)};
+}
 
 size_t experts_scratch_bytes(const Context &ctx, const lt_op_limits &limits) {
     int slots = limits.rows * limits.top_k;

@@ -6,20 +6,26 @@
 
 namespace lt {
 
-// Keys as integers of the same order. NaN ranks below every number, and kOut below that.
+// Keys as integers of the same order. NaN ranks as minus infinity, and kOut below that.
 constexpr uint32_t kOut = 0;
 
 __device__ __forceinline__ uint32_t to_rank(float key) {
-    uint32_t bits = __float_as_uint(key + 0.0f);
-    return isnan(key) ? 1 : bits & 0x80000000 ? ~bits : bits | 0x80000000;
+    int bits = __float_as_int(fmaxf(key, -INFINITY));
+    return bits ^ (bits >> 31 | 0x80000000);
 }
 
 __device__ __forceinline__ float from_rank(uint32_t rank) {
     return __uint_as_float(rank & 0x80000000 ? rank & 0x7FFFFFFF : ~rank);
 }
 
+// ln(1 + e) is 2 atanh(e / (2 + e)), whose series is short for e up to 1 and stays accurate for small e.
 __device__ __forceinline__ float sqrt_softplus(float z) {
-    return sqrtf(fmaxf(z, 0) + log1pf(expf(-fabsf(z))));
+    float e = fast_exp2(-fabsf(z) * kLog2e), s = e * reciprocal(2 + e), series = 2.0f / 13, root;
+#pragma unroll
+    for (int n = 11; n > 0; n -= 2)
+        series = fmaf(series, s * s, 2.0f / n);
+    asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(fmaf(series, s, fmaxf(z, 0))));
+    return root;
 }
 
 // One row's experts across a warp: entry i of a lane is expert 32 i + lane.
@@ -40,9 +46,9 @@ struct Candidates {
         for (int i = 0; i < kEach; i++)
             score[i] = expert(i) < p.router.rows ? logits[expert(i)] : -INFINITY;
         if (p.sqrt_softplus)
-            change_scores(sqrt_softplus);
+            change_scores([](float z) { return sqrt_softplus(z); });
         else if (p.sigmoid)
-            change_scores([](float z) { return __fdividef(1, 1 + expf(-z)); });
+            change_scores([](float z) { return reciprocal(1 + fast_exp2(-z * kLog2e)); });
         else
             take_softmax();
 #pragma unroll
@@ -53,21 +59,21 @@ struct Candidates {
     template <typename Function>
     __device__ __forceinline__ void change_scores(Function function) {
 #pragma unroll
-        for (float &s : score)
-            s = function(s);
+        for (int i = 0; i < kEach; i++)
+            score[i] = function(score[i]);
     }
 
     __device__ __forceinline__ void take_softmax() {
         float largest = -INFINITY, total = 0;
 #pragma unroll
-        for (float s : score)
-            largest = fmaxf(largest, s);
+        for (int i = 0; i < kEach; i++)
+            largest = fmaxf(largest, score[i]);
         largest = from_rank(__reduce_max_sync(kAllLanes, to_rank(largest)));
-        change_scores([&](float z) { return expf(z - largest); });
+        change_scores([&](float z) { return fast_exp2((z - largest) * kLog2e); });
 #pragma unroll
-        for (float s : score)
-            total += s;
-        float inverse = __fdividef(1, warp_sum(total));
+        for (int i = 0; i < kEach; i++)
+            total += score[i];
+        float inverse = reciprocal(warp_sum(total));
         change_scores([&](float s) { return s * inverse; });
     }
 
@@ -128,10 +134,17 @@ struct Candidates {
             beaten_by += other > own || (other == own && g < lane);
         }
         uint32_t kept = __ballot_sync(kAllLanes, beaten_by < p.top_groups);
-        float inverse = __fdividef(1, size);
+        if (!of_32) {
+            uint32_t groups = kept;
+            float inverse = reciprocal(size);
+            kept = 0;
+#pragma unroll
+            for (int i = 0; i < kEach; i++)
+                kept |= (groups >> (int((expert(i) + 0.5f) * inverse) % 32) & 1) << i;
+        }
 #pragma unroll
         for (int i = 0; i < kEach; i++)
-            rank[i] = kept >> (int((expert(i) + 0.5f) * inverse) % 32) & 1 ? rank[i] : kOut;
+            rank[i] = kept >> i & 1 ? rank[i] : kOut;
     }
 
     // Takes the best expert out of the running and returns it.
@@ -141,6 +154,33 @@ struct Candidates {
         for (int i = 0; i < kEach; i++)
             rank[i] = expert(i) == chosen ? kOut : rank[i];
         return chosen;
+    }
+
+    // Lane j gets the j-th best expert, for j < count. It walks down the distinct ranks, which is three times as fast
+    // as take(), and so returns false if any of the best are tied.
+    __device__ __forceinline__ bool find_untied(int count, int &found) const {
+        int lane = threadIdx.x % 32;
+        uint32_t last = 0, own_rank = 0, own_lanes = 1;
+        bool falls = true;
+#pragma unroll 1
+        for (int j = 0; j < count; j++) {
+            uint32_t next = 0; // ranks below the last wrap round to the top
+#pragma unroll
+            for (int i = 0; i < kEach; i++)
+                next = max(next, rank[i] - last);
+            uint32_t top = __reduce_max_sync(kAllLanes, next), lanes = __ballot_sync(kAllLanes, next == top);
+            falls &= j == 0 || top + last < last;
+            last += top;
+            own_rank = lane == j ? last : own_rank, own_lanes = lane == j ? lanes : own_lanes;
+        }
+        int source = 31 - __clz(own_lanes), as_good = 0, entry = 0;
+#pragma unroll
+        for (int i = 0; i < kEach; i++) {
+            as_good += rank[i] >= last;
+            entry = __shfl_sync(kAllLanes, rank[i], source) == own_rank ? i : entry;
+        }
+        found = lane < count ? 32 * entry + source : found;
+        return __reduce_add_sync(kAllLanes, as_good) == count && falls;
     }
 
     // Each lane may ask for another expert.
@@ -180,14 +220,15 @@ __device__ __forceinline__ int select_top_k(const lt_route_params &p, int row, C
         expert = p.cache_row[row] >= 0 ? p.table[p.token[row] * routed + lane] : 0;
     if (p.groups > 1)
         candidates.keep_best_groups(p);
+    bool is_done = p.table || candidates.find_untied(routed, expert);
 #pragma unroll 1
-    for (int j = 0; j < routed && !p.table; j++) {
+    for (int j = 0; j < routed && !is_done; j++) {
         int chosen = candidates.take();
         expert = lane == j ? chosen : expert;
     }
     weight = candidates.score_of(expert);
     if (p.normalise)
-        weight /= warp_sum(lane < routed ? weight : 0) + 1e-20f;
+        weight *= reciprocal(warp_sum(lane < routed ? weight : 0) + 1e-20f);
     weight = lane < routed ? p.scale * weight : 1;
     if (p.table)
         merge_repeats(routed, expert, weight);

@@ -229,12 +229,6 @@ bool launch_update(Context &ctx, const Mix &p, int groups, int warps) {
 
 // ---- The weights and the collapse ----
 
-__device__ __forceinline__ float reciprocal(float x) {
-    float result;
-    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-    return result;
-}
-
 template <bool kColumns>
 __device__ __forceinline__ void balance(float (&c)[LT_STREAMS][LT_STREAMS], float eps) {
 #pragma unroll

@@ -78,12 +78,18 @@ __device__ __forceinline__ float fast_exp2(float x) {
     return x;
 }
 
+__device__ __forceinline__ float reciprocal(float x) {
+    float result;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+    return result;
+}
+
 __device__ __forceinline__ float raise_to_power_of_two(float value) {
     return __uint_as_float((__float_as_uint(value) + 0x7FFFFF) & 0x7F800000);
 }
 
 __device__ __forceinline__ float silu(float x) {
-    return __fdividef(x, 1.0f + __expf(-x));
+    return x * reciprocal(1 + fast_exp2(-x * kLog2e));
 }
 
 __device__ __forceinline__ uint32_t pack_bf16(float low, float high) {

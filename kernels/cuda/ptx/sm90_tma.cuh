@@ -116,6 +116,14 @@ __device__ __forceinline__ void tma_load_2d(void *to, const void *tensor_map, in
                  : "memory");
 }
 
+// The first coordinate is 0.
+__device__ __forceinline__ void tma_load_5d(void *to, const void *tensor_map, int4 at, Barrier &full, uint64_t policy) {
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                 "[%0], [%1, {0, %2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
+                 "l"(tensor_map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&full)), "l"(policy)
+                 : "memory");
+}
+
 // Multicast into both blocks of a cluster of two, and counted by the barrier in each.
 __device__ __forceinline__ void tma_load_2d_multicast(void *to, const void *tensor_map, int column, int row,
                                                       Barrier &full) {

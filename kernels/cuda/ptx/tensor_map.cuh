@@ -11,8 +11,8 @@ namespace lt {
 struct TensorMapShape {
     const void *data;
     unsigned dimensions;
-    cuuint64_t size[4], stride[3];
-    cuuint32_t box[4];
+    cuuint64_t size[5], stride[4];
+    cuuint32_t box[5];
     CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_NONE;
 };
 
@@ -21,7 +21,7 @@ inline bool encode_tensor_map(Context &ctx, const TensorMapShape &from, CUtensor
                               CUtensorMapSwizzle swizzle, CUtensorMap &map) {
     static auto encode =
         reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(driver_function(ctx, "cuTensorMapEncodeTiled"));
-    cuuint32_t dense[4] = {1, 1, 1, 1};
+    cuuint32_t dense[5] = {1, 1, 1, 1, 1};
     if (encode && encode(&map, element, from.dimensions, const_cast<void *>(from.data), from.size, from.stride,
                          from.box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, from.promotion,
                          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS)

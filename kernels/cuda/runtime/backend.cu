@@ -10,6 +10,7 @@
 #include "kernels/cuda/gemm/gemm.cuh"
 #include "kernels/cuda/norm/mhc.cuh"
 #include "kernels/cuda/ptx/sm90_tma.cuh"
+#include "kernels/cuda/runtime/fusion.cuh"
 #include "kernels/cuda/runtime/memory.cuh"
 #include "kernels/cuda/runtime/ops.cuh"
 
@@ -32,6 +33,7 @@ size_t carve_workspace(const Context &ctx, const lt_op_limits &limits, void *mem
     Carver carver(memory);
     workspace.counters = carver.take<int32_t>(kCounters);
     workspace.mla_plan = carver.take<char>(LT_MAX(mla_plan_bytes(ctx, limits), v4_plan_bytes(ctx, limits)));
+    workspace.fusion = carver.take<char>(fusion_workspace_bytes(ctx));
     workspace.scratch = carver.take<char>(workspace.scratch_bytes);
     return carver.used;
 }
@@ -157,6 +159,7 @@ void close_backend(lt_backend *backend) {
     if (ctx.side_event)
         cudaEventDestroy(ctx.side_event);
     cudaGetLastError();
+    delete ctx.record;
     delete &ctx;
 }
 
@@ -166,14 +169,23 @@ void entered(lt_backend *backend, const Params *params) {
     kOperation(&enter(backend), params);
 }
 
+template <typename Params>
+void recorded(lt_backend *backend, const Params *params) {
+    record_or_run(backend, *params, params->rows);
+}
+
+void recorded_store(lt_backend *backend, const lt_mla_store_params *params) {
+    record_or_run(backend, *params, params->batch.rows);
+}
+
 const lt_ops kOps = {
     .begin_step = entered<begin_step>,
     .embed = entered<embed>,
     .rope_angles = entered<rope_angles>,
-    .add_norm = entered<add_norm>,
-    .norm = entered<norm>,
-    .linear = entered<linear>,
-    .mla_store = entered<mla_store>,
+    .add_norm = recorded,
+    .norm = recorded,
+    .linear = recorded,
+    .mla_store = recorded_store,
     .mla_plan = entered<mla_plan>,
     .mla_attention = entered<mla_attention>,
     .index_store = entered<index_store>,
@@ -182,8 +194,8 @@ const lt_ops kOps = {
     .gqa_plan = entered<gqa_plan>,
     .gqa_store = entered<gqa_store>,
     .gqa_attention = entered<gqa_attention>,
-    .route = entered<route>,
-    .experts = entered<experts>,
+    .route = recorded,
+    .experts = recorded,
     .sample = entered<sample>,
     .accept = entered<accept>,
     .draft_input = entered<draft_input>,
@@ -320,6 +332,7 @@ int lt_cuda_open(const lt_backend_options *options, lt_backend **backend, lt_err
         return code;
     }
     lt::Context &ctx = *new lt::Context();
+    ctx.record = new lt::Record();
     ctx.ops = &lt::kOps;
     ctx.device = &lt::kDeviceCalls;
     ctx.options = *options;

@@ -3,6 +3,8 @@
 
 #include <cerrno>
 
+#include "kernels/cuda/runtime/fusion.cuh"
+
 namespace lt {
 
 void fail(Context &ctx, const char *what, const char *reason) {
@@ -26,6 +28,7 @@ int report_failure(const Context &ctx, lt_error *error) {
 Context &enter(lt_backend *backend) {
     Context &ctx = context(backend);
     check(ctx, cudaSetDevice(ctx.options.device_index), "selecting the device");
+    run_record(ctx);
     return ctx;
 }
 

@@ -14,12 +14,14 @@ struct Workspace {
     void *scratch; // contents last for one operation
     size_t scratch_bytes;
     void *mla_plan;    // the split-KV schedule: written once a step, read by every layer's attention
+    void *fusion;      // what passes between fused kernels
     int32_t *counters; // [kCounters]; zero between operations
 };
 
 constexpr int kCounters = 4096;
 
 struct Blas;
+struct Record;
 struct Regions;
 
 struct Context : lt_backend {
@@ -38,6 +40,7 @@ struct Context : lt_backend {
     Workspace workspace;
     Blas *blas;
     Regions *regions;
+    Record *record; // operations that wait to be fused; see fusion.cuh
     std::unordered_set<const void *> configured_kernels;
     lt_error failure; // the first one; empty while all is well
 };
@@ -58,7 +61,8 @@ void fail(Context &ctx, const char *what, const char *reason);
 // Returns -EIO, with the first failure, if there has been one.
 int report_failure(const Context &ctx, lt_error *error);
 
-// Makes the back end's device current in this thread. The ops table does so before every operation.
+// Makes the back end's device current in this thread, and launches the recorded operations. Whatever uses the stream
+// calls it first; the ops table does so for every operation that it does not record.
 Context &enter(lt_backend *backend);
 
 // A driver API function, or nullptr after recording a failure. The driver library is never linked.
@@ -95,6 +99,7 @@ template <typename... Params, typename... Args>
 void launch(Context &ctx, const char *name, void (*kernel)(Params...), Shape shape, Args... args) {
     if (shape.grid.x == 0 || shape.grid.y == 0 || shape.grid.z == 0)
         return;
+    ctx.kernels_launched++;
     configure_kernel(ctx, name, reinterpret_cast<const void *>(kernel));
     cudaLaunchAttribute attributes[2]{};
     cudaLaunchConfig_t config{shape.grid, shape.block, shape.shared_bytes, ctx.stream, attributes, 0};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/runtime/context.cuh"
+#include "kernels/select/moe.h"
 
 namespace lt {
 
@@ -35,6 +36,8 @@ void pack_fp4(lt_backend *, const lt_pack_fp4_params *);
 void mla_expanded(lt_backend *, const lt_mla_expanded_params *);
 bool run_solo(lt_backend *, const lt_solo_params *);
 
+bool mla_store_fits(const lt_mla_store_params &);
+lt_moe_shape moe_shape(const lt_experts_params &);
 void portable_mla_attention(Context &, const lt_mla_attention_params &);
 void sparse_prefill_mla_attention(Context &, const lt_mla_attention_params &);
 

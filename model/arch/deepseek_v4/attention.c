@@ -65,6 +65,8 @@ void lt_v4_store_window(const lt_pass *p, int32_t layer) {
 static void project_input(const lt_pass *p, const lt_layer_weights *w) {
     const lt_buffers *b = p->buffers;
     lt_project(p, w->qkv, NULL, b->normed, w->qkv.cols, b->qkv);
+    if (lt_v4_layer_of(w)->compress.rows && !p->config->shares_entries)
+        lt_project_to_f32(p, lt_v4_layer_of(w)->compress, lt_v4_buffers_of(p)->compressor_input);
     p->ops->norm(p->backend, &(lt_norm_params){.rows = p->batch.rows,
                                                .dim = w->q_b.cols,
                                                .x = b->qkv,
@@ -72,8 +74,6 @@ static void project_input(const lt_pass *p, const lt_layer_weights *w) {
                                                .weight = w->q_norm,
                                                .eps = p->config->rms_norm_eps});
     lt_project(p, w->q_b, NULL, b->qkv, w->qkv.rows, b->query);
-    if (lt_v4_layer_of(w)->compress.rows && !p->config->shares_entries)
-        lt_project_to_f32(p, lt_v4_layer_of(w)->compress, lt_v4_buffers_of(p)->compressor_input);
 }
 
 /* Many rows are faster as a dense GEMM for each group, which a GPU may give to cuBLASLt. Where every dense

@@ -1,6 +1,6 @@
 // Absorbed MLA for sm90, dense or sparse, straight from the paged FP8 cache: the producer of sm90_absorbed.cuh. A dense
 // page comes in one TMA copy.
-#include "kernels/cuda/attention/mla/sm90_absorbed.cuh"
+#include "kernels/cuda/attention/mla/sm90_small_batch.cuh"
 
 #include "kernels/cuda/runtime/ops.cuh"
 
@@ -59,13 +59,18 @@ __device__ __forceinline__ void run_producer(const MlaJob &job, S &shared) {
         };
         if (listed)
             pdl_wait();
-        int next = source(segment.begin);
-        pdl_wait();
+        // Pages that earlier steps have filled need not wait for this step's store.
+        int next = source(segment.begin), first_written = segment.unit.position - (job.p.batch.max_sequence_rows - 1);
 #pragma unroll 1
         for (int at = segment.begin; at < segment.end; at++, turn++) {
             int stage = turn % S::kStages, current = next;
             if (at + 1 < segment.end)
                 next = source(at + 1);
+            if (!listed && (at + 1) * LT_PAGE_TOKENS > first_written) {
+                if (turn == 0 && threadIdx.x == 0)
+                    tma_prefetch_l2(page_address(job, current), kMlaPageBytes);
+                pdl_wait();
+            }
             shared.empty[stage].wait(turn / S::kStages - 1);
             if (listed) {
                 gather_rows(job, current, shared_address(shared.page[stage]));
@@ -90,23 +95,20 @@ struct Mla {
     using Params = lt_mla_attention_params;
     static constexpr const char *kName = kSparse ? "sparse mla_attention" : "mla_attention";
     static constexpr bool kMayRound = true;
-
-#if LT_HOPPER
     static constexpr int kNarrowDim = kLatentDim;
     static constexpr bool kGathers = kSparse, kSinks = false, kNormalises = false, kHasUnusedRows = true;
 
+#if LT_HOPPER
     template <typename S>
     __device__ __forceinline__ static void fetch(const MlaJob &job, S &shared) {
         run_producer(job, shared);
     }
 
-    __device__ __forceinline__ static Query load_query(const MlaJob &job, const Segment &segment, int row) {
+    __device__ __forceinline__ static QueryRow query_row(const MlaJob &job, const Segment &segment, int row) {
         const Params &p = job.p;
-        int lane = threadIdx.x % 32, pair = segment.first_pair(job) + row;
-        auto from = static_cast<const uint4 *>(p.q_latent) + (size_t)pair * (kLatentDim / 8) + 2 * lane;
-        auto rope_from =
-            static_cast<const bf16 *>(p.q_rope) + pair / p.heads * p.q_stride + pair % p.heads * p.q_head_stride;
-        return {{from[0], from[1]}, reinterpret_cast<const uint32_t *>(rope_from)[lane]};
+        int pair = segment.first_pair(job) + row;
+        return {static_cast<const bf16 *>(p.q_latent) + (size_t)pair * kLatentDim,
+                static_cast<const bf16 *>(p.q_rope) + pair / p.heads * p.q_stride + pair % p.heads * p.q_head_stride};
     }
 
     // mla_store has rotated them.

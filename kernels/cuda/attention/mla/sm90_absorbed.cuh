@@ -27,7 +27,7 @@ namespace lt::latent {
 //  `skips_norm`.
 //  - kMayRound: whether queries are ever rounded to one FP8 term.
 //  - kHasUnusedRows: whether a last page may hold anything after its last token.
-//  - load_query(), and rotated_query(), which returns a function that finishes a lane's two rotated values.
+//  - query_row(), and rotated_query(), which returns a function that finishes a lane's two rotated values.
 template <typename Params>
 struct Job {
     Params p;
@@ -68,6 +68,11 @@ struct Shared {
     __device__ static int query_offset(int row, int byte) {
         return byte / LT_TILE_ROW_BYTES * kQueryTileBytes + lt_plane_offset(row, byte % LT_TILE_ROW_BYTES);
     }
+};
+
+// Where a query's FP8 and BF16 channels are.
+struct QueryRow {
+    const bf16 *narrow, *rope;
 };
 
 // One query row across a warp: 16 latent and 2 rotated values a lane. Lanes past the narrow channels hold zeros.
@@ -143,7 +148,14 @@ template <typename S>
 __device__ __forceinline__ void stage_queries(const typename S::Job &job, const Segment &segment, S &shared) {
     constexpr int kInFlight = 4;
     auto rotated = S::Kind::rotated_query(job, segment);
-    auto load = [&](int row) { return S::Kind::load_query(job, segment, min(row, segment.rows(job) - 1)); };
+    auto load = [&](int row) {
+        QueryRow from = S::Kind::query_row(job, segment, min(row, segment.rows(job) - 1));
+        int lane = threadIdx.x % 32;
+        auto own = reinterpret_cast<const uint4 *>(from.narrow) + 2 * lane;
+        bool narrow = S::Kind::kNarrowDim == kLatentDim || lane < S::Kind::kNarrowDim / 16;
+        return Query{{narrow ? own[0] : uint4{}, narrow ? own[1] : uint4{}},
+                     reinterpret_cast<const uint32_t *>(from.rope)[lane]};
+    };
     int first = threadIdx.x / 32 % 4 * kInFlight;
     Query query[kInFlight];
 #pragma unroll
@@ -185,6 +197,18 @@ __device__ __forceinline__ void start_qk(float (&logit)[32], S &shared, int turn
     for (int byte = kNarrowDim; byte < kNarrowDim + 2 * kRopeDim; byte += 32)
         wgmma_bf16(logit, queries.at(S::query_offset(0, byte)), keys.at(lt_plane_offset(0, byte)), true);
     wgmma_commit();
+}
+
+// What a row's sums must be multiplied by, and the base-2 logarithm of their weight. `sum` is that of its
+// probabilities.
+template <bool kSinks>
+__device__ __forceinline__ float2 close_softmax(float sum, float reference, float sink) {
+    float log_weight = reference + __log2f(sum);
+    if (!kSinks)
+        return {sum == 0 ? 0 : __fdividef(1, sum), log_weight};
+    sink *= kLog2e;
+    log_weight = fmaxf(log_weight, sink) + __log2f(1 + fast_exp2(-fabsf(log_weight - sink)));
+    return {fast_exp2(reference - log_weight), log_weight};
 }
 
 // The running softmax of a QK thread's two rows. Entry 4 j + 2 r + c of a page's scores is token
@@ -230,17 +254,6 @@ struct Softmax {
             total[i % 2] += a + b;
             weights[i] = pack_f16(a * scale.x, b * scale.y);
         }
-    }
-
-    // What a row's sums must be multiplied by, and the base-2 logarithm of their weight. The whole warp calls it.
-    template <bool kSinks>
-    __device__ __forceinline__ float2 close(int r, float sink) const {
-        float sum = warp_sum<4>(total[r]), log_weight = reference[r] + __log2f(sum);
-        if (!kSinks)
-            return {sum == 0 ? 0 : __fdividef(1, sum), log_weight};
-        sink *= kLog2e;
-        log_weight = fmaxf(log_weight, sink) + __log2f(1 + fast_exp2(-fabsf(log_weight - sink)));
-        return {fast_exp2(reference[r] - log_weight), log_weight};
     }
 };
 
@@ -318,7 +331,9 @@ __device__ __forceinline__ void run_qk(const typename S::Job &job, S &shared) {
                             weights[4 * j], weights[4 * j + 1], weights[4 * j + 2], weights[4 * j + 3]);
 #pragma unroll
             for (int r = 0; r < 2 && has_rows; r++) {
-                float2 closed = last ? softmax.template close<S::Kind::kSinks>(r, sink[r]) : float2{};
+                float2 closed =
+                    last ? close_softmax<S::Kind::kSinks>(warp_sum<4>(softmax.total[r]), softmax.reference[r], sink[r])
+                         : float2{};
                 if (lane % 4)
                     continue;
                 handover.rescale[row + 8 * r] = softmax.rescale[r];
@@ -510,18 +525,6 @@ void launch_rows(Context &ctx, const Job<typename Kind::Params> &job, bool preci
         if (!precise)
             return launch_variant<Shared<Kind, kRows, false>>(ctx, job);
     launch_variant<Shared<Kind, kRows, true>>(ctx, job);
-}
-
-template <typename Kind>
-void attend(Context &ctx, const typename Kind::Params &p, const lt_attention_plan &chosen, const KvPlan &plan) {
-    using Job = latent::Job<typename Kind::Params>;
-    Carver scratch(ctx.workspace.scratch);
-    Job job{p, chosen.tiling, plan, Partials(scratch, ctx)};
-    int rows = chosen.tiling.tile_rows;
-    (rows == 16   ? launch_rows<Kind, 16>
-     : rows == 32 ? launch_rows<Kind, 32>
-                  : launch_rows<Kind, 64>)(ctx, job, !chosen.rounds_queries);
-    merge(ctx, job);
 }
 
 } // namespace lt::latent

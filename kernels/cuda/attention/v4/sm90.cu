@@ -1,7 +1,7 @@
 // DeepSeek-V4's attention for sm90: the producer of mla/sm90_absorbed.cuh. It gathers pages from a row's sliding window
 // and compressed entries. The queries' RMS norm and RoPE are fused into their load, and the inverse RoPE into the
 // epilogue.
-#include "kernels/cuda/attention/mla/sm90_absorbed.cuh"
+#include "kernels/cuda/attention/mla/sm90_small_batch.cuh"
 #include "kernels/cuda/attention/v41/v41.cuh"
 
 namespace lt {
@@ -16,10 +16,10 @@ struct V4 {
     };
     static constexpr const char *kName = "v4_attention";
     static constexpr bool kMayRound = false;
-
-#if LT_HOPPER
     static constexpr int kNarrowDim = kLatentDim - kRopeDim;
     static constexpr bool kGathers = true, kSinks = true, kNormalises = true, kHasUnusedRows = false;
+
+#if LT_HOPPER
     static constexpr int kScaleByte = kNarrowDim + 2 * kRopeDim, kKeyBytes = kScaleByte + 16;
 
     // The key of this page that this lane finds, counted from the row's first entry; so the window's are negative.
@@ -112,13 +112,9 @@ struct V4 {
                blockIdx.x * job.tiling.tile_rows * kLatentDim;
     }
 
-    __device__ __forceinline__ static Query load_query(const Job<Params> &job, const Segment &segment, int row) {
-        int lane = threadIdx.x % 32;
+    __device__ __forceinline__ static QueryRow query_row(const Job<Params> &job, const Segment &segment, int row) {
         const bf16 *head = queries(job, segment) + row * kLatentDim;
-        auto from = reinterpret_cast<const uint4 *>(head) + 2 * lane;
-        bool narrow = lane < kNarrowDim / 16;
-        return {{narrow ? from[0] : uint4{}, narrow ? from[1] : uint4{}},
-                reinterpret_cast<const uint32_t *>(head + kNarrowDim)[lane]};
+        return {head, head + kNarrowDim};
     }
 
     __device__ __forceinline__ static auto rotated_query(const Job<Params> &job, const Segment &segment) {

@@ -1,7 +1,9 @@
-// One warp computes one token's entry of the MLA cache: the latent's RMS norm, RoPE and FP8 quantisation.
+// The work of mla_store for one row, by one block: its first warp makes the cache entry (the latent's RMS norm, RoPE
+// and FP8 quantisation), and the others rotate the queries. The blocks may be part of another kernel's grid.
 #pragma once
 
 #include "kernels/cuda/attention/rope.cuh"
+#include "kernels/ops.h"
 
 namespace lt {
 
@@ -39,12 +41,12 @@ class MlaEntry {
             latent[i] = value[i] * latent[i];
             largest = fmaxf(largest, latent[i].largest_magnitude());
         }
-        float inverse_rms = rsqrtf(warp_sum(squares) / cache.latent_dim + eps);
+        float inverse_rms = rsqrtf(__fdividef(warp_sum(squares), cache.latent_dim) + eps);
         scale = cache.dtype == LT_FP8 ? lt_fp8_scale(warp_max(largest) * inverse_rms) : 1;
 #pragma unroll
         for (Eight &eight : latent)
-            eight = eight * (inverse_rms / scale);
-        key = key * (1 / scale);
+            eight = eight * (inverse_rms * reciprocal(scale));
+        key = key * reciprocal(scale);
     }
 
     __device__ __forceinline__ void write(uint8_t *page, int token) const {
@@ -84,5 +86,36 @@ class MlaEntry {
         return column(0) < cache.rope_dim;
     }
 };
+
+constexpr int kMlaStoreThreads = 32 + 128;
+
+// A head stays within a warp, which reads all of it before writing any.
+__device__ __forceinline__ void rotate_mla_queries(const lt_mla_store_params &p, int row, const float *angles) {
+    int lanes_each = p.cache.rope_dim / 8, heads_each = 32 / lanes_each, lane = threadIdx.x % 32;
+    int column = lane % lanes_each * 8;
+    pdl_wait();
+    for (int first = (threadIdx.x / 32 - 1) * heads_each; first < p.heads;
+         first += (kMlaStoreThreads / 32 - 1) * heads_each) {
+        int head = first + lane / lanes_each;
+        bool active = head < min(p.heads, first + heads_each);
+        bf16 *query = static_cast<bf16 *>(p.q_rope) + row * p.q_stride + head * p.q_head_stride;
+        Eight turned = active ? rotated(query, column, p.cache.rope_dim, p.interleaved, angles) : Eight{};
+        __syncwarp();
+        if (active)
+            turned.store(query + column);
+    }
+}
+
+__device__ __forceinline__ void store_mla_row(const lt_mla_store_params &p, int row) {
+    pdl_trigger();
+    const float *angles = p.angles + (size_t)row * p.cache.rope_dim;
+    if (threadIdx.x >= 32)
+        return rotate_mla_queries(p, row, angles);
+    MlaEntry entry(p.cache, p.norm_weight);
+    pdl_wait();
+    int cache_row = p.batch.cache_row[row];
+    entry.compute(static_cast<const bf16 *>(p.kv) + row * p.kv_stride, p.eps, p.interleaved, angles);
+    entry.store(cache_row);
+}
 
 } // namespace lt

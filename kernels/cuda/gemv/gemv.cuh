@@ -1,0 +1,45 @@
+// The weight-streaming GEMV for steps of up to eight tokens, with the operations that can be fused into it.
+// runtime/fusion.cu makes its calls from the recorded operations.
+#pragma once
+
+#include "kernels/cuda/norm/split_norm.cuh"
+#include "kernels/cuda/runtime/context.cuh"
+#include "kernels/select/gemv.h"
+
+namespace lt::gemv {
+
+enum class Mode {
+    kDense,  // one or two GEMMs of the same input, or one batched GEMM
+    kGateUp, // top-k, and the experts' gate and up projections with SwiGLU and the routing weights
+    kDown    // the experts' down projections, summed for each token
+};
+
+// Rows of x that lie so far apart come in one TMA copy, and are read without bank conflicts.
+__host__ __device__ constexpr int padded_stride(int cols) {
+    return cols + 8;
+}
+
+// Matrices `first` to first + count - 1 of `weight`. With the routed experts, `count` is how many may be expected.
+struct Operand {
+    lt_linear_params p;
+    int first, count;
+};
+
+struct Call {
+    Mode mode;
+    // They share `rows` and x. In the experts' modes the first is the shared experts and the second the routed ones,
+    // and the rows of gate_up's result and of down's x are routed slots.
+    Operand operands[2];
+    SplitNorm norm_before, norm_after;
+
+    lt_route_params route; // of the experts' modes
+    const float *logits;   // of kGateUp
+    bf16 *combined;        // of kDown, or null: [tokens][weight.rows], a second copy of the sums
+
+    lt_mla_store_params store; // of kDense: runs side by side with it, unless batch.rows is 0
+};
+
+// Returns the number of blocks, for SplitNorm.
+int launch_gemv(Context &ctx, const Call &call);
+
+} // namespace lt::gemv

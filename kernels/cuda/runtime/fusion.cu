@@ -1,0 +1,231 @@
+// Matches the recorded operations against what the GEMV kernel can fuse:
+//  - one `linear`, or two of the same input;
+//  - mla_store beside the batched `linear` that follows it;
+//  - route, experts and combine, as three GEMVs;
+//  - a norm between any two of those, split between the first one's epilogue and the second one's.
+// Every fused operation still leaves its own result, so it does not matter what reads that later. Whatever does not
+// match runs as its own kernel.
+#include "kernels/cuda/runtime/fusion.cuh"
+
+#include <utility>
+
+#include "kernels/cuda/comm/dispatch_combine.cuh"
+#include "kernels/cuda/gemm/gemm.cuh"
+#include "kernels/cuda/gemv/gemv.cuh"
+#include "kernels/cuda/runtime/ops.cuh"
+
+namespace lt {
+namespace {
+
+using gemv::Call;
+using gemv::Mode;
+
+// What passes between fused kernels. Norms take their two sets in turn, since a GEMV may end one and start the next.
+struct Buffers {
+    bf16 *weighted[2], *hidden;
+    float *squares[2], *logits;
+
+    explicit Buffers(Carver &carver) {
+        constexpr size_t kValues = LT_GEMV_MAX_X_BYTES / sizeof(bf16) + LT_GEMV_MAX_SLOTS * gemv::padded_stride(0);
+        for (int i = 0; i < 2; i++) {
+            weighted[i] = carver.take<bf16>(kValues);
+            squares[i] = carver.take<float>(LT_GEMV_MAX_M * SplitNorm::kMostBlocks);
+        }
+        hidden = carver.take<bf16>(kValues);
+        logits = carver.take<float>(LT_GEMV_MAX_M * LT_MAX_EXPERTS);
+    }
+};
+
+// Some recorded operations as GEMVs. The first takes the input, and the last gives the result.
+struct Match {
+    std::vector<Call> calls;
+    size_t operations = 0;
+
+    // The result: `addends` vectors for each row. There are none if it cannot start a norm.
+    const void *result = nullptr;
+    int64_t result_stride = 0;
+    int width = 0, addends = 0;
+
+    lt_linear_params router{}; // runs before the experts' calls
+
+    const lt_linear_params &first() const { return calls[0].operands[0].p; }
+};
+
+Call dense_call(const lt_linear_params &p) {
+    return {Mode::kDense, {{p, 0, p.weight.count}, {p, 0, 0}}};
+}
+
+// Whether two tensors of `rows` rows lie apart.
+bool lie_apart(int rows, const void *a, int64_t a_stride, const void *b, int64_t b_stride) {
+    auto x = static_cast<const bf16 *>(a), y = static_cast<const bf16 *>(b);
+    return x + rows * a_stride <= y || y + rows * b_stride <= x;
+}
+
+class Fuser {
+  public:
+    Fuser(Context &c, Record r) : ctx(c), record(std::move(r)), carver(c.workspace.fusion), buffers(carver) {}
+
+    void run() {
+        SplitNorm norm{};
+        for (size_t at = 0; at < record.size();) {
+            Match match = match_at(at);
+            if (match.calls.empty()) {
+                run_alone(ctx, record[at++]);
+                continue;
+            }
+            at += match.operations;
+            if (match.router.rows)
+                router_gemv(ctx, dense_problem(match.router), norm);
+            match.calls[0].norm_before = norm;
+            norm = match.calls.back().norm_after = norm_at(at, match, norm.weighted == buffers.weighted[0]);
+            at += norm.dim > 0;
+            for (const Call &call : match.calls)
+                norm.blocks = gemv::launch_gemv(ctx, call);
+        }
+    }
+
+    static void run_alone(Context &ctx, const Recorded &operation) {
+        struct {
+            Context &ctx;
+            void operator()(const lt_linear_params &p) { linear(&ctx, &p); }
+            void operator()(const lt_add_norm_params &p) { add_norm(&ctx, &p); }
+            void operator()(const lt_norm_params &p) { lt::norm(&ctx, &p); }
+            void operator()(const lt_mla_store_params &p) { mla_store(&ctx, &p); }
+            void operator()(const lt_route_params &p) { route(&ctx, &p); }
+            void operator()(const lt_experts_params &p) { experts(&ctx, &p); }
+            void operator()(const lt_combine_params &p) { combine(&ctx, &p); }
+        } visitor{ctx};
+        std::visit(visitor, operation);
+    }
+
+  private:
+    Context &ctx;
+    const Record record;
+    Carver carver;
+    const Buffers buffers;
+
+    template <typename Params>
+    const Params *get(size_t at) const {
+        return at < record.size() ? std::get_if<Params>(&record[at]) : nullptr;
+    }
+
+    bool is_gemv(const lt_linear_params *p) const {
+        return p && lt_gemv_applies(gpu_of(ctx), shape_of(dense_problem(*p)));
+    }
+
+    Match match_at(size_t at) const {
+        if (auto store = get<lt_mla_store_params>(at))
+            return match_store(*store, get<lt_linear_params>(at + 1));
+        if (auto route = get<lt_route_params>(at))
+            return match_experts(*route, get<lt_experts_params>(at + 1), get<lt_combine_params>(at + 2));
+        return match_linear(get<lt_linear_params>(at), get<lt_linear_params>(at + 1));
+    }
+
+    Match match_linear(const lt_linear_params *p, const lt_linear_params *next) const {
+        if (!is_gemv(p))
+            return {};
+        Match match{{dense_call(*p)}, 1, p->out, p->out_stride, p->weight.rows};
+        match.addends = p->weight.count == 1 && !p->gated && !p->out_f32;
+        if (is_gemv(next) && p->weight.count == 1 && next->weight.count == 1 && next->rows == p->rows &&
+            next->x == p->x && next->x_stride == p->x_stride && next->weight.cols == p->weight.cols &&
+            next->out != p->out) {
+            match.calls[0].operands[1] = {*next, 0, 1};
+            match.operations++;
+        }
+        return match;
+    }
+
+    // The GEMM takes the NoPE part of each head's query, and the store only the RoPE part after it.
+    Match match_store(const lt_mla_store_params &store, const lt_linear_params *p) const {
+        if (!is_gemv(p) || !mla_store_fits(store) || p->rows != store.batch.rows || p->weight.count != store.heads ||
+            store.heads == 1 || static_cast<const bf16 *>(p->x) + p->weight.cols != store.q_rope ||
+            p->x_stride != store.q_stride || p->x_matrix_stride != store.q_head_stride ||
+            !lie_apart(p->rows, p->out, p->out_stride, store.kv, store.kv_stride))
+            return {};
+        Match match{{dense_call(*p)}, 2};
+        match.calls[0].store = store;
+        return match;
+    }
+
+    Match match_experts(const lt_route_params &route, const lt_experts_params *p, const lt_combine_params *sum) const {
+        int rows = route.rows, dim = route.router.cols, routed = route.router.rows, top_k = route.routing.top_k;
+        const lt_linear_params router{rows, route.router,   nullptr, false, route.x, dim,
+                                      0,    buffers.logits, routed,  0,     true};
+        if (!p || p->rows != rows || p->x != route.x || p->routing.expert != route.routing.expert ||
+            !lt_gemv_takes_experts(gpu_of(ctx), moe_shape(*p)))
+            return {};
+        int shared = route.routing.experts - routed,
+            width = gemv::padded_stride(LT_MAX(p->down.cols, p->shared_down.count ? p->shared_down.cols : 0));
+        auto call = [&](Mode mode, lt_linear_params routed_part, const lt_matrix &shared_weight) {
+            gemv::Operand shared_part{routed_part, routed, shared};
+            if (p->shared_down.count)
+                shared_part.p.weight = shared_weight, shared_part.first = 0;
+            Call made{mode, {shared_part, {routed_part, 0, LT_MIN(rows * (top_k - shared), routed)}}};
+            made.route = route, made.logits = buffers.logits;
+            return made;
+        };
+        Match match{{call(Mode::kGateUp, {rows, p->gate_up, nullptr, true, p->x, dim, 0, buffers.hidden, width},
+                          p->shared_gate_up),
+                     call(Mode::kDown, {rows, p->down, nullptr, false, buffers.hidden, width, 0, p->out, top_k * dim},
+                          p->shared_down)},
+                    2,
+                    p->out,
+                    top_k * dim,
+                    dim,
+                    top_k,
+                    router};
+        if (sum && sum->results == p->out && sum->rows == rows && sum->dim == dim && sum->extra_rows == 0 &&
+            sum->routing.expert == route.routing.expert) {
+            match.result = match.calls.back().combined = static_cast<bf16 *>(sum->out);
+            match.result_stride = dim, match.addends = 1, match.operations++;
+        }
+        return match;
+    }
+
+    // The norm at `at`, if it lies between the result of `before` and the input of another match.
+    SplitNorm norm_at(size_t at, const Match &before, int set) const {
+        SplitNorm norm{};
+        int rows = before.first().rows;
+        if (auto p = get<lt_add_norm_params>(at))
+            if (p->rows == rows && !p->gather && p->addends == before.result && p->addend_count == before.addends &&
+                p->dim == before.width && before.result_stride == p->addend_count * p->dim)
+                norm = {p->dim, p->residual, p->weight, p->eps, p->out, p->dim};
+        if (auto p = get<lt_norm_params>(at))
+            if (p->rows == rows && p->x == before.result && before.addends == 1 && p->dim <= before.width &&
+                p->x_stride == before.result_stride)
+                norm = {p->dim, nullptr, p->weight, p->eps, p->x, p->x_stride};
+        Match after = norm.dim ? match_at(at + 1) : Match{};
+        if (after.calls.empty())
+            return {};
+        const lt_linear_params &p = after.first();
+        if (p.rows != rows || p.x != norm.out || p.x_stride != norm.out_stride || p.weight.cols != norm.dim ||
+            (after.calls[0].mode == Mode::kDense && p.weight.count > 1))
+            return {};
+        norm.stride = gemv::padded_stride(norm.dim);
+        norm.weighted = buffers.weighted[set], norm.squares = buffers.squares[set];
+        return norm;
+    }
+};
+
+} // namespace
+
+void record_or_run(lt_backend *backend, const Recorded &operation, int rows) {
+    Context &ctx = context(backend);
+    if (ctx.hopper && rows > 0 && rows <= LT_GEMV_MAX_M)
+        ctx.record->push_back(operation);
+    else
+        Fuser::run_alone(enter(backend), operation);
+}
+
+void run_record(Context &ctx) {
+    if (ctx.record && !ctx.record->empty())
+        Fuser(ctx, std::exchange(*ctx.record, {})).run();
+}
+
+size_t fusion_workspace_bytes(const Context &ctx) {
+    Carver carver(nullptr);
+    Buffers measured(carver);
+    return ctx.hopper ? carver.used : 0;
+}
+
+} // namespace lt

@@ -1,0 +1,25 @@
+// Operator fusion for steps of a few tokens. Operations that can be part of a GEMV are recorded instead of launched,
+// and the record is run, with as few kernels as it allows, when anything else needs the stream.
+#pragma once
+
+#include <variant>
+#include <vector>
+
+#include "kernels/comm/exchange.h"
+#include "kernels/cuda/runtime/context.cuh"
+
+namespace lt {
+
+using Recorded = std::variant<lt_linear_params, lt_add_norm_params, lt_norm_params, lt_mla_store_params,
+                              lt_route_params, lt_experts_params, lt_combine_params>;
+
+struct Record : std::vector<Recorded> {};
+
+// Records the operation if it has few enough rows, and otherwise runs it.
+void record_or_run(lt_backend *backend, const Recorded &operation, int rows);
+
+void run_record(Context &ctx);
+
+size_t fusion_workspace_bytes(const Context &ctx);
+
+} // namespace lt
