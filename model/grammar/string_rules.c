@@ -8,7 +8,7 @@
 
 enum {
     MARKUP_BAR = 0xFF5C, /* ｜ */
-    BLOCK = 32,          /* characters; see add_blocks */
+    BLOCK = 128,         /* characters; see add_blocks */
     ANY_TEXT = -1,       /* in place of a DFA state that accepts whatever follows */
 };
 

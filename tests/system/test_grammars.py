@@ -89,9 +89,11 @@ def test_bounds_on_numbers(folder):
 
 
 def test_lengths_count_characters_however_they_are_written(folder):
-    sizes = [0, 1, 15, 16, 17, 31, 32, 33, 47, 48, 49, 63, 64, 65, 96, 97, 200, 201]
-    texts = [('aaaaaaaa\n😀é"\\\x00' * 20)[:size] for size in sizes]
-    ranges = [(1, None), (33, None), (64, None), (0, 32), (0, 33), (1, 64), (17, 96), (48, 48), (65, 200), (0, 10**6)]
+    # Long strings are counted in blocks of 128 characters, and in a second row of them that is shifted by 64.
+    sizes = [0, 1, 63, 64, 65, 127, 128, 129, 191, 192, 193, 255, 256, 257, 384, 385, 600, 601]
+    texts = [('aaaaaaaa\n😀é"\\\x00' * 50)[:size] for size in sizes]
+    ranges = [(1, None), (129, None), (256, None), (0, 128), (0, 129), (1, 256), (65, 384), (192, 192), (257, 600)]
+    ranges += [(0, 10**6)]
     schemas = [{"minLength": low} | ({"maxLength": high} if high else {}) for low, high in ranges]
     schemas += [{"pattern": "^aaa", **schema} for schema in schemas[:-1]]
     assert assert_exact(folder, [(schema, texts) for schema in schemas], 0) == []
