@@ -67,8 +67,8 @@ static void splitk_configure(const lt_gpu *gpu, const lt_gemm_shape *s, lt_gemm_
     int32_t tiles = n_tiles * lt_gemm_max_m_tiles(*s, plan->tile_m);
     while (splits > 1 && tiles > gpu->splitk_clusters[splits])
         splits--;
-    /* With the larger tiles, it pays to leave a quarter of the places to the neighbouring kernels. */
-    while (splits > 4 && plan->tile_m == 64 && 2 * tiles * splits > 3 * gpu->multiprocessors)
+    /* A quarter of the places is left to the neighbouring kernels, unless that would leave too few blocks. */
+    while (splits > 4 && (plan->tile_m == 64 || s->dtype == LT_BF16) && 2 * tiles * splits > 3 * gpu->multiprocessors)
         splits--;
     plan->k_splits = LT_MAX(splits, LT_CEIL_DIV(steps, LT_SPLITK_MAX_STEPS));
 }
@@ -104,11 +104,12 @@ static bool cooperative_applies(const lt_gpu *gpu, const lt_gemm_shape *s) {
         return false;
     if (is_grouped(s))
         return has_busy_experts(s, fp8 ? 24 : 12);
-    /* cuBLASLt is as fast, and has smaller tiles for shapes whose last wave would leave much of the card idle. But it
-     * needs a pass of its own for SwiGLU, and in FP8 cannot add a bias. */
+    /* cuBLASLt has smaller tiles for shapes whose last wave would leave much of the card idle. Otherwise it is as fast
+     * in BF16 and nearly so in FP8, but needs a pass of its own for SwiGLU, and in FP8 cannot add a bias. */
     int64_t tiles = (int64_t)LT_CEIL_DIV(s->m, COOPERATIVE_TILE_M) * LT_CEIL_DIV(s->n, COOPERATIVE_TILE_N);
-    int64_t percent_busy = 100 * tiles / LT_ROUND_UP(LT_MAX(tiles, 1), gpu->multiprocessors);
-    return s->m > 64 && (s->gated ? percent_busy >= 90 : s->bias && percent_busy >= 30);
+    int64_t places = LT_ROUND_UP(LT_MAX(tiles, 1), gpu->multiprocessors) * COOPERATIVE_TILE_M * COOPERATIVE_TILE_N;
+    int64_t percent_busy = 100 * (int64_t)s->m * s->n / places;
+    return s->m > 64 && (s->bias ? percent_busy >= 30 : (fp8 || s->gated) && percent_busy >= 90);
 }
 
 static void cooperative_configure(const lt_gpu *gpu, const lt_gemm_shape *s, lt_gemm_plan *plan) {

@@ -57,9 +57,9 @@ static lt_fused_tile fused_tile(const lt_gpu *gpu, const lt_moe_shape *s, lt_exp
     while (splits < max_splits && 2 * splits <= k_blocks &&
            active_experts * gemm.n / (unsplit_n / splits) < 2 * gpu->multiprocessors)
         splits *= 2;
-    /* Tiles that divide the unpadded width leave all the padding unread. */
-    while (gate_up && set.unpadded_width % (unsplit_n / splits / 2) && splits < max_splits && 2 * splits <= k_blocks)
-        splits *= 2;
+    /* Shorter tiles leave more of the padding unread, but a second halving costs more than it saves. */
+    if (gate_up && splits == 1 && k_blocks > 1 && set.unpadded_width % (unsplit_n / 2))
+        splits = 2;
     return (lt_fused_tile){.tile_n = unsplit_n / splits, .k_splits = splits};
 }
 

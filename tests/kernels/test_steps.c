@@ -181,10 +181,10 @@ static void queue_norm(const void *context, lt_backend *backend) {
         backend->ops->add_norm(backend,
                                &(lt_add_norm_params){c->rows, c->dim, kt_at(c->residual, 0), kt_at(c->addends, 0),
                                                      c->addend_count, kt_at(c->gather, 0), kt_at(c->weight, 0), eps,
-                                                     kt_at(c->out, 0)});
+                                                     .out = kt_at(c->out, 0)});
     else
-        backend->ops->norm(backend,
-                           &(lt_norm_params){c->rows, c->dim, kt_at(c->out, 0), c->stride, kt_at(c->weight, 0), eps});
+        backend->ops->norm(
+            backend, &(lt_norm_params){c->rows, c->dim, kt_at(c->out, 0), c->stride, kt_at(c->weight, 0), .eps = eps});
 }
 
 static void sum_formula(const void *context, const lt_backend *backend, int32_t row, int32_t part, double *want) {
@@ -257,8 +257,8 @@ static void run_add_norm(int32_t rows, int32_t dim, int32_t addend_count, bool g
 }
 
 static void add_norm(void) {
-    static const int32_t sizes[][2] = {{1, 2048}, {8, 576},    {8, 2048}, {3, MAX_DIM},
-                                       {300, 96}, {131, 2048}, {2, 16},   {301, 1096}};
+    static const int32_t sizes[][2] = {{1, 2048},   {8, 576}, {8, 2048},   {3, MAX_DIM}, {300, 96},
+                                       {131, 2048}, {2, 16},  {301, 1096}, {301, 1104}};
     for (size_t i = 0; i < LT_COUNT(sizes); i++) {
         run_add_norm(sizes[i][0], sizes[i][1], 0, false);
         run_add_norm(sizes[i][0], sizes[i][1], 1, false);

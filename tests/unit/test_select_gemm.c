@@ -117,12 +117,12 @@ static void fine_scales_stay_off_the_fp8_tensor_cores(void **state) {
     shape.m = 257;
     assert_kernel(h200, shape, LT_GEMM_DEQUANT);
 
-    /* One rank of V4.1 under --tp 8, whose tiles must divide the 288 channels that are not padding. */
+    /* One rank of V4.1 under --tp 8, where five tiles of 64 channels cover the 288 that are not padding. */
     lt_moe_shape v41 = {
         64, 5120, 385, 7, .routed = {LT_MXFP4, 384, 384, .unpadded_width = 288}, .shared = {LT_FP8, 1, 384, 288, true}};
     lt_moe_plan plan = lt_select_moe(h200, v41);
     assert_int_equal(plan.path, LT_MOE_SM90_FUSED);
-    assert_int_equal(plan.fused.gate_up.tile_n, 64);
+    assert_int_equal(plan.fused.gate_up.tile_n, 128);
 }
 
 static void absorbed_projections_never_quantise(void **state) {

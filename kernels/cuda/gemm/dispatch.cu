@@ -125,11 +125,10 @@ size_t linear_scratch_bytes(const Context &ctx, const lt_op_limits &limits) {
     if (ctx.options.activations == LT_ACTIVATIONS_NVFP4)
         rounded.take<bf16>((size_t)LT_MIN(most, kNvfp4BatchRows) * limits.matrix_cols);
     size_t nvfp4_cublas = ctx.cublaslt_nvfp4 ? nvfp4_cublas_scratch_bytes(limits.matrix_cols) : 0;
-    return std::max({cublas.used, rounded.used, nvfp4_cublas});
+    return std::max({cublas.used, rounded.used + (ctx.hopper ? LT_PERSISTENT_PARTIAL_BYTES : 0), nvfp4_cublas});
 }
 
-void linear(lt_backend *backend, const lt_linear_params *p) {
-    Context &ctx = context(backend);
+static void run_linear(Context &ctx, const lt_linear_params *p) {
     lt_gemm_plan plan = select_gemm(ctx, dense_problem(*p));
     if (plan.kernel == LT_GEMM_SM100_CUBLASLT && nvfp4_cublas_gemm(ctx, *p, ctx.workspace.scratch))
         return;
@@ -140,8 +139,13 @@ void linear(lt_backend *backend, const lt_linear_params *p) {
         return run_dense_batch(ctx, *p);
     for (int first = 0; first < p->rows; first += batch_rows) {
         lt_linear_params batch = slice_rows(*p, first, LT_MIN(batch_rows, p->rows - first));
-        linear(backend, &batch);
+        run_linear(ctx, &batch);
     }
+}
+
+void linear(lt_backend *backend, const lt_linear_params *p) {
+    run_linear(context(backend), p);
+    context(backend).workspace.quantised = {};
 }
 
 } // namespace lt

@@ -41,7 +41,7 @@ constexpr int kNvfp4BatchRows = 2048;
 void dequant_gemm(Context &ctx, const GemmProblem &problem);
 void router_gemv(Context &ctx, const GemmProblem &problem, const SplitNorm &norm_before = {});
 void splitk_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan);
-// It uses the last LT_PERSISTENT_PARTIAL_BYTES of the scratch, which are set aside for it.
+// With K splits, which only `linear` has, it uses the last LT_PERSISTENT_PARTIAL_BYTES of the scratch.
 void persistent_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan);
 void mma_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan);
 

@@ -108,26 +108,37 @@ __device__ __forceinline__ int row_of(const GemmProblem &problem, const Group &g
     return problem.routing.count ? problem.routing.slots[group.expert * problem.p.rows + at] : at;
 }
 
-// Memory is idle while the router runs, so the first blocks draw the weights that are sure to be needed into L2.
-__device__ __forceinline__ void prefetch_shared_experts(const GemmProblem &problem) {
+// A position in a ring of pipeline stages. `round` counts the passes over the ring, which are its barriers' phases.
+struct StageCursor {
+    int stage = 0, round = 0;
+
+    __device__ __forceinline__ void advance(int stages) {
+        if (++stage == stages)
+            stage = 0, round++;
+    }
+};
+
+// Memory is idle while the router runs, so kernels draw the shared experts, which are sure to be needed, into L2.
+constexpr int kPrefetchPiece = 8 << 10;
+
+// Prefetches the piece at byte `at` of the last `count` matrices, if they reach so far. Returns their size.
+__device__ __forceinline__ size_t prefetch_last_matrices(const lt_matrix &weight, int count, size_t at) {
+    size_t each = matrix_bytes(weight), bytes = min(count, weight.count) * each;
 #if LT_HOPPER
-    constexpr size_t kPiece = 8 << 10, kMaxBytes = 16 << 20;
-    constexpr unsigned kBlocks = kMaxBytes / kPiece / 32;
-    if (threadIdx.x >= 32 || blockIdx.x >= kBlocks)
-        return;
-    size_t each = matrix_bytes(problem.p.weight), bytes = problem.routing.shared * each;
-    size_t at = (threadIdx.x * kBlocks + blockIdx.x) * kPiece;
-    auto end = static_cast<const char *>(problem.p.weight.data) + problem.p.weight.count * each;
-    if (at + kPiece <= bytes)
-        tma_prefetch_l2(end - bytes + at, kPiece);
+    if (at + kPrefetchPiece <= bytes)
+        tma_prefetch_l2(static_cast<const char *>(weight.data) + weight.count * each - bytes + at, kPrefetchPiece);
 #endif
+    return bytes;
 }
 
 // Every GEMM kernel starts with this. Triggering only after the wait is what lets the next kernel count on
 // routing_ready.
 __device__ __forceinline__ void gemm_prologue(const GemmProblem &problem) {
     if (problem.routing.count && !problem.routing_ready) {
-        prefetch_shared_experts(problem);
+        constexpr unsigned kBlocks = (16 << 20) / kPrefetchPiece / 32;
+        if (threadIdx.x < 32 && blockIdx.x < kBlocks)
+            prefetch_last_matrices(problem.p.weight, problem.routing.shared,
+                                   (threadIdx.x * kBlocks + blockIdx.x) * kPrefetchPiece);
         pdl_wait();
     }
     pdl_trigger();

@@ -24,8 +24,9 @@ struct Job : GemmProblem {
     Fp8Rows x_fp8, out_fp8;
     uint32_t x_row_pieces; // the stride of x, in 16 bytes
     int experts, n_tiles, steps;
-    int cluster;  // 1 or 2 blocks
-    bool gathers; // x is gathered by slot
+    int cluster;    // 1 or 2 blocks
+    bool gathers;   // x is gathered by slot
+    bool ping_pong; // if ungated; a gated kernel has no registers for it
 };
 
 struct Shared {
@@ -153,8 +154,19 @@ __device__ __forceinline__ void run_producer(const Job &job, Shared &shared) {
 // sum[64 half + 4 j + 2 r + c] is column 8 j + 2 (lane % 4) + c of that half, in the warp's row lane / 4 + 8 r.
 using Sums = float[128];
 
+// Named barriers by which the two consumer warpgroups take turns to issue wgmmas (ping-pong). Left alone they fall into
+// step, and the tensor cores wait while both scale their sums.
+__device__ __forceinline__ void await_turn(int warpgroup) {
+    named_barrier_sync(1 + warpgroup, 2 * kWarpgroup);
+}
+
+__device__ __forceinline__ void pass_turn(int warpgroup) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(2 - warpgroup), "n"(2 * kWarpgroup) : "memory");
+}
+
 // Each step's products leave the tensor cores to be scaled and added in float32, while the other warpgroup's run.
-__device__ __forceinline__ void mainloop_fp8(const Job &job, Shared &shared, int warp, int at, Sums &sum) {
+__device__ __forceinline__ void mainloop_fp8(const Job &job, Shared &shared, int warp, int at, bool in_turns,
+                                             Sums &sum) {
     int row = 16 * warp + threadIdx.x % 32 / 4;
 #pragma unroll
     for (float &value : sum)
@@ -169,11 +181,15 @@ __device__ __forceinline__ void mainloop_fp8(const Job &job, Shared &shared, int
         for (int half = 0; half < 2; half++) {
             SmemDescriptor weight(shared.stage[s].weight[half]);
             float block[64];
+            if (in_turns)
+                await_turn(warp / 4);
             wgmma_fence();
 #pragma unroll
             for (int k = 0; k < 4; k++)
                 wgmma_e4m3(block, x.at(32 * k), weight.at(32 * k), k > 0);
             wgmma_commit();
+            if (in_turns)
+                pass_turn(warp / 4);
             float scale[2] = {scales.x[row] * scales.weight[half], scales.x[row + 8] * scales.weight[half]};
             wgmma_wait<0>();
             pin(block);
@@ -317,11 +333,14 @@ __device__ __forceinline__ void run_epilogue(const Job &job, const Tile &tile, i
 template <bool kFp8, bool kGated>
 __device__ __forceinline__ void run_consumer(const Job &job, Shared &shared) {
     int warp = __shfl_sync(kAllLanes, threadIdx.x / 32 - 4, 0);
+    if (!kGated && job.ping_pong && warp >= 4)
+        pass_turn(1);
     for (int turn = 0, at = 0;; turn++, at += job.steps) {
         Tile tile(job, shared, turn);
         if (!__shfl_sync(kAllLanes, tile.exists, 0))
             return;
-        if (warp / 4 * 64 >= __shfl_sync(kAllLanes, tile.size, 0)) {
+        int size = __shfl_sync(kAllLanes, tile.size, 0);
+        if (warp / 4 * 64 >= size) {
             for (int idle = at; idle < at + job.steps; idle++) {
                 shared.full[idle % kStages].wait(idle / kStages);
                 shared.empty[idle % kStages].arrive_warp_in_cluster(job.cluster);
@@ -331,7 +350,7 @@ __device__ __forceinline__ void run_consumer(const Job &job, Shared &shared) {
         int slot = job.routing.count ? tile.slot(job, 16 * warp + threadIdx.x % 16) : 0;
         Sums sum;
         if constexpr (kFp8)
-            mainloop_fp8(job, shared, warp, at, sum);
+            mainloop_fp8(job, shared, warp, at, !kGated && job.ping_pong && size > 64, sum);
         else
             mainloop_bf16(job, shared, warp, at, sum);
         run_epilogue<kFp8, kGated>(job, tile, warp, slot, sum, shared.outgoing[warp]);
@@ -389,6 +408,8 @@ void cooperative_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_pl
         return;
     auto kernel = fp8 ? (p.gated ? cooperative_gemm_kernel<true, true> : cooperative_gemm_kernel<true, false>)
                       : (p.gated ? cooperative_gemm_kernel<false, true> : cooperative_gemm_kernel<false, false>);
+    job.ping_pong =
+        fp8 && job.steps >= 8; // with a short K, one warpgroup's epilogue had better overlap the other's wgmmas
     unsigned cluster = job.cluster;
     launch(ctx, "cooperative GEMM", kernel,
            {dim3(ctx.multiprocessors / cluster * cluster), 3 * kWarpgroup, sizeof(Shared), cluster}, job);

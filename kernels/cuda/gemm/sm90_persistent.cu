@@ -227,7 +227,7 @@ template <lt_dtype kType>
 __global__ __launch_bounds__(5 * kWarpgroup, 1) void persistent_gemm_kernel(const __grid_constant__ Job job) {
 #if LT_HOPPER
     extern __shared__ __align__(1024) uint8_t memory[];
-    Pipeline<kType> pipe{job, memory};
+    Pipeline<kType> pipe{{}, job, memory};
     init_pipeline(job, pipe, kConsumerWarps);
     if (threadIdx.x < kWarpgroup) {
         setmaxnreg_dec<32>();

@@ -79,14 +79,13 @@ constexpr int kGatherThreads = 64;
 
 // Shared memory is the control block, the stages (two blocks of weights, then planes of x) and what lies beside them.
 template <lt_dtype kType_, lt_dtype kXType = LT_BF16>
-struct Pipeline {
+struct Pipeline : StageCursor {
     static constexpr lt_dtype kType = kType_;
     static constexpr bool kFourBit = kType != LT_FP8, kFp8X = kXType == LT_FP8;
     static constexpr int kBlockBytes = block_bytes(kType);
 
     const Job &job;
     uint8_t *memory;
-    int stage = 0, round = 0;
 
     __device__ Control &control() const { return *reinterpret_cast<Control *>(memory); }
     __device__ uint8_t *weights() const { return memory + kControlBytes + stage * job.stage_bytes; }
@@ -99,10 +98,7 @@ struct Pipeline {
     __device__ StageInfo &info() const { return control().info[stage]; }
     __device__ Barrier &full() const { return control().full[stage]; }
     __device__ Barrier &empty() const { return control().empty[stage]; }
-    __device__ void advance() {
-        if (++stage == job.stages)
-            stage = 0, round++;
-    }
+    __device__ void advance() { StageCursor::advance(job.stages); }
 };
 
 struct Tile {

@@ -100,12 +100,11 @@ __device__ __forceinline__ void run_producer(const Job &job, const Work &work, t
 #pragma unroll 1
     for (int step = 0; step < early; step++)
         load_x(step, step);
+    StageCursor at;
 #pragma unroll 1
-    for (int step = early, stage = 0, round = 0; step < work.steps; step++) {
-        control.empty[stage].wait(round);
-        load_weights(step, stage), load_x(step, stage);
-        if (++stage == job.stages)
-            stage = 0, round++;
+    for (int step = early; step < work.steps; step++, at.advance(job.stages)) {
+        control.empty[at.stage].wait(at.round);
+        load_weights(step, at.stage), load_x(step, at.stage);
     }
 }
 
@@ -196,8 +195,10 @@ template <typename T>
 __device__ __forceinline__ void mainloop(const Job &job, int steps, typename T::Control &control, const uint8_t *stages,
                                          float (&sum)[T::kTokens / 2]) {
     int row = row_in_half<T>(threadIdx.x / 32);
+    StageCursor at;
 #pragma unroll 1
-    for (int step = 0, stage = 0, round = 0; step < steps; step++) {
+    for (int step = 0; step < steps; step++, at.advance(job.stages)) {
+        auto [stage, round] = at;
         float block[T::kTokens / 2];
         StepScales scales{};
         if constexpr (T::kFine)
@@ -217,8 +218,6 @@ __device__ __forceinline__ void mainloop(const Job &job, int steps, typename T::
             for (int i = 0; i < T::kTokens / 2; i++)
                 sum[i] += block[i] * scale[i / 2 % 2];
         }
-        if (++stage == job.stages)
-            stage = 0, round++;
     }
 }
 

@@ -227,7 +227,7 @@ template <bool kGated>
 __global__ __launch_bounds__(3 * kWarpgroup, 1) void w4a8_gemm_kernel(const __grid_constant__ Job job) {
 #if LT_HOPPER
     extern __shared__ __align__(1024) uint8_t memory[];
-    MxPipeline pipe{job, memory};
+    MxPipeline pipe{{}, job, memory};
     init_pipeline(job, pipe, kConsumerWarps);
     if (threadIdx.x < kWarpgroup) {
         setmaxnreg_dec<72>();

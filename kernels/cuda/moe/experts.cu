@@ -52,8 +52,8 @@ void w8a8_experts(Context &ctx, const lt_experts_params &p, const lt_moe_plan &p
     Carver scratch(ctx.workspace.scratch);
     Fp8Rows x(scratch, p.rows, p.gate_up.cols), hidden(scratch, p.rows * p.routing.top_k, p.down.cols);
     GemmProblem up = gate_up_problem(p, nullptr), down = down_problem(p, nullptr);
-    up.routing_ready = down.routing_ready = true;
-    quantise_rows(ctx, {p.rows, p.gate_up.cols, p.x, p.gate_up.cols}, x);
+    down.routing_ready = true;
+    up.routing_ready = quantise_rows(ctx, {p.rows, p.gate_up.cols, p.x, p.gate_up.cols}, x);
     cooperative_gemm(ctx, up, plan.gate_up, x, hidden);
     cooperative_gemm(ctx, down, plan.down, hidden);
 }
@@ -107,7 +107,8 @@ size_t experts_scratch_bytes(const Context &ctx, const lt_op_limits &limits) {
     Carver a16(nullptr), w8a8(nullptr), w4a4(nullptr);
     a16.take<bf16>((size_t)slots * limits.expert_dim);
     Carver w4a8 = a16;
-    a16.take<bf16>((size_t)limits.rows * limits.hidden_dim);
+    if (ctx.options.activations == LT_ACTIVATIONS_FP8)
+        a16.take<bf16>((size_t)limits.rows * limits.hidden_dim);
     Fp8Rows x(w8a8, limits.rows, limits.hidden_dim), hidden(w8a8, slots, limits.expert_dim);
     Fp8TokenRows token_x(w4a8, limits.rows, limits.hidden_dim), token_hidden(w4a8, slots, limits.expert_dim, nullptr);
     if (ctx.options.activations == LT_ACTIVATIONS_NVFP4)
@@ -138,6 +139,7 @@ void experts(lt_backend *backend, const lt_experts_params *p) {
     } else {
         bf16_experts(ctx, *p, plan);
     }
+    ctx.workspace.quantised = {};
 }
 
 } // namespace lt

@@ -62,11 +62,13 @@ __global__ __launch_bounds__(32 * kMaxWarps) void topk_kernel(lt_route_params p,
 } // namespace
 
 size_t route_scratch_bytes(const Context &, const lt_op_limits &limits) {
-    return (size_t)limits.rows * limits.experts * sizeof(float);
+    size_t logits = (size_t)limits.rows * limits.experts * sizeof(float);
+    return logits ? fp8_rows_bytes(limits.rows, limits.hidden_dim) + logits : 0;
 }
 
 void route(lt_backend *backend, const lt_route_params *p) {
     Context &ctx = context(backend);
+    ScratchLease kept(ctx, fp8_rows_bytes(ctx.workspace.quantised.rows, ctx.workspace.quantised.cols));
     auto logits = static_cast<float *>(ctx.workspace.scratch);
     int experts = p->router.rows;
     compute_logits(ctx, *p, logits);

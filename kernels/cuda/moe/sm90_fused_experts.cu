@@ -20,19 +20,12 @@ using namespace fused;
 
 #if LT_HOPPER
 
-// Memory is idle while the router runs, so the weights that are sure to be needed are drawn into L2.
+// The shared experts' gate_up, and then their down.
 __device__ __forceinline__ void prefetch_shared(const Job &job) {
-    constexpr int kPiece = 8 << 10, kMaxBytes = 24 << 20;
-    int at = (threadIdx.x % 32 * gridDim.x + blockIdx.x) * kPiece, set = job.part[0].weight.count ? 0 : 1;
-    for (int i = set; at < kMaxBytes && i < 4; i += 2) {
-        const lt_matrix &weight = job.part[i].weight;
-        size_t each = matrix_bytes(weight), bytes = min(job.routing.shared, weight.count) * each;
-        if (at + kPiece <= bytes)
-            tma_prefetch_l2(static_cast<const char *>(weight.data) + weight.count * each - bytes + at, kPiece);
-        if (at < bytes)
-            return;
-        at -= LT_ROUND_UP(bytes, kPiece);
-    }
+    constexpr int kMaxBytes = 24 << 20;
+    int at = (threadIdx.x % 32 * gridDim.x + blockIdx.x) * kPrefetchPiece;
+    for (int i = job.part[0].weight.count ? 0 : 1; at >= 0 && at < kMaxBytes && i < 4; i += 2)
+        at -= LT_ROUND_UP(prefetch_last_matrices(job.part[i].weight, job.routing.shared, at), kPrefetchPiece);
 }
 
 // Lists the groups from the last expert down, so that the shared ones come first. The whole block calls it.
@@ -247,7 +240,7 @@ template <int kTokens, lt_dtype kOnly = LT_FP8>
 __global__ __launch_bounds__(kTokens == kWide ? 896 : 1024, 1) void fused_kernel(const __grid_constant__ Job job) {
 #if LT_HOPPER
     extern __shared__ __align__(1024) uint8_t memory[];
-    Pipeline pipe{job, memory};
+    Pipeline pipe{{}, job, memory};
     Control &control = pipe.control();
     int helper = __shfl_sync(kAllLanes, threadIdx.x / 32, 0) - kConsumers;
     pdl_trigger();

@@ -86,10 +86,10 @@ constexpr int kControlBytes = LT_ROUND_UP(sizeof(Control), 1024);
 
 // Shared memory is the control block, the stages (for each half values [split] and scales [split], then x
 // [token][split]) and the tile's sums.
-struct Pipeline {
+struct Pipeline : StageCursor {
     const Job &job;
     uint8_t *memory;
-    int stage = 0, round = 0, turn = 0;
+    int turn = 0;
 
     __device__ Control &control() const { return *reinterpret_cast<Control *>(memory); }
     __device__ uint8_t *weights() const { return memory + kControlBytes + stage * job.stage_bytes; }
@@ -103,10 +103,7 @@ struct Pipeline {
         control().queued[turn % kQueueDepth].wait(turn / kQueueDepth);
         return entry().tile;
     }
-    __device__ void advance() {
-        if (++stage == job.stages)
-            stage = 0, round++;
-    }
+    __device__ void advance() { StageCursor::advance(job.stages); }
 };
 
 } // namespace lt::fused

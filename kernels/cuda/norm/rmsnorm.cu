@@ -1,29 +1,52 @@
-// RMS normalisation, a block for each row.
-#include "kernels/cuda/ptx/common.cuh"
+// RMSNorm, alone or fused with the residual add, with a block for each row. Before an FP8 GEMM of many rows it also
+// quantises its result.
+#include "kernels/cuda/quant/activations.cuh"
 #include "kernels/cuda/runtime/ops.cuh"
 
 namespace lt {
 namespace {
 
-constexpr int kMostThreads = 1024, kMostEach = 2;
+// How a block covers its row. Each thread holds kEach runs of eight values.
+template <int kEach_, int kThreads_, int kInFlight_>
+struct Tiling {
+    static constexpr int kEach = kEach_, kThreads = kThreads_, kInFlight = kInFlight_; // the last counts addends
+    static constexpr int kMaxDim = 8 * kEach * kThreads;
+    static constexpr bool kManyRows = kThreads < 1024;
+    static constexpr int kBlocksPerMultiprocessor = kManyRows ? 3 : kInFlight == 1 ? 2 : 1;
 
-// Each thread holds kEach runs of eight values, which load(column) provides.
-template <int kEach, typename Load>
-__device__ __forceinline__ void normalise(int dim, const float *weight, float eps, bf16 *out, Load load) {
+    __device__ static int column(int i) { return (i * blockDim.x + threadIdx.x) * 8; }
+};
+
+// A few rows finish soonest with all their loads in flight at once. Many keep memory busier in small blocks, which
+// overlap one row's loads with another's reduction and stores.
+using FewRows = Tiling<1, 1024, 9>;
+using OneAddend = Tiling<1, 1024, 1>; // in 32 registers, so that two blocks of a GEMM fit beside it
+using WideRows = Tiling<2, 1024, 3>;
+using ManyRows = Tiling<4, 256, 2>;
+
+// load(values) provides the row, and zeros beyond it.
+template <typename T, typename Load>
+__device__ __forceinline__ void normalise(int dim, const float *weight, float eps, bf16 *out, const Fp8Rows &fp8,
+                                          Load load) {
+    constexpr bool kEarlyWeights = !T::kManyRows;
     __shared__ float warp_squares[32];
-    Eight value[kEach], factor[kEach];
-    auto column = [](int i) { return (i * blockDim.x + threadIdx.x) * 8; };
-    pdl_trigger();
+    Eight value[T::kEach], factor[T::kEach];
+    auto load_weights = [&] {
 #pragma unroll
-    for (int i = 0; i < kEach; i++)
-        factor[i] = column(i) < dim ? Eight::load(weight + column(i)) : Eight{};
+        for (int i = 0; i < T::kEach; i++)
+            factor[i] = T::column(i) < dim ? Eight::load(weight + T::column(i)) : Eight{};
+    };
+    pdl_trigger();
+    if (kEarlyWeights)
+        load_weights();
     pdl_wait();
+    load(value);
+    if (!kEarlyWeights)
+        load_weights();
     float squares = 0;
 #pragma unroll
-    for (int i = 0; i < kEach; i++) {
-        value[i] = column(i) < dim ? load(column(i)) : Eight{};
-        squares += value[i].dot(value[i]);
-    }
+    for (const Eight &eight : value)
+        squares += eight.dot(eight);
     squares = warp_sum(squares);
     if (threadIdx.x % 32 == 0)
         warp_squares[threadIdx.x / 32] = squares;
@@ -31,57 +54,112 @@ __device__ __forceinline__ void normalise(int dim, const float *weight, float ep
     squares = warp_sum(threadIdx.x % 32 < blockDim.x / 32 ? warp_squares[threadIdx.x % 32] : 0);
     float inverse_rms = rsqrtf(squares / dim + eps);
 #pragma unroll
-    for (int i = 0; i < kEach; i++)
-        if (column(i) < dim)
-            (value[i] * inverse_rms * factor[i]).store(out + column(i));
+    for (int i = 0; i < T::kEach; i++) {
+        uint4 result = (value[i] * inverse_rms * factor[i]).to_bf16();
+        if (T::column(i) < dim)
+            *reinterpret_cast<uint4 *>(out + T::column(i)) = result;
+        if (T::kManyRows && fp8.data)
+            fp8.store(Eight::from_bf16(result), blockIdx.x, T::column(i), T::column(i) < dim);
+    }
 }
 
-template <int kEach>
-__global__ __launch_bounds__(kMostThreads) void add_norm_kernel(lt_add_norm_params p) {
-    constexpr int kInFlight = kEach == 1 ? 9 : 3;
-    normalise<kEach>(p.dim, p.weight, p.eps, static_cast<bf16 *>(p.out) + (size_t)blockIdx.x * p.dim, [&](int column) {
-        size_t row = p.gather ? p.gather[blockIdx.x] : blockIdx.x;
-        float *residual = p.residual + row * p.dim + column;
-        auto addends = static_cast<const bf16 *>(p.addends) + row * p.addend_count * p.dim + column;
-        Eight sum = Eight::load(residual);
-        for (int first = 0; first < p.addend_count; first += kInFlight) {
-            uint4 addend[kInFlight] = {};
+template <typename T, typename Element>
+__device__ __forceinline__ void load_row(Eight (&value)[T::kEach], const Element *row, int dim) {
 #pragma unroll
-            for (int i = 0; i < kInFlight; i++)
-                if (first + i < p.addend_count)
-                    addend[i] = *reinterpret_cast<const uint4 *>(addends + (first + i) * p.dim);
-#pragma unroll
-            for (int i = 0; i < kInFlight; i++)
-                sum += Eight::from_bf16(addend[i]);
-        }
-        if (!p.gather && p.addend_count)
-            sum.store(residual);
-        return sum;
-    });
+    for (int i = 0; i < T::kEach; i++)
+        value[i] = T::column(i) < dim ? Eight::load(row + T::column(i)) : Eight{};
 }
 
-template <int kEach>
-__global__ __launch_bounds__(kMostThreads) void norm_kernel(lt_norm_params p) {
+// Eight::store, except that pairs of lanes trade halves first, so that each instruction writes whole 32-byte sectors.
+__device__ __forceinline__ void store_sectors(const Eight &value, float *to, bool inside) {
+    bool odd = threadIdx.x % 2;
+    float first[4], second[4];
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        float other = __shfl_xor_sync(kAllLanes, odd ? value.v[i] : value.v[4 + i], 1);
+        first[i] = odd ? other : value.v[i], second[i] = odd ? value.v[4 + i] : other;
+    }
+    auto at = reinterpret_cast<float4 *>(to) - odd;
+    if (inside)
+        at[0] = {first[0], first[1], first[2], first[3]}, at[2] = {second[0], second[1], second[2], second[3]};
+}
+
+template <typename T>
+__global__ __launch_bounds__(T::kThreads, T::kBlocksPerMultiprocessor) void norm_kernel(lt_add_norm_params p,
+                                                                                        Fp8Rows fp8) {
+    normalise<T>(p.dim, p.weight, p.eps, static_cast<bf16 *>(p.out) + (size_t)blockIdx.x * p.dim, fp8,
+                 [&](Eight(&sum)[T::kEach]) {
+                     size_t row = p.gather ? p.gather[blockIdx.x] : blockIdx.x;
+                     float *residual = p.residual + row * p.dim;
+                     auto addends = static_cast<const bf16 *>(p.addends) + row * p.addend_count * p.dim;
+                     load_row<T>(sum, residual, p.dim);
+#pragma unroll 1
+                     for (int first = 0; first < p.addend_count; first += T::kInFlight) {
+                         uint4 addend[T::kInFlight * T::kEach] = {};
+#pragma unroll
+                         for (int j = 0; j < T::kInFlight * T::kEach; j++)
+                             if (int at = first + j / T::kEach, column = T::column(j % T::kEach);
+                                 at < p.addend_count && column < p.dim)
+                                 addend[j] = *reinterpret_cast<const uint4 *>(addends + at * p.dim + column);
+#pragma unroll
+                         for (int j = 0; j < T::kInFlight * T::kEach; j++)
+                             sum[j % T::kEach] += Eight::from_bf16(addend[j]);
+                     }
+#pragma unroll
+                     for (int i = 0; i < T::kEach && !p.gather && p.addend_count; i++)
+                         if (T::kManyRows && p.dim % 16 == 0)
+                             store_sectors(sum[i], residual + T::column(i), T::column(i) < p.dim);
+                         else if (T::column(i) < p.dim)
+                             sum[i].store(residual + T::column(i));
+                 });
+}
+
+template <typename T>
+__global__ __launch_bounds__(T::kThreads, T::kBlocksPerMultiprocessor) void norm_kernel(lt_norm_params p, Fp8Rows fp8) {
     bf16 *x = static_cast<bf16 *>(p.x) + blockIdx.x * p.x_stride;
-    normalise<kEach>(p.dim, p.weight, p.eps, x, [&](int column) { return Eight::load(x + column); });
+    normalise<T>(p.dim, p.weight, p.eps, x, fp8, [&](Eight(&value)[T::kEach]) { load_row<T>(value, x, p.dim); });
+}
+
+template <typename T, typename Params>
+void launch_tiling(Context &ctx, const Params &p, const Fp8Rows &fp8 = {}) {
+    void (*kernel)(Params, Fp8Rows) = norm_kernel<T>;
+    launch(ctx, "norm", kernel, {dim3(p.rows), dim3(LT_ROUND_UP(LT_CEIL_DIV(p.dim, 8 * T::kEach), 32))}, p, fp8);
+}
+
+// The start of the scratch, where the GEMM would quantise the rows itself; or no memory, if it will not.
+template <typename Params>
+Fp8Rows place_for_fp8(Context &ctx, const Params &p, const void *out) {
+    if (!p.feeds_fp8_gemm || !ctx.hopper || ctx.options.activations == LT_ACTIVATIONS_BF16 || p.dim % LT_SCALE_BLOCK ||
+        fp8_rows_bytes(p.rows, p.dim) > ctx.workspace.scratch_bytes)
+        return {};
+    ctx.workspace.quantised = {out, p.rows, p.dim};
+    Carver scratch(ctx.workspace.scratch);
+    return {scratch, p.rows, p.dim};
 }
 
 template <typename Params>
-void launch_norm(Context &ctx, const Params &p, void (*narrow)(Params), void (*wide)(Params)) {
-    if (p.dim > 8 * kMostEach * kMostThreads)
-        return fail(ctx, "norm", "rows of more than 16,384 values are not supported");
-    int threads = LT_MIN(LT_ROUND_UP(p.dim / 8, 32), kMostThreads);
-    launch(ctx, "norm", p.dim <= 8 * kMostThreads ? narrow : wide, {dim3(p.rows), dim3(threads)}, p);
+void launch_norm(Context &ctx, const Params &p, const void *out, int addends) {
+    ctx.workspace.quantised = {};
+    if (p.dim > WideRows::kMaxDim)
+        fail(ctx, "norm", "rows of more than 16,384 values are not supported");
+    else if (p.dim > FewRows::kMaxDim)
+        launch_tiling<WideRows>(ctx, p);
+    else if (p.dim <= ManyRows::kMaxDim && p.rows > 2 * ctx.multiprocessors)
+        launch_tiling<ManyRows>(ctx, p, place_for_fp8(ctx, p, out));
+    else if (addends <= 1)
+        launch_tiling<OneAddend>(ctx, p);
+    else
+        launch_tiling<FewRows>(ctx, p);
 }
 
 } // namespace
 
 void add_norm(lt_backend *backend, const lt_add_norm_params *p) {
-    launch_norm(context(backend), *p, add_norm_kernel<1>, add_norm_kernel<kMostEach>);
+    launch_norm(context(backend), *p, p->out, p->addend_count);
 }
 
 void norm(lt_backend *backend, const lt_norm_params *p) {
-    launch_norm(context(backend), *p, norm_kernel<1>, norm_kernel<kMostEach>);
+    launch_norm(context(backend), *p, p->x, 0);
 }
 
 } // namespace lt

@@ -6,23 +6,7 @@
 namespace lt {
 namespace {
 
-constexpr int kThreads = 256, kRowsEach = 4, kLanesPerBlock = LT_SCALE_BLOCK / 8;
-
-// Sixteen neighbouring lanes round 128 channels to FP8. The whole warp takes part.
-struct RoundedEight {
-    uint2 bytes;
-    float scale;
-
-    __device__ __forceinline__ explicit RoundedEight(Eight value)
-        : scale(lt_fp8_scale(warp_max<kLanesPerBlock>(value.largest_magnitude()))) {
-        float inverse = __frcp_rn(scale);
-        // BF16 values often fall on a tie, so the quotient is corrected to what a true division gives.
-#pragma unroll
-        for (float &v : value.v)
-            v = fmaf(fmaf(-scale, v * inverse, v), inverse, v * inverse);
-        bytes = value.to_fp8();
-    }
-};
+constexpr int kThreads = 256, kRowsEach = 4;
 
 // A Rounding says which rows it wants, loads their values, and rounds and stores them with the whole warp.
 template <typename Rounding>
@@ -60,12 +44,7 @@ struct ToFp8 : PlainRows {
     Fp8Rows to;
 
     __device__ void store(uint4 loaded, int row, int column, bool inside) const {
-        RoundedEight rounded(Eight::from_bf16(loaded));
-        if (!inside)
-            return;
-        *reinterpret_cast<uint2 *>(to.data + (size_t)row * to.cols + column) = rounded.bytes;
-        if (column % LT_SCALE_BLOCK == 0)
-            to.scales[column / LT_SCALE_BLOCK * to.scale_stride + row] = rounded.scale;
+        to.store(Eight::from_bf16(loaded), row, column, inside);
     }
 };
 
@@ -110,8 +89,12 @@ void launch_rounding(Context &ctx, const Rounding &rounding) {
 
 } // namespace
 
-void quantise_rows(Context &ctx, const Bf16Rows &from, const Fp8Rows &to) {
+bool quantise_rows(Context &ctx, const Bf16Rows &from, const Fp8Rows &to) {
+    const auto &done = ctx.workspace.quantised;
+    if (done.source == from.x && done.rows == from.rows && done.cols == from.cols && to.data == ctx.workspace.scratch)
+        return false;
     launch_rounding(ctx, ToFp8{{from}, to});
+    return true;
 }
 
 void round_rows_to_fp8(Context &ctx, const Bf16Rows &from, bf16 *to) {

@@ -14,6 +14,24 @@ struct Bf16Rows {
 
 // ---- LT_ACT_FP8_PER_BLOCK ----
 
+constexpr int kLanesPerBlock = LT_SCALE_BLOCK / 8;
+
+// Sixteen neighbouring lanes round 128 channels to FP8. The whole warp takes part.
+struct RoundedEight {
+    uint2 bytes;
+    float scale;
+
+    __device__ __forceinline__ explicit RoundedEight(Eight value)
+        : scale(lt_fp8_scale(warp_max<kLanesPerBlock>(value.largest_magnitude()))) {
+        float inverse = __frcp_rn(scale);
+        // BF16 values often fall on a tie, so the quotient is corrected to what a true division gives.
+#pragma unroll
+        for (float &v : value.v)
+            v = fmaf(fmaf(-scale, v * inverse, v), inverse, v * inverse);
+        bytes = value.to_fp8();
+    }
+};
+
 // In the layout that cuBLASLt reads.
 struct Fp8Rows {
     uint8_t *data; // [scale_stride][cols]
@@ -25,9 +43,26 @@ struct Fp8Rows {
         data = carver.take<uint8_t>((size_t)scale_stride * cols);
         scales = carver.take<float>((size_t)scale_stride * LT_CEIL_DIV(cols, LT_SCALE_BLOCK));
     }
+
+    // The whole warp calls it, with neighbouring columns of one or two rows.
+    __device__ __forceinline__ void store(const Eight &value, int row, int column, bool inside) const {
+        RoundedEight rounded(value);
+        if (!inside)
+            return;
+        *reinterpret_cast<uint2 *>(data + (size_t)row * cols + column) = rounded.bytes;
+        if (column % LT_SCALE_BLOCK == 0)
+            scales[column / LT_SCALE_BLOCK * scale_stride + row] = rounded.scale;
+    }
 };
 
-void quantise_rows(Context &ctx, const Bf16Rows &from, const Fp8Rows &to);
+inline size_t fp8_rows_bytes(int rows, int cols) {
+    Carver carver(nullptr);
+    Fp8Rows measured(carver, rows, cols);
+    return carver.used;
+}
+
+// Returns false, having launched nothing, if the norm before has done it.
+bool quantise_rows(Context &ctx, const Bf16Rows &from, const Fp8Rows &to);
 
 // Quantises and dequantises into BF16 [rows][cols], for kernels that take no FP8. `to` may be a dense `from`.
 void round_rows_to_fp8(Context &ctx, const Bf16Rows &from, bf16 *to);

@@ -16,6 +16,11 @@ struct Workspace {
     void *mla_plan;    // the split-KV schedule: written once a step, read by every layer's attention
     void *fusion;      // what passes between fused kernels
     int32_t *counters; // [kCounters]; zero between operations
+    // The rows that a norm has left in FP8 at the start of the scratch, until the next `linear` or `experts` ends.
+    struct {
+        const void *source;
+        int rows, cols;
+    } quantised;
 };
 
 constexpr int kCounters = 4096;
