@@ -9,6 +9,9 @@
 
 enum { LT_EXPANDED_DIM = 128 /* of a head's unrotated key, and of its value */, LT_EXPANDED_LEAST_ROWS = 512 };
 
+/* Sparse attention takes this form as a mask over all keys, which pays only while the context is short. */
+enum { LT_EXPANDED_MAX_SPARSE_CONTEXT = 32768 };
+
 typedef struct lt_mla_expanded_params {
     int32_t rows, position; /* of the first row */
     const int32_t *pages;   /* the sequence's */
@@ -22,4 +25,6 @@ typedef struct lt_mla_expanded_params {
     /* Act [work_rows][heads][latent_dim], for at least `rows` and LT_EXPANDED_LEAST_ROWS. More makes it faster. */
     void *work;
     int32_t work_rows;
+
+    lt_sparse_indices choice; /* from the first row's list on */
 } lt_mla_expanded_params;

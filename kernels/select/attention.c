@@ -40,6 +40,15 @@ static int32_t mla_expanded_rows(lt_attention_shape s) {
     return LT_MAX(LT_EXPANDED_LEAST_ROWS, LEAST_HEAD_ROWS / s.heads);
 }
 
+/* In the expanded form a sparse query still pays for every key, and for its share of expanding them. The absorbed form
+ * pays only for the listed keys, but for no fewer than 50 heads, since gathering them then sets its pace. */
+static bool masking_pays(lt_attention_shape s) {
+    const double absorbed_cost = 3, setup_rows = 1024; /* the former of a head and a key, against the expanded form's */
+    double rows = LT_MAX(s.sequence_rows, mla_expanded_rows(s)), keys = s.position + rows / 2;
+    return s.position + rows <= LT_EXPANDED_MAX_SPARSE_CONTEXT &&
+           keys * s.heads * (1 + setup_rows / rows) <= absorbed_cost * fmin(keys, s.top_k) * LT_MAX(s.heads, 50);
+}
+
 static lt_kv_tiling absorbed_tiling(lt_gpu gpu, lt_attention_shape s) {
     bool sparse = s.top_k > 0;
     int32_t wanted = sparse ? s.heads : s.sequence_rows * s.heads;
@@ -78,7 +87,7 @@ static lt_attention_plan select_shared_key(lt_gpu gpu, lt_attention_shape s) {
     plan.is_small_batch = plan.tiling.tile_rows == 16 && s.batch_rows <= 8;
     /* V4 keeps its queries in BF16, and rounding them to FP8 would move its results by some percent. */
     plan.rounds_queries = s.kind == LT_MLA && gpu.activations != LT_ACTIVATIONS_BF16;
-    if (s.may_expand && s.top_k == 0)
+    if (s.may_expand && s.kind == LT_MLA && (s.top_k == 0 || masking_pays(s)))
         plan.expanded_rows = mla_expanded_rows(s);
     return plan;
 }

@@ -28,9 +28,21 @@ static lt_attention_shape shape_of(const lt_model *model) {
     return shape;
 }
 
-/* The fewest query rows for which a sequence takes the expanded form; below that the absorbed form is quicker. */
+/* The fewest query rows for which a sequence takes the expanded form; below that the absorbed form is quicker. In
+ * sparse attention that also depends on the position, and one long chunk that is too far on keeps the whole step
+ * absorbed. */
 static int32_t expanded_rows(const lt_pass *p) {
-    return p->host_sequence ? lt_select_for(p->model, shape_of(p->model)).expanded_rows : INT32_MAX;
+    if (!p->host_sequence)
+        return INT32_MAX;
+    lt_attention_shape shape = shape_of(p->model);
+    int32_t least = lt_select_for(p->model, shape).expanded_rows;
+    for (int32_t i = 0; shape.top_k && i < p->batch.sequences; i++) {
+        shape.sequence_rows = p->host_sequence[i].rows;
+        shape.position = p->host_sequence[i].position;
+        if (shape.sequence_rows >= least)
+            least = lt_select_for(p->model, shape).expanded_rows;
+    }
+    return least;
 }
 
 /* The batch as absorbed attention sees it; max_sequence_rows is 0 if nothing is left for it. */
@@ -134,6 +146,9 @@ static void attend_absorbed(const lt_pass *p, const lt_layer_weights *w, int32_t
 /* Attention for one sequence in expanded form, into buffers->heads. The expanded keys and values use buffers->mixed. */
 static void attend_expanded(const lt_pass *p, const lt_layer_weights *w, int32_t layer, const lt_sequence *s) {
     latent_queries q = queries_of(p, w);
+    lt_sparse_indices choice = p->buffers->index.choice;
+    if (choice.top_k)
+        choice.cache_row += (size_t)s->first_row * choice.top_k;
     p->ops->mla_expanded(p->backend, &(lt_mla_expanded_params){
                                          .rows = s->rows,
                                          .position = s->position,
@@ -146,11 +161,14 @@ static void attend_expanded(const lt_pass *p, const lt_layer_weights *w, int32_t
                                          .query_stride = q.stride,
                                          .out = lt_advance(p, p->buffers->heads, (int64_t)s->first_row * w->o.cols),
                                          .work = p->buffers->mixed,
-                                         .work_rows = p->model->limits.rows});
+                                         .work_rows = p->model->limits.rows,
+                                         .choice = choice});
 }
 
 static void attend(const lt_pass *p, const lt_layer_weights *w, int32_t layer) {
     lt_batch absorbed = absorbed_batch(p);
+    if (lt_is_sparse(p))
+        lt_choose_positions(p, layer);
     if (absorbed.max_sequence_rows > 0)
         attend_absorbed(p, w, layer, absorbed);
     for (int32_t i = 0; absorbed.max_sequence_rows < p->batch.max_sequence_rows && i < absorbed.sequences; i++)
@@ -200,7 +218,7 @@ void lt_assess_mla(const lt_model *model, lt_runner_info *info) {
     lt_prefill_cost *cost = &info->prefill_cost;
     cost->paged.parity = (int32_t)LT_MIN(LT_CEIL_DIV(own, pair), INT32_MAX);
     int32_t least_rows = lt_select_for(model, shape_of(model)).expanded_rows;
-    if (least_rows == INT32_MAX)
+    if (least_rows == INT32_MAX || model->buffers.index.choice.top_k) /* which expands only where that costs less */
         return;
     int64_t expanded_pair = queries + heads * c->v_head_dim;
     int64_t up_projection = heads * c->kv_lora_rank * (c->qk_nope_head_dim + c->v_head_dim);

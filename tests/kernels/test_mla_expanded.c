@@ -44,7 +44,8 @@ static void queue_expanded(const void *context, lt_backend *backend) {
                                                                   .query_stride = c->q_stride,
                                                                   .out = kt_at(e->heads, 0),
                                                                   .work = kt_at(c->out, 0),
-                                                                  .work_rows = e->work_rows});
+                                                                  .work_rows = e->work_rows,
+                                                                  .choice = {c->top_k, kt_at(c->chosen, 0)}});
 }
 
 static void check_expanded(const void *context, const lt_backend *backend) {
@@ -56,8 +57,10 @@ static void check_expanded(const void *context, const lt_backend *backend) {
         kt_check_rows(e, backend, &rows);
 }
 
-static void run_expanded(lt_dtype weights, int32_t heads, int32_t work_rows, const kt_batch_shape *batch) {
-    if (!kt_begin(0, "expanded %s heads=%d work=%d %s", kt_dtype_name(weights), heads, work_rows, batch->name))
+static void run_expanded(lt_dtype weights, int32_t heads, int32_t work_rows, int32_t top_k,
+                         const kt_batch_shape *batch) {
+    if (!kt_begin(0, "expanded %s heads=%d work=%d top=%d %s", kt_dtype_name(weights), heads, work_rows, top_k,
+                  batch->name))
         return;
     expanded_case e = {kt_mla_make((kt_mla_shape){LT_FP8, MAX_LATENT, MAX_ROPE, .heads = heads}, batch, kt_input),
                        kt_random_matrix(weights, heads, MAX_LATENT, NOPE_DIM),
@@ -70,6 +73,11 @@ static void run_expanded(lt_dtype weights, int32_t heads, int32_t work_rows, con
     /* A rotated key times its scale is rounded to BF16, which would blur scores that are shifted by hundreds. */
     c->round_scales = batch->scores != KT_LEVEL;
     kt_mla_fill(c, c->batch.host.sequence);
+    if (top_k) { /* the first fill has written the tokens that no list names, as a model would */
+        c->top_k = top_k;
+        c->chosen = kt_input((size_t)c->batch.host.rows * top_k, sizeof(int32_t));
+        kt_mla_fill(c, c->batch.host.sequence);
+    }
     for (int32_t i = 0; i < c->batch.host.rows * heads; i++) {
         float *query = (float *)c->q->initial + kt_mla_query_at(c, i / heads, i % heads) - NOPE_DIM;
         kt_fill_normal(query, c->head_stride, 1.5F);
@@ -80,15 +88,22 @@ static void run_expanded(lt_dtype weights, int32_t heads, int32_t work_rows, con
 
 /* The least work buffer holds 256 to 384 tokens, so those cases take several windows. */
 static void expanded(void) {
-    run_expanded(LT_FP8, 16, KT_MAX_ROWS, &(kt_batch_shape){"whole", .runs = {{1, 700, 700}}});
-    run_expanded(LT_FP8, 32, KT_MAX_ROWS, &(kt_batch_shape){"more items than blocks", .runs = {{1, 1000, 1100}}});
-    run_expanded(LT_FP8, 16, 512, &(kt_batch_shape){"growing", .runs = {{1, 512, 1301}}, .scores = KT_GROWING});
-    run_expanded(LT_BF16, 3, 512, &(kt_batch_shape){"falling", .runs = {{1, 511, 640}}, .scores = KT_FALLING});
-    run_expanded(LT_FP8, 40, 512, &(kt_batch_shape){"one row", .runs = {{1, 1, 129}}, .scores = KT_PEAKED});
+    run_expanded(LT_FP8, 16, KT_MAX_ROWS, 0, &(kt_batch_shape){"whole", .runs = {{1, 700, 700}}});
+    run_expanded(LT_FP8, 32, KT_MAX_ROWS, 0, &(kt_batch_shape){"more items than blocks", .runs = {{1, 1000, 1100}}});
+    run_expanded(LT_FP8, 16, 512, 0, &(kt_batch_shape){"growing", .runs = {{1, 512, 1301}}, .scores = KT_GROWING});
+    run_expanded(LT_BF16, 3, 512, 0, &(kt_batch_shape){"falling", .runs = {{1, 511, 640}}, .scores = KT_FALLING});
+    run_expanded(LT_FP8, 40, 512, 0, &(kt_batch_shape){"one row", .runs = {{1, 1, 129}}, .scores = KT_PEAKED});
+}
+
+/* Lists that begin within the chunk; and lists so short that many rows see nothing in a tile, or in a window. */
+static void masked(void) {
+    run_expanded(LT_FP8, 16, KT_MAX_ROWS, 300, &(kt_batch_shape){"whole", .runs = {{1, 701, 701}}});
+    run_expanded(LT_FP8, 16, 512, 5, &(kt_batch_shape){"short lists", .runs = {{1, 500, 1301}}});
+    run_expanded(LT_BF16, 3, KT_MAX_ROWS, 2048, &(kt_batch_shape){"long", .runs = {{1, 130, 19001}}});
 }
 
 int main(int argc, char **argv) {
     kt_start(argc, argv, kt_attention_limits(MAX_HEADS, MAX_LATENT));
-    const struct CMUnitTest tests[] = {KT_HALF(expanded, "_on_gpu", true)};
+    const struct CMUnitTest tests[] = {KT_HALF(expanded, "_on_gpu", true), KT_HALF(masked, "_on_gpu", true)};
     return cmocka_run_group_tests(tests, NULL, kt_finish);
 }

@@ -42,7 +42,7 @@ static void every_distills_heads_are_tuned(void **state) {
     }
 }
 
-static void mla_expands_long_dense_chunks_only(void **state) {
+static void mla_expands_long_chunks_unless_sparse_attention_is_cheaper(void **state) {
     (void)state;
     assert_int_equal(plan_for(hopper, r1_rank, 1023, 9000).kernel, LT_ATTENTION_SM90_ABSORBED);
     assert_int_equal(plan_for(hopper, r1_rank, 1024, 9000).kernel, LT_ATTENTION_SM90_PREFILL);
@@ -50,7 +50,8 @@ static void mla_expands_long_dense_chunks_only(void **state) {
     sparse.top_k = 2048;
     in_a_graph.may_expand = false;
     v4.kind = LT_MQA_WINDOWED;
-    assert_int_equal(plan_for(hopper, sparse, 8192, 0).kernel, LT_ATTENTION_SM90_ABSORBED);
+    assert_int_equal(plan_for(hopper, sparse, 8192, 8192).kernel, LT_ATTENTION_SM90_PREFILL);
+    assert_int_equal(plan_for(hopper, sparse, 8192, 16384).kernel, LT_ATTENTION_SM90_ABSORBED);
     assert_int_equal(plan_for(hopper, in_a_graph, 8192, 0).kernel, LT_ATTENTION_SM90_ABSORBED);
     assert_int_equal(plan_for(hopper, v4, 8192, 0).kernel, LT_ATTENTION_SM80_SPARSE_PREFILL);
     assert_int_equal(plan_for(hopper, v4, 256, 0).kernel, LT_ATTENTION_SM90_ABSORBED);
@@ -90,7 +91,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(gqa_takes_the_kernel_for_its_rows),
         cmocka_unit_test(every_distills_heads_are_tuned),
-        cmocka_unit_test(mla_expands_long_dense_chunks_only),
+        cmocka_unit_test(mla_expands_long_chunks_unless_sparse_attention_is_cheaper),
         cmocka_unit_test(absorbed_tiles_follow_the_rows_and_heads),
         cmocka_unit_test(other_cards_and_sizes_take_the_portable_kernel),
     };

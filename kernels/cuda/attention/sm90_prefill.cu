@@ -1,5 +1,6 @@
 // Persistent causal FlashAttention-3 forward kernel for sm90 in BF16: GQA with heads of 64 or 128, and expanded MLA
-// with keys of 192 and values of 128. It serves long prefill chunks; kernels/select/attention.c has the rule.
+// with keys of 192 and values of 128, dense or masked. It serves long prefill chunks; kernels/select/attention.c has
+// the rule.
 //
 // A work item is 128 queries of one head. The producer thread takes items from an atomic counter and loads Q, K and V
 // by TMA. Two consumer warpgroups have 64 queries each and play ping-pong: while one's wgmmas run, the other takes its
@@ -29,6 +30,7 @@ struct Job {
     bf16 *out;
     float *log_sum_exp;
     unsigned *items_taken;
+    const uint32_t *mask; // from the window's first tile on
 };
 
 struct Item {
@@ -36,10 +38,10 @@ struct Item {
     int key_tiles;
 };
 
-template <int kDim_, bool kRotated_>
+template <int kDim_, bool kRotated_, bool kSparse_ = false>
 struct Shared {
     static constexpr int kDim = kDim_, kKeyPlanes = kDim / kPlaneChannels + kRotated_;
-    static constexpr bool kRotated = kRotated_;
+    static constexpr bool kRotated = kRotated_, kSparse = kSparse_;
 
     alignas(1024) uint8_t query[kKeyPlanes][kPlaneBytes];
     uint8_t key[kStages][kKeyPlanes][kPlaneBytes];
@@ -142,10 +144,11 @@ class Consumer {
     int warpgroup, head, row;
     int turn = 0; // the key tiles of all earlier items
     float score[64], sum[kSums];
-    uint32_t weights[8][4];
+    uint32_t weights[8][4], mask[2];
     float reference[2], total[2], rescale[2]; // a base-2 exponent, and this lane's part of the softmax denominator
 
     __device__ __forceinline__ void attend(int tiles, int first_masked) {
+        load_mask(0);
         await_tensor_cores();
         start_qk(0);
         pass_tensor_cores();
@@ -204,6 +207,13 @@ class Consumer {
         }
     }
 
+    // A tile ahead of its use.
+    __device__ __forceinline__ void load_mask(int tile) {
+#pragma unroll
+        for (int r = 0; S::kSparse && r < 2; r++)
+            mask[r] = job.mask[(tile * job.rows + min(row + 8 * r, job.rows - 1)) * 4 + threadIdx.x % 4];
+    }
+
     __device__ __forceinline__ void start_qk(int tile) {
         int stage = (turn + tile) % kStages;
         SmemDescriptor queries(shared.query[0] + warpgroup * kPlaneBytes / 2), keys(shared.key[stage]);
@@ -224,6 +234,10 @@ class Consumer {
         shared.key_empty[(turn + tile) % kStages].arrive_warp();
         if (tile == tiles - 1)
             shared.query_empty.arrive_warp();
+#pragma unroll
+        for (int i = 0; S::kSparse && i < 64; i++)
+            score[i] = mask[i / 2 % 2] >> (i / 4 * 2 + i % 2) & 1 ? score[i] : -INFINITY;
+        load_mask(min(tile + 1, tiles - 1));
         if (tile >= first_masked) {
             int seen = job.position + row - tile * kTile - 2 * (threadIdx.x % 4);
 #pragma unroll
@@ -351,7 +365,8 @@ void attend_window(Context &ctx, const PrefillQueries &q, const KvWindow &window
             .to_log2 = q.scale * kLog2e,
             .out = q.out,
             .log_sum_exp = q.log_sum_exp,
-            .items_taken = reinterpret_cast<unsigned *>(ctx.workspace.counters)};
+            .items_taken = reinterpret_cast<unsigned *>(ctx.workspace.counters),
+            .mask = q.mask ? q.mask + (size_t)window.first / kTile * q.rows * 4 : nullptr};
     // Sections are of equal size, so that the last one is not too short to balance the blocks' loads.
     int sections = LT_CEIL_DIV(window.kv_heads, (int)LT_MAX(1, kL2Bytes / kv_head_bytes));
     job.section_heads = LT_CEIL_DIV(window.kv_heads, sections) * group;
@@ -365,7 +380,8 @@ void attend_window(Context &ctx, const PrefillQueries &q, const KvWindow &window
         !map(window.values, width, window.tokens, window.tokens, window.head_dim, job.value_map) ||
         (window.rotated && !map(window.rotated, window.tokens, kPlaneChannels, kPlaneChannels, kTile, job.rotated_map)))
         return;
-    (window.rotated           ? launch_prefill<Shared<128, true>>
+    (q.mask                   ? launch_prefill<Shared<128, true, true>>
+     : window.rotated         ? launch_prefill<Shared<128, true>>
      : window.head_dim == 128 ? launch_prefill<Shared<128, false>>
                               : launch_prefill<Shared<64, false>>)(ctx, job);
 }

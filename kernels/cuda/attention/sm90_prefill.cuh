@@ -16,6 +16,9 @@ struct PrefillQueries {
     int64_t stride;
     bf16 *out;          // [rows][heads][head_dim]
     float *log_sum_exp; // [rows][heads], in base 2: with `out`, the state that one window leaves to the next
+    // Only in MLA, and null if a row sees all its past: [tiles of keys][rows][4] words, of which bit 2 j + c of word q
+    // is set if the row sees key 8 j + 2 q + c of the tile.
+    const uint32_t *mask;
 };
 
 // A run of the sequence's tokens. A context that the work buffer cannot hold takes several windows.
@@ -32,6 +35,10 @@ struct KvWindow {
 __device__ __forceinline__ int channel_of_value_row(int row) {
     return (row & ~0x1E) | (row & 0x06) << 2 | (row & 0x18) >> 2;
 }
+
+size_t sparse_mask_bytes(const Context &, const lt_op_limits &);
+// Leaves PrefillQueries::mask in the scratch, if any row has a list.
+const uint32_t *make_sparse_mask(Context &ctx, const lt_mla_expanded_params &p);
 
 // The windows must come in order, from position 0.
 void attend_window(Context &ctx, const PrefillQueries &queries, const KvWindow &window);

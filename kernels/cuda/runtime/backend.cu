@@ -4,6 +4,7 @@
 #include <cstring>
 #include <dlfcn.h>
 
+#include "kernels/cuda/attention/sm90_prefill.cuh"
 #include "kernels/cuda/attention/v41/v41.cuh"
 #include "kernels/cuda/engram/engram.cuh"
 #include "kernels/cuda/gemm/cublaslt.cuh"
@@ -24,12 +25,11 @@ size_t carve_workspace(const Context &ctx, const lt_op_limits &limits, void *mem
     workspace.scratch_bytes = 0;
     for (auto scratch_bytes :
          {linear_scratch_bytes, route_scratch_bytes, experts_scratch_bytes, mla_scratch_bytes, gqa_scratch_bytes,
-          portable_attention_scratch_bytes, sample_scratch_bytes, mhc_scratch_bytes}) {
+          portable_attention_scratch_bytes, sparse_mask_bytes, sample_scratch_bytes, mhc_scratch_bytes}) {
         size_t bytes = scratch_bytes(ctx, limits);
         workspace.scratch_bytes = LT_MAX(workspace.scratch_bytes, bytes);
     }
-    if (ctx.hopper)
-        workspace.scratch_bytes = LT_ROUND_UP(workspace.scratch_bytes, 1024) + LT_PERSISTENT_PARTIAL_BYTES;
+    workspace.scratch_bytes = LT_ROUND_UP(workspace.scratch_bytes, 1024);
     Carver carver(memory);
     workspace.counters = carver.take<int32_t>(kCounters);
     workspace.mla_plan = carver.take<char>(LT_MAX(mla_plan_bytes(ctx, limits), v4_plan_bytes(ctx, limits)));

@@ -80,7 +80,8 @@ void mla_expanded(lt_backend *backend, const lt_mla_expanded_params *p) {
                            static_cast<const bf16 *>(p->query),
                            p->query_stride,
                            static_cast<bf16 *>(p->out),
-                           work.take<float>((size_t)p->rows * heads)};
+                           work.take<float>((size_t)p->rows * heads),
+                           make_sparse_mask(ctx, *p)};
     KvWindow window{.kv_heads = heads, .head_dim = LT_EXPANDED_DIM};
     size_t room = (size_t)p->work_rows * heads * kLatentDim - work.used / sizeof(bf16);
     int most = room / (kLatentDim + kRopeDim + 2 * width) / kPrefillTile * kPrefillTile;
