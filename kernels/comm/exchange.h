@@ -1,4 +1,4 @@
-/* The operations on either side of a collective, under the rules of ops.h. */
+/* MoE dispatch and combine, and the other operations on either side of a collective, under the rules of ops.h. */
 #pragma once
 
 #include "kernels/ops.h"

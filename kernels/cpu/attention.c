@@ -8,7 +8,7 @@
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/loops.h"
 
-/* Columns of a page that are widened to float at a time. */
+/* Columns of a page that are dequantised to float at a time. */
 enum { KEY_SLICE = 256, VALUE_SLICE = 64 };
 
 /* One vector of each token in a page. */
@@ -57,8 +57,8 @@ typedef struct query_block {
 } query_block;
 
 /* Writes [tokens][length] floats, from `column` on. */
-static void widen_slice(const attention *a, const token_run *run, plane from, int32_t column, int32_t length,
-                        float *out) {
+static void dequant_slice(const attention *a, const token_run *run, plane from, int32_t column, int32_t length,
+                          float *out) {
     int32_t size = lt_dtype_bytes(from.dtype);
     for (int32_t i = 0; i < run->count; i++) {
         const char *page = run->page[i];
@@ -101,7 +101,7 @@ static void attend_run(const attention *a, query_block *q, const token_run *run,
         plane key = a->part[part].key;
         for (int32_t column = 0; column < key.dim; column += KEY_SLICE) {
             int32_t length = LT_MIN(key.dim - column, KEY_SLICE);
-            widen_slice(a, run, key, column, length, slice);
+            dequant_slice(a, run, key, column, length, slice);
             lt_cpu_add_dots(slice, tokens, length, &q->part[part], column, weights);
         }
     }
@@ -115,7 +115,7 @@ static void attend_run(const attention *a, query_block *q, const token_run *run,
 
     for (int32_t column = 0; column < a->value.dim; column += VALUE_SLICE) {
         int32_t length = LT_MIN(a->value.dim - column, VALUE_SLICE);
-        widen_slice(a, run, a->value, column, length, slice);
+        dequant_slice(a, run, a->value, column, length, slice);
         for (int32_t i = 0; i < q->count; i++)
             lt_cpu_add_weighted(slice, seen[i], length, weights[i], keep[i], q->out[i] + column);
     }
@@ -169,7 +169,7 @@ static void attend(const attention *a) {
         if (a->choice.top_k > 0)
             dense_rows = LT_MIN(dense_rows, LT_MAX(a->choice.top_k - sequence->position, 0));
         int32_t queries = dense_rows * group;
-        /* Large blocks share the cost of widening a page; small ones let threads share a single token's heads. */
+        /* Large blocks share the cost of dequantising a page; small ones let threads share a single token's heads. */
         int32_t block = queries > 4 * LT_TILE_INPUTS ? LT_TILE_INPUTS : LT_TILE_INPUTS / 4;
 #pragma omp for collapse(2) schedule(dynamic) nowait
         for (int32_t kv_head = 0; kv_head < a->kv_heads; kv_head++)

@@ -1,4 +1,4 @@
-/* Packing rows for other ranks' experts and adding up what comes back, and the two ends of a divided vocabulary. */
+/* MoE dispatch and combine for expert parallelism, and the embedding look-up and logits of a sharded vocabulary. */
 #include "kernels/comm/links.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/numbers.h"

@@ -1,4 +1,4 @@
-/* The indexer: its keys and queries, their scores, and the choice of the best. */
+/* The indexer: its keys and queries, their logits, and the top-k. */
 #include "kernels/cpu/indexer.h"
 
 #include "kernels/cpu/loops.h"

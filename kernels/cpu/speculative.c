@@ -1,4 +1,4 @@
-/* The operations of ops/speculative.h. */
+/* Speculative decoding's small operations, as ops/speculative.h specifies them. */
 #include <math.h>
 #include <string.h>
 

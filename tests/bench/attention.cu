@@ -72,7 +72,7 @@ void measure_attention(Bench &bench, const Shape &shape) {
     });
 }
 
-// With the making of keys and values, which stands for the two absorbed products.
+// With the making of keys and values, which stands for the two absorbed GEMMs.
 void measure_expanded(Bench &bench, const Shape &shape) {
     constexpr int kDim = LT_EXPANDED_DIM;
     lt_mla_cache cache{nullptr, LT_FP8, kLatent, kRope};

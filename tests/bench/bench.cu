@@ -13,7 +13,7 @@ namespace {
 
 constexpr size_t kArenaBytes = size_t{13} << 30;
 constexpr double kColdBytes = 300e6;
-constexpr int kReplays = 13, kLeastCalls = 16;
+constexpr int kReplays = 13, kMinCalls = 16;
 // These are burst figures, as the peers' are: a case is kept short and starts on a rested card.
 constexpr std::chrono::microseconds kLongCall(150), kRest(40000);
 
@@ -95,7 +95,7 @@ double Bench::time(int sets, const std::function<void(int)> &call) {
     auto start = std::chrono::steady_clock::now();
     call(0);
     finish();
-    int calls = LT_ROUND_UP(std::chrono::steady_clock::now() - start < kLongCall ? kLeastCalls : 2, sets);
+    int calls = LT_ROUND_UP(std::chrono::steady_clock::now() - start < kLongCall ? kMinCalls : 2, sets);
     lt_graph *graph;
     device.begin_graph(backend);
     for (int i = 0; i < calls; i++)

@@ -59,7 +59,7 @@ __global__ __launch_bounds__(kThreads) void gather_kernel(const __grid_constant_
 }
 
 // A block for each row. X' waits in the streams for the gates.
-__global__ __launch_bounds__(kMostRowThreads) void gate_kernel(const __grid_constant__ lt_engram_gate_params p) {
+__global__ __launch_bounds__(kMaxRowThreads) void gate_kernel(const __grid_constant__ lt_engram_gate_params p) {
     pdl_trigger_and_wait();
     int dim = p.state.dim, width = (LT_STREAMS + 1) * dim / p.parts;
     size_t row = blockIdx.x;

@@ -43,10 +43,10 @@ struct Shared {
 
 #if LT_HOPPER
 
-// A cluster's work items in one matrix. First come pairs of M tiles, in bands that keep their x in L2 while the weights
-// pass by. An M tile that is left over follows, and there the two blocks take different N tiles.
+// A cluster's work items in one matrix. First come pairs of M tiles, in rasterisation groups that keep their x in L2
+// while the weights pass by. An M tile that is left over follows, and there the two blocks take different N tiles.
 struct Tile {
-    static constexpr int kBandPairs = 8;
+    static constexpr int kGroupPairs = 8;
     int expert, n_tile;
     int first, size; // tokens, counted within the expert; a size of 0 leaves this block idle
     int sorted_row;  // of the first token, among all experts' rows
@@ -64,9 +64,9 @@ struct Tile {
         int left_over = entry.item - pairs * job.n_tiles;
         n_tile = 2 * left_over + rank;
         if (left_over < 0) {
-            unsigned band = entry.item / unsigned(kBandPairs * job.n_tiles) * kBandPairs;
-            unsigned height = min(pairs - band, kBandPairs), at = entry.item - band * job.n_tiles;
-            n_tile = at / height, m_tile = ((band + at - n_tile * height) << shift) + rank;
+            unsigned group = entry.item / unsigned(kGroupPairs * job.n_tiles) * kGroupPairs;
+            unsigned height = min(pairs - group, kGroupPairs), at = entry.item - group * job.n_tiles;
+            n_tile = at / height, m_tile = ((group + at - n_tile * height) << shift) + rank;
         }
         exists = entry.rows > 0, multicast = shift && left_over < 0;
         expert = entry.expert, first = m_tile * kSide, sorted_row = entry.first_row + first;

@@ -1,4 +1,4 @@
-// The hyper-connections' operations, and what their kernels share.
+// The operations of DeepSeek-V4's hyper-connections (mHC), and what their kernels share.
 #pragma once
 
 #include "kernels/cuda/ptx/common.cuh"
@@ -54,10 +54,10 @@ __device__ __forceinline__ float sigmoid(float x) {
 
 // ---- For kernels with a block for each row ----
 
-constexpr int kMostRowThreads = 512;
+constexpr int kMaxRowThreads = 512;
 
 inline Shape block_for_each_row(int rows, int dim) {
-    return {dim3(rows), dim3(LT_MIN(LT_ROUND_UP(dim / 8, 32), kMostRowThreads))};
+    return {dim3(rows), dim3(LT_MIN(LT_ROUND_UP(dim / 8, 32), kMaxRowThreads))};
 }
 
 template <typename Visit>

@@ -1,11 +1,11 @@
-// Where the four streams begin and end: the embedding, the output head and the drafter's input. Each runs once in a
-// pass, with a block for each row.
+// Where mHC's four residual streams begin and end: the embedding, the output head and the drafter's input. Each runs
+// once in a pass, with a block for each row.
 #include "kernels/cuda/norm/mhc.cuh"
 
 namespace lt {
 namespace {
 
-__global__ __launch_bounds__(kMostRowThreads) void start_kernel(lt_mhc_start_params p) {
+__global__ __launch_bounds__(kMaxRowThreads) void start_kernel(lt_mhc_start_params p) {
     pdl_trigger_and_wait();
     size_t row = blockIdx.x;
     for_own_columns(p.dim, [&](int column) {
@@ -36,7 +36,7 @@ __device__ __forceinline__ void take_pre(const lt_mhc_head_params &p, size_t row
         pre[j] = sigmoid(scale * sum[j] + p.weights.base[j]) + p.mhc_eps;
 }
 
-__global__ __launch_bounds__(kMostRowThreads) void head_kernel(lt_mhc_head_params p) {
+__global__ __launch_bounds__(kMaxRowThreads) void head_kernel(lt_mhc_head_params p) {
     pdl_trigger_and_wait();
     int dim = p.state.dim;
     size_t row = p.gather ? p.gather[blockIdx.x] - p.first_row : blockIdx.x;
@@ -67,7 +67,7 @@ __global__ __launch_bounds__(kMostRowThreads) void head_kernel(lt_mhc_head_param
     });
 }
 
-__global__ __launch_bounds__(kMostRowThreads) void draft_kernel(lt_mhc_draft_params p) {
+__global__ __launch_bounds__(kMaxRowThreads) void draft_kernel(lt_mhc_draft_params p) {
     pdl_trigger_and_wait();
     int dim = p.state.dim, source = p.source ? p.source[blockIdx.x] : blockIdx.x;
     size_t row = blockIdx.x;

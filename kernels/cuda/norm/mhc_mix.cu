@@ -1,19 +1,19 @@
-// The hyper-connections between two sublayers.
+// DeepSeek-V4's manifold-constrained hyper-connections (mHC) between two sublayers: the last one's post step, fused
+// with the next one's pre step, Sinkhorn iterations and RMSNorm. It takes two kernels.
 //
-// The mixing matrix is larger than most batches, so it stays in place and the rows pass by. Each warp of update_kernel
-// holds 32 of its columns in registers, as two BF16 terms, fetched before the inputs are ready. It updates those
-// columns of the streams, eight rows at a time, and the tensor cores take their products with the matrix and with each
-// other. The latter give the norm of any mixture of the streams, so collapse_kernel needs only the sums over the
-// blocks.
+// update_kernel adds the sublayer's output to the residual streams, and multiplies them by the mixing matrix on
+// mma.sync. That matrix is larger than most batches, so each warp keeps 32 of its columns in registers, as two BF16
+// terms, and the rows pass by eight at a time. It also takes the streams' Gram matrix, which gives the norm of any
+// mixture of them. collapse_kernel reduces these partial sums, and writes the normalised mixture.
 //
-// Many rows would have left L2 by then. So the second kernel runs beside the first and follows it by counters. It can
-// start only once every block of the first has, and those wait for nobody, so this cannot deadlock.
+// A long chunk would have left L2 by then, so the second kernel then runs beside the first and follows it by counters.
+// It can start only once every block of the first has, and those wait for nobody, so this cannot deadlock.
 #include "kernels/cuda/norm/mhc.cuh"
 
 namespace lt {
 namespace {
 
-constexpr int kTileRows = 8, kWarpColumns = 32, kFewestWarps = 4, kMostWarps = 8;
+constexpr int kTileRows = 8, kWarpColumns = 32, kMinWarps = 4, kMaxWarps = 8;
 constexpr int kCollapseThreads = 128, kPartColumns = 8 * kCollapseThreads;
 
 // Measured on an H200: up to so many rows each has its own blocks of collapse_kernel, and from so many on the kernels
@@ -23,8 +23,8 @@ constexpr int kSingleRows = 64, kSideBySideRows = 768, kRunShift = 2;
 // Of one row, over some columns.
 struct alignas(16) Sums {
     float numbers[LT_MHC_NUMBERS];
-    // Streams 0 and 1 times each stream, then streams 2 and 3 times themselves.
-    float products[6][2];
+    // The Gram matrix: streams 0 and 1 times each stream, then streams 2 and 3 times themselves.
+    float gram[6][2];
 };
 
 constexpr int kSumPieces = sizeof(Sums) / 16, kUpdatePieces = sizeof(lt_mhc_update) / 16;
@@ -36,7 +36,7 @@ struct Mix : lt_mhc_mix_params {
     int32_t *counters; // null unless the kernels run side by side
 };
 
-// ---- The update and the products ----
+// ---- The update and the GEMM ----
 
 // A warp's shared memory for one tile: the rows' updates, and each lane's own streams and first addends.
 template <int kAddends>
@@ -50,24 +50,24 @@ constexpr int kStages = kAddends > 1 ? 2 : 3;
 
 // Operands of which rows 0 to 7 are eight of the matrix's rows in BF16, and rows 8 to 15 what that rounding lost.
 struct MatrixColumns {
-    static constexpr int kBands = LT_MHC_NUMBERS / 8;
-    uint32_t operand[kBands][LT_STREAMS][2][4];
+    static constexpr int kTiles = LT_MHC_NUMBERS / 8;
+    uint32_t operand[kTiles][LT_STREAMS][2][4];
 
     // Leaves floats in the operands. Beyond `dim` any will do, since the streams are zeros there.
     __device__ __forceinline__ void fetch(const float *fn, int dim, int column) {
 #pragma unroll
-        for (int i = 0; i < kBands * LT_STREAMS * 2; i++) {
-            int band = i / 2 / LT_STREAMS, k = i / 2 % LT_STREAMS;
-            int line = (8 * band + threadIdx.x % 32 / 4) * LT_STREAMS + k;
+        for (int i = 0; i < kTiles * LT_STREAMS * 2; i++) {
+            int tile = i / 2 / LT_STREAMS, k = i / 2 % LT_STREAMS;
+            int line = (8 * tile + threadIdx.x % 32 / 4) * LT_STREAMS + k;
             uint4 bits = reinterpret_cast<const uint4 *>(fn + line * dim + min(column, dim - 8))[i % 2];
-            uint32_t(&a)[4] = operand[band][k][i % 2];
+            uint32_t(&a)[4] = operand[tile][k][i % 2];
             a[0] = bits.x, a[1] = bits.y, a[2] = bits.z, a[3] = bits.w;
         }
     }
 
     __device__ __forceinline__ void split() {
 #pragma unroll
-        for (int i = 0; i < kBands * LT_STREAMS * 4; i++) {
+        for (int i = 0; i < kTiles * LT_STREAMS * 4; i++) {
             uint32_t *pair = operand[i / 4 / LT_STREAMS][i / 4 % LT_STREAMS][i / 2 % 2] + i % 2 * 2;
             asm volatile("" : "+r"(pair[0])); // or this work would be moved ahead of the fetching of the rows
             float2 w{__uint_as_float(pair[0]), __uint_as_float(pair[1])};
@@ -79,18 +79,19 @@ struct MatrixColumns {
 };
 
 // Each row has four lanes, with eight columns each.
-__device__ __forceinline__ void take_products(const MatrixColumns &matrix, const Streams &x, Sums (&out)[kTileRows]) {
+__device__ __forceinline__ void multiply_streams(const MatrixColumns &matrix, const Streams &x,
+                                                 Sums (&out)[kTileRows]) {
     int group = threadIdx.x % 32 / 4, place = threadIdx.x % 4;
 #pragma unroll
-    for (int band = 0; band < LT_MHC_NUMBERS / 8; band++) {
+    for (int tile = 0; tile < LT_MHC_NUMBERS / 8; tile++) {
         float sum[4] = {};
 #pragma unroll
         for (int k = 0; k < LT_STREAMS; k++) {
-            mma_bf16(sum, matrix.operand[band][k][0], x.bits[k].x, x.bits[k].y);
-            mma_bf16(sum, matrix.operand[band][k][1], x.bits[k].z, x.bits[k].w);
+            mma_bf16(sum, matrix.operand[tile][k][0], x.bits[k].x, x.bits[k].y);
+            mma_bf16(sum, matrix.operand[tile][k][1], x.bits[k].z, x.bits[k].w);
         }
-        out[2 * place].numbers[8 * band + group] = sum[0] + sum[2];
-        out[2 * place + 1].numbers[8 * band + group] = sum[1] + sum[3];
+        out[2 * place].numbers[8 * tile + group] = sum[0] + sum[2];
+        out[2 * place + 1].numbers[8 * tile + group] = sum[1] + sum[3];
     }
 #pragma unroll
     for (int i = 0; i < 6; i++) {
@@ -99,7 +100,7 @@ __device__ __forceinline__ void take_products(const MatrixColumns &matrix, const
         mma_bf16(sum, {a.x, b.x, a.y, b.y}, other.x, other.y);
         mma_bf16(sum, {a.z, b.z, a.w, b.w}, other.z, other.w);
         if (place == group / 2) // each row with itself
-            *reinterpret_cast<float2 *>(out[group].products[i]) =
+            *reinterpret_cast<float2 *>(out[group].gram[i]) =
                 group % 2 ? float2{sum[1], sum[3]} : float2{sum[0], sum[2]};
     }
 }
@@ -170,7 +171,7 @@ struct Lane {
 template <int kAddends>
 __global__ __maxnreg__(168) void update_kernel(const __grid_constant__ Mix p) {
     extern __shared__ uint4 staging[];
-    __shared__ Sums of_warp[2][kMostWarps][kTileRows];
+    __shared__ Sums of_warp[2][kMaxWarps][kTileRows];
     constexpr int kDepth = kStages<kAddends>;
     int warp = threadIdx.x / 32, warps = blockDim.x / 32, lane = threadIdx.x % 32;
     const Lane<kAddends> own{p, lane, int(blockIdx.x * warps + warp) * kWarpColumns + lane % 4 * 8};
@@ -199,12 +200,12 @@ __global__ __maxnreg__(168) void update_kernel(const __grid_constant__ Mix p) {
         Streams x = own.update(first, stage[turn]);
         __syncwarp();
         own.fetch(first_row(step + kDepth), stage[turn]);
-        take_products(matrix, x, of_warp[step % 2][warp]);
+        multiply_streams(matrix, x, of_warp[step % 2][warp]);
         __syncthreads();
         if (int i = threadIdx.x; i < min(p.rows - first, kTileRows) * kSumPieces) {
             float4 sum{};
 #pragma unroll
-            for (int w = 0; w < kMostWarps; w++)
+            for (int w = 0; w < kMaxWarps; w++)
                 if (w < warps)
                     add_to(sum, reinterpret_cast<float4 *>(of_warp[step % 2][w])[i]);
             reinterpret_cast<float4 *>(p.sums + (first + i / kSumPieces) * p.slices + blockIdx.x)[i % kSumPieces] = sum;
@@ -221,7 +222,7 @@ template <int kAddends>
 bool launch_update(Context &ctx, const Mix &p, int groups, int warps) {
     size_t bytes = sizeof(Stage<kAddends>) * kStages<kAddends> * warps;
     if ((kAddends && p.state.addend_count != kAddends) ||
-        bytes + sizeof(Sums[2][kMostWarps][kTileRows]) > (size_t)ctx.max_shared_bytes)
+        bytes + sizeof(Sums[2][kMaxWarps][kTileRows]) > (size_t)ctx.max_shared_bytes)
         return false;
     launch(ctx, "mhc_mix", update_kernel<kAddends>, {dim3(p.slices, groups), dim3(32 * warps), bytes}, p);
     return true;
@@ -230,7 +231,7 @@ bool launch_update(Context &ctx, const Mix &p, int groups, int warps) {
 // ---- The weights and the collapse ----
 
 template <bool kColumns>
-__device__ __forceinline__ void balance(float (&c)[LT_STREAMS][LT_STREAMS], float eps) {
+__device__ __forceinline__ void normalise_lines(float (&c)[LT_STREAMS][LT_STREAMS], float eps) {
 #pragma unroll
     for (int line = 0; line < LT_STREAMS; line++) {
         auto at = [&](int i) -> float & { return kColumns ? c[i][line] : c[line][i]; };
@@ -242,7 +243,7 @@ __device__ __forceinline__ void balance(float (&c)[LT_STREAMS][LT_STREAMS], floa
 }
 
 // From the arguments of the sigmoids and of the softmax. One thread is faster at this than several that shuffle.
-__device__ __forceinline__ lt_mhc_update settle(lt_mhc_update u, float eps, int iterations) {
+__device__ __forceinline__ lt_mhc_update sinkhorn(lt_mhc_update u, float eps, int iterations) {
 #pragma unroll
     for (int j = 0; j < LT_STREAMS; j++) {
         u.post[j] = 2 * sigmoid(u.post[j]);
@@ -255,11 +256,11 @@ __device__ __forceinline__ lt_mhc_update settle(lt_mhc_update u, float eps, int 
         for (float &value : line)
             value = value * reciprocal(sum) + eps;
     }
-    balance<true>(u.carry, eps);
+    normalise_lines<true>(u.carry, eps);
 #pragma unroll 1
     for (int i = 1; i < iterations; i++) {
-        balance<false>(u.carry, eps);
-        balance<true>(u.carry, eps);
+        normalise_lines<false>(u.carry, eps);
+        normalise_lines<true>(u.carry, eps);
     }
     return u;
 }
@@ -275,9 +276,9 @@ __device__ __forceinline__ float mixed_squares(const float (&g)[6][2], const flo
 // A warp adds up a row's slices, four lanes for each piece. Of the numbers it takes the first four, or all the others.
 template <int kInFlight>
 __device__ __forceinline__ void add_slices(const Sums *slice, int slices, bool takes_first, Sums &total) {
-    constexpr int kFirstProducts = LT_MHC_NUMBERS / 4;
+    constexpr int kFirstGram = LT_MHC_NUMBERS / 4;
     int lane = threadIdx.x % 32, piece = lane / 4 + (lane >= 4 || !takes_first);
-    slices = takes_first && piece > 0 && piece < kFirstProducts ? 0 : slices;
+    slices = takes_first && piece > 0 && piece < kFirstGram ? 0 : slices;
     float4 sum{};
     for (int first = lane % 4; first < slices; first += 4 * kInFlight) {
         float4 more[kInFlight] = {};
@@ -334,7 +335,7 @@ __global__ __maxnreg__(kRows == 1 ? 96 : 56) void collapse_kernel(Mix p) {
     if (warp < rows) {
         float lagged = p.state.lags ? lagged_pre(p.state, first + warp, number % LT_STREAMS) : 0;
         add_slices<kRows == 1 ? 16 : 8>(p.sums + (first + warp) * p.slices, p.slices, part > 0, total[warp]);
-        const float(&g)[6][2] = total[warp].products;
+        const float(&g)[6][2] = total[warp].gram;
         float squares = g[0][0] + g[1][1] + g[4][0] + g[5][1];
         float value =
             scale * total[warp].numbers[number] * rsqrtf(__fdividef(squares, LT_STREAMS * dim) + p.eps) + base;
@@ -357,7 +358,7 @@ __global__ __maxnreg__(kRows == 1 ? 96 : 56) void collapse_kernel(Mix p) {
 
     if (part == 0 && threadIdx.x < rows) {
         const auto &arguments = *reinterpret_cast<const lt_mhc_update *>(weights[threadIdx.x] + LT_STREAMS);
-        p.next[first + threadIdx.x] = settle(arguments, p.mhc_eps, p.iterations);
+        p.next[first + threadIdx.x] = sinkhorn(arguments, p.mhc_eps, p.iterations);
     }
 #pragma unroll
     for (int r = 0; r < kRows; r++) {
@@ -385,7 +386,7 @@ void launch_collapse(Context &ctx, const Mix &p) {
 }
 
 int fewest_slices(int dim) {
-    return LT_CEIL_DIV(dim, kMostWarps * kWarpColumns);
+    return LT_CEIL_DIV(dim, kMaxWarps * kWarpColumns);
 }
 
 } // namespace
@@ -403,11 +404,11 @@ void mhc_mix(lt_backend *backend, const lt_mhc_mix_params *params) {
     if (tiles == 0)
         return;
     int groups = LT_MIN(tiles, LT_MAX(ctx.multiprocessors / fewest_slices(dim), 1));
-    int warps = LT_MIN(LT_MAX(LT_CEIL_DIV(units, ctx.multiprocessors / groups), kFewestWarps), kMostWarps);
+    int warps = LT_MIN(LT_MAX(LT_CEIL_DIV(units, ctx.multiprocessors / groups), kMinWarps), kMaxWarps);
     if (ctx.dependent_launch && p.rows >= kSideBySideRows && tiles <= kCounters << kRunShift) {
         p.counters = ctx.workspace.counters;
         p.run_shift = kRunShift;
-        warps = kMostWarps;
+        warps = kMaxWarps;
     }
     p.slices = LT_CEIL_DIV(units, warps);
     p.sums = static_cast<Sums *>(ctx.workspace.scratch);

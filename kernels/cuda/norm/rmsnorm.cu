@@ -10,12 +10,14 @@ namespace {
 template <int kEach_, int kThreads_, int kInFlight_>
 struct Tiling {
     static constexpr int kEach = kEach_, kThreads = kThreads_, kInFlight = kInFlight_; // the last counts addends
-    static constexpr int kMaxDim = 8 * kEach * kThreads;
     static constexpr bool kManyRows = kThreads < 1024;
     static constexpr int kBlocksPerMultiprocessor = kManyRows ? 3 : kInFlight == 1 ? 2 : 1;
 
     __device__ static int column(int i) { return (i * blockDim.x + threadIdx.x) * 8; }
 };
+
+template <typename T>
+constexpr int kMaxDim = 8 * T::kEach *T::kThreads;
 
 // A few rows finish soonest with all their loads in flight at once. Many keep memory busier in small blocks, which
 // overlap one row's loads with another's reduction and stores.
@@ -140,11 +142,11 @@ Fp8Rows place_for_fp8(Context &ctx, const Params &p, const void *out) {
 template <typename Params>
 void launch_norm(Context &ctx, const Params &p, const void *out, int addends) {
     ctx.workspace.quantised = {};
-    if (p.dim > WideRows::kMaxDim)
+    if (p.dim > kMaxDim<WideRows>)
         fail(ctx, "norm", "rows of more than 16,384 values are not supported");
-    else if (p.dim > FewRows::kMaxDim)
+    else if (p.dim > kMaxDim<FewRows>)
         launch_tiling<WideRows>(ctx, p);
-    else if (p.dim <= ManyRows::kMaxDim && p.rows > 2 * ctx.multiprocessors)
+    else if (p.dim <= kMaxDim<ManyRows> && p.rows > 2 * ctx.multiprocessors)
         launch_tiling<ManyRows>(ctx, p, place_for_fp8(ctx, p, out));
     else if (addends <= 1)
         launch_tiling<OneAddend>(ctx, p);

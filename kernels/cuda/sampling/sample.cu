@@ -1,5 +1,6 @@
-// Draws the next token of each row, as kernels/sampling.h describes. The first kernel finishes the rows that have no
-// top-k, top-p or min-p. The other two serve the rest; they are always launched, because a graph cannot know the rows.
+// Samples each row's next token by the Gumbel-max trick, as kernels/sampling.h describes. The first kernel finishes the
+// rows that have no top-k, top-p or min-p. The other two serve the rest; they are always launched, because a graph
+// cannot know the rows.
 #include "kernels/cuda/runtime/ops.cuh"
 #include "kernels/cuda/sampling/sample_filter.cuh"
 

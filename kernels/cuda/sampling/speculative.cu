@@ -1,4 +1,5 @@
-// The operations of ops/speculative.h.
+// The small kernels of speculative decoding: accepting drafts, and preparing the drafter's input. ops/speculative.h
+// specifies them.
 #include "kernels/cuda/ptx/common.cuh"
 #include "kernels/cuda/runtime/ops.cuh"
 

@@ -18,7 +18,7 @@ __device__ __forceinline__ Eight layer_norm(Eight x, const Eight &weight, const 
 }
 
 template <int kLanes>
-__global__ __launch_bounds__(kThreads) void store_kernel(const __grid_constant__ lt_index_store_params p) {
+__global__ __launch_bounds__(kThreads) void index_store_kernel(const __grid_constant__ lt_index_store_params p) {
     constexpr int kDim = 8 * kLanes;
     pdl_trigger();
     const lt_index_cache cache = p.indexer.cache;
@@ -54,11 +54,11 @@ __global__ __launch_bounds__(kThreads) void store_kernel(const __grid_constant__
 
 void index_store(lt_backend *backend, const lt_index_store_params *p) {
     int dim = p->indexer.cache.dim;
-    auto kernel = dim == 16    ? store_kernel<2>
-                  : dim == 32  ? store_kernel<4>
-                  : dim == 64  ? store_kernel<8>
-                  : dim == 128 ? store_kernel<16>
-                               : store_kernel<32>;
+    auto kernel = dim == 16    ? index_store_kernel<2>
+                  : dim == 32  ? index_store_kernel<4>
+                  : dim == 64  ? index_store_kernel<8>
+                  : dim == 128 ? index_store_kernel<16>
+                               : index_store_kernel<32>;
     dim3 grid(p->batch.rows, LT_CEIL_DIV((p->indexer.heads + 1) * dim / 8, kThreads));
     launch(context(backend), "index_store", kernel, {grid, kThreads}, *p);
 }

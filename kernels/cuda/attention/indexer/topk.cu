@@ -1,4 +1,4 @@
-// The exact top k of each row of scores, by radix selection.
+// The indexer's exact top-k over each row of logits, by radix selection.
 //
 // Scores become ranks, unsigned integers in the same order. Each round counts the next 11 bits of the ranks that are
 // still in doubt and finds the digit at which the choice ends. Then every warp counts what it has above that threshold
@@ -201,7 +201,7 @@ __device__ __forceinline__ void write_list(const Threshold &threshold, const Ran
     });
 }
 
-__global__ __launch_bounds__(kThreads) void choose_kernel(const __grid_constant__ lt_index_choose_params p, int kept) {
+__global__ __launch_bounds__(kThreads) void topk_kernel(const __grid_constant__ lt_index_choose_params p, int kept) {
     extern __shared__ uint4 store[];
     __shared__ __align__(16) Shared shared;
     pdl_trigger();
@@ -257,7 +257,7 @@ void index_choose(lt_backend *backend, const lt_index_choose_params *p) {
         blocks /= 2;
     int steps = LT_CEIL_DIV(p->window.stride, blocks * kWarps * kStep);
     int kept = LT_MIN(steps, (ctx.max_shared_bytes - (int)sizeof(Shared) - 1024) / kStepBytes);
-    launch(ctx, "index_choose", choose_kernel,
+    launch(ctx, "index_choose", topk_kernel,
            {dim3(blocks, p->window.rows), kThreads, (size_t)kept * kStepBytes, (unsigned)blocks}, *p, kept);
 }
 

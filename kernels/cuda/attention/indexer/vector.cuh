@@ -1,5 +1,5 @@
-// The last steps of an indexer's key or query, which lies across dim / 8 lanes, eight values to a lane. The whole warp
-// calls these.
+// The Hadamard transform, FP8 quantisation and cache write of an indexer's key or query, which lies across dim / 8
+// lanes, eight values to a lane. The whole warp calls these.
 #pragma once
 
 #include "kernels/cuda/ptx/common.cuh"

@@ -1,4 +1,5 @@
-// Everything that a V4 layer stores, in one kernel. Its blocks have four jobs, none of which waits for another:
+// A V4 layer's KV compressors, RMSNorm, RoPE and cache writes in one kernel. Its blocks have four jobs, none of which
+// waits for another:
 //  - for each sequence and compressor, whatever reads or writes the slot's states: the entries that earlier steps
 //    began, and the states after the chunk's last tokens;
 //  - the entries whose candidates all lie within a chunk;
@@ -278,7 +279,7 @@ __device__ __forceinline__ void compress_within_chunk(const Job &job, bool for_i
 }
 
 template <int kRatio, int kQueryRounds = 1>
-__global__ __launch_bounds__(kThreads, 2) void store_kernel(const __grid_constant__ Job job) {
+__global__ __launch_bounds__(kThreads, 2) void v4_store_kernel(const __grid_constant__ Job job) {
     pdl_trigger();
     int block = blockIdx.x;
     if constexpr (kRatio > 0) {
@@ -314,10 +315,10 @@ void v4_store(lt_backend *backend, const lt_v4_store_params *p) {
     int rounds = batch.rows > ctx.multiprocessors ? kManyRounds : 1;
     dim3 grid(job.sequence_blocks + job.entry_blocks + job.key_blocks +
               LT_CEIL_DIV(batch.rows * query_threads, rounds * kThreads));
-    auto kernel = ratio == 0                     ? store_kernel<0>
-                  : ratio != LT_V4_INDEXED_RATIO ? store_kernel<LT_V4_PAGE_TOKENS>
-                  : rounds == 1                  ? store_kernel<LT_V4_INDEXED_RATIO>
-                                                 : store_kernel<LT_V4_INDEXED_RATIO, kManyRounds>;
+    auto kernel = ratio == 0                     ? v4_store_kernel<0>
+                  : ratio != LT_V4_INDEXED_RATIO ? v4_store_kernel<LT_V4_PAGE_TOKENS>
+                  : rounds == 1                  ? v4_store_kernel<LT_V4_INDEXED_RATIO>
+                                                 : v4_store_kernel<LT_V4_INDEXED_RATIO, kManyRounds>;
     launch(ctx, "v4_store", kernel, {grid, kThreads}, job);
 }
 
