@@ -14,7 +14,7 @@ namespace lt {
 namespace {
 
 constexpr int kTile = kPrefillTile, kLine = LT_TILE_ROW_BYTES, kPlaneBytes = kTile * kLine;
-constexpr int kPlaneChannels = kLine / sizeof(bf16), kStages = 2, kConsumerWarps = 8;
+constexpr int kPlaneChannels = kLine / sizeof(bf16), kStages = 2;
 
 // In powers of two. BF16 probabilities have the range to spare.
 [[maybe_unused]] constexpr float kSlack = 8;
@@ -41,7 +41,9 @@ struct Item {
 template <int kDim_, bool kRotated_, bool kSparse_ = false>
 struct Shared {
     static constexpr int kDim = kDim_, kKeyPlanes = kDim / kPlaneChannels + kRotated_;
+#if LT_HOPPER
     static constexpr bool kRotated = kRotated_, kSparse = kSparse_;
+#endif
 
     alignas(1024) uint8_t query[kKeyPlanes][kPlaneBytes];
     uint8_t key[kStages][kKeyPlanes][kPlaneBytes];
@@ -51,6 +53,8 @@ struct Shared {
 };
 
 #if LT_HOPPER
+
+constexpr int kConsumerWarps = 8;
 
 // Items go section by section. Within one, the last queries see the most keys and so go first.
 __device__ __forceinline__ Item find_item(const Job &job, int index) {

@@ -45,7 +45,7 @@ struct alignas(1024) ControlWith {
 
 template <lt_dtype kType, int kTokens_>
 struct Tiling {
-    static constexpr bool kFp8 = kType != LT_BF16, kFine = kType == kFineFp8, kScalesSums = kType == LT_FP8;
+    static constexpr bool kFp8 = kType != LT_BF16, kFine = kType == kFineFp8;
     using Control = ControlWith<std::conditional_t<kFine, FineScales, BlockScales>>;
     static constexpr int kTokens = kTokens_;
     static constexpr int kPlanes = kFp8 ? 2 : 1, kPlaneBytes = kTokens * kLine; // of x
@@ -53,6 +53,10 @@ struct Tiling {
 };
 
 #if LT_HOPPER
+
+// Scales of 128 x 128 blocks are applied to the sums of each step.
+template <typename T>
+constexpr bool kScalesSums = T::kFp8 && !T::kFine;
 
 template <typename T>
 constexpr bool kByWarp = T::kFp8 && (T::kTokens <= 16);
@@ -207,12 +211,12 @@ __device__ __forceinline__ void mainloop(const Job &job, int steps, typename T::
         if constexpr (kByWarp<T>)
             multiply_by_warp<T>(stages + stage * T::kStageBytes, row, scales, block);
         else
-            multiply_by_warpgroup<T>(stages + stage * T::kStageBytes, row, scales, T::kScalesSums ? block : sum,
-                                     !T::kScalesSums);
+            multiply_by_warpgroup<T>(stages + stage * T::kStageBytes, row, scales, kScalesSums<T> ? block : sum,
+                                     !kScalesSums<T>);
         control.empty[stage].arrive_warp();
-        if constexpr (T::kScalesSums || kByWarp<T>) {
+        if constexpr (kScalesSums<T> || kByWarp<T>) {
             float scale[2] = {1, 1};
-            if constexpr (T::kScalesSums)
+            if constexpr (kScalesSums<T>)
                 scale[0] = control.scales.of[0][step], scale[1] = control.scales.of[1][step];
 #pragma unroll
             for (int i = 0; i < T::kTokens / 2; i++)
