@@ -41,9 +41,10 @@ static void project(const layer_case *c, lt_backend *backend, const kt_matrix *m
 }
 
 static void add_norm(const layer_case *c, lt_backend *backend, const kt_buffer *addends, int index) {
-    backend->ops->add_norm(backend, &(lt_add_norm_params){c->rows, c->s.dim, kt_at(c->residual, 0), kt_at(addends, 0),
-                                                          (int32_t)(addends->count / c->residual->count), NULL,
-                                                          kt_at(c->norm[index], 0), EPS, kt_at(c->normed[index], 0)});
+    backend->ops->add_norm(backend,
+                           &(lt_add_norm_params){c->rows, c->s.dim, kt_at(c->residual, 0), kt_at(addends, 0),
+                                                 (int32_t)(addends->count / c->residual->count), NULL,
+                                                 kt_at(c->norm[index], 0), EPS, .out = kt_at(c->normed[index], 0)});
 }
 
 static void run_experts(const layer_case *c, lt_backend *backend, const lt_exchange_ops *exchange) {
@@ -86,7 +87,7 @@ static void queue(const void *context, lt_backend *backend) {
     project(c, backend, &c->qkv, c->normed[1], c->low);
     project(c, backend, &c->head_weights, c->normed[1], c->weights);
     backend->ops->norm(backend, &(lt_norm_params){c->rows, c->s.low_rank, kt_at(c->low, 0), c->qkv.shape.rows,
-                                                  kt_at(c->norm[2], 0), EPS});
+                                                  kt_at(c->norm[2], 0), .eps = EPS});
     project(c, backend, &c->q_b, c->low, c->out);
 
     backend->device->fill(backend, kt_at(c->out, 0), 0, 0); /* ends the record */
