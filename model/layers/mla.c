@@ -167,8 +167,6 @@ static void attend_expanded(const lt_pass *p, const lt_layer_weights *w, int32_t
 
 static void attend(const lt_pass *p, const lt_layer_weights *w, int32_t layer) {
     lt_batch absorbed = absorbed_batch(p);
-    if (lt_is_sparse(p))
-        lt_choose_positions(p, layer);
     if (absorbed.max_sequence_rows > 0)
         attend_absorbed(p, w, layer, absorbed);
     for (int32_t i = 0; absorbed.max_sequence_rows < p->batch.max_sequence_rows && i < absorbed.sequences; i++)
