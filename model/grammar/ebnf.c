@@ -21,7 +21,7 @@ typedef struct alternative {
 typedef struct lt_rule_state {
     LT_VECTOR(alternative *) alternatives;
     LT_VECTOR(alternative *) users; /* that refer to it, while it is not productive */
-    bool is_productive, is_reached;
+    bool is_productive, is_reached, drops_overruns;
 } rule_state;
 
 lt_ebnf *lt_ebnf_new(lt_builder *builder) {
@@ -134,6 +134,10 @@ lt_rule lt_rule_repeated(lt_ebnf *grammar, lt_rule rule, int32_t min, int32_t ma
     return whole;
 }
 
+void lt_rule_drop_overruns(lt_ebnf *grammar, lt_rule rule) {
+    grammar->rules.items[rule]->drops_overruns = true;
+}
+
 bool lt_rule_is_productive(const lt_ebnf *grammar, lt_rule rule) {
     return grammar->rules.items[rule]->is_productive;
 }
@@ -189,6 +193,9 @@ char *lt_ebnf_write(lt_ebnf *grammar, lt_rule root) {
                 if (!grammar->rules.items[used]->is_reached)
                     reached[count++] = used;
         }
+        /* XGrammar uses a lookahead only to narrow the candidates for a mask, never in matching. */
+        if (rule->drops_overruns)
+            lt_buffer_put(&text, " (= \"\\u0000\")");
     }
     lt_buffer_add(&text, "\n", sizeof "\n");
     if (!text.failed)

@@ -30,6 +30,9 @@ lt_rule lt_rule_of(lt_ebnf *grammar, const char *format, ...) __attribute__((for
 /* From `min` to `max` matches of `rule`; `max` may be INT32_MAX for no limit. */
 lt_rule lt_rule_repeated(lt_ebnf *grammar, lt_rule rule, int32_t min, int32_t max);
 
+/* Within this rule, masks do not try the tokens that run past its end, so another derivation must allow those. */
+void lt_rule_drop_overruns(lt_ebnf *grammar, lt_rule rule);
+
 /* By the alternatives added so far. */
 bool lt_rule_is_productive(const lt_ebnf *grammar, lt_rule rule);
 

@@ -190,34 +190,44 @@ static bool needs_blocks(lt_range length) {
     return (length.max == LT_UNBOUNDED ? length.min : length.max) > BLOCK;
 }
 
+/* Matches so many characters, and adds to a mask only the tokens of at most one. */
+static lt_rule counted_characters(const writer *w, int32_t count) {
+    const int32_t key[] = {w->spelling.has_escapes, w->spelling.avoids_markup};
+    lt_rule *one = lt_builder_memo(w->grammar->builder, "counted character", key, sizeof key);
+    if (!*one) {
+        *one = lt_rule_new(w->grammar);
+        add_characters(w, *one, ALL_CHARACTERS, lt_rule_of(w->grammar, "\"\""));
+        lt_rule_drop_overruns(w->grammar, *one);
+    }
+    return lt_rule_repeated(w->grammar, *one, count, count);
+}
+
 /* Counts a long string in blocks of characters, so that all counts share the positions of one block.
  *
- * Tokens that run past the end of a block would be tried anew for every mask. A second derivation, with its blocks
- * shifted by half, has them in its cache, and XGrammar skips what one derivation has allowed. */
+ * Near the end of a block most tokens run past it, and would be tried anew for every mask. So a block's second half
+ * only counts, and there the masks come from a second derivation of the same strings, whose blocks are shifted by half.
+ */
 static void add_blocks(writer *w, lt_rule rule, lt_range length) { // NOLINT(misc-no-recursion)
     lt_ebnf *grammar = w->grammar;
-    lt_spelling endless = w->spelling;
-    endless.end = "";
-    lt_rule block = lt_string_rule(grammar, NULL, (lt_range){BLOCK, BLOCK}, endless);
-    lt_rule half = lt_string_rule(grammar, NULL, (lt_range){BLOCK / 2, BLOCK / 2}, endless);
+    lt_rule half = counted_characters(w, BLOCK / 2);
+    lt_spelling first_half = w->spelling;
+    first_half.end = lt_builder_print(grammar->builder, "_%d", half);
+    lt_rule block = lt_string_rule(grammar, NULL, (lt_range){BLOCK / 2, BLOCK / 2}, first_half);
     lt_rule short_end = rule_at(w, (position){ANY_TEXT, {0, BLOCK - 1}});
     for (int32_t shift = 0; shift <= BLOCK / 2; shift += BLOCK / 2) {
+        const char *start = shift > 0 ? first_half.end : "";
         lt_range rest = after(length, shift);
         int32_t blocks = ((rest.max == LT_UNBOUNDED ? rest.min : rest.max) - 1) / BLOCK;
-        lt_rule all = lt_rule_repeated(grammar, block, blocks, blocks);
-        lt_rule last = rule_at(w, (position){ANY_TEXT, after(rest, blocks * BLOCK)});
-        if (shift > 0) {
-            lt_rule_add(grammar, rule, "_%d _%d _%d", half, all, last);
-            continue;
-        }
-        lt_rule_add(grammar, rule, "_%d _%d", all, last);
+        lt_rule_add(grammar, rule, "%s _%d _%d", start, lt_rule_repeated(grammar, block, blocks, blocks),
+                    rule_at(w, (position){ANY_TEXT, after(rest, blocks * BLOCK)}));
         /* The strings that end within one of the blocks: that in which `min` lies, or a later one. */
         int32_t first = rest.min / BLOCK;
         if (first >= blocks)
             continue;
-        lt_rule_add(grammar, rule, "_%d _%d", lt_rule_repeated(grammar, block, first, first),
+        lt_rule_add(grammar, rule, "%s _%d _%d", start, lt_rule_repeated(grammar, block, first, first),
                     rule_at(w, (position){ANY_TEXT, {rest.min % BLOCK, BLOCK - 1}}));
-        lt_rule_add(grammar, rule, "_%d _%d", lt_rule_repeated(grammar, block, first + 1, blocks - 1), short_end);
+        lt_rule_add(grammar, rule, "%s _%d _%d", start, lt_rule_repeated(grammar, block, first + 1, blocks - 1),
+                    short_end);
     }
 }
 

@@ -14,9 +14,9 @@ WORDS = ['":', '",', '"}', '"]', '{"', '["', "},", "]}", "}}", '\\"', "\\n", 'a"
 WORDS += [', "', ': "', "  ", "é", "</", '">', "aaaa", "aaaaaaaa", "｜", 'a"}']
 
 
-def write_tokenizer(folder):
+def write_tokenizer(folder, words=WORDS):
     merges = {}
-    for word in (byte_level(word.encode()) for word in WORDS):
+    for word in (byte_level(word.encode()) for word in words):
         merges |= {(word[:size], word[size]): None for size in range(1, len(word))}
     whole_texts = {**text_folders.BYTE_LEVEL, "use_regex": False}
     return text_folders.write(folder, text_folders.tokenizer(list(merges), pre_tokenizer=whole_texts))

@@ -2,20 +2,17 @@
 
 import itertools
 import json
-import lzma
 import random
 import re
 from pathlib import Path
 
 import pytest
-from harness import ROOT
-from text_folders import BOS, EOS, added, chat, splits, tokenize, tokenizer, write
+from text_folders import BOS, EOS, PUBLISHED, added, chat, published, splits, tokenize, tokenizer, write
 
 tokenizers = pytest.importorskip("tokenizers")
 jinja2 = pytest.importorskip("jinja2")
 hub = pytest.importorskip("huggingface_hub")
 
-PUBLISHED = ROOT.parent / "shared" / "published"
 FRAGMENTS = [
     *[
         "the",
@@ -117,13 +114,6 @@ def smollm():
     except OSError as error:
         pytest.skip(f"SmolLM2 cannot be downloaded: {error}")
     return Path(paths[0]).parent
-
-
-def published(name, folder):
-    if not PUBLISHED.is_dir():
-        pytest.skip("DeepSeek's published files are not at hand")
-    (folder / "tokenizer.json").write_bytes(lzma.decompress((PUBLISHED / name / "tokenizer.json.xz").read_bytes()))
-    return folder
 
 
 def test_smollm_text(smollm):

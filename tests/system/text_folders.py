@@ -1,9 +1,12 @@
 """Model folders that hold only a tokenizer, and `latent-model tokenize` run on them."""
 
 import json
+import lzma
 
-from harness import call, json_lines
+import pytest
+from harness import ROOT, call, json_lines
 
+PUBLISHED = ROOT.parent / "shared" / "published"
 BOS, EOS, USER, ASSISTANT = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜User｜>", "<｜Assistant｜>"
 MARKERS = [BOS, EOS, "<|im_start|>", "<|im_end|>", USER, ASSISTANT, "<think>", "</think>"]
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
@@ -52,6 +55,13 @@ def tokenizer(merges=(), **parts):
 def write(folder, contents, **settings):
     (folder / "tokenizer.json").write_text(json.dumps(contents))
     (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": BOS, "eos_token": EOS, **settings}))
+    return folder
+
+
+def published(name, folder):
+    if not PUBLISHED.is_dir():
+        pytest.skip("DeepSeek's published files are not at hand")
+    (folder / "tokenizer.json").write_bytes(lzma.decompress((PUBLISHED / name / "tokenizer.json.xz").read_bytes()))
     return folder
 
 
