@@ -14,7 +14,7 @@
 namespace lt {
 namespace {
 
-constexpr int kWarps = 4, kWarpTokens = LT_PAGE_TOKENS / kWarps, kHeads = LT_SM90_MOST_GROUP;
+constexpr int kWarps = 4, kHeads = LT_SM90_MOST_GROUP;
 constexpr int kLine = LT_TILE_ROW_BYTES;
 
 struct Job {
@@ -50,6 +50,8 @@ struct Shared {
 };
 
 #if LT_HOPPER
+
+constexpr int kWarpTokens = LT_PAGE_TOKENS / kWarps;
 
 // Where a byte of a page lies in its stage, under TMA's 128-byte swizzle.
 __device__ __forceinline__ int swizzled(int byte) {
