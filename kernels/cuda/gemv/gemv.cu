@@ -61,14 +61,28 @@ lt_gemm_shape shape_of(const Operand &operand, int matrices) {
     return shape;
 }
 
-Format format_of(const lt_matrix &weight) {
+// Splitting x into FP8 terms pays from about 64 KB of weights for each block. Down's two parts share their sums, so
+// both take wgmma or neither.
+bool takes_wgmma(const Call &call, const lt_matrix &weight) {
+    constexpr size_t kLeastBytes = 8 << 20;
+    auto is_coarse_fp8 = [](const lt_matrix &m) { return m.dtype == LT_FP8 && !lt_has_fine_scales(&m); };
+    const lt_matrix &first = call.operands[0].p.weight, &second = call.operands[1].p.weight;
+    if (call.operands[0].p.rows > 1 || !is_coarse_fp8(weight))
+        return false;
+    if (call.mode == Mode::kDown)
+        return is_coarse_fp8(first) && is_coarse_fp8(second) && first.cols == second.cols;
+    return call.mode == Mode::kGateUp || weight.count * matrix_bytes(weight) >= kLeastBytes;
+}
+
+Format format_of(const Call &call, const lt_matrix &weight) {
+    if (takes_wgmma(call, weight))
+        return Format::kFp8OneToken;
     if (lt_is_4bit(weight.dtype))
         return weight.dtype == LT_MXFP4 ? Format::kMxfp4 : Format::kNvfp4;
     return weight.dtype == LT_BF16 ? Format::kBf16 : lt_has_fine_scales(&weight) ? Format::kFineFp8 : Format::kFp8;
 }
 
-// A map's dimensions are bytes, rows, K blocks, block rows, and matrices or halves of gated ones. In BF16 and FP8 there
-// is one block row.
+// A map's dimensions are bytes, rows, the halves of a gated matrix, K blocks and matrices.
 bool map_plain(Context &ctx, Part &part, CUtensorMap &values) {
     const lt_matrix &w = part.p.weight;
     unsigned halves = 1 + part.p.gated;
@@ -79,30 +93,30 @@ bool map_plain(Context &ctx, Part &part, CUtensorMap &values) {
     return encode_tensor_map(ctx,
                              {w.data,
                               5,
-                              {LT_TILE_ROW_BYTES, rows, size_t(part.k_blocks), 1, w.count * halves},
-                              {row_bytes, LT_TILE_ROW_BYTES, rows * row_bytes, rows * row_bytes},
-                              {LT_TILE_ROW_BYTES, unsigned(part.tile_n), unsigned(part.stage_blocks), 1, halves}},
+                              {LT_TILE_ROW_BYTES, rows, halves, size_t(part.k_blocks), size_t(w.count)},
+                              {row_bytes, rows * row_bytes, LT_TILE_ROW_BYTES, w.rows * row_bytes},
+                              {LT_TILE_ROW_BYTES, unsigned(part.tile_n), halves, unsigned(part.stage_blocks), 1}},
                              CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_SWIZZLE_128B, values);
 }
 
-// The rows of these two maps are eight rows of a chunk.
+// In these two maps a row is eight rows of a chunk, and the last dimension counts the block rows of all matrices.
 bool map_fp4(Context &ctx, Part &part, CUtensorMap &values, CUtensorMap &group_scales) {
     const lt_matrix &w = part.p.weight;
     unsigned halves = 1 + part.p.gated;
     size_t chunk_bytes = kChunkValueBytes + LT_SCALE_BLOCK * row_scale_bytes(w.dtype);
-    size_t block_rows = lt_scale_rows(w.rows) / halves, block_row_bytes = chunk_bytes * part.k_blocks;
+    size_t block_rows = lt_scale_rows(w.rows), block_row_bytes = chunk_bytes * part.k_blocks;
     int box_rows = halves * part.stage_blocks * part.tile_n;
     part.value_bytes = box_rows * kRowValueBytes;
     part.stage_bytes = part.value_bytes + box_rows * row_scale_bytes(w.dtype);
-    part.scale_rows = lt_scale_rows(w.rows), part.scale_stride = 1, part.scale_shift = __builtin_ctz(LT_SCALE_BLOCK);
+    part.scale_rows = block_rows, part.scale_stride = 1, part.scale_shift = __builtin_ctz(LT_SCALE_BLOCK);
     auto map = [&](size_t offset, unsigned row_bytes, CUtensorMap &to) {
         unsigned words = 8 * row_bytes / sizeof(uint32_t);
         return encode_tensor_map(ctx,
                                  {static_cast<char *>(w.data) + offset,
                                   5,
-                                  {words, LT_SCALE_BLOCK / 8, size_t(part.k_blocks), block_rows, w.count * halves},
-                                  {8 * row_bytes, chunk_bytes, block_row_bytes, block_rows * block_row_bytes},
-                                  {words, unsigned(part.tile_n / 8), unsigned(part.stage_blocks), 1, halves}},
+                                  {words, LT_SCALE_BLOCK / 8, halves, size_t(part.k_blocks), w.count * block_rows},
+                                  {8 * row_bytes, block_rows / halves * block_row_bytes, chunk_bytes, block_row_bytes},
+                                  {words, unsigned(part.tile_n / 8), halves, unsigned(part.stage_blocks), 1}},
                                  CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_SWIZZLE_NONE, to);
     };
     return map(0, kRowValueBytes, values) && map(kChunkValueBytes, row_scale_bytes(w.dtype), group_scales);
@@ -134,7 +148,7 @@ bool cut_parts(Context &ctx, const Call &call, Job &job) {
         static_cast<Operand &>(part) = operands[i];
         static_cast<lt_gemv_tiling &>(part) =
             lt_select_gemv_tiling(gpu_of(ctx), shape_of(part, LT_MAX(part.count, 1)), tile_n);
-        part.format = part.count ? format_of(weight) : Format::kAbsent;
+        part.format = part.count ? format_of(call, weight) : Format::kAbsent;
         part.k_blocks = weight.cols / lt_gemv_block_k(weight.dtype);
         part.tile_stages = LT_CEIL_DIV(part.k_blocks, part.stage_blocks);
         part.warp_shift = __builtin_ctz(part.warps_n);
@@ -161,21 +175,25 @@ int spread_tiles(const Context &ctx, Mode mode, Job &job) {
     return stages;
 }
 
-// Returns the bytes that it takes of shared memory.
-int describe_input(const Call &call, Job &job) {
+void describe_input(const Call &call, Job &job) {
     lt_linear_params &input = job.part[1].p;
     if (call.norm_before.dim)
         input.x = call.norm_before.weighted, input.x_stride = call.norm_before.stride;
-    int cols = LT_MAX(input.weight.cols, job.part[0].p.weight.cols);
-    int rows = call.mode == Mode::kDown ? job.tokens * call.route.routing.top_k : job.tokens;
-    job.x_row_bytes = padded_stride(cols) * sizeof(bf16);
-    job.x_copies = input.x_stride == padded_stride(cols) ? 1 : rows;
-    job.x_copy_bytes = (rows / job.x_copies - 1) * job.x_row_bytes + cols * sizeof(bf16);
-    return rows * job.x_row_bytes;
+    job.x_cols = LT_MAX(input.weight.cols, job.part[0].p.weight.cols);
+    job.x_rows = call.mode == Mode::kDown ? job.tokens * call.route.routing.top_k : job.tokens;
+    for (const Part &part : job.part) {
+        if (part.format == Format::kFp8OneToken) {
+            job.row_operands = LT_CEIL_DIV(job.x_cols, kOperandColumns);
+        } else if (part.format != Format::kAbsent) {
+            job.x_row_bytes = padded_stride(job.x_cols) * sizeof(bf16);
+            job.x_copies = input.x_stride == padded_stride(job.x_cols) ? 1 : job.x_rows;
+            job.x_copy_bytes = (job.x_rows / job.x_copies - 1) * job.x_row_bytes + job.x_cols * sizeof(bf16);
+        }
+    }
 }
 
 // The ring gets what is left of half a multiprocessor's shared memory, but no less than streaming needs.
-size_t lay_out_shared(const Context &ctx, Mode mode, int all_stages, int x_bytes, Job &job) {
+size_t lay_out_shared(const Context &ctx, Mode mode, int all_stages, Job &job) {
     constexpr int kLeastStages = 4, kHalfBytes = 113 << 10;
     job.scale_bytes = sizeof(float);
     for (const Part &part : job.part) {
@@ -184,12 +202,15 @@ size_t lay_out_shared(const Context &ctx, Mode mode, int all_stages, int x_bytes
     }
     job.control_stride = sizeof(StageControl) + 32 * job.scale_bytes;
     auto lay_out = [&] {
-        job.x_at = job.stages * job.stage_stride;
-        job.stage_controls_at = job.x_at + x_bytes;
+        job.terms_at = job.stages * job.stage_stride;
+        job.term_scales_at = job.terms_at + job.x_rows * job.row_operands * kOperandBytes;
+        job.x_at = job.term_scales_at + LT_ROUND_UP(job.x_rows * job.row_operands, 4) * sizeof(float);
+        job.stage_controls_at = job.x_at + job.x_rows * job.x_row_bytes;
         job.sums_at = job.stage_controls_at + job.stages * job.control_stride;
         job.control_at = job.sums_at + job.tokens * kSumStride * sizeof(float);
         job.routes_at = job.control_at + sizeof(Control);
-        return job.routes_at + int(mode == Mode::kDense ? 0 : sizeof(Routes));
+        // A wgmma reads 64 rows, even where the last stage ends before.
+        return LT_MAX(job.routes_at + int(mode == Mode::kDense ? 0 : sizeof(Routes)), job.terms_at + LT_TILE_BYTES);
     };
     job.stages = LT_MIN(all_stages, 32);
     while (lay_out() > (job.stages > kLeastStages ? kHalfBytes : ctx.max_shared_bytes))
@@ -229,8 +250,9 @@ int launch_gemv(Context &ctx, const Call &call) {
     if (!cut_parts(ctx, call, job))
         return 0;
     job.tokens = call.operands[0].p.rows;
-    int x_bytes = describe_input(call, job), all_stages = spread_tiles(ctx, call.mode, job);
-    size_t shared_bytes = lay_out_shared(ctx, call.mode, all_stages, x_bytes, job);
+    describe_input(call, job);
+    int all_stages = spread_tiles(ctx, call.mode, job);
+    size_t shared_bytes = lay_out_shared(ctx, call.mode, all_stages, job);
     pace_loads(call.mode, all_stages, job);
     dim3 grid(job.blocks + call.store.batch.rows),
         block(kFirstEpilogueThread + 32 * (call.mode == Mode::kGateUp ? job.tokens : LT_CEIL_DIV(job.tokens, 2)));

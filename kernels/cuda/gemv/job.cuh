@@ -15,9 +15,12 @@ constexpr int kWarps = LT_GEMV_WARPS, kTokens = LT_GEMV_MAX_M, kFirstEpilogueThr
 // The consumers' sums meet as [token][warp][half][row].
 constexpr int kSumStride = 16 * kWarps + 4;
 
-enum class Format { kAbsent, kFp8, kBf16, kMxfp4, kNvfp4, kFineFp8 };
+// One B operand of wgmma.cuh.
+constexpr int kOperandColumns = 4 * LT_SCALE_BLOCK, kOperandBytes = 2 * kOperandColumns;
 
-// A stage holds one TMA box: [half of a gated matrix][K block][row]. In the 4-bit types a second box follows, with the
+enum class Format { kAbsent, kFp8OneToken, kFp8, kBf16, kMxfp4, kNvfp4, kFineFp8 };
+
+// A stage holds one TMA box: [K block][half of a gated matrix][row]. In the 4-bit types a second box follows, with the
 // groups' scales in the same order.
 struct Part : Operand, lt_gemv_tiling {
     Format format;
@@ -53,10 +56,12 @@ struct Job {
     Part part[2];
     SplitNorm norm_before, norm_after;
     int tokens, blocks;
-    int x_copies, x_copy_bytes, x_row_bytes;
+    int x_rows, x_cols, row_operands;
+    int x_copies, x_copy_bytes, x_row_bytes; // no copies if only wgmma reads x
     int stages, stage_stride, control_stride, scale_bytes;
     int window, lead; // the most stages in flight, and how many are left when the next kernel may start
-    int x_at, stage_controls_at, sums_at, control_at, routes_at; // in shared memory, after the stages
+    int terms_at, term_scales_at, x_at, stage_controls_at, sums_at, control_at,
+        routes_at; // in shared memory, after the stages
 
     lt_route_params route;
     const float *logits;

@@ -13,7 +13,7 @@ namespace lt::gemv {
 // the up rows of a gated matrix. Rows past the tile's end repeat earlier ones.
 __device__ __forceinline__ int place_of(const Part &part, int warp_n, int half, int row_in_half) {
     int first = min((part.p.gated ? warp_n : 2 * warp_n + half) * 8, part.tile_n - 8);
-    return (part.p.gated ? half * part.stage_blocks * part.tile_n : 0) + first + row_in_half;
+    return (part.p.gated ? half * part.tile_n : 0) + first + row_in_half;
 }
 
 // Four FP8 weights of each half's row, times four values of x. The sums are over kFp8Factor.

@@ -66,10 +66,10 @@ class Producer {
         unsigned scale_row =
             matrix * part.scale_rows + (min(first_row + lane.row, weight.rows - 1) >> part.scale_shift);
         const float *scales = weight.scales + (size_t)scale_row * part.scale_stride;
-        int4 box{is_fp4 ? first_row % LT_SCALE_BLOCK / 8 : first_row, 0, is_fp4 ? first_row / LT_SCALE_BLOCK : 0,
-                 matrix << part.p.gated};
+        int4 box{is_fp4 ? first_row % LT_SCALE_BLOCK / 8 : first_row, 0, 0,
+                 is_fp4 ? matrix * part.scale_rows + first_row / LT_SCALE_BLOCK : matrix};
 #pragma unroll 1
-        for (; box.y < part.k_blocks; box.y += part.stage_blocks, turn.advance(job)) {
+        for (; box.z < part.k_blocks; box.z += part.stage_blocks, turn.advance(job)) {
             // Few bytes in flight keep memory's queues short, in which other kernels' activations would wait.
             if (room-- <= 0) {
                 at<StageControl>(oldest.control(job)).full.wait(oldest.round);
@@ -84,7 +84,7 @@ class Producer {
                 if (is_fp4)
                     tma_load_5d(&at<char>(to + part.value_bytes), &job.group_scales[index], box, stage.full, policy);
             }
-            if (int block = box.y + lane.block; block < part.k_blocks) {
+            if (int block = box.z + lane.block; block < part.k_blocks) {
                 uint32_t entry = controls + sizeof(StageControl) + threadIdx.x % 32 * job.scale_bytes;
                 if (part.scale_step > 1)
                     cp_async(entry, scales + block * part.scale_step);
