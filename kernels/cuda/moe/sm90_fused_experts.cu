@@ -271,15 +271,17 @@ __global__ __launch_bounds__(kTokens == kWide ? 896 : 1024, 1) void fused_kernel
 #endif
 }
 
-Part make_part(const lt_matrix &weight, lt_fused_tile tile, bool gated, int first_expert) {
+// `width` is lt_matrix.gated_width of the pair of matrices.
+Part make_part(const lt_matrix &weight, int width, lt_fused_tile tile, bool gated, int first_expert) {
     Part part{{}, {}, weight, gated, first_expert};
     if (weight.count == 0)
         return part;
     part.column_blocks = weight.cols / LT_SCALE_BLOCK;
     part.splits = tile.k_splits;
     part.row_tiles = tile.tile_n / 16;
-    part.row_blocks =
-        LT_CEIL_DIV(gated && weight.gated_width ? 2 * weight.gated_width : weight.rows, 16 * part.row_tiles);
+    part.real_row_tiles = LT_CEIL_DIV(gated && width ? width : weight.rows / 2, 8);
+    part.real_groups = LT_CEIL_DIV(!gated && width ? width : weight.cols, 32);
+    part.row_blocks = LT_CEIL_DIV(part.real_row_tiles, part.row_tiles);
     part.value_bytes = 8 * part.row_tiles * (weight.dtype == LT_FP8 ? LT_SCALE_BLOCK : kRowValueBytes);
     part.scale_bytes = weight.dtype == LT_FP8 ? 0 : 8 * part.row_tiles * row_scale_bytes(weight.dtype);
     return part;
@@ -318,11 +320,11 @@ bool map_part(Context &ctx, Part &part) {
 } // namespace
 
 void fused_experts(Context &ctx, const lt_experts_params &p, const lt_moe_plan &plan) {
-    int routed = p.down.count;
-    Job job{{make_part(p.shared_gate_up, plan.fused.shared_gate_up, true, routed),
-             make_part(p.gate_up, plan.fused.gate_up, true, 0),
-             make_part(p.shared_down, plan.fused.shared_down, false, routed),
-             make_part(p.down, plan.fused.down, false, 0)},
+    int routed = p.down.count, width = p.gate_up.gated_width, shared_width = p.shared_gate_up.gated_width;
+    Job job{{make_part(p.shared_gate_up, shared_width, plan.fused.shared_gate_up, true, routed),
+             make_part(p.gate_up, width, plan.fused.gate_up, true, 0),
+             make_part(p.shared_down, shared_width, plan.fused.shared_down, false, routed),
+             make_part(p.down, width, plan.fused.down, false, 0)},
             p.routing,
             p.rows,
             0,

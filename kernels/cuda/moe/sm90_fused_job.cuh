@@ -29,6 +29,8 @@ struct Part {
     bool gated;
     int first_expert, row_tiles, splits, row_blocks, column_blocks;
     int value_bytes, scale_bytes; // of one block of one half
+    // Padding is not multiplied. These count each half's rows in eights, and the columns in groups of 32, without it.
+    int real_row_tiles, real_groups;
 
     __host__ __device__ int half_bytes() const { return splits * (value_bytes + scale_bytes); }
     __host__ __device__ int x_row_bytes() const { return splits * LT_SCALE_BLOCK * sizeof(bf16) + 16; }

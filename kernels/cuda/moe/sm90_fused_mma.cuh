@@ -30,12 +30,16 @@ struct Fp4Consumer {
         for (int n = 0; n < kTokenTiles; n++)
             x[n] = x_start + min(8 * n + lane % 8, size - 1) * part.x_row_bytes() + lane / 8 * 16;
     }
-    __device__ __forceinline__ void add(uint32_t stage, const float *, float (&sum)[kTokenTiles][4]) const {
+    // Takes the first `groups` groups of 32 columns.
+    __device__ __forceinline__ void add(uint32_t stage, const float *, float (&sum)[kTokenTiles][4],
+                                        int groups = 4) const {
         Fragments<kType> weights;
         weights.load(0, stage + values, stage + scales);
         weights.load(1, stage + values + half_bytes, stage + scales + half_bytes);
 #pragma unroll
         for (int i = 0; i < 4; i++) {
+            if (i > 0 && i >= groups)
+                break;
             uint32_t a[2][4], b[4];
             weights.template dequant<true>(i, a);
 #pragma unroll
@@ -99,19 +103,25 @@ struct Fp8Consumer {
 
 // The sums meet in shared memory as [split][token][half][row].
 template <lt_dtype kType, int kTokenTiles>
-__device__ __forceinline__ void multiply_tile(const Job &job, Pipeline &pipe, const Part &part, int size) {
+__device__ __forceinline__ void multiply_tile(const Job &job, Pipeline &pipe, const Part &part, int row_block,
+                                              int size) {
     int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), g = threadIdx.x % 32 / 4, quad = threadIdx.x % 4;
     int row_tile = warp & (part.row_tiles - 1), split = warp >> (31 - __clz(part.row_tiles));
-    int own_blocks = split < part.splits ? part.column_blocks - split : 0, step = part.splits;
-    std::conditional_t<kType == LT_FP8 || kType == kFineFp8, Fp8Consumer<kType == kFineFp8, kTokenTiles>,
-                       Fp4Consumer<kType, kTokenTiles>>
-        consumer(part, row_tile, split, size, job.x_offset + 256 * split);
+    bool has_rows = split < part.splits && row_block * part.row_tiles + row_tile < part.real_row_tiles;
+    int own_groups = has_rows ? part.real_groups - 4 * split : 0, step = part.splits;
+    constexpr bool kIsFp8 = kType == LT_FP8 || kType == kFineFp8;
+    std::conditional_t<kIsFp8, Fp8Consumer<kType == kFineFp8, kTokenTiles>, Fp4Consumer<kType, kTokenTiles>> consumer(
+        part, row_tile, split, size, job.x_offset + 256 * split);
     float sum[kTokenTiles][4] = {};
 #pragma unroll 1
     for (int first = 0, end = part.column_blocks; first < end; first += step, pipe.advance()) {
         pipe.full().wait(pipe.round);
-        if (first < own_blocks)
+        int groups = own_groups - 4 * first;
+        if (groups > (kIsFp8 ? 0 : 3))
             consumer.add(shared_address(pipe.weights()), pipe.control().scale[pipe.stage], sum);
+        else if constexpr (!kIsFp8)
+            if (groups > 0)
+                consumer.add(shared_address(pipe.weights()), nullptr, sum, groups);
         pipe.empty().arrive_warp();
     }
     int stride = part.sum_stride();
@@ -126,13 +136,14 @@ __device__ __forceinline__ void multiply_tile(const Job &job, Pipeline &pipe, co
 
 // Which of a busy expert's tokens share a group varies from run to run, so every width must add in the same order.
 template <lt_dtype kType, int kTokens>
-__device__ __forceinline__ void multiply_type(const Job &job, Pipeline &pipe, const Part &part, int size) {
+__device__ __forceinline__ void multiply_type(const Job &job, Pipeline &pipe, const Part &part, int row_block,
+                                              int size) {
     if (size <= 8)
-        multiply_tile<kType, 1>(job, pipe, part, size);
+        multiply_tile<kType, 1>(job, pipe, part, row_block, size);
     else if (size <= 16 || kTokens == 16)
-        multiply_tile<kType, 2>(job, pipe, part, size);
+        multiply_tile<kType, 2>(job, pipe, part, row_block, size);
     else
-        multiply_tile<kType, kTokens / 8>(job, pipe, part, size);
+        multiply_tile<kType, kTokens / 8>(job, pipe, part, row_block, size);
 }
 
 // The weights have the type kOnly if the groups are wide.
@@ -140,16 +151,16 @@ template <int kTokens, lt_dtype kOnly>
 __device__ __forceinline__ void run_consumer(const Job &job, Pipeline pipe) {
     for (QueueEntry::Tile tile; (tile = pipe.await_tile()).group_rows.size; pipe.turn++) {
         const Part &part = job.part[__shfl_sync(kAllLanes, tile.part, 0)];
-        int size = __shfl_sync(kAllLanes, tile.group_rows.size, 0);
+        int size = __shfl_sync(kAllLanes, tile.group_rows.size, 0), row_block = tile.row_block;
         lt_dtype type = kTokens == kWide ? kOnly : kernel_type(part.weight);
         if (type == LT_FP8)
-            multiply_type<LT_FP8, kTokens>(job, pipe, part, size);
+            multiply_type<LT_FP8, kTokens>(job, pipe, part, row_block, size);
         else if (type == kFineFp8)
-            multiply_type<kFineFp8, kTokens>(job, pipe, part, size);
+            multiply_type<kFineFp8, kTokens>(job, pipe, part, row_block, size);
         else if (type == LT_NVFP4)
-            multiply_type<LT_NVFP4, kTokens>(job, pipe, part, size);
+            multiply_type<LT_NVFP4, kTokens>(job, pipe, part, row_block, size);
         else
-            multiply_type<LT_MXFP4, kTokens>(job, pipe, part, size);
+            multiply_type<LT_MXFP4, kTokens>(job, pipe, part, row_block, size);
     }
 }
 
