@@ -59,7 +59,7 @@ void lt_plan_attention(const lt_pass *p) {
 
 static void run_attention(const lt_pass *p, int32_t layer, bool attends) {
     const lt_layer_weights *w = &p->model->weights.layers[layer];
-    lt_add_norm(p, w->attention_norm, NULL, p->batch.rows);
+    lt_add_norm(p, w->attention_norm, NULL, p->batch.rows, &w->qkv);
     lt_project(p, w->qkv, w->qkv_bias, p->buffers->normed, w->qkv.cols, p->buffers->qkv);
     p->config->arch->attention->run(p, w, layer, attends);
 }
@@ -74,7 +74,7 @@ void lt_run_layer(lt_pass *p, int32_t layer) {
     lt_project_to_residual(p, w->o, w->o_bias, p->buffers->heads);
     lt_sum_over_ranks(p);
 
-    lt_add_norm(p, w->ffn_norm, NULL, p->batch.rows);
+    lt_add_norm(p, w->ffn_norm, NULL, p->batch.rows, &w->gate_up);
     if (w->router.rows) {
         lt_run_experts(p, w);
     } else {
@@ -84,7 +84,7 @@ void lt_run_layer(lt_pass *p, int32_t layer) {
 }
 
 static void normalise_residual(const lt_pass *p, const int32_t *gather, int32_t rows) {
-    lt_add_norm(p, p->model->weights.final_norm, gather, rows);
+    lt_add_norm(p, p->model->weights.final_norm, gather, rows, NULL);
 }
 
 void lt_run_decoder(const lt_model *model, const lt_step *step) {

@@ -27,7 +27,7 @@ void lt_project_to_residual(lt_pass *p, lt_matrix weight, const float *bias, con
     p->addend_count = 1;
 }
 
-void lt_add_norm(const lt_pass *p, const float *weight, const int32_t *gather, int32_t rows) {
+void lt_add_norm(const lt_pass *p, const float *weight, const int32_t *gather, int32_t rows, const lt_matrix *next) {
     p->ops->add_norm(p->backend, &(lt_add_norm_params){.rows = rows,
                                                        .dim = p->config->hidden_size,
                                                        .residual = p->buffers->residual,
@@ -36,7 +36,8 @@ void lt_add_norm(const lt_pass *p, const float *weight, const int32_t *gather, i
                                                        .gather = gather,
                                                        .weight = weight,
                                                        .eps = p->config->rms_norm_eps,
-                                                       .out = p->buffers->normed});
+                                                       .out = p->buffers->normed,
+                                                       .feeds_fp8_gemm = next && lt_is_block_fp8(next)});
 }
 
 void lt_sum_over_ranks(const lt_pass *p) {

@@ -102,7 +102,8 @@ static void project_queries(const lt_pass *p, const lt_layer_weights *w) {
                                                .x = b->qkv,
                                                .x_stride = w->qkv.rows,
                                                .weight = w->q_norm,
-                                               .eps = LT_LATENT_NORM_EPS});
+                                               .eps = LT_LATENT_NORM_EPS,
+                                               .feeds_fp8_gemm = lt_is_block_fp8(&w->q_b)});
     lt_project(p, w->q_b, NULL, b->qkv, w->qkv.rows, b->query);
 }
 

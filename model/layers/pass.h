@@ -59,8 +59,12 @@ void lt_project_to_residual(lt_pass *p, lt_matrix weight, const float *bias, con
 /* Ends a sublayer whose output is in buffers->delta, if ranks have each made a part of it. */
 void lt_sum_over_ranks(const lt_pass *p);
 
-/* Into buffers->normed. */
-void lt_add_norm(const lt_pass *p, const float *weight, const int32_t *gather, int32_t rows);
+static inline bool lt_is_block_fp8(const lt_matrix *weight) {
+    return weight->dtype == LT_FP8 && !lt_has_fine_scales(weight);
+}
+
+/* Into buffers->normed. `next` is NULL, or the weights of the GEMM or the experts that follow at once. */
+void lt_add_norm(const lt_pass *p, const float *weight, const int32_t *gather, int32_t rows, const lt_matrix *next);
 
 /* Puts the final states of some of the batch's rows into buffers->normed. */
 typedef void lt_final_states(const lt_pass *p, const int32_t *gather, int32_t rows);

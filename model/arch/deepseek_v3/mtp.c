@@ -61,7 +61,7 @@ static void run(const lt_pass *p, const lt_step *step) {
     const mtp_weights *w = LT_OWN(const mtp_weights, p->model->weights.draft);
     const lt_model *model = p->model;
     int32_t layer = model->config.num_hidden_layers, checks = step->shape.checks;
-    lt_add_norm(p, model->weights.final_norm, NULL, p->batch.rows);
+    lt_add_norm(p, model->weights.final_norm, NULL, p->batch.rows, NULL);
     if (step->shape.drafts == 0 || checks == 0) {
         /* Without drafts, only the KV cache is filled, for the drafts of later steps. */
         lt_pass filling = begin(model, step, 0);
@@ -75,7 +75,7 @@ static void run(const lt_pass *p, const lt_step *step) {
         lt_pass drafting = begin(model, step, i);
         lt_plan_attention(&drafting);
         lt_run_layer(&drafting, layer);
-        lt_add_norm(&drafting, w->final_norm, i ? NULL : model->buffers.last_row, checks);
+        lt_add_norm(&drafting, w->final_norm, i ? NULL : model->buffers.last_row, checks, NULL);
         lt_run_head(&drafting, checks);
         lt_draw(&drafting, step->draft[i].sample, checks, NULL);
     }
