@@ -28,7 +28,7 @@ typedef struct lt_reply_options {
 } lt_reply_options;
 
 /* News of a tool call. A call's fragments join to its arguments. One that is cut off, or proves unreadable and so comes
- * as text, never gets `arguments`. */
+ * as text or mended as the next call, never gets `arguments`. */
 typedef struct lt_call_delta {
     size_t index; /* among the calls that the reply has begun */
     lt_string name, fragment;

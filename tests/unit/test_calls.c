@@ -241,6 +241,16 @@ static void json_is_repaired(void **state) {
            "", "run({\"n\": [\"a\\nb\"], \"m\": \"[\\\"a\\\"b\\\"]\"})"});
 }
 
+static void a_streamed_value_may_still_be_mended_or_become_a_string(void **state) {
+    CHECK({IN(v4), BLOCK(INVOKE("run", PARAMETER("n", "false", "\n[[1, \"é \"] \n") PARAMETER("m", "false", "{\"a\": 1}, "))),
+           "", "run({\"n\": [[1, \"é \"]], \"m\": {\"a\": 1}})"},
+          {IN(v4), BLOCK(INVOKE("run", PARAMETER("n", "false", "[1] or [2]") PARAMETER("m", "false", "[3]")) RUN("ls")),
+           "", "run({\"n\": \"[1] or [2]\", \"m\": [3]})" LS},
+          {IN(v4), BLOCK(INVOKE("run", PARAMETER("n", "false", "[\"a\\") PARAMETER("m", "false", "{\"a\": True}"))),
+           "", "run({\"n\": \"[\\\"a\\\\\", \"m\": \"{\\\"a\\\": True}\"})"},
+          {IN(v4), INVOKE("run", PARAMETER("n", "false", "[1 2]")), "", "run({\"n\": \"[1 2]\"})"});
+}
+
 static void an_unreadable_call_is_text(void **state) {
     CHECK({IN(v4), "A" BLOCK(INVOKE("run", "<｜DSML｜parameter>x</｜DSML｜parameter>")), NULL, ""},
           {IN(v4), BLOCK(INVOKE("run", PARAMETER("n", "false", "1") "<arg name=\"cmd\">ls</arg>")), NULL, ""},
@@ -313,6 +323,15 @@ static void arguments_stream_as_they_are_written(void **state) {
          "<｜DSML｜ calls>\n<｜DSML｜ invoke name=\"exact\">\n<｜DSML｜ parameter name=\"a\" string=\"false\">[1, \"b",
          "", "{\"a\": [1, \"b"},
         {IN(v4), OPEN_RUN OPEN_PARAMETER("cmd", "true") "a\n\"b</", "", "{\"cmd\": \"a\\n\\\"b"},
+        {IN(v4), OPEN_RUN OPEN_PARAMETER("n", "false") " [ {\"a\": \"b\nc ", "", "{\"n\": [ {\"a\": \"b\\nc"},
+        {IN(v4), OPEN_RUN PARAMETER("m", "false", "7") OPEN_PARAMETER("n", "false") "[-1, 2,", "",
+         "{\"m\": 7, \"n\": [-1, 2"},
+        /* The object around it stays open, or a client could run a call that is never finished. */
+        {IN(v4), OPEN_RUN OPEN_PARAMETER("n", "false") "[1]} ", "", "{\"n\": [1]"},
+        /* These will be strings, or may be. */
+        {IN(v4), OPEN_RUN OPEN_PARAMETER("n", "false") "{'a': \"b", "", ""},
+        {IN(v4), OPEN_RUN OPEN_PARAMETER("n", "false") "12 [1", "", ""},
+        {IN(v4), OPEN_RUN OPEN_PARAMETER("cmd", "false") "[1", "", ""},
         {IN(v3), LT_CALLS_BEGIN LT_CALL_BEGIN "function" LT_CALL_SEPARATOR "run\n```json\n{\"a\":[1", "", "{\"a\":[1"},
         {IN(chatml), "<tool_call>\n{\"name\": \"run\", \"arguments\": {\"a\": \"b", "", "{\"a\": \"b"},
     };
@@ -384,6 +403,7 @@ int main(void) {
         cmocka_unit_test(missing_closing_tags_are_made_up_for),
         cmocka_unit_test(arguments_leave_their_envelope),
         cmocka_unit_test(json_is_repaired),
+        cmocka_unit_test(a_streamed_value_may_still_be_mended_or_become_a_string),
         cmocka_unit_test(an_unreadable_call_is_text),
         cmocka_unit_test(stray_markup_is_dropped),
         cmocka_unit_test(arguments_stream_as_they_are_written),

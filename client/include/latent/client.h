@@ -214,7 +214,7 @@ typedef enum latent_event_type {
 
 /* A call streams as one or more TOOL_DELTA, whose `arguments` are fragments of whole UTF-8. Once its markup has closed,
  * a TOOL_CALL gives it whole. A call that is cut off gets none, nor does one that proves unreadable and so follows as
- * text. The strings end with a NUL. */
+ * text, or mended as the next call. The strings end with a NUL. */
 typedef struct latent_tool_call {
     const char *id, *name;
     const char *arguments; /* in a TOOL_CALL always a JSON object */

@@ -1,5 +1,6 @@
 /* Turns DSML's parameters into a JSON object. Strings stream, and so does JSON that a grammar keeps valid. Any other
- * value is held until it closes, since it becomes a string if it proves not to be JSON. */
+ * value becomes a string if it proves not to be JSON, so it is held until it closes, and only an array or object that
+ * begins like JSON streams ahead of that. */
 #include "base/json_text.h"
 #include "model/chat/calls/state.h"
 
@@ -40,8 +41,11 @@ static bool open_parameter(lt_call_parser *p, const lt_tag *tag) {
         .is_string = is(tag->string, "true") || (!is(tag->string, "false") && property && property->is_string),
         .may_be_envelope = tool && !tool->strict && !property && p->arguments.size == 0 &&
                            (is(tag->name, "arguments") || is(tag->name, "input")),
+        .start = p->arguments.size,
     };
     p->parameter.streams = p->parameter.is_string ? !p->parameter.may_be_envelope : tool && tool->strict;
+    p->parameter.may_stream_ahead = !p->parameter.streams && !p->parameter.may_be_envelope &&
+                                    !(property && property->is_string) && !p->call.started_over;
     p->key.size = 0;
     lt_buffer_append(&p->key, tag->name);
     if (p->parameter.streams) {
@@ -77,9 +81,15 @@ static bool is_envelope(const lt_call_parser *p, json_t *value) {
     return json_is_object(value);
 }
 
+/* Writes over what streamed ahead, with the same bytes unless the value has become a string. */
 static void put_held_value(lt_call_parser *p, lt_string text) {
     lt_buffer json = {0};
+    lt_json_repair_end(&p->json, &json);
+    json.size = 0;
     json_t *value = parse_value(p, text, &json);
+    if (!value && p->parameter.ahead > 0)
+        lt_call_start_over(p);
+    p->arguments.size = p->parameter.start;
     if (p->parameter.may_be_envelope && is_envelope(p, value)) {
         lt_buffer_add(&p->arguments, json.bytes, json_object_size(value) > 0 ? json.size - strlen("}") : 0);
         p->altered = true;
@@ -92,6 +102,29 @@ static void put_held_value(lt_call_parser *p, lt_string text) {
     }
     json_decref(value);
     lt_buffer_release(&json);
+}
+
+/* Takes the byte at the cursor of a held value. White space waits for what follows it, since a value is trimmed. */
+static void stream_ahead(lt_call_parser *p) {
+    lt_open_parameter *parameter = &p->parameter;
+    char byte = lt_parser_byte(p);
+    if (lt_is_among(byte, LT_WHITE_SPACE))
+        return;
+    lt_string text = lt_string_slice(lt_buffer_view(&p->held), p->mark + parameter->ahead, p->at + 1);
+    if (parameter->ahead == 0) {
+        if (lt_is_among(byte, "{["))
+            return;
+        text = lt_string_trim(text, LT_WHITE_SPACE);
+        if (text.size == 1 || !lt_is_among(byte, "\"-0123456789")) {
+            parameter->may_stream_ahead = false;
+            return;
+        }
+        put_key(p, lt_buffer_view(&p->key));
+    }
+    for (size_t i = 0; i < text.size; i++)
+        lt_json_repair_put(&p->json, text.data[i], &p->arguments);
+    parameter->ahead = p->at + 1 - p->mark;
+    parameter->may_stream_ahead = p->json.closers.size > 0;
 }
 
 static bool close_parameter(lt_call_parser *p, size_t closing_bytes) {
@@ -127,6 +160,8 @@ bool lt_read_value(lt_call_parser *p) {
         lt_json_put_escaped(&p->arguments, lt_parser_byte(p));
     else if (p->parameter.streams)
         lt_buffer_add(&p->arguments, rest.data, 1);
+    else if (p->parameter.may_stream_ahead)
+        stream_ahead(p);
     return lt_parser_pass(p);
 }
 

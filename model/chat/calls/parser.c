@@ -125,6 +125,13 @@ static void add_delta(lt_call_parser *p, bool is_final) {
     call->streamed = arguments.size;
 }
 
+void lt_call_start_over(lt_call_parser *p) {
+    add_delta(p, false);
+    p->call.has_delta = false;
+    p->call.streamed = 0;
+    p->call.started_over = true;
+}
+
 static bool is_plausible_name(lt_string name) {
     for (size_t i = 0; i < name.size; i++)
         if ((unsigned char)name.data[i] < ' ' || lt_is_among(name.data[i], "<\""))

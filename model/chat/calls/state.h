@@ -36,9 +36,10 @@ typedef struct lt_open_call {
     bool is_named;
     bool is_certain; /* it cannot be prose, so it streams */
     bool has_delta;
-    size_t streamed; /* bytes of the arguments */
-    bool has_nested; /* ChatML: an object has opened within the call's own */
-    bool has_prose;  /* DSML: text has come since the last parameter */
+    size_t streamed;   /* bytes of the arguments */
+    bool has_nested;   /* ChatML: an object has opened within the call's own */
+    bool started_over; /* DSML: once at most, since it streams all again */
+    bool has_prose;    /* DSML: text has come since the last parameter */
 } lt_open_call;
 
 /* The DSML parameter being read. */
@@ -46,6 +47,9 @@ typedef struct lt_open_parameter {
     lt_marker_spelling marker;
     bool is_string, streams;
     bool may_be_envelope; /* it may hold all the arguments */
+    bool may_stream_ahead;
+    size_t start; /* of its key in the arguments */
+    size_t ahead; /* bytes of a held value that have streamed */
 } lt_open_parameter;
 
 struct lt_call_parser {
@@ -125,6 +129,9 @@ bool lt_call_give_up(lt_call_parser *p);
 
 /* The call being read ends at this closing tag, or before this other tag, or with NULL at the cursor. */
 bool lt_call_end_at(lt_call_parser *p, const lt_tag *tag);
+
+/* Leaves what has streamed of the call unfinished, so that its arguments can change and stream as the next call. */
+void lt_call_start_over(lt_call_parser *p);
 
 /* Names the call being read. False if it may not have that name. */
 bool lt_call_set_name(lt_call_parser *p, lt_string name);
