@@ -148,6 +148,6 @@ int lt_text_view_end(lt_text_view *view) {
         fputc('\n', view->pen.out);
     lt_buffer_release(&view->text);
     lt_buffer_release(&view->styles);
-    *view = (lt_text_view){.pen = {view->pen.out, view->pen.look, view->pen.width}};
+    *view = (lt_text_view){.pen = {.out = view->pen.out, .look = view->pen.look, .width = view->pen.width}};
     return flush(view, result);
 }

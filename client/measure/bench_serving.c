@@ -152,7 +152,10 @@ static int measure_level(const lt_bench *job, lt_report *report, size_t streams,
         .requests = lt_bench_draw(job, count, lt_bench_vocab(report->status->vocab_size)),
         .listeners = calloc(count, sizeof(listener)),
         .prompt = calloc((size_t)job->input_tokens, sizeof(int32_t)),
-        .timings = {streams, count, calloc(count, sizeof(lt_bench_timing)), calloc(gap_capacity, sizeof(double))},
+        .timings = {.concurrency = streams,
+                    .count = count,
+                    .requests = calloc(count, sizeof(lt_bench_timing)),
+                    .gaps = calloc(gap_capacity, sizeof(double))},
         .gap_capacity = gap_capacity,
     };
     bool has_memory = self.requests && self.listeners && self.prompt && self.timings.requests && self.timings.gaps;

@@ -53,7 +53,7 @@ static lt_message merge(normalizer *n, const lt_message *run, size_t count) {
     char *content = allocate(n, content_size, 1), *reasoning = allocate(n, reasoning_size, 1);
     lt_tool_call *calls = allocate(n, call_count, sizeof *calls);
     lt_tool *tools = allocate(n, tool_count, sizeof *tools);
-    lt_message whole = {.role = run[count - 1].role, .task = run[count - 1].task, .calls = calls, .tools = {tools}};
+    lt_message whole = {.role = run[count - 1].role, .task = run[count - 1].task, .calls = calls, .tools.items = tools};
     for (const lt_message *part = run; part < run + count && !n->out_of_memory; part++) {
         add_paragraph(content, &whole.content, part->content);
         add_paragraph(reasoning, &whole.reasoning, part->reasoning);

@@ -19,7 +19,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     lt_string input = {(const char *)data, size};
     size_t width = 1 + fuzz_take_byte(&input), step = 1 + fuzz_take_byte(&input), shown_size;
     char *bytes = NULL;
-    lt_text_view view = {.pen = {open_memstream(&bytes, &shown_size), LT_LOOK_STYLED, width}};
+    lt_text_view view = {.pen = {.out = open_memstream(&bytes, &shown_size), .look = LT_LOOK_STYLED, .width = width}};
     for (lt_string rest = input; rest.size > 0;)
         REQUIRE(lt_text_view_add(&view, fuzz_take(&rest, step)) == 0);
     REQUIRE(lt_text_view_end(&view) == 0);
