@@ -18,10 +18,9 @@ from pathlib import Path
 from typing import Any
 
 from latent_client import Client, Request
-from python_client import LATENCY_RUNS, STREAMS, THROUGHPUT_RUNS, chat, through_c
+from python_client import LATENCY_RUNS, STREAM_TOKENS, STREAMS, THROUGHPUT_RUNS, chat, through_c
 
 Json = dict[str, Any]
-STREAM_TOKENS = 128
 
 
 @contextlib.contextmanager
