@@ -5,6 +5,7 @@
 #include "client/common/terminal.h"
 #include "client/measure/bench.h"
 #include "client/measure/bench_figures.h"
+#include "client/measure/bench_workload.h"
 #include "client/measure/closed_loop.h"
 
 #include <errno.h>
@@ -62,8 +63,9 @@ static int start_turn(void *user, size_t index, lt_error *error) {
     level *run = user;
     conversation *self = &run->conversations[index];
     self->repeated = self->length;
+    uint32_t vocab_size = lt_bench_vocab(run->report->status->vocab_size);
     for (int64_t i = 0; i < run->job->input_tokens; i++)
-        self->tokens[self->length++] = (int32_t)(nrand48(run->random) % run->report->status->vocab_size);
+        self->tokens[self->length++] = (int32_t)(nrand48(run->random) % vocab_size);
     latent_request *request = latent_request_new();
     latent_request_set_tokens(request, self->tokens, self->length);
     latent_request_set_max_tokens(request, (int32_t)run->job->output_tokens);

@@ -1,6 +1,7 @@
 /* The requests of InferenceX's method. For a given seed their lengths are the very ones that its client draws. */
 #pragma once
 
+#include "base/integer.h"
 #include "client/measure/bench.h"
 
 /* A prompt is consecutive ids from `first_token` on, modulo the vocabulary's size. */
@@ -10,7 +11,7 @@ typedef struct lt_bench_request {
 
 /* The ids that random prompts use: not the last thousandth, where a model may have an image token that it refuses. */
 static inline uint32_t lt_bench_vocab(uint32_t vocab_size) {
-    return vocab_size - vocab_size / 1024;
+    return vocab_size - LT_CEIL_DIV(vocab_size, 1024);
 }
 
 /* Generates the requests. Any `vocab_size` consecutive ones have different first tokens, and so share no cached prefix.
