@@ -2,6 +2,7 @@
 #include <stdio.h>
 
 #include "kernels/backend.h"
+#include "kernels/select/gpu.h"
 
 int main(void) {
     lt_backend *backend;
@@ -10,9 +11,8 @@ int main(void) {
         puts(error.message);
         return 1;
     }
-    lt_mla_cache cache = {.dtype = LT_FP8, .latent_dim = 512, .rope_dim = 64};
-    printf("%s; %s attention; %s\n", backend->options.portable_kernels ? "portable" : "default",
-           backend->device->mla_is_tuned(backend, cache) ? "tuned" : "portable", backend->notice);
+    printf("%s; %s kernels; %s\n", backend->options.portable_kernels ? "portable" : "default",
+           backend->device->describe(backend).sm90 ? "tuned" : "portable", backend->notice);
     backend->device->close(backend);
     return 0;
 }

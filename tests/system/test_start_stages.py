@@ -139,10 +139,11 @@ def test_hopper_takes_its_kernels_only_if_the_build_has_them(tmp_path, target):
         pytest.skip("it needs nvcc and a Hopper GPU")
     cublas = Path((BUILD / "settings" / "CUBLAS").read_text().strip())
     sources = (ROOT / "kernels/cuda/runtime/backend.cu", STAND_INS / "open_gpu.c")
-    libraries = (BUILD / "obj/kernels.a", BUILD / "obj/base.a", f"-Xlinker={cublas},-rpath,{cublas.parent}")
+    archives = (BUILD / f"obj/{name}.a" for name in ("kernels", "select", "base"))
+    libraries = (*archives, f"-Xlinker={cublas},-rpath,{cublas.parent}")
     run(nvcc, f"-I{ROOT}", f"-gencode=arch={target}", *sources, *libraries, "-o", tmp_path / "open_gpu")
     shown = run(tmp_path / "open_gpu")
     if "90a" in target:
-        assert shown == "default; tuned attention; \n"
+        assert shown == "default; tuned kernels; \n"
     else:
-        assert shown.startswith("portable; portable attention; this build has no sm_90a code")
+        assert shown.startswith("portable; portable kernels; this build has no sm_90a code")

@@ -1,5 +1,6 @@
 // RMSNorm, alone or fused with the residual add, with a block for each row. Before an FP8 GEMM of many rows it also
 // quantises its result.
+#include "kernels/cuda/ptx/sm90_tma.cuh"
 #include "kernels/cuda/quant/activations.cuh"
 #include "kernels/cuda/runtime/ops.cuh"
 
@@ -11,7 +12,7 @@ template <int kEach_, int kThreads_, int kInFlight_>
 struct Tiling {
     static constexpr int kEach = kEach_, kThreads = kThreads_, kInFlight = kInFlight_; // the last counts addends
     static constexpr bool kManyRows = kThreads < 1024;
-    static constexpr int kBlocksPerMultiprocessor = kManyRows ? 3 : kInFlight == 1 ? 2 : 1;
+    static constexpr int kBlocksPerMultiprocessor = kManyRows ? 3 : kInFlight == 1 && LT_HOPPER ? 2 : 1;
 
     __device__ static int column(int i) { return (i * blockDim.x + threadIdx.x) * 8; }
 };
@@ -22,7 +23,7 @@ constexpr int kMaxDim = 8 * T::kEach *T::kThreads;
 // A few rows finish soonest with all their loads in flight at once. Many keep memory busier in small blocks, which
 // overlap one row's loads with another's reduction and stores.
 using FewRows = Tiling<1, 1024, 9>;
-using OneAddend = Tiling<1, 1024, 1>; // in 32 registers, so that two blocks of a GEMM fit beside it
+using OneAddend = Tiling<1, 1024, 1>; // in 32 registers on Hopper, so that two blocks of a GEMM fit beside it
 using WideRows = Tiling<2, 1024, 3>;
 using ManyRows = Tiling<4, 256, 2>;
 

@@ -94,11 +94,12 @@ template <bool kSparse>
 struct Mla {
     using Params = lt_mla_attention_params;
     static constexpr const char *kName = kSparse ? "sparse mla_attention" : "mla_attention";
-    static constexpr bool kMayRound = true;
-    static constexpr int kNarrowDim = kLatentDim;
-    static constexpr bool kGathers = kSparse, kSinks = false, kNormalises = false, kHasUnusedRows = true;
+    static constexpr bool kMayRound = true, kGathers = kSparse;
 
 #if LT_HOPPER
+    static constexpr int kNarrowDim = kLatentDim;
+    static constexpr bool kSinks = false, kNormalises = false, kHasUnusedRows = true;
+
     template <typename S>
     __device__ __forceinline__ static void fetch(const MlaJob &job, S &shared) {
         run_producer(job, shared);

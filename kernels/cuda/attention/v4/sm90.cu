@@ -15,11 +15,11 @@ struct V4 {
         int page_shift; // a page has 2 to this power entries
     };
     static constexpr const char *kName = "v4_attention";
-    static constexpr bool kMayRound = false;
-    static constexpr int kNarrowDim = kLatentDim - kRopeDim;
-    static constexpr bool kGathers = true, kSinks = true, kNormalises = true, kHasUnusedRows = false;
+    static constexpr bool kMayRound = false, kGathers = true;
 
 #if LT_HOPPER
+    static constexpr bool kSinks = true, kNormalises = true, kHasUnusedRows = false;
+    static constexpr int kNarrowDim = kLatentDim - kRopeDim;
     static constexpr int kScaleByte = kNarrowDim + 2 * kRopeDim, kKeyBytes = kScaleByte + 16;
 
     // The key of this page that this lane finds, counted from the row's first entry; so the window's are negative.
