@@ -62,6 +62,7 @@ typedef struct lt_arch {
     const lt_skipped *skipped; /* ends with a zeroed entry; may be NULL */
     /* Whether it was trained with MXFP4 routed experts, and so with no other matrix in 4 bits. */
     bool has_fp4_experts;
+    bool takes_fine_scales;    /* whether every kernel of its forward pass reads FP8 with 32 x 32 scales */
     uint64_t extra_work_bytes; /* what its work buffers may take on a GPU beyond the usual allowance */
 
     /* Every tensor but the drafter's, with model/weights/declare.h. */

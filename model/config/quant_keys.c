@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <string.h>
 
+#include "model/arch/arch.h"
 #include "model/config/sections.h"
 
 static void read_scale_block(lt_key_reader *r, const json_t *object, const char *key, lt_model_config *c) {
@@ -13,6 +14,8 @@ static void read_scale_block(lt_key_reader *r, const json_t *object, const char 
     if (json_array_size(block) != 2 || rows != size || json_number_value(json_array_get(block, 1)) != size ||
         (c->block_fp8 && size != c->scale_block))
         lt_refuse(r, -ENOTSUP, "FP8 is supported only with %s [128, 128] or [32, 32]", key);
+    else if (size == LT_FINE_SCALE_BLOCK && !c->arch->takes_fine_scales)
+        lt_refuse(r, -ENOTSUP, "%s [32, 32] is not supported for this model_type ([128, 128] is)", key);
     c->scale_block = size;
     c->block_fp8 = true;
 }
