@@ -1,6 +1,7 @@
 """The client for asyncio."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncGenerator
 from typing import Any, Self, Unpack
 
@@ -80,14 +81,15 @@ class AsyncClient:
         connection = self._connection
         arrival = asyncio.Event()
         pending = Pending(arrival.set, is_streamed)
-        await self._follow_restart()
-        if conversation:
-            await conversation.idle()
         try:
-            with native_request(message, request) as native:
-                connection.submit(native, pending, conversation)
-            if conversation:
-                conversation._turn = (pending, arrival)
+            async with conversation._next_turn if conversation else contextlib.nullcontext():
+                await self._follow_restart()
+                if conversation:
+                    await conversation.idle()
+                with native_request(message, request) as native:
+                    connection.submit(native, pending, conversation)
+                if conversation:
+                    conversation._turn = (pending, arrival)
             self._watch()
             while pending.events or connection.is_in_flight(pending):
                 while not pending.events:
@@ -106,6 +108,7 @@ class AsyncConversation(BaseConversation):
     def __init__(self, client: AsyncClient, system: str | None, saved: bytes | None) -> None:
         super().__init__(client._connection, system, saved)
         self._client = client
+        self._next_turn = asyncio.Lock()  # sends turns in the order in which they were asked for
 
     async def idle(self) -> None:
         """Waits for the turn in flight to end. After leaving a stream early, call this before `truncate` or `save`."""
