@@ -175,7 +175,7 @@ static void check_widths(lt_model_config *config, lt_dtype dtype, int32_t ranks)
 
 static void parts_cover_a_width_and_keep_its_scales(void **state) {
     (void)state;
-    lt_model_config config = {.n_routed_experts = 8};
+    lt_model_config config = {.n_routed_experts = 8, .scale_block = LT_SCALE_BLOCK};
     for (config.moe_intermediate_size = 32; config.moe_intermediate_size <= 3072; config.moe_intermediate_size += 32)
         for (lt_dtype dtype = LT_BF16; dtype <= LT_MXFP4; dtype++)
             for (int32_t ranks = 2; ranks <= 17; ranks++)

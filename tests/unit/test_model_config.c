@@ -173,7 +173,7 @@ static void refusals_name_their_cause(void **state) {
         {config_v4_flash, "'compress_ratios': [0, 0, 4]", "compress_ratios must list"},
         {config_v4_flash, "'compress_ratios': [0, 0, 4, 8]", "entry 3 of compress_ratios"},
         {config_v4_flash, "'compress_ratios': [0, 0, 4, '4']", "entry 3 of compress_ratios"},
-        {config_v4_flash, "'compress_ratios': [0, 0, 4, 128, 4]", "an MTP layer that compresses"},
+        {config_v4_flash, "'compress_ratios': [0, 0, 4, 128, 4]", "a drafter's layer that compresses"},
         {config_v4_flash, "'hc_mult': 2", "hc_mult"},
         {config_v4_flash, "'o_groups': 7", "o_groups 7"},
         {config_v4_flash, "'num_key_value_heads': 8", "num_key_value_heads"},
