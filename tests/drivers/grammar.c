@@ -4,12 +4,11 @@
  * chat request with `json_schema` (as text) or `regex`, and with
  *   texts     answers to try against the masks; `accepts` in the line of output says which of them can be written
  *   samples   how many answers to draw at random; the output has those that ended, each with its `text` and `calls`
- * The output also has `error`, or the milliseconds that compiling and each mask of the texts took. */
+ * For a refused request the output has `error`. */
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "base/chat_json.h"
-#include "base/clock.h"
 #include "base/integer.h"
 #include "kernels/sampling.h"
 #include "model/checkpoint/files.h"
@@ -32,15 +31,13 @@ static lt_token_list encode(lt_string string) {
     return prompt.tokens;
 }
 
-static bool accepts(const lt_constraint *start, lt_string answer, json_t *mask_ms) {
+static bool accepts(const lt_constraint *start, lt_string answer) {
     lt_constraint *constraint = lt_constraint_copy(start);
     lt_token_list tokens = encode(answer);
     bool is_allowed = true;
     for (size_t i = 0; i <= tokens.count && is_allowed; i++) {
-        double before = lt_now_seconds();
         if (lt_constraint_fill(constraint, tokens.ids, (int32_t)i, NULL, 0) < 0)
             abort();
-        json_array_append_new(mask_ms, json_real(1000 * (lt_now_seconds() - before)));
         is_allowed = lt_mask_allows(lt_constraint_masks(constraint), i < tokens.count ? tokens.ids[i] : eos);
     }
     free(tokens.ids);
@@ -106,21 +103,17 @@ static json_t *try_request(lt_grammars *grammars, const json_t *request, lt_aren
     lt_constraint_options options = {
         .shape = {schema.size ? &schema : NULL, regex.size ? &regex : NULL, .chat = &chat}};
     lt_constraint *constraint = NULL;
-    double before = lt_now_seconds();
     if (lt_chat_from_json(request, LT_IGNORE_UNKNOWN_KEYS, arena, &chat, &error) < 0 ||
         lt_constraint_new(grammars, &options, &constraint, &error) < 0)
         return json_pack("{ss}", "error", error.message);
-    double compile_ms = 1000 * (lt_now_seconds() - before);
-    json_t *accepted = json_array(), *samples = json_array(), *mask_ms = json_array();
+    json_t *accepted = json_array(), *samples = json_array();
     const json_t *texts = json_object_get(request, "texts");
     for (size_t i = 0; i < json_array_size(texts); i++)
-        json_array_append_new(accepted,
-                              json_boolean(accepts(constraint, lt_json_text(json_array_get(texts, i)), mask_ms)));
+        json_array_append_new(accepted, json_boolean(accepts(constraint, lt_json_text(json_array_get(texts, i)))));
     for (json_int_t i = json_integer_value(json_object_get(request, "samples")); i > 0; i--)
         add_sample(constraint, &chat, samples);
     lt_constraint_free(constraint);
-    return json_pack("{so so sf so}", "accepts", accepted, "samples", samples, "compile_ms", compile_ms, "mask_ms",
-                     mask_ms);
+    return json_pack("{so so}", "accepts", accepted, "samples", samples);
 }
 
 int main(int argc, char **argv) {

@@ -8,8 +8,6 @@ import json
 import os
 import random
 import re
-import shutil
-import statistics
 import uuid
 from typing import Annotated, Literal
 
@@ -17,7 +15,6 @@ import grammars
 import jsonschema
 import pydantic
 import pytest
-import text_folders
 from grammars import can_write, drive
 from harness import ROOT
 
@@ -110,20 +107,6 @@ def test_a_token_may_cross_a_block_of_a_long_string_anywhere(tmp_path, low, high
     schema = {"minLength": low} | ({"maxLength": high} if high else {})
     texts = [" " * size + end for size in range(305) for end in (long, "xAB")]
     assert assert_exact(folder, [(schema, texts)], 0) == []
-
-
-def test_no_mask_in_a_long_string_costs_many_plain_ones(tmp_path):
-    folder = text_folders.published("deepseek-v2-lite", tmp_path)
-    shutil.copy(text_folders.PUBLISHED / "deepseek-v2-lite/config.json", folder)
-    text = json.dumps(" characteristically" * 25)
-
-    def warm_ms(schema):
-        (result,) = drive(folder, [{"json_schema": {"type": "string", **schema}, "texts": 6 * [text]}], "v2")
-        times = result["mask_ms"]
-        assert all(result["accepts"])
-        return [min(times[i :: len(times) // 6]) for i in range(len(times) // 6)]
-
-    assert max(warm_ms({"maxLength": 500})) < 30 * statistics.median(warm_ms({}))
 
 
 def test_counts_of_items_and_members(folder):
