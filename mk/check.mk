@@ -3,6 +3,8 @@ LINTERS := clang-format ruff-format ruff mypy shellcheck tidy
 .PHONY: test test-programs test-packages test-systemd test-multi-gpu lint format bench $(LINTERS)
 VENV ?= .venv
 PYTESTS ?= tests/system tests/reference
+# Processes that run the Python tests. On a GPU there is one, since a daemon's default pool fills the card.
+PYTEST_JOBS ?= $(if $(filter cuda%,$(LATENT_TEST_DEVICE)),0,4)
 # Each version of these formats and warns a little differently.
 CLANG_FORMAT ?= clang-format-14
 CLANG_TIDY ?= clang-tidy-14
@@ -32,7 +34,8 @@ test: xgrammar
 	@scripts/setup.sh build test
 	@scripts/venv.sh $(VENV) tests/requirements.txt
 	@$(MAKE) $(JOBS) test-programs
-	@LATENT_BUILD=$(BUILD) $(VENV)/bin/python scripts/run_tests.py --cmocka $(TEST_PROGRAMS) --pytest $(PYTESTS)
+	@LATENT_BUILD=$(BUILD) $(VENV)/bin/python scripts/run_tests.py --jobs $(PYTEST_JOBS) \
+		--cmocka $(TEST_PROGRAMS) --pytest $(PYTESTS)
 
 # GPUS=0,0 tries it with two ranks on one GPU.
 GPUS ?= $(shell nvidia-smi --query-gpu=index --format=csv,noheader 2>/dev/null | grep -x '[0-9]*' | paste -sd ,)

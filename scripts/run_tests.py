@@ -44,11 +44,12 @@ def run_cmocka(program: str) -> Counter[str]:
     return counts
 
 
-def run_pytest(target: str) -> Counter[str]:
+def run_pytest(target: str, jobs: int) -> Counter[str]:
     counts: Counter[str] = Counter()
     with tempfile.TemporaryDirectory() as scratch:
         report = Path(scratch) / "report.xml"
-        status = subprocess.call([sys.executable, "-m", "pytest", f"--junitxml={report}", target])
+        flags = [f"--junitxml={report}", f"--numprocesses={jobs}", "--dist=loadfile"]
+        status = subprocess.call([sys.executable, "-m", "pytest", *flags, target])
         for case in ElementTree.parse(report).iter("testcase") if report.exists() else ():
             tags = {child.tag for child in case}
             counts["failed" if tags & {"failure", "error"} else "skipped" if "skipped" in tags else "passed"] += 1
@@ -59,8 +60,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cmocka", nargs="*", default=[], metavar="PROGRAM")
     parser.add_argument("--pytest", nargs="*", default=[], metavar="PATH")
+    parser.add_argument("--jobs", type=int, default=0, help="pytest's worker processes; 0 runs the tests in one")
     args = parser.parse_args()
-    total = sum([*map(run_cmocka, args.cmocka), *map(run_pytest, args.pytest)], Counter[str]())
+    total = sum([*map(run_cmocka, args.cmocka), *(run_pytest(path, args.jobs) for path in args.pytest)], Counter[str]())
     print(summary(total))
     return 1 if total["failed"] else 0
 
