@@ -29,6 +29,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         return 0;
     }
     lt_served served = {.text = fuzz_text((unsigned)message->id), .info.max_context = MAX_CONTEXT};
+    served.defaults =
+        (lt_request_defaults){.temperature = NAN, .top_p = NAN, .top_k = NAN, .min_p = NAN, .repetition_penalty = NAN};
     served.generation = *lt_text_generation(served.text);
     served.info.vocab = lt_text_vocab(served.text);
 

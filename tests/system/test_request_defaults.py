@@ -4,7 +4,7 @@ import parrot
 import pytest
 from harness import call, serve
 
-QUESTION = {"messages": [{"role": "user", "content": "q"}], "temperature": 0}
+QUESTION = {"messages": [{"role": "user", "content": "q"}], "temperature": 0, "max_tokens": 1}
 
 
 def test_sampling_and_length(daemon, checkpoint, tmp_path):

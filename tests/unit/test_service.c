@@ -41,7 +41,7 @@ static struct fixture {
     int stop_fd, result;
     bool joined;
     latent_client *client;
-    fake_model *model;
+    fake_model *_Atomic model;
     atomic_bool may_finish_loading, may_collect, fails, poisons, hangs, memory_is_taken, stops_while_loading;
     atomic_int step_us;
     atomic_int fabric_refusals; /* how many more times the GPU is not ready */
