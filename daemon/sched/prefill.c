@@ -7,6 +7,9 @@
 
 #include "daemon/sched/state.h"
 
+/* A prompt that has had company stays paced for so many steps, since the next chat is likely to follow. */
+enum { PACED_STEPS = 16 };
+
 static double work_of(const lt_scheduler *scheduler, const lt_sequence_state *sequence, int32_t rows) {
     return lt_chunk_work(&scheduler->pacing, sequence->planned, rows);
 }
@@ -81,12 +84,18 @@ static lt_sequence_state *take_first(lt_sequence_state **claims, int32_t count, 
     return sequence;
 }
 
+static bool has_company(const lt_scheduler *scheduler) {
+    return scheduler->stats.running != 1 || scheduler->other_ranks_are_busy;
+}
+
 /* Whether everyone can have all it wants. A prompt that keeps nobody waiting always can. */
 static bool all_fit(const lt_scheduler *scheduler, int32_t count, int32_t spare_rows, double budget) {
     int64_t rows = 0;
-    for (int32_t i = 0; i < count; i++)
+    bool is_alone = !has_company(scheduler);
+    for (int32_t i = 0; i < count; i++) {
         rows += lt_wanted_rows(scheduler, scheduler->scratch[i]);
-    bool is_alone = scheduler->stats.running == 1 && !scheduler->other_ranks_are_busy;
+        is_alone &= scheduler->plans_made >= scheduler->scratch[i]->paced_until_step;
+    }
     return rows <= spare_rows && (is_alone || scheduler->shares.root.wanted_work <= budget);
 }
 
@@ -94,8 +103,12 @@ void lt_divide_prefill(lt_scheduler *scheduler, int32_t count, int32_t spare_row
     double budget = lt_step_budget(&scheduler->pacing), used = 0;
     open_claims(scheduler, count, budget);
     bool fit = all_fit(scheduler, count, spare_rows, budget);
-    for (int32_t i = 0; i < count; i++)
-        scheduler->scratch[i]->granted_rows = fit ? lt_wanted_rows(scheduler, scheduler->scratch[i]) : 0;
+    for (int32_t i = 0; i < count; i++) {
+        lt_sequence_state *sequence = scheduler->scratch[i];
+        sequence->granted_rows = fit ? lt_wanted_rows(scheduler, sequence) : 0;
+        if (has_company(scheduler))
+            sequence->paced_until_step = scheduler->plans_made + PACED_STEPS;
+    }
 
     for (; !fit && count > 0 && spare_rows > 0 && used < budget; count--) {
         lt_sequence_state *sequence = take_first(scheduler->scratch, count, budget);

@@ -103,7 +103,8 @@ typedef struct lt_sequence_state {
     uint64_t advanced_step;                 /* of its latest result, or of its arrival */
     uint64_t refused_vacancies, retry_step; /* it found too few pages, and looks again when either has passed */
     uint64_t preempted_round;
-    int32_t granted_rows; /* in the step being planned, drafts aside */
+    uint64_t paced_until_step; /* before this step, its prompt takes no full chunks even when alone */
+    int32_t granted_rows;      /* in the step being planned, drafts aside */
     int32_t slot;
     int32_t *pages;
     int32_t page_count;

@@ -149,6 +149,30 @@ static void so_is_one_behind_its_own_tenants_long_prompts(void **state) {
     close_bench(&b);
 }
 
+/* A chat that arrives just after a step has begun waits for that step and for its own. */
+static void chats_that_come_and_go_wait_under_300_ms_and_then_chunks_are_full_again(void **state) {
+    (void)state;
+    bench b = open_paced_bench(4096, (lt_prefill_cost){.paged.parity = PARITY}, 0.18);
+    const lt_sequence_state *prompt = add(&b, 1, 0, LONG, 1);
+    step(&b);
+    add(&b, 2, 0, 50, 1);
+    step(&b);
+    for (int i = 0; i < 12; i++) {
+        for (int j = 0; j < i % 4; j++)
+            step(&b);
+        double work = step(&b);
+        const lt_sequence_state *chat = add(&b, 2, 0, 50, 1);
+        work += step(&b);
+        assert_int_equal(chat->progress.generated, 1);
+        assert_in_range(work * SECONDS_PER_WORK * 1e3, 100, 300);
+    }
+    for (int i = 0; i < 16; i++)
+        step(&b);
+    assert_int_equal(b.longest_chunk, CHUNK);
+    assert_int_equal(prompt->progress.generated, 0);
+    close_bench(&b);
+}
+
 static void a_new_user_displaces_the_latest_request_of_the_heaviest(void **state) {
     (void)state;
     bench b = open_bench(4096);
@@ -200,6 +224,7 @@ int main(void) {
         cmocka_unit_test(no_step_is_queued_behind_a_long_one),
         cmocka_unit_test(a_chat_is_answered_by_the_next_step_and_that_is_short),
         cmocka_unit_test(so_is_one_behind_its_own_tenants_long_prompts),
+        cmocka_unit_test(chats_that_come_and_go_wait_under_300_ms_and_then_chunks_are_full_again),
         cmocka_unit_test(a_new_user_displaces_the_latest_request_of_the_heaviest),
         cmocka_unit_test(a_prompt_beyond_its_share_displaces_and_blocks_nobody),
         cmocka_unit_test(a_lone_tenant_is_admitted_in_order_and_never_preempted_for_a_slot),
