@@ -3,8 +3,8 @@ LINTERS := clang-format ruff-format ruff mypy shellcheck tidy
 .PHONY: test test-programs test-packages test-systemd test-multi-gpu lint format bench $(LINTERS)
 VENV ?= .venv
 PYTESTS ?= tests/system tests/reference
-# Processes that run the Python tests. On a GPU there is one, since a daemon's default pool fills the card.
-PYTEST_JOBS ?= $(if $(filter cuda%,$(LATENT_TEST_DEVICE)),0,4)
+# How many tests run at once. On a GPU they take turns, since a daemon's default pool fills the card.
+TEST_JOBS ?= $(if $(filter cuda%,$(LATENT_TEST_DEVICE)),0,4)
 # Each version of these formats and warns a little differently.
 CLANG_FORMAT ?= clang-format-14
 CLANG_TIDY ?= clang-tidy-14
@@ -34,7 +34,7 @@ test: xgrammar
 	@scripts/setup.sh build test
 	@scripts/venv.sh $(VENV) tests/requirements.txt
 	@$(MAKE) $(JOBS) test-programs
-	@LATENT_BUILD=$(BUILD) $(VENV)/bin/python scripts/run_tests.py --jobs $(PYTEST_JOBS) \
+	@LATENT_BUILD=$(BUILD) $(VENV)/bin/python scripts/run_tests.py --jobs $(TEST_JOBS) \
 		--cmocka $(TEST_PROGRAMS) --pytest $(PYTESTS)
 
 # GPUS=0,0 tries it with two ranks on one GPU.

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -60,9 +61,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cmocka", nargs="*", default=[], metavar="PROGRAM")
     parser.add_argument("--pytest", nargs="*", default=[], metavar="PATH")
-    parser.add_argument("--jobs", type=int, default=0, help="pytest's worker processes; 0 runs the tests in one")
+    parser.add_argument("--jobs", type=int, default=0, help="how many tests run at once; 0 starts no pytest workers")
     args = parser.parse_args()
-    total = sum([*map(run_cmocka, args.cmocka), *(run_pytest(path, args.jobs) for path in args.pytest)], Counter[str]())
+    with ThreadPoolExecutor(max(args.jobs, 1)) as pool:
+        programs = list(pool.map(run_cmocka, args.cmocka))
+    total = sum([*programs, *(run_pytest(path, args.jobs) for path in args.pytest)], Counter[str]())
     print(summary(total))
     return 1 if total["failed"] else 0
 

@@ -123,7 +123,8 @@ def test_a_layout_that_cannot_work_is_refused_with_the_reason(tmp_path):
     model = Checkpoint.make("deepseek_v3", num_attention_heads=3, num_key_value_heads=3).save(tmp_path)
     with launch("--model", model, *spread("tp")) as daemon:
         assert daemon.process.wait(PATIENCE_SECONDS) == 1
-        assert re.search("3 .*heads", daemon.log().splitlines()[-1])
+        own_lines = [line for line in daemon.log().splitlines() if "rank 1: " not in line]
+        assert re.search("3 .*heads", own_lines[-1])
 
 
 def test_one_ranks_share_runs_alone_and_says_so(model):

@@ -155,10 +155,10 @@ def test_a_rank_reads_only_its_rows(tmp_path, kind, part):
     """Those are all the rows of a down projection that is divided by columns, and a quarter of everything else."""
     folder = checkpoints.write(tmp_path, "deepseek_v2", moe_intermediate_size=1024, intermediate_size=4096)
     with serve(folder, *layout(4, kind), "--synthetic-weights") as daemon:
-        other_files = io_count(daemon.process.pid, "rchar")
+        besides_weights = io_count(daemon.process.pid, "rchar")  # the fingerprint, the config and the runtime's files
     with serve(folder, *layout(4, kind)) as daemon:
-        size = (folder / "model.safetensors").stat().st_size  # so small that its fingerprint reads it whole
-        assert 0 < io_count(daemon.process.pid, "rchar") - other_files - size < part * size
+        size = (folder / "model.safetensors").stat().st_size
+        assert 0 < io_count(daemon.process.pid, "rchar") - besides_weights < part * size
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v3_fp8", "deepseek_v3_nvfp4", "deepseek_v4_fp4"])
