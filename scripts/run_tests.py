@@ -50,7 +50,9 @@ def run_pytest(target: str, jobs: int) -> Counter[str]:
     with tempfile.TemporaryDirectory() as scratch:
         report = Path(scratch) / "report.xml"
         flags = [f"--junitxml={report}", f"--numprocesses={jobs}", "--dist=loadfile"]
-        status = subprocess.call([sys.executable, "-m", "pytest", *flags, target])
+        # PyTorch's idle threads would otherwise spin on the cores that the other workers need.
+        environment = {"GOMP_SPINCOUNT": "1000", **os.environ}
+        status = subprocess.call([sys.executable, "-m", "pytest", *flags, target], env=environment)
         for case in ElementTree.parse(report).iter("testcase") if report.exists() else ():
             tags = {child.tag for child in case}
             counts["failed" if tags & {"failure", "error"} else "skipped" if "skipped" in tags else "passed"] += 1
