@@ -7,7 +7,8 @@
 
 #include "daemon/sched/state.h"
 
-/* A prompt that has had company stays paced for so many steps, since the next chat is likely to follow. */
+/* A prompt keeps to the step's budget for so many steps after it last ran beside another request, since the next chat
+ * is likely to follow. */
 enum { PACED_STEPS = 16 };
 
 static double work_of(const lt_scheduler *scheduler, const lt_sequence_state *sequence, int32_t rows) {
@@ -84,31 +85,31 @@ static lt_sequence_state *take_first(lt_sequence_state **claims, int32_t count, 
     return sequence;
 }
 
-static bool has_company(const lt_scheduler *scheduler) {
-    return scheduler->stats.running != 1 || scheduler->other_ranks_are_busy;
+static void renew_pacing(lt_scheduler *scheduler, int32_t count) {
+    if (scheduler->stats.running == 1 && !scheduler->other_ranks_are_busy)
+        return;
+    for (int32_t i = 0; i < count; i++)
+        scheduler->scratch[i]->paced_until_step = scheduler->plans_made + PACED_STEPS;
 }
 
-/* Whether everyone can have all it wants. A prompt that keeps nobody waiting always can. */
+/* Whether everyone can have all it wants. A prompt that is not paced always can. */
 static bool all_fit(const lt_scheduler *scheduler, int32_t count, int32_t spare_rows, double budget) {
     int64_t rows = 0;
-    bool is_alone = !has_company(scheduler);
+    bool is_paced = false;
     for (int32_t i = 0; i < count; i++) {
         rows += lt_wanted_rows(scheduler, scheduler->scratch[i]);
-        is_alone &= scheduler->plans_made >= scheduler->scratch[i]->paced_until_step;
+        is_paced |= scheduler->plans_made < scheduler->scratch[i]->paced_until_step;
     }
-    return rows <= spare_rows && (is_alone || scheduler->shares.root.wanted_work <= budget);
+    return rows <= spare_rows && (!is_paced || scheduler->shares.root.wanted_work <= budget);
 }
 
 void lt_divide_prefill(lt_scheduler *scheduler, int32_t count, int32_t spare_rows) {
     double budget = lt_step_budget(&scheduler->pacing), used = 0;
     open_claims(scheduler, count, budget);
+    renew_pacing(scheduler, count);
     bool fit = all_fit(scheduler, count, spare_rows, budget);
-    for (int32_t i = 0; i < count; i++) {
-        lt_sequence_state *sequence = scheduler->scratch[i];
-        sequence->granted_rows = fit ? lt_wanted_rows(scheduler, sequence) : 0;
-        if (has_company(scheduler))
-            sequence->paced_until_step = scheduler->plans_made + PACED_STEPS;
-    }
+    for (int32_t i = 0; i < count; i++)
+        scheduler->scratch[i]->granted_rows = fit ? lt_wanted_rows(scheduler, scheduler->scratch[i]) : 0;
 
     for (; !fit && count > 0 && spare_rows > 0 && used < budget; count--) {
         lt_sequence_state *sequence = take_first(scheduler->scratch, count, budget);
