@@ -16,6 +16,8 @@ enum { MAX_RESIDENT_THREADS = 8, COSTLY_NICENESS = 10 };
 /* CPU time. A job that takes more than the first is slow. A sequence whose jobs have exceeded that by the second in
  * all runs at a lower priority, so that many such cannot starve the daemon's other threads. */
 static const double SLOW_SECONDS = 0.002, COSTLY_SECONDS = 0.25;
+/* A queue from which no job has been taken for so long is stuck behind slow ones. */
+static const double STUCK_SECONDS = 0.0005;
 
 STAILQ_HEAD(job_queue, lt_sequence_state);
 
@@ -26,6 +28,7 @@ struct lt_mask_pool {
     pthread_cond_t has_jobs, has_ended; /* the latter: the last awaited job, or the last thread */
     struct job_queue shared, solitary;  /* for the resident threads, and for one new thread each */
     int32_t residents, max_residents, threads, awaited;
+    double moved_seconds; /* when a resident last took a job */
     bool stopping;
 };
 
@@ -81,10 +84,12 @@ static double thread_seconds(void) {
 static void run_job(lt_mask_pool *pool, lt_sequence_state *sequence) {
     lt_mask_job *job = &sequence->mask_job;
     pthread_mutex_unlock(pool->lock);
-    double start = thread_seconds();
+    double start = lt_now_seconds(), cpu_start = thread_seconds();
     int status = lt_constraint_fill(sequence->task.constraint, sequence->tokens + sequence->task.prompt_tokens,
                                     job->reply_tokens, job->drafts, job->draft_count);
-    double excess = thread_seconds() - start - SLOW_SECONDS;
+    /* The lesser of the two times, since some sandboxes charge CPU time in ticks of 10 ms. */
+    double elapsed = lt_now_seconds() - start;
+    double excess = (elapsed > SLOW_SECONDS ? fmin(elapsed, thread_seconds() - cpu_start) : elapsed) - SLOW_SECONDS;
     pthread_mutex_lock(pool->lock);
     job->was_slow = excess > 0;
     job->excess_seconds = fmax(job->excess_seconds + excess, 0);
@@ -107,10 +112,12 @@ static void *run_resident(void *context) {
     pthread_setname_np(pthread_self(), "latentd-masks");
     pthread_mutex_lock(pool->lock);
     while (!pool->stopping) {
-        if (STAILQ_EMPTY(&pool->shared))
+        if (STAILQ_EMPTY(&pool->shared)) {
             pthread_cond_wait(&pool->has_jobs, pool->lock);
-        else
+        } else {
+            pool->moved_seconds = lt_now_seconds();
             run_job(pool, take_first(&pool->shared));
+        }
     }
     return leave(pool);
 }
@@ -212,6 +219,10 @@ void lt_mask_pool_await(lt_mask_pool *pool, const lt_joint_step *step, int32_t p
     double now = lt_now_seconds(), deadline = fmax(layers_end, now + SLOW_SECONDS);
     for_each_pending(pool, step, plans, await_if_quick);
     await_until(pool, (now + deadline) / 2);
+    /* Starting a thread costs more than a quick mask, so a queue that moves is left alone. */
+    while (pool->awaited > 0 && !STAILQ_EMPTY(&pool->shared) &&
+           lt_now_seconds() < fmin(pool->moved_seconds + STUCK_SECONDS, deadline))
+        await_until(pool, fmin(pool->moved_seconds + STUCK_SECONDS, deadline));
     while (!STAILQ_EMPTY(&pool->shared))
         run_alone(pool, take_first(&pool->shared));
     await_until(pool, deadline);
