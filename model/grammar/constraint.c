@@ -8,7 +8,7 @@
 #include "kernels/ops.h"
 #include "model/chat/parts.h"
 #include "model/chat/tool_parser.h"
-#include "model/grammar/xgrammar.h"
+#include "model/grammar/milestones.h"
 
 enum { CACHE_BYTES = 256 << 20 };
 
@@ -20,6 +20,7 @@ struct lt_grammars {
 
     pthread_mutex_t lock; /* over making the compiler */
     lt_compiler *compiler;
+    lt_long_tokens long_tokens;
 };
 
 typedef enum phase { MAY_THINK, THINKING, ANSWERING, FREE } phase;
@@ -28,6 +29,7 @@ struct lt_constraint {
     const lt_grammars *grammars;
     lt_matcher *matcher; /* NULL with only min_tokens */
     phase phase;
+    lt_lengths lengths;
     int32_t followed; /* tokens of the reply */
     int32_t min_tokens, stop_token_count;
     uint32_t *masks; /* [1 + LT_MAX_DRAFTS][words], after the stop tokens */
@@ -58,8 +60,10 @@ lt_grammars *lt_grammars_new(const lt_text *text, int32_t vocab) {
 }
 
 void lt_grammars_free(lt_grammars *grammars) {
-    if (grammars)
+    if (grammars) {
         lt_compiler_free(grammars->compiler);
+        free(grammars->long_tokens.items);
+    }
     free(grammars);
 }
 
@@ -74,10 +78,12 @@ static int make_compiler(lt_grammars *grammars, lt_error *error) {
     for (int32_t i = 0; i < grammars->vocab; i++) {
         lt_string bytes = lt_vocabulary_text(vocabulary, i);
         bool fits = bytes.size > 0 && (!vocabulary->tokens[i].marker || lt_is_call_markup(bytes));
-        tokens[i] = fits ? bytes : lt_string_of("");
+        tokens[i] = fits && !lt_could_spell_signal(bytes) ? bytes : lt_string_of("");
     }
-    int status = lt_compiler_new(tokens, grammars->vocab, grammars->eos, grammars->eos_count, CACHE_BYTES,
-                                 &grammars->compiler, error);
+    int status = grammars->long_tokens.items || lt_find_long_tokens(tokens, grammars->vocab, &grammars->long_tokens)
+                     ? lt_compiler_new(tokens, grammars->vocab, grammars->eos, grammars->eos_count, CACHE_BYTES,
+                                       &grammars->compiler, error)
+                     : lt_fail(error, -ENOMEM, "out of memory");
     free(tokens);
     return status;
 }
@@ -110,8 +116,12 @@ static bool fill_mask(const lt_constraint *constraint, uint32_t *mask) {
         memset(mask, 0xFF, sizeof *mask * grammars->words);
         mask[grammars->words - 1] >>= 32 * grammars->words - grammars->vocab;
         set_allowed(mask, grammars->eos, grammars->eos_count, constraint->phase == FREE);
-    } else if (!lt_matcher_fill(constraint->matcher, mask, grammars->words) || count_allowed(grammars, mask, 1) == 0) {
-        return false;
+    } else {
+        if (!lt_matcher_fill(constraint->matcher, mask, grammars->words))
+            return false;
+        lt_milestones_narrow(&constraint->lengths, constraint->matcher, grammars->long_tokens, mask);
+        if (count_allowed(grammars, mask, 1) == 0)
+            return false;
     }
     if (constraint->phase == MAY_THINK)
         set_allowed(mask, &grammars->think_open, 1, true);
@@ -127,7 +137,7 @@ bool lt_constraint_ends_with(const lt_constraint *constraint, int32_t token) {
     return is_eos;
 }
 
-/* Moves past a token. `*matched` counts the tokens that the matcher takes. */
+/* Moves past a token. `*matched` counts the matcher's steps. */
 static bool follow(lt_constraint *constraint, int32_t token, int32_t *matched) {
     const lt_grammars *grammars = constraint->grammars;
     constraint->followed++;
@@ -136,10 +146,11 @@ static bool follow(lt_constraint *constraint, int32_t token, int32_t *matched) {
     } else if (constraint->phase == MAY_THINK && token == grammars->think_open) {
         constraint->phase = THINKING;
     } else if (constraint->phase != FREE) {
-        if (!lt_matcher_accept(constraint->matcher, token))
+        bool ends = lt_constraint_ends_with(constraint, token);
+        lt_string bytes = ends ? (lt_string){0} : lt_vocabulary_text(&grammars->text->tokenizer.vocabulary, token);
+        if (!lt_milestones_follow(&constraint->lengths, constraint->matcher, token, bytes, matched))
             return false;
-        ++*matched;
-        constraint->phase = lt_constraint_ends_with(constraint, token) ? FREE : ANSWERING;
+        constraint->phase = ends ? FREE : ANSWERING;
     }
     return true;
 }
@@ -157,6 +168,7 @@ static bool fill_masks(lt_constraint *constraint, const int32_t *reply, int32_t 
 
     /* A draft that its mask forbids cannot be accepted, so the samples after it are never used. */
     const phase settled = constraint->phase;
+    const lt_lengths settled_lengths = constraint->lengths;
     matched = 0;
     for (; filled < draft_count; filled++, mask += words)
         if (!lt_mask_allows(mask, drafts[filled]) || !follow(constraint, drafts[filled], &matched) ||
@@ -164,6 +176,7 @@ static bool fill_masks(lt_constraint *constraint, const int32_t *reply, int32_t 
             break;
     memset(mask + words, 0, sizeof *mask * words * (draft_count - filled));
     constraint->phase = settled;
+    constraint->lengths = settled_lengths;
     constraint->followed = reply_tokens;
     bool is_dead_end = filled < draft_count && lt_mask_allows(mask, drafts[filled]);
     return !is_dead_end && (matched == 0 || lt_matcher_take_back(constraint->matcher, matched));
@@ -208,16 +221,16 @@ static int compile(lt_grammars *grammars, const lt_constraint_options *options, 
         status = key.failed ? lt_fail(error, -ENOMEM, "out of memory")
                             : lt_matcher_new(grammars->compiler, options->owner, lt_buffer_view(&key), NULL,
                                              &constraint->matcher, error);
-    char *ebnf = NULL;
+    lt_grammar_source source = {0};
     bool is_named = false; /* the error names its field */
     if (status == -ENOENT) {
-        status = lt_shape_write(shape, syntax, is_thinking && !has_token, &ebnf, error);
+        status = lt_shape_write(shape, syntax, is_thinking && !has_token, &source, error);
         is_named = status < 0;
     }
-    if (ebnf)
-        status =
-            lt_matcher_new(grammars->compiler, options->owner, lt_buffer_view(&key), ebnf, &constraint->matcher, error);
-    free(ebnf);
+    if (source.ebnf)
+        status = lt_matcher_new(grammars->compiler, options->owner, lt_buffer_view(&key), &source, &constraint->matcher,
+                                error);
+    free(source.ebnf);
     lt_buffer_release(&key);
     return status < 0 && !is_named ? lt_fail(error, status, "%s: %s", field, error->message) : status;
 }

@@ -58,6 +58,34 @@ static void analyse(lt_builder *builder, lt_dfa *dfa, int32_t *distances) {
     }
 }
 
+/* Takes the states in topological order. Those that are left lie on a cycle or after one. */
+const int32_t *lt_dfa_depths(lt_builder *builder, const lt_dfa *dfa) {
+    const int32_t **known = lt_builder_memo(builder, "depths", &dfa, sizeof(void *));
+    if (*known)
+        return *known;
+    lt_builder_spend(builder, dfa->edge_count);
+    int32_t *depths = lt_builder_scratch(builder, dfa->state_count, sizeof *depths);
+    int32_t *unvisited = lt_builder_scratch(builder, dfa->state_count, sizeof *unvisited); /* edges into each state */
+    int32_t *queue = lt_builder_scratch(builder, dfa->state_count, sizeof *queue);
+    for (int32_t i = 0; i < dfa->edge_count; i++)
+        if (dfa->edges[i].target != LT_DEAD)
+            unvisited[dfa->edges[i].target]++;
+    for (int32_t i = 0, queued = unvisited[0] == 0; i < queued; i++) {
+        const lt_dfa_state *state = &dfa->states[queue[i]];
+        for (int32_t j = 0; j < state->edge_count; j++) {
+            int32_t target = dfa->edges[state->first_edge + j].target;
+            if (target == LT_DEAD)
+                continue;
+            depths[target] = LT_MAX(depths[target], depths[queue[i]] + 1);
+            if (--unvisited[target] == 0)
+                queue[queued++] = target;
+        }
+    }
+    for (int32_t i = 0; i < dfa->state_count; i++)
+        depths[i] = unvisited[i] > 0 ? LT_UNBOUNDED : depths[i];
+    return *known = depths;
+}
+
 /* ---- Construction ---- */
 
 const lt_dfa *lt_dfa_explore(lt_builder *builder, const lt_dfa_rules *rules, const int32_t *start, int32_t size) {

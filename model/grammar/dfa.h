@@ -38,6 +38,9 @@ static inline const lt_dfa_edge *lt_dfa_edge_for(const lt_dfa *dfa, int32_t stat
 /* `text` is valid UTF-8. */
 bool lt_dfa_accepts(const lt_dfa *dfa, lt_string text);
 
+/* For each state, the most characters that can lead to it, which may be LT_UNBOUNDED. */
+const int32_t *lt_dfa_depths(lt_builder *builder, const lt_dfa *dfa);
+
 /* An automaton whose states are lists of integers, for lt_dfa_explore. */
 typedef struct lt_dfa_rules {
     bool (*accepts)(void *context, const int32_t *state, int32_t size);

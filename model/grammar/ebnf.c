@@ -142,6 +142,15 @@ bool lt_rule_is_productive(const lt_ebnf *grammar, lt_rule rule) {
     return grammar->rules.items[rule]->is_productive;
 }
 
+int32_t lt_ebnf_milestone(lt_ebnf *grammar, lt_milestone milestone) {
+    lt_builder_spend(grammar->builder, grammar->milestones.count);
+    for (int32_t i = 0; i < grammar->milestones.count; i++)
+        if (memcmp(&grammar->milestones.items[i], &milestone, sizeof milestone) == 0)
+            return i;
+    LT_APPEND(grammar->builder, grammar->milestones, milestone);
+    return grammar->milestones.count - 1;
+}
+
 /* ---- Text ---- */
 
 enum { LONGEST_ESCAPE = sizeof "\\U0010FFFF" - 1 };
@@ -174,7 +183,7 @@ const char *lt_ebnf_class(lt_ebnf *grammar, lt_characters set) {
     return class;
 }
 
-char *lt_ebnf_write(lt_ebnf *grammar, lt_rule root) {
+lt_grammar_source lt_ebnf_write(lt_ebnf *grammar, lt_rule root) {
     lt_rule *reached = lt_builder_scratch(grammar->builder, grammar->rules.count, sizeof *reached);
     int32_t count = 0;
     reached[count++] = root;
@@ -198,8 +207,10 @@ char *lt_ebnf_write(lt_ebnf *grammar, lt_rule root) {
             lt_buffer_put(&text, " (= \"\\u0000\")");
     }
     lt_buffer_add(&text, "\n", sizeof "\n");
+    const lt_string notes = {(const char *)grammar->milestones.items, grammar->milestones.count * sizeof(lt_milestone)};
+    lt_buffer_append(&text, notes);
     if (!text.failed)
-        return text.bytes;
+        return (lt_grammar_source){text.bytes, {text.bytes + text.size - notes.size, notes.size}};
     lt_buffer_release(&text);
     lt_builder_fail(grammar->builder, -ENOMEM, "out of memory");
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "model/grammar/characters.h"
+#include "model/grammar/milestones.h"
 
 /* A rule's number. In the text of an alternative, it is written as _%d. */
 typedef int32_t lt_rule;
@@ -14,6 +15,7 @@ typedef struct lt_ebnf {
     lt_builder *builder;
     LT_VECTOR(struct lt_rule_state *) rules;
     int64_t bytes; /* of all alternatives */
+    LT_VECTOR(lt_milestone) milestones;
 } lt_ebnf;
 
 lt_ebnf *lt_ebnf_new(lt_builder *builder);
@@ -40,5 +42,9 @@ bool lt_rule_is_productive(const lt_ebnf *grammar, lt_rule rule);
 const char *lt_ebnf_literal(lt_ebnf *grammar, lt_string text);
 const char *lt_ebnf_class(lt_ebnf *grammar, lt_characters set);
 
-/* The rules that `root`, which is productive, can reach. The caller frees the text. */
-char *lt_ebnf_write(lt_ebnf *grammar, lt_rule root);
+/* The milestone's number in this grammar. */
+int32_t lt_ebnf_milestone(lt_ebnf *grammar, lt_milestone milestone);
+
+/* The rules that `root`, which is productive, can reach, with the milestones as notes. The caller frees `ebnf`, which
+ * holds the notes too. */
+lt_grammar_source lt_ebnf_write(lt_ebnf *grammar, lt_rule root);

@@ -13,8 +13,8 @@ int lt_compiler_new(const lt_string *tokens, int32_t vocab, const int32_t *stops
 
 void lt_compiler_free(lt_compiler *compiler) {}
 
-int lt_matcher_new(lt_compiler *compiler, lt_string owner, lt_string key, const char *ebnf, lt_matcher **matcher,
-                   lt_error *error) {
+int lt_matcher_new(lt_compiler *compiler, lt_string owner, lt_string key, const lt_grammar_source *source,
+                   lt_matcher **matcher, lt_error *error) {
     return -ENOTSUP;
 }
 
@@ -24,11 +24,19 @@ lt_matcher *lt_matcher_anew(const lt_matcher *matcher) {
 
 void lt_matcher_free(lt_matcher *matcher) {}
 
+lt_string lt_matcher_notes(const lt_matcher *matcher) {
+    return (lt_string){0};
+}
+
 bool lt_matcher_accept(lt_matcher *matcher, int32_t token) {
     return false;
 }
 
-bool lt_matcher_take_back(lt_matcher *matcher, int32_t tokens) {
+bool lt_matcher_accept_bytes(lt_matcher *matcher, lt_string bytes) {
+    return false;
+}
+
+bool lt_matcher_take_back(lt_matcher *matcher, int32_t steps) {
     return false;
 }
 

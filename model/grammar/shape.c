@@ -61,7 +61,7 @@ typedef struct writer {
     const char *field;   /* being compiled; NULL for a tool */
     const lt_tool *tool; /* likewise */
     lt_rule arguments;   /* that tool's */
-    char *ebnf;
+    lt_grammar_source source;
 } writer;
 
 static const char *literal(const writer *w, const char *text) {
@@ -211,16 +211,16 @@ static void write_reply(lt_builder *builder, void *context) {
         lt_rule thought = lt_rule_of(grammar, "TagDispatch(excludes=(%s))", literal(w, LT_THINK_CLOSE));
         answer = lt_rule_of(grammar, "_%d %s _%d", thought, literal(w, LT_THINK_CLOSE), answer);
     }
-    w->ebnf = lt_ebnf_write(grammar, answer);
+    w->source = lt_ebnf_write(grammar, answer);
 }
 
-int lt_shape_write(const lt_reply_shape *shape, const lt_call_syntax *syntax, bool spells_think_close, char **ebnf,
-                   lt_error *error) {
+int lt_shape_write(const lt_reply_shape *shape, const lt_call_syntax *syntax, bool spells_think_close,
+                   lt_grammar_source *source, lt_error *error) {
     lt_builder builder = {.error = error};
     writer w = {shape, syntax, spells_think_close, .field = lt_shape_field(shape)};
     int status = lt_builder_try(&builder, write_reply, &w);
     lt_builder_finish(&builder);
-    *ebnf = w.ebnf;
+    *source = w.source;
     if (status == 0)
         return 0;
     if (w.field)

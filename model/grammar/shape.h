@@ -2,6 +2,7 @@
 #pragma once
 
 #include "model/chat/format.h"
+#include "model/grammar/xgrammar.h"
 
 /* It has at most one of a schema, a regex and a list of texts. A required call takes their place; beside tools that are
  * optional, the answer is either calls or such a text. */
@@ -22,7 +23,7 @@ bool lt_shape_is_free_text(const lt_reply_shape *shape);
 /* Appends bytes that are equal for two shapes only if their grammars are. */
 void lt_shape_key(const lt_reply_shape *shape, lt_buffer *key);
 
-/* Writes XGrammar's EBNF, which the caller frees. The grammar begins after the reasoning, unless the model
+/* Writes the grammar, whose `ebnf` the caller frees. The grammar begins after the reasoning, unless the model
  * `spells_think_close` in several tokens. Fails with -EINVAL or -ENOTSUP, naming the field and the cause. */
-int lt_shape_write(const lt_reply_shape *shape, const lt_call_syntax *syntax, bool spells_think_close, char **ebnf,
-                   lt_error *error);
+int lt_shape_write(const lt_reply_shape *shape, const lt_call_syntax *syntax, bool spells_think_close,
+                   lt_grammar_source *source, lt_error *error);

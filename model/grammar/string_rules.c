@@ -3,7 +3,7 @@
  * The shape of the rules decides what a mask costs. XGrammar caches, for each position in a rule, the tokens that fit
  * before the rule ends, and tries the other candidates anew for every mask. So a rule must not end where most tokens
  * would run past it. And since filling the cache for a position that admits most characters takes milliseconds, such
- * positions are kept few and are shared. */
+ * positions are kept few and are shared: a long string is counted only from its milestone on. */
 #include "model/grammar/string_rules.h"
 
 enum {
@@ -15,6 +15,7 @@ enum {
 typedef struct position {
     int32_t state;
     lt_range length; /* of the rest */
+    bool is_early;   /* it lies before the writer's milestone, and `length.max` is not counted yet */
 } position;
 
 typedef struct pending {
@@ -26,7 +27,9 @@ typedef struct writer {
     lt_ebnf *grammar;
     const lt_dfa *dfa;
     lt_spelling spelling;
-    int32_t style; /* stands for the spelling in memo keys */
+    int32_t style;           /* stands for the spelling in memo keys */
+    const int32_t *depths;   /* of the DFA's states, in a string that may get signals */
+    int32_t milestone, tail; /* the characters up to the milestone, if there is one, and the most after it */
     LT_VECTOR(pending) queue;
 } writer;
 
@@ -107,6 +110,53 @@ static void add_escapes(lt_ebnf *grammar, lt_rule rule, lt_characters set, lt_ru
         lt_rule_add(grammar, rule, "\"\\\\u\" _%d _%d", unicode_escapes(grammar, set), next);
 }
 
+/* ---- Milestones ---- */
+
+/* Whether it is a JSON or DSML string, as opposed to a number or a whole answer. */
+static bool gets_signals(lt_spelling spelling) {
+    return spelling.has_escapes || spelling.avoids_markup;
+}
+
+static int32_t depth_of(const writer *w, int32_t state) {
+    return !gets_signals(w->spelling) ? 0 : state == ANY_TEXT ? LT_UNBOUNDED : w->depths[state];
+}
+
+/* Lets the signals for other strings pass at this state. `own` is the number of the milestone that it awaits, or -1. */
+static void ignore_signals(const writer *w, lt_rule rule, int32_t state, int32_t own) {
+    if (depth_of(w, state) >= LT_FIRST_MILESTONE)
+        lt_rule_add(w->grammar, rule, "%s _%d", lt_other_signals(w->grammar->builder, own), rule);
+}
+
+/* The start of the string. A maximum that the DFA cannot exceed is dropped, and a large one is left to a milestone,
+ * which lies so early that any state can still reach an end after the margin. */
+static position plan_length(writer *w, lt_range length) {
+    position start = {w->dfa ? 0 : ANY_TEXT, length, false};
+    if (!gets_signals(w->spelling))
+        return start;
+    w->depths = w->dfa ? lt_dfa_depths(w->grammar->builder, w->dfa) : NULL;
+    if (length.max == LT_UNBOUNDED || length.min > length.max)
+        return start;
+    int32_t longest = w->dfa ? 0 : LT_UNBOUNDED, longest_end = 0;
+    for (int32_t i = 0; w->dfa && i < w->dfa->state_count; i++) {
+        longest = LT_MAX(longest, w->depths[i]);
+        if (w->dfa->states[i].shortest != LT_UNBOUNDED)
+            longest_end = LT_MAX(longest_end, w->dfa->states[i].shortest);
+    }
+    /* Going round a cycle to reach the minimum may overshoot it by the number of states. */
+    int64_t earliest =
+        w->dfa && length.min > w->dfa->states[0].shortest ? (int64_t)length.min + w->dfa->state_count : length.min;
+    int32_t tail = longest_end + LT_MILESTONE_MARGIN;
+    bool has_room = length.max - tail >= LT_MAX(earliest, LT_FIRST_MILESTONE);
+    if (longest > length.max && has_room && (w->dfa || length.min <= BLOCK)) {
+        w->milestone = length.max - tail;
+        w->tail = tail;
+        start.is_early = true;
+    }
+    if (start.is_early || longest <= length.max)
+        start.length.max = LT_UNBOUNDED;
+    return start;
+}
+
 /* ---- One character ---- */
 
 /* Adds the characters of the set as they are, but for those that JSON must escape. */
@@ -142,6 +192,7 @@ static lt_rule any_text(const writer *w) {
         add_raw(w, rule, starts, last);
         if (w->spelling.has_escapes)
             add_escapes(grammar, rule, ALL_CHARACTERS, text);
+        ignore_signals(w, rule, ANY_TEXT, -1);
     }
     return text;
 }
@@ -165,6 +216,11 @@ static lt_range after(lt_range length, int32_t characters) {
     return (lt_range){LT_MAX(length.min - characters, 0), length.max - (length.max == LT_UNBOUNDED ? 0 : characters)};
 }
 
+/* The position one character later, in this state. */
+static position moved(position at, int32_t state) {
+    return (position){state, after(at.length, 1), at.is_early};
+}
+
 /* The rule for the rest of the string. A new one is queued, to get its alternatives later. */
 static lt_rule rule_at(writer *w, position at) {
     const lt_dfa_state *state = at.state == ANY_TEXT ? NULL : &w->dfa->states[at.state];
@@ -175,9 +231,14 @@ static lt_rule rule_at(writer *w, position at) {
         at.state = ANY_TEXT;
     else if (state && state->shortest >= at.length.min)
         at.length.min = 0;
-    if (at.state == ANY_TEXT && at.length.min == 0 && at.length.max == LT_UNBOUNDED)
+    if (at.state == ANY_TEXT && at.length.min == 0 && at.length.max == LT_UNBOUNDED && !at.is_early)
         return any_text(w);
-    const intptr_t key[] = {at.state == ANY_TEXT ? 0 : (intptr_t)state, at.length.min, at.length.max, w->style};
+    const intptr_t key[] = {at.state == ANY_TEXT ? 0 : (intptr_t)state,
+                            at.length.min,
+                            at.length.max,
+                            w->style,
+                            at.is_early ? w->milestone : 0,
+                            at.is_early ? w->tail : 0};
     lt_rule *known = lt_builder_memo(w->grammar->builder, "string", key, sizeof key);
     if (!*known) {
         *known = lt_rule_new(w->grammar);
@@ -197,12 +258,13 @@ static lt_rule counted_characters(const writer *w, int32_t count) {
     if (!*one) {
         *one = lt_rule_new(w->grammar);
         add_characters(w, *one, ALL_CHARACTERS, lt_rule_of(w->grammar, "\"\""));
+        ignore_signals(w, *one, ANY_TEXT, -1);
         lt_rule_drop_overruns(w->grammar, *one);
     }
     return lt_rule_repeated(w->grammar, *one, count, count);
 }
 
-/* Counts a long string in blocks of characters, so that all counts share the positions of one block.
+/* Counts a large minimum in blocks of characters, so that all counts share the positions of one block.
  *
  * Near the end of a block most tokens run past it, and would be tried anew for every mask. So a block's second half
  * only counts, and there the masks come from a second derivation of the same strings, whose blocks are shifted by half.
@@ -213,26 +275,31 @@ static void add_blocks(writer *w, lt_rule rule, lt_range length) { // NOLINT(mis
     lt_spelling first_half = w->spelling;
     first_half.end = lt_builder_print(grammar->builder, "_%d", half);
     lt_rule block = lt_string_rule(grammar, NULL, (lt_range){BLOCK / 2, BLOCK / 2}, first_half);
-    lt_rule short_end = rule_at(w, (position){ANY_TEXT, {0, BLOCK - 1}});
+    lt_rule short_end = rule_at(w, (position){ANY_TEXT, .length = {0, BLOCK - 1}});
     for (int32_t shift = 0; shift <= BLOCK / 2; shift += BLOCK / 2) {
         const char *start = shift > 0 ? first_half.end : "";
         lt_range rest = after(length, shift);
         int32_t blocks = ((rest.max == LT_UNBOUNDED ? rest.min : rest.max) - 1) / BLOCK;
         lt_rule_add(grammar, rule, "%s _%d _%d", start, lt_rule_repeated(grammar, block, blocks, blocks),
-                    rule_at(w, (position){ANY_TEXT, after(rest, blocks * BLOCK)}));
+                    rule_at(w, (position){ANY_TEXT, .length = after(rest, blocks * BLOCK)}));
         /* The strings that end within one of the blocks: that in which `min` lies, or a later one. */
         int32_t first = rest.min / BLOCK;
         if (first >= blocks)
             continue;
         lt_rule_add(grammar, rule, "%s _%d _%d", start, lt_rule_repeated(grammar, block, first, first),
-                    rule_at(w, (position){ANY_TEXT, {rest.min % BLOCK, BLOCK - 1}}));
+                    rule_at(w, (position){ANY_TEXT, .length = {rest.min % BLOCK, BLOCK - 1}}));
         lt_rule_add(grammar, rule, "%s _%d _%d", start, lt_rule_repeated(grammar, block, first + 1, blocks - 1),
                     short_end);
     }
 }
 
-/* The one character that can follow in this state, if it is plain ASCII and the string cannot end; otherwise 0. */
-static char only_character(const lt_dfa *dfa, int32_t state) {
+/* The one character that can follow, if it is plain ASCII and the string can neither end nor await a signal; otherwise
+ * 0. */
+static char only_character(const writer *w, position at) {
+    const lt_dfa *dfa = w->dfa;
+    int32_t state = at.state;
+    if (at.is_early || depth_of(w, state) == LT_UNBOUNDED)
+        return '\0';
     const lt_dfa_edge *edges = dfa->edges + dfa->states[state].first_edge;
     bool is_only = dfa->states[state].shortest > 0 && dfa->states[state].edge_count == 3 &&
                    edges[0].target == LT_DEAD && edges[2].target == LT_DEAD && edges[1].last == edges[0].last + 1;
@@ -242,12 +309,12 @@ static char only_character(const lt_dfa *dfa, int32_t state) {
 /* Adds a step from one state to `next`. A run of forced characters becomes one literal. */
 static void add_step(writer *w, lt_rule rule, lt_characters set, position next) {
     lt_ebnf *grammar = w->grammar;
-    if (is_single(set) && lt_characters_have(&PLAIN_ASCII, set.items[0], NULL) && only_character(w->dfa, next.state)) {
+    if (is_single(set) && lt_characters_have(&PLAIN_ASCII, set.items[0], NULL) && only_character(w, next)) {
         LT_VECTOR(char) run = {0};
         LT_APPEND(grammar->builder, run, (char)set.items[0]);
-        for (char character; (character = only_character(w->dfa, next.state));) {
+        for (char character; (character = only_character(w, next));) {
             LT_APPEND(grammar->builder, run, character);
-            next = (position){lt_dfa_edge_for(w->dfa, next.state, character)->target, after(next.length, 1)};
+            next = moved(next, lt_dfa_edge_for(w->dfa, next.state, character)->target);
         }
         const char *literal = lt_ebnf_literal(grammar, (lt_string){run.items, run.count});
         lt_rule_add(grammar, rule, "%s _%d", literal, rule_at(w, next));
@@ -287,21 +354,37 @@ static void add_steps(writer *w, lt_rule rule, position at) {
             LT_APPEND(builder, set, edges[j].last + 1);
         }
         add_step(w, rule, lt_characters_combine(builder, set, LT_INTERSECTION, ALL_CHARACTERS),
-                 (position){edges[i].target, after(at.length, 1)});
+                 moved(at, edges[i].target));
     }
 }
 
+/* Adds what the matcher may be told at this position. */
+static void add_messages(writer *w, lt_rule rule, position at) {
+    if (!at.is_early) {
+        ignore_signals(w, rule, at.state, -1);
+        return;
+    }
+    lt_ebnf *grammar = w->grammar;
+    int32_t number = lt_ebnf_milestone(grammar, (lt_milestone){w->milestone, !w->spelling.has_escapes});
+    ignore_signals(w, rule, at.state, number);
+    lt_rule_add(grammar, rule, "%s _%d", lt_milestone_question(grammar->builder, number), rule);
+    if (at.length.min == 0 && depth_of(w, at.state) >= w->milestone)
+        lt_rule_add(grammar, rule, "%s _%d", lt_milestone_signal(grammar->builder, number),
+                    rule_at(w, (position){at.state, .length = {0, w->tail}}));
+}
+
 static void add_alternatives(writer *w, lt_rule rule, position at) { // NOLINT(misc-no-recursion)
-    if (at.state == ANY_TEXT && needs_blocks(at.length)) {
+    if (at.state == ANY_TEXT && needs_blocks(at.length) && !at.is_early) {
         add_blocks(w, rule, at.length);
         return;
     }
+    add_messages(w, rule, at);
     if (at.length.min == 0 && (at.state == ANY_TEXT || w->dfa->states[at.state].shortest == 0))
         lt_rule_add(w->grammar, rule, "%s", w->spelling.end);
     if (at.length.max == 0)
         return;
     if (at.state == ANY_TEXT)
-        add_characters(w, rule, ALL_CHARACTERS, rule_at(w, (position){ANY_TEXT, after(at.length, 1)}));
+        add_characters(w, rule, ALL_CHARACTERS, rule_at(w, moved(at, ANY_TEXT)));
     else
         add_steps(w, rule, at);
 }
@@ -311,7 +394,7 @@ lt_rule lt_string_rule(lt_ebnf *grammar, const lt_dfa *dfa, lt_range length, // 
     spelling.end = *spelling.end ? spelling.end : "\"\"";
     lt_rule end = lt_rule_of(grammar, "%s", spelling.end);
     writer w = {grammar, dfa, spelling, .style = 4 * end + 2 * spelling.has_escapes + spelling.avoids_markup};
-    lt_rule start = rule_at(&w, (position){dfa ? 0 : ANY_TEXT, length});
+    lt_rule start = rule_at(&w, plan_length(&w, length));
     for (int32_t i = 0; i < w.queue.count; i++)
         add_alternatives(&w, w.queue.items[i].rule, w.queue.items[i].at);
     return start;

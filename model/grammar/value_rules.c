@@ -94,6 +94,10 @@ static const lt_dfa *dsml_keys(lt_builder *builder) {
 /* In DSML a string stands as it is, and any value may stand as JSON. */
 static const char *dsml_value(writer *w, const lt_call_syntax *syntax, lt_conjunction all) {
     const char *close = literal(w, lt_builder_print(w->builder, "%s\n", syntax->parameter_close));
+    /* The tag's first two characters could be the string's, so a milestone may fall after either. */
+    const char *signal = lt_other_signals(w->builder, -1);
+    const char *end = lt_builder_print(w->builder, "\"<\" (%s)? \"/\" (%s)? %s \"\\n\"", signal, signal,
+                                       literal(w, syntax->parameter_close + strlen("</")));
     lt_rule rule = lt_rule_new(w->grammar);
     lt_rule_add(w->grammar, rule, "\"false\\\">\" _%d %s", value_rule(w, all), close);
     lt_terms terms = lt_schema_terms(w->schema, all);
@@ -101,7 +105,7 @@ static const char *dsml_value(writer *w, const lt_call_syntax *syntax, lt_conjun
         if (term->types & LT_STRING)
             lt_rule_add(
                 w->grammar, rule, "\"true\\\">\" _%d",
-                lt_string_rule(w->grammar, term->strings, term->length, (lt_spelling){close, .avoids_markup = true}));
+                lt_string_rule(w->grammar, term->strings, term->length, (lt_spelling){end, .avoids_markup = true}));
     return lt_builder_print(w->builder, "_%d", rule);
 }
 

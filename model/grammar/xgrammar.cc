@@ -12,12 +12,21 @@
 
 #include "model/grammar/budget.h"
 
+namespace {
+
+struct Grammar {
+    xgrammar::CompiledGrammar compiled;
+    std::shared_ptr<const std::vector<char>> notes;
+};
+
+} // namespace
+
 struct lt_compiler {
     // An owner's grammars share an XGrammar compiler, which caches the tokens of rules that they have in common.
     struct Entry {
         std::string owner, key;
         std::shared_ptr<xgrammar::GrammarCompiler> compiler;
-        xgrammar::CompiledGrammar grammar;
+        Grammar grammar;
     };
     static constexpr size_t kMaxEntries = 256;
 
@@ -27,8 +36,8 @@ struct lt_compiler {
     std::list<Entry> cache{}; // the most recently used first
 
     // Returns the cached grammar. Without one, it sets `compiler` to the owner's, if the owner has one.
-    std::optional<xgrammar::CompiledGrammar> find(std::string_view owner, std::string_view key,
-                                                  std::shared_ptr<xgrammar::GrammarCompiler> &compiler) {
+    std::optional<Grammar> find(std::string_view owner, std::string_view key,
+                                std::shared_ptr<xgrammar::GrammarCompiler> &compiler) {
         std::lock_guard guard(lock);
         for (auto entry = cache.begin(); entry != cache.end(); ++entry) {
             if (entry->owner != owner)
@@ -50,7 +59,7 @@ struct lt_compiler {
         int64_t bytes = 0;
         auto entry = cache.begin();
         for (size_t kept = 0; entry != cache.end() && kept < kMaxEntries && bytes < cache_bytes; ++entry, ++kept) {
-            bytes += entry->key.size() + entry->grammar.MemorySizeBytes();
+            bytes += entry->key.size() + entry->grammar.compiled.MemorySizeBytes();
             bytes += counted.insert(entry->compiler.get()).second ? entry->compiler->GetCacheSizeBytes() : 0;
         }
         cache.erase(entry, cache.end());
@@ -58,7 +67,7 @@ struct lt_compiler {
 };
 
 struct lt_matcher {
-    xgrammar::CompiledGrammar grammar;
+    Grammar grammar;
     std::optional<xgrammar::GrammarMatcher> inner{}; // made at its first use
     int64_t held_bytes = 0;
     bool has_failed = false, is_over_budget = false; // after an exception, it is in no known state
@@ -102,7 +111,7 @@ bool advance(lt_matcher *matcher, Work work) {
     try {
         lt::Budget budget(kTokenSeconds, matcher->held_bytes);
         if (!matcher->inner)
-            matcher->inner.emplace(matcher->grammar);
+            matcher->inner.emplace(matcher->grammar.compiled);
         work();
         budget.check(0); // a call that allocates nothing has not been checked yet
     } catch (const lt::OverBudget &) {
@@ -131,14 +140,14 @@ void lt_compiler_free(lt_compiler *compiler) {
     delete compiler;
 }
 
-int lt_matcher_new(lt_compiler *compiler, lt_string owner_bytes, lt_string key_bytes, const char *ebnf,
+int lt_matcher_new(lt_compiler *compiler, lt_string owner_bytes, lt_string key_bytes, const lt_grammar_source *source,
                    lt_matcher **matcher, lt_error *error) {
     *matcher = nullptr;
     int status = guarded(error, [&] {
         std::string_view owner(owner_bytes.data, owner_bytes.size), key(key_bytes.data, key_bytes.size);
         std::shared_ptr<xgrammar::GrammarCompiler> own;
         auto grammar = compiler->find(owner, key, own);
-        if (!grammar && !ebnf)
+        if (!grammar && !source)
             return;
         if (!grammar) {
             // One thread, the caller's, since an exception on another could not be caught here.
@@ -149,7 +158,9 @@ int lt_matcher_new(lt_compiler *compiler, lt_string owner_bytes, lt_string key_b
             {
                 int64_t held_bytes = 0;
                 lt::Budget budget(kCompileSeconds, held_bytes);
-                grammar = own->CompileGrammar(ebnf);
+                const lt_string notes = source->notes;
+                grammar = Grammar{own->CompileGrammar(source->ebnf),
+                                  std::make_shared<std::vector<char>>(notes.data, notes.data + notes.size)};
             }
             // Another thread may have compiled the same, and the tokens that masks find should be shared with it.
             if (auto earlier = compiler->find(owner, key, own))
@@ -170,13 +181,22 @@ void lt_matcher_free(lt_matcher *matcher) {
     delete matcher;
 }
 
+lt_string lt_matcher_notes(const lt_matcher *matcher) {
+    return {matcher->grammar.notes->data(), matcher->grammar.notes->size()};
+}
+
 bool lt_matcher_accept(lt_matcher *matcher, int32_t token) {
     bool is_allowed = false;
     return advance(matcher, [&] { is_allowed = matcher->inner->AcceptToken(token); }) && is_allowed;
 }
 
-bool lt_matcher_take_back(lt_matcher *matcher, int32_t tokens) {
-    return advance(matcher, [&] { matcher->inner->Rollback(tokens); });
+bool lt_matcher_accept_bytes(lt_matcher *matcher, lt_string bytes) {
+    bool is_allowed = false;
+    return advance(matcher, [&] { is_allowed = matcher->inner->AcceptString({bytes.data, bytes.size}); }) && is_allowed;
+}
+
+bool lt_matcher_take_back(lt_matcher *matcher, int32_t steps) {
+    return advance(matcher, [&] { matcher->inner->Rollback(steps); });
 }
 
 bool lt_matcher_fill(lt_matcher *matcher, uint32_t *mask, int32_t words) {

@@ -8,9 +8,10 @@ size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t max_size, unsi
 }
 
 static void translate(lt_reply_shape shape) {
-    char *ebnf = NULL;
+    lt_grammar_source source;
     lt_error error;
-    int status = lt_shape_write(&shape, lt_format_v4.calls, false, &ebnf, &error);
+    int status = lt_shape_write(&shape, lt_format_v4.calls, false, &source, &error);
+    char *ebnf = source.ebnf;
     REQUIRE(status == 0 ? strncmp(ebnf, "root ::= ", strlen("root ::= ")) == 0 : !ebnf);
     REQUIRE(fuzz_is_utf8(lt_string_of(status == 0 ? ebnf : error.message)));
     free(ebnf);

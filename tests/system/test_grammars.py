@@ -89,7 +89,7 @@ def test_bounds_on_numbers(folder):
 
 
 def test_lengths_count_characters_however_they_are_written(folder):
-    # Long strings are counted in blocks of 128 characters, and in a second row of them that is shifted by 64.
+    # Long minimums are counted in blocks of 128 characters, and in a second row of them that is shifted by 64.
     sizes = [0, 1, 63, 64, 65, 127, 128, 129, 191, 192, 193, 255, 256, 257, 384, 385, 600, 601]
     texts = [('aaaaaaaa\n😀é"\\\x00' * 50)[:size] for size in sizes]
     ranges = [(1, None), (129, None), (256, None), (0, 128), (0, 129), (1, 256), (65, 384), (192, 192), (257, 600)]
@@ -107,6 +107,35 @@ def test_a_token_may_cross_a_block_of_a_long_string_anywhere(tmp_path, low, high
     schema = {"minLength": low} | ({"maxLength": high} if high else {})
     texts = [" " * size + end for size in range(305) for end in (long, "xAB")]
     assert assert_exact(folder, [(schema, texts)], 0) == []
+
+
+def sized(*sizes, start="", unit='aaaaaaaa\n😀é"\\\x00<'):
+    return [(start + unit * size)[:size] for size in sizes]
+
+
+def test_each_of_several_possible_strings_keeps_its_own_bound(folder):
+    def holding(key, schema):
+        return {"properties": {"s": schema}, "required": ["s", key]}
+
+    bounds = {"a": {"maxLength": 60}, "b": {"maxLength": 61}, "c": {"maxLength": 90, "pattern": "^a"}, "d": {}}
+    bounds |= {"e": {"minLength": 130}, "f": {"pattern": "^a[^z]*$"}, "g": {"maxLength": 40}}
+    schema = {"anyOf": [holding(key, bound) for key, bound in bounds.items()]}
+    values = [{"s": text, key: 1} for text in sized(40, 44, 45, 60, 61, 62, 90, 91, 130) for key in bounds]
+    assert assert_exact(folder, [(schema, values)], 0) == []
+
+
+def test_a_long_token_cannot_pass_a_bound(tmp_path):
+    # One is within a string, and one opens it.
+    long = bytes(range(ord("~"), ord("#"), -1)).decode().replace("\\", "")
+    folder = grammars.write_tokenizer(tmp_path, [long[:40], '"' + long[30:]])
+    values = [" " * size + long[:40] for size in (0, 10, 11, 49)] + [long[30:]]
+    assert assert_exact(folder, [({"maxLength": bound}, values) for bound in (50, 70)], 0) == []
+
+
+def test_a_bounded_pattern_can_always_be_finished(folder):
+    schema = {"type": "string", "pattern": r"^a+(-a+)*\.example$", "maxLength": 70}
+    values = ["a" * size + end for size in range(58, 65) for end in (".example", "-a.example")]
+    assert assert_exact(folder, [(schema, values)]) == []
 
 
 def test_counts_of_items_and_members(folder):
@@ -288,6 +317,18 @@ def test_dsml_strings_are_raw_and_hold_no_markup(folder):
     schema = {"properties": {"s": {"type": "string", "minLength": 1}}, "required": ["s"]}
     (result,) = drive(folder, [calling(tool("f", schema), tool_choice="required", texts=texts)], "v4")
     assert result["accepts"] == [True, False, False, False, True, False, False]
+
+
+def test_bounds_on_dsml_strings_hold_after_any_text(folder):
+    schema = {"properties": {"k": {}, "s": {"type": "string", "maxLength": 50}}, "required": ["s"]}
+    values = [text + end for text in sized(*range(30, 36), 48, 49, 50, 51, unit='a">é\\') for end in ("", "</")]
+    calls = [dsml("f", ("k", "true", "x" * 40), ("s", "true", value)) for value in values]
+    calls += [dsml("f", ("s", "false", json.dumps(value))) for value in values]
+    # A milestone that falls in the text, or in the tag that ends it, is none.
+    texts = ["\\" * (20 + i % 16) + call for i, call in enumerate(calls)]
+    texts += ["x" * size + dsml("f") for size in range(36)]
+    (result,) = drive(folder, [calling(tool("f", schema), texts=texts)], "v4")
+    assert result["accepts"] == [len(value) <= 50 for value in values] * 2 + [False] * 36
 
 
 def test_under_auto_the_text_is_free_and_strict_tools_are_enforced(folder):
