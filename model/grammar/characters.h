@@ -28,5 +28,8 @@ static inline bool lt_is_in_result(bool is_in_a, lt_set_operation operation, boo
 
 lt_characters lt_characters_combine(lt_builder *builder, lt_characters a, lt_set_operation operation, lt_characters b);
 
+/* The set with its letters in upper and lower case. */
+lt_characters lt_characters_in_any_case(lt_builder *builder, lt_characters set);
+
 /* Decodes the character at `*at` in valid UTF-8, and moves past it. */
 int32_t lt_next_character(lt_string text, size_t *at);

@@ -86,6 +86,14 @@ const int32_t *lt_dfa_depths(lt_builder *builder, const lt_dfa *dfa) {
     return *known = depths;
 }
 
+int32_t lt_dfa_longest(lt_builder *builder, const lt_dfa *dfa) {
+    const int32_t *depths = lt_dfa_depths(builder, dfa);
+    int32_t longest = 0;
+    for (int32_t i = 0; i < dfa->state_count; i++)
+        longest = LT_MAX(longest, depths[i]);
+    return longest;
+}
+
 /* ---- Construction ---- */
 
 const lt_dfa *lt_dfa_explore(lt_builder *builder, const lt_dfa_rules *rules, const int32_t *start, int32_t size) {

@@ -40,6 +40,8 @@ bool lt_dfa_accepts(const lt_dfa *dfa, lt_string text);
 
 /* For each state, the most characters that can lead to it, which may be LT_UNBOUNDED. */
 const int32_t *lt_dfa_depths(lt_builder *builder, const lt_dfa *dfa);
+/* The length of its longest string, likewise. */
+int32_t lt_dfa_longest(lt_builder *builder, const lt_dfa *dfa);
 
 /* An automaton whose states are lists of integers, for lt_dfa_explore. */
 typedef struct lt_dfa_rules {

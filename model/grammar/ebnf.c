@@ -34,7 +34,8 @@ lt_ebnf *lt_ebnf_new(lt_builder *builder) {
 lt_rule lt_rule_new(lt_ebnf *grammar) {
     if (!grammar->builder->ignores_limit && grammar->rules.count * grammar->bytes > MAX_RULES_TIMES_BYTES)
         lt_builder_fail(grammar->builder, -EINVAL,
-                        "its grammar is too large; the usual causes are maxLength beside a pattern, a large count "
+                        "its grammar is too large; the usual causes are a large minLength beside a pattern or format, "
+                        "a large count "
                         "within a pattern, a long enum, and maxProperties over many members");
     LT_APPEND(grammar->builder, grammar->rules, lt_builder_scratch(grammar->builder, 1, sizeof(rule_state)));
     return grammar->rules.count - 1;

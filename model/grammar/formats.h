@@ -1,7 +1,15 @@
 /* The values of JSON Schema's `format` keyword that are enforced. */
 #pragma once
 
-#include "model/grammar/dfa.h"
+#include <stdint.h>
 
-/* The strings of that format, or NULL for a format that is only an annotation. */
-const lt_dfa *lt_strings_of_format(lt_builder *builder, lt_string name);
+#include "base/slice.h"
+
+typedef struct lt_string_format {
+    const char *name, *pattern;
+    const char *wider_pattern; /* for where the keywords beside it contradict `pattern`, or NULL */
+    int32_t max_length;        /* or 0 */
+} lt_string_format;
+
+/* NULL for a format that is only an annotation. */
+const lt_string_format *lt_string_format_named(lt_string name);

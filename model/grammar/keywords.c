@@ -259,6 +259,7 @@ static const struct keyword_entry {
     {"maxLength", NUMBER, LT_STRING, lt_apply_count},
     {"pattern", STRING, LT_STRING, lt_apply_pattern},
     {"format", STRING, LT_STRING, lt_apply_format},
+    {"x-lark", STRING, LT_STRING, lt_apply_lark},
     {"minItems", NUMBER, LT_ARRAY, lt_apply_count},
     {"maxItems", NUMBER, LT_ARRAY, lt_apply_count},
     {"prefixItems", LIST, LT_ARRAY, lt_apply_prefix_items},

@@ -26,7 +26,7 @@ typedef void lt_keyword_function(const lt_keyword *keyword, lt_term term);
 
 /* validation.c: the keywords that restrict a value of one type. */
 lt_keyword_function lt_apply_type, lt_apply_enum, lt_apply_bound, lt_apply_multiple, lt_apply_count, lt_apply_pattern,
-    lt_apply_format, lt_apply_prefix_items, lt_apply_items, lt_apply_unique_items, lt_apply_properties,
+    lt_apply_format, lt_apply_lark, lt_apply_prefix_items, lt_apply_items, lt_apply_unique_items, lt_apply_properties,
     lt_apply_required, lt_apply_pattern_properties, lt_apply_other_properties, lt_apply_property_names;
 
 /* Refuses the keyword, or in a loose schema keeps the term as it is. `what` may be NULL to name just the keyword. */

@@ -6,7 +6,6 @@
 #include <stdlib.h>
 
 #include "base/integer.h"
-#include "model/grammar/regex_parser.h"
 
 /* What precedes a position, which decides `^` and `\b`. */
 typedef enum context { AT_START, AFTER_WORD, AFTER_OTHER, CONTEXTS } context;
@@ -284,7 +283,7 @@ static const lt_dfa *compile(lt_builder *builder, const lt_regex *regex, bool se
         n.nodes.items[skip].next = start;
     }
     if (has_word_boundary(regex))
-        n.word = &lt_regex_parse(builder, lt_string_of("\\w"), NULL)->children.items[0]->children.items[0]->set;
+        n.word = &lt_regex_parse(builder, lt_string_of("\\w"), 0, NULL)->children.items[0]->children.items[0]->set;
     n.family_heads = lt_builder_scratch(builder, n.nodes.count, sizeof *n.family_heads);
     lt_ints state = {0};
     add_thread(&n, (thread){start, NO_ASSERTIONS});
@@ -295,7 +294,7 @@ static const lt_dfa *compile(lt_builder *builder, const lt_regex *regex, bool se
 const lt_dfa *lt_regex_search(lt_builder *builder, lt_string pattern, // NOLINT(misc-no-recursion)
                               const char **unsupported) {
     const lt_dfa **known = lt_builder_memo(builder, "pattern", pattern.data, pattern.size);
-    const lt_regex *regex = *known ? NULL : lt_regex_parse(builder, pattern, unsupported);
+    const lt_regex *regex = *known ? NULL : lt_regex_parse(builder, pattern, 0, unsupported);
     if (regex)
         *known = lt_dfa_minimize(builder, compile(builder, regex, true, AT_START));
     return *known;
@@ -306,9 +305,11 @@ const lt_dfa *lt_regex_known(lt_builder *builder, const char *pattern) { // NOLI
 }
 
 const lt_dfa *lt_regex_match(lt_builder *builder, lt_string pattern, const char **unsupported) {
-    const lt_regex *regex = lt_regex_parse(builder, pattern, unsupported);
-    if (!regex)
-        return NULL;
+    const lt_regex *regex = lt_regex_parse(builder, pattern, 0, unsupported);
+    return regex ? lt_regex_whole(builder, regex) : NULL;
+}
+
+const lt_dfa *lt_regex_whole(lt_builder *builder, const lt_regex *regex) {
     lt_regex *whole = lt_builder_scratch(builder, 2, sizeof *whole);
     whole[0].kind = LT_REGEX_SEQUENCE;
     whole[1].kind = LT_REGEX_END;

@@ -1,55 +1,51 @@
-/* Recursive descent. Python's spellings of named groups and anchors are read too, since Pydantic passes patterns on as
- * they are. */
+/* Recursive descent. Python's spellings of named groups, anchors and flags are read too, since Pydantic passes patterns
+ * on as they are. */
 #include "model/grammar/regex_parser.h"
 
 #include <ctype.h>
 #include <errno.h>
-#include <stdlib.h>
 #include <utf8proc.h>
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
 #include "base/integer.h"
+#include "model/grammar/cursor.h"
 
 enum { MAX_PATTERN_BYTES = 16384, MAX_GROUP_DEPTH = 256, MAX_REPEAT = 1000000, NO_CHARACTER = -1 };
 
 typedef struct parser {
     lt_builder *builder;
-    lt_string pattern;
-    size_t at;
+    lt_cursor in;
+    unsigned flags;
     int depth;
     const char *unsupported;
 } parser;
 
 static _Noreturn void malformed(const parser *p, const char *fault) {
-    lt_builder_fail(p->builder, -EINVAL, "a pattern has %s, near byte %zu", fault, p->at);
+    lt_builder_fail(p->builder, -EINVAL, "a pattern has %s, near byte %zu", fault, p->in.at);
 }
 
-/* 0 at the end. */
 static char peek(const parser *p) {
-    return p->at < p->pattern.size ? p->pattern.data[p->at] : '\0';
+    return lt_cursor_peek(&p->in);
 }
 
 static bool take(parser *p, const char *text) {
-    size_t size = strlen(text);
-    bool is_there = size <= p->pattern.size - p->at && memcmp(p->pattern.data + p->at, text, size) == 0;
-    p->at += is_there ? size : 0;
-    return is_there;
+    return lt_cursor_take(&p->in, text);
 }
 
 static int32_t take_character(parser *p) {
-    if (p->at == p->pattern.size)
+    if (p->in.at == p->in.text.size)
         malformed(p, "an unexpected end");
-    return lt_next_character(p->pattern, &p->at);
+    return lt_next_character(p->in.text, &p->in.at);
 }
 
 /* The text before `end`, which is passed too. */
 static lt_string take_until(parser *p, const char *end) {
-    size_t start = p->at;
+    size_t start = p->in.at;
     while (!take(p, end))
         take_character(p);
-    return lt_string_slice(p->pattern, start, p->at - strlen(end));
+    return lt_string_slice(p->in.text, start, p->in.at - strlen(end));
 }
 
 /* ---- Sets of characters ---- */
@@ -111,10 +107,10 @@ static const lt_characters *scan_property(parser *p, lt_string name) {
 }
 
 static lt_characters parse_property(parser *p) {
-    size_t start = p->at;
+    size_t start = p->in.at;
     if (!take(p, "{"))
         take_character(p);
-    lt_string name = p->pattern.data[start] == '{' ? take_until(p, "}") : lt_string_slice(p->pattern, start, p->at);
+    lt_string name = p->in.text.data[start] == '{' ? take_until(p, "}") : lt_string_slice(p->in.text, start, p->in.at);
     const lt_characters **known = lt_builder_memo(p->builder, "property", name.data, name.size);
     if (*known || (*known = scan_property(p, name)))
         return **known;
@@ -126,23 +122,19 @@ static lt_characters parse_property(parser *p) {
 
 /* With 0 `digits`, those in braces. */
 static int32_t parse_hex(parser *p, int digits) {
-    int32_t value = 0;
-    for (int i = 0; digits ? i < digits : i == 0 || !take(p, "}"); i++) {
-        char digit[2] = {peek(p)};
-        if (!isxdigit((unsigned char)*digit) || (value = 16 * value + (int32_t)strtol(digit, NULL, 16)) > 0x10FFFF)
-            malformed(p, "a bad hexadecimal escape");
-        p->at++;
-    }
+    int32_t value = lt_cursor_take_hex(&p->in, digits);
+    if (value < 0)
+        malformed(p, "a bad hexadecimal escape");
     return value;
 }
 
 static int32_t parse_unicode_escape(parser *p) {
     int32_t high = parse_hex(p, take(p, "{") ? 0 : 4);
-    size_t after = p->at;
+    size_t after = p->in.at;
     int32_t low = high >> 10 == 0xD800 >> 10 && take(p, "\\u") && peek(p) != '{' ? parse_hex(p, 4) : 0;
     if (low >> 10 == 0xDC00 >> 10)
         return 0x10000 + ((high & 0x3FF) << 10 | (low & 0x3FF));
-    p->at = after;
+    p->in.at = after;
     return high;
 }
 
@@ -183,8 +175,10 @@ static int32_t parse_character(parser *p, lt_characters *set) {
 }
 
 static void add_range(parser *p, lt_characters *set, int32_t first, int32_t last) {
-    if (first != NO_CHARACTER)
-        add_set(p, set, LT_CHARACTERS(first, last + 1), false);
+    if (first == NO_CHARACTER)
+        return;
+    lt_characters range = LT_CHARACTERS(first, last + 1);
+    add_set(p, set, p->flags & LT_REGEX_IGNORES_CASE ? lt_characters_in_any_case(p->builder, range) : range, false);
 }
 
 /* After its opening bracket. */
@@ -192,10 +186,10 @@ static void parse_class(parser *p, lt_characters *set) {
     lt_characters listed = {0};
     bool is_negated = take(p, "^");
     while (!take(p, "]")) {
-        size_t start = p->at;
-        if (take(p, "[:") && memmem(p->pattern.data + p->at, LT_MIN(p->pattern.size - p->at, 9), ":]", 2))
+        size_t start = p->in.at;
+        if (take(p, "[:") && memmem(p->in.text.data + p->in.at, LT_MIN(p->in.text.size - p->in.at, 9), ":]", 2))
             p->unsupported = "a POSIX class in a pattern";
-        p->at = start;
+        p->in.at = start;
         int32_t first = parse_character(p, &listed), last = first;
         if (first != NO_CHARACTER && take(p, "-")) {
             last = peek(p) == ']' ? NO_CHARACTER : parse_character(p, &listed);
@@ -213,34 +207,53 @@ static void parse_class(parser *p, lt_characters *set) {
 
 /* ---- Expressions ---- */
 
-static lt_regex *new_regex(parser *p, lt_regex_kind kind, const lt_regex *child) {
-    lt_regex *regex = lt_builder_scratch(p->builder, 1, sizeof *regex);
+lt_regex *lt_regex_new(lt_builder *builder, lt_regex_kind kind, const lt_regex *child) {
+    lt_regex *regex = lt_builder_scratch(builder, 1, sizeof *regex);
     regex->kind = kind;
     if (child)
-        LT_APPEND(p->builder, regex->children, child);
+        LT_APPEND(builder, regex->children, child);
     return regex;
 }
 
+const lt_regex *lt_regex_repeat(lt_builder *builder, const lt_regex *body, int32_t min, int32_t max) {
+    lt_regex *repeat = lt_regex_new(builder, LT_REGEX_REPEAT, body);
+    repeat->min = min;
+    repeat->max = max;
+    return repeat;
+}
+
 static const lt_regex *parse_alternatives(parser *p);
+
+/* After (?. In (?i:x) the flags hold for the group, and in (?i)x for the rest of the group around it. Returns whether
+ * it is the latter. */
+static bool parse_flags(parser *p) {
+    for (; lt_regex_flag(peek(p)); p->in.at++)
+        p->flags |= lt_regex_flag(peek(p));
+    if (!take(p, ":") && peek(p) != ')')
+        p->unsupported = "a special group, or a flag other than i and s, in a pattern";
+    return peek(p) == ')' && p->in.text.data[p->in.at - 1] != ':';
+}
 
 /* After its opening parenthesis. */
 static const lt_regex *parse_group(parser *p) { // NOLINT(misc-no-recursion)
     if (++p->depth > MAX_GROUP_DEPTH)
         malformed(p, "groups nested too deep");
-    bool is_negated = take(p, "?!"), looks_ahead = is_negated || take(p, "?=");
+    const unsigned outer_flags = p->flags;
+    bool keeps_flags = false, is_negated = take(p, "?!"), looks_ahead = is_negated || take(p, "?=");
     if (!looks_ahead && (take(p, "?<=") || take(p, "?<!")))
         p->unsupported = "a lookbehind in a pattern";
     else if (!looks_ahead && (take(p, "?<") || take(p, "?P<")))
         take_until(p, ">");
-    else if (!looks_ahead && !take(p, "?:") && take(p, "?"))
-        p->unsupported = "a flag or special group in a pattern";
+    else if (!looks_ahead && take(p, "?"))
+        keeps_flags = parse_flags(p);
     const lt_regex *inside = parse_alternatives(p);
     if (!take(p, ")"))
         malformed(p, "a group that is not closed");
     p->depth--;
+    p->flags = keeps_flags ? p->flags : outer_flags;
     if (!looks_ahead)
         return inside;
-    lt_regex *lookahead = new_regex(p, LT_REGEX_LOOKAHEAD, inside);
+    lt_regex *lookahead = lt_regex_new(p->builder, LT_REGEX_LOOKAHEAD, inside);
     lookahead->is_negated = is_negated;
     return lookahead;
 }
@@ -250,7 +263,7 @@ static const lt_regex *parse_atom(parser *p) { // NOLINT(misc-no-recursion)
         return parse_group(p);
     if (take(p, "*") || take(p, "+") || take(p, "?"))
         malformed(p, "nothing to repeat");
-    lt_regex *atom = new_regex(p, LT_REGEX_SET, NULL);
+    lt_regex *atom = lt_regex_new(p->builder, LT_REGEX_SET, NULL);
     if (take(p, "^") || take(p, "\\A")) {
         atom->kind = LT_REGEX_START;
     } else if (take(p, "$") || take(p, "\\Z") || take(p, "\\z")) {
@@ -258,7 +271,9 @@ static const lt_regex *parse_atom(parser *p) { // NOLINT(misc-no-recursion)
     } else if ((atom->is_negated = take(p, "\\B")) || take(p, "\\b")) {
         atom->kind = LT_REGEX_WORD_BOUNDARY;
     } else if (take(p, ".")) {
-        add_set(p, &atom->set, LT_CHARACTERS('\n', '\n' + 1, '\r', '\r' + 1, 0x2028, 0x202A), true);
+        lt_characters breaks = LT_CHARACTERS('\n', '\n' + 1, '\r', '\r' + 1, 0x2028, 0x202A);
+        breaks.count = p->flags & LT_REGEX_DOT_ALL ? 0 : p->flags & LT_REGEX_OF_TERMINAL ? 2 : breaks.count;
+        add_set(p, &atom->set, breaks, true);
     } else if (take(p, "[")) {
         parse_class(p, &atom->set);
     } else {
@@ -270,17 +285,15 @@ static const lt_regex *parse_atom(parser *p) { // NOLINT(misc-no-recursion)
 
 /* `otherwise` if there are no digits. */
 static int32_t parse_count(parser *p, int32_t otherwise) {
-    size_t start = p->at;
-    int32_t count = 0;
-    for (; isdigit((unsigned char)peek(p)); p->at++)
-        if ((count = 10 * count + peek(p) - '0') > MAX_REPEAT)
-            malformed(p, "too large a count");
-    return p->at > start ? count : otherwise;
+    int32_t count = lt_cursor_take_count(&p->in, MAX_REPEAT, otherwise);
+    if (count < 0)
+        malformed(p, "too large a count");
+    return count;
 }
 
 /* A brace that starts no quantifier is a character. */
 static bool parse_quantifier(parser *p, int32_t *min, int32_t *max) {
-    size_t start = p->at;
+    size_t start = p->in.at;
     *min = peek(p) == '+';
     *max = peek(p) == '?' ? 1 : LT_UNBOUNDED;
     if (take(p, "*") || take(p, "+") || take(p, "?"))
@@ -291,7 +304,7 @@ static bool parse_quantifier(parser *p, int32_t *min, int32_t *max) {
         if (take(p, "}"))
             return true;
     }
-    p->at = start;
+    p->in.at = start;
     return false;
 }
 
@@ -303,31 +316,31 @@ static const lt_regex *parse_repeat(parser *p) { // NOLINT(misc-no-recursion)
     if (min > max)
         malformed(p, "counts that run backwards");
     /* A lazy quantifier matches the same strings as a greedy one. */
-    if (!take(p, "?") && take(p, "+"))
+    bool is_lazy = take(p, "?");
+    if (is_lazy && (p->flags & LT_REGEX_OF_TERMINAL))
+        p->unsupported = "a lazy quantifier in a pattern";
+    if (!is_lazy && take(p, "+"))
         p->unsupported = "a possessive quantifier in a pattern";
-    lt_regex *repeat = new_regex(p, LT_REGEX_REPEAT, atom);
-    repeat->min = min;
-    repeat->max = max;
-    return repeat;
+    return lt_regex_repeat(p->builder, atom, min, max);
 }
 
 static const lt_regex *parse_alternatives(parser *p) { // NOLINT(misc-no-recursion)
-    lt_regex *alternatives = new_regex(p, LT_REGEX_ALTERNATIVES, NULL);
+    lt_regex *alternatives = lt_regex_new(p->builder, LT_REGEX_ALTERNATIVES, NULL);
     do {
-        lt_regex *sequence = new_regex(p, LT_REGEX_SEQUENCE, NULL);
-        while (p->at < p->pattern.size && peek(p) != '|' && peek(p) != ')')
+        lt_regex *sequence = lt_regex_new(p->builder, LT_REGEX_SEQUENCE, NULL);
+        while (p->in.at < p->in.text.size && peek(p) != '|' && peek(p) != ')')
             LT_APPEND(p->builder, sequence->children, parse_repeat(p));
         LT_APPEND(p->builder, alternatives->children, sequence);
     } while (take(p, "|"));
     return alternatives;
 }
 
-const lt_regex *lt_regex_parse(lt_builder *builder, lt_string pattern, const char **unsupported) {
+const lt_regex *lt_regex_parse(lt_builder *builder, lt_string pattern, unsigned flags, const char **unsupported) {
     if (pattern.size > MAX_PATTERN_BYTES)
         lt_builder_fail(builder, -EINVAL, "a pattern has more than %d bytes", MAX_PATTERN_BYTES);
-    parser p = {.builder = builder, .pattern = pattern};
+    parser p = {builder, {pattern, 0}, .flags = flags};
     const lt_regex *regex = parse_alternatives(&p);
-    if (p.at < pattern.size)
+    if (p.in.at < pattern.size)
         malformed(&p, "a parenthesis that closes nothing");
     if (!p.unsupported)
         return regex;

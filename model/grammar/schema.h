@@ -3,7 +3,7 @@
  */
 #pragma once
 
-#include "model/grammar/string_rules.h"
+#include "model/grammar/lark.h"
 
 typedef struct lt_subschema {
     json_t *json;
@@ -38,6 +38,7 @@ enum {
 typedef struct lt_term {
     unsigned types;
     const lt_dfa *numbers, *strings; /* NULL for all */
+    const lt_lark *lark;             /* a grammar without a DFA that strings follow too, or NULL */
     lt_range length, item_count, member_count;
     const lt_demand *items, *members;
 } lt_term;

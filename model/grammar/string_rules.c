@@ -6,6 +6,8 @@
  * positions are kept few and are shared: a long string is counted only from its milestone on. */
 #include "model/grammar/string_rules.h"
 
+#include "model/grammar/regex.h"
+
 enum {
     MARKUP_BAR = 0xFF5C, /* ｜ */
     BLOCK = 128,         /* characters; see add_blocks */
@@ -28,6 +30,7 @@ typedef struct writer {
     const lt_dfa *dfa;
     lt_spelling spelling;
     int32_t style;           /* stands for the spelling in memo keys */
+    bool risks_markup;       /* a bar that is written raw might follow the start of a tag */
     const int32_t *depths;   /* of the DFA's states, in a string that may get signals */
     int32_t milestone, tail; /* the characters up to the milestone, if there is one, and the most after it */
     LT_VECTOR(pending) queue;
@@ -136,12 +139,10 @@ static position plan_length(writer *w, lt_range length) {
     w->depths = w->dfa ? lt_dfa_depths(w->grammar->builder, w->dfa) : NULL;
     if (length.max == LT_UNBOUNDED || length.min > length.max)
         return start;
-    int32_t longest = w->dfa ? 0 : LT_UNBOUNDED, longest_end = 0;
-    for (int32_t i = 0; w->dfa && i < w->dfa->state_count; i++) {
-        longest = LT_MAX(longest, w->depths[i]);
+    int32_t longest = w->dfa ? lt_dfa_longest(w->grammar->builder, w->dfa) : LT_UNBOUNDED, longest_end = 0;
+    for (int32_t i = 0; w->dfa && i < w->dfa->state_count; i++)
         if (w->dfa->states[i].shortest != LT_UNBOUNDED)
             longest_end = LT_MAX(longest_end, w->dfa->states[i].shortest);
-    }
     /* Going round a cycle to reach the minimum may overshoot it by the number of states. */
     int64_t earliest =
         w->dfa && length.min > w->dfa->states[0].shortest ? (int64_t)length.min + w->dfa->state_count : length.min;
@@ -198,10 +199,10 @@ static lt_rule any_text(const writer *w) {
 }
 
 /* Adds every spelling of a character of the set. Only any_text tracks the starts of tags, so elsewhere the bar is
- * written raw only where the DFA demands it. */
+ * written raw only if the DFA has no markup. */
 static void add_characters(const writer *w, lt_rule rule, lt_characters set, lt_rule next) {
-    lt_characters raw = w->spelling.avoids_markup && !is_single(set) ? without(w, set, BAR) : set;
-    if (w->spelling.avoids_markup && next == any_text(w)) {
+    lt_characters raw = w->risks_markup ? without(w, set, BAR) : set;
+    if (w->risks_markup && next == any_text(w)) {
         add_raw(w, rule, lt_characters_combine(w->grammar->builder, raw, LT_INTERSECTION, TAG_STARTS), next + 1);
         raw = without(w, raw, TAG_STARTS);
     }
@@ -389,13 +390,39 @@ static void add_alternatives(writer *w, lt_rule rule, position at) { // NOLINT(m
         add_steps(w, rule, at);
 }
 
+/* The strings that would hold markup if written raw. A part of a text may follow the start of a tag. */
+static const lt_dfa *with_markup(lt_builder *builder, bool is_part) {
+    return lt_regex_known(builder, is_part ? "(^|<)/?｜" : "</?｜");
+}
+
+static bool may_hold_markup(lt_builder *builder, const lt_dfa *dfa, bool is_part) {
+    bool has_bar = false, has_any_text = !dfa;
+    for (int32_t i = 0; dfa && i < dfa->state_count; i++) {
+        has_bar |= lt_dfa_edge_for(dfa, i, MARKUP_BAR)->target != LT_DEAD;
+        has_any_text |= dfa->states[i].is_total;
+    }
+    return has_any_text ||
+           (has_bar && !lt_dfa_is_empty(lt_dfa_combine(builder, dfa, LT_INTERSECTION, with_markup(builder, is_part))));
+}
+
 lt_rule lt_string_rule(lt_ebnf *grammar, const lt_dfa *dfa, lt_range length, // NOLINT(misc-no-recursion)
                        lt_spelling spelling) {
+    lt_builder *builder = grammar->builder;
+    bool is_part = spelling.avoids_markup && !*spelling.end;
+    bool risks_markup = spelling.avoids_markup && may_hold_markup(builder, dfa, is_part);
+    /* A raw string has no escape for the bar, so a DFA keeps the markup out, unless any_text or blocks take its place.
+     */
+    bool needs_dfa = dfa || (length.min <= BLOCK && (length.min > 0 || length.max != LT_UNBOUNDED));
+    if (risks_markup && !spelling.has_escapes && needs_dfa) {
+        dfa = lt_dfa_minimize(builder, lt_dfa_combine(builder, dfa, LT_DIFFERENCE, with_markup(builder, is_part)));
+        risks_markup = false;
+    }
     spelling.end = *spelling.end ? spelling.end : "\"\"";
     lt_rule end = lt_rule_of(grammar, "%s", spelling.end);
-    writer w = {grammar, dfa, spelling, .style = 4 * end + 2 * spelling.has_escapes + spelling.avoids_markup};
+    writer w = {grammar, dfa, spelling, .style = 4 * end + 2 * spelling.has_escapes + spelling.avoids_markup,
+                .risks_markup = risks_markup};
     lt_rule start = rule_at(&w, plan_length(&w, length));
     for (int32_t i = 0; i < w.queue.count; i++)
         add_alternatives(&w, w.queue.items[i].rule, w.queue.items[i].at);
-    return start;
+    return is_part && start == any_text(&w) ? start + 1 : start;
 }

@@ -12,7 +12,7 @@ typedef struct lt_range {
 #define LT_ANY_COUNT ((lt_range){0, LT_UNBOUNDED})
 
 typedef struct lt_spelling {
-    const char *end;    /* the literal that follows the last character, or "" */
+    const char *end;    /* the literal that follows the last character, or "" if more of the text may */
     bool has_escapes;   /* JSON's */
     bool avoids_markup; /* it never writes <｜ or </｜, which the parser of tool calls would take for a tag */
 } lt_spelling;

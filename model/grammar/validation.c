@@ -4,13 +4,11 @@
 #include <math.h>
 
 #include "model/checkpoint/files.h"
+#include "model/grammar/cursor.h"
 #include "model/grammar/formats.h"
 #include "model/grammar/keywords.h"
 #include "model/grammar/numbers.h"
 #include "model/grammar/regex.h"
-
-/* A format is left out if its DFA states times the bound on the length exceed this. */
-enum { MAX_FORMAT_POSITIONS = 2048 };
 
 static void keep(const lt_keyword *k, lt_term term) {
     lt_keep_term(k->schema, term, k->result);
@@ -219,7 +217,39 @@ void lt_apply_multiple(const lt_keyword *k, lt_term term) {
 
 /* ---- Strings ---- */
 
+/* Keeps the strings of this length that match `opening` followed by `rest`. */
+static void keep_matching(const lt_keyword *k, lt_term term, lt_range length, const char *opening, lt_string rest) {
+    const char *pattern = lt_builder_print(k->builder, "%s%.*s", opening, (int)rest.size, rest.data);
+    narrow_strings(k, &term, lt_regex_known(k->builder, pattern));
+    term.length = (lt_range){LT_MAX(term.length.min, length.min), LT_MIN(term.length.max, length.max)};
+    keep(k, term);
+}
+
+/* Applies a pattern that opens with ^(?=.{m,n}$) as a length and a pattern, since counting would multiply its DFA's
+ * states. That for host names lets a final dot go uncounted. False for any other pattern. */
+static bool apply_counting_pattern(const lt_keyword *k, lt_term term) {
+    lt_cursor in = {lt_json_text(k->value), 0};
+    lt_range length;
+    if (k->is_negated || memchr(in.text.data, '\0', in.text.size) || !lt_cursor_take(&in, "^(?=.{") ||
+        (length.min = lt_cursor_take_count(&in, INT16_MAX, -1)) < 0 || !lt_cursor_take(&in, ",") ||
+        (length.max = lt_cursor_take_count(&in, INT16_MAX, -1)) < 0)
+        return false;
+    bool spares_dot = lt_cursor_take(&in, "}\\.?$)");
+    if (!spares_dot && !lt_cursor_take(&in, "}$)"))
+        return false;
+    const lt_regex *whole = lt_regex_parse(k->builder, in.text, 0, &(const char *){NULL});
+    if (!whole || whole->children.count > 1 || whole->children.items[0]->children.items[1]->kind != LT_REGEX_LOOKAHEAD)
+        return false;
+    lt_string rest = lt_string_slice(in.text, in.at, in.text.size);
+    keep_matching(k, term, length, "^(?=.*$)", rest);
+    if (spares_dot)
+        keep_matching(k, term, (lt_range){length.min + 1, length.max + 1}, "^(?=.*\\.$)", rest);
+    return true;
+}
+
 void lt_apply_pattern(const lt_keyword *k, lt_term term) {
+    if (apply_counting_pattern(k, term))
+        return;
     const char *unsupported = NULL;
     const lt_dfa *matching = lt_regex_search(k->builder, lt_json_text(k->value), &unsupported);
     if (!matching) {
@@ -230,20 +260,72 @@ void lt_apply_pattern(const lt_keyword *k, lt_term term) {
     keep(k, term);
 }
 
-/* Validators need not check a format, so it gives way where it contradicts its siblings or is costly beside them. */
+/* Whether the keywords beside a format leave none of these strings, though they leave others. */
+static bool siblings_exclude(const lt_keyword *k, const lt_dfa *strings) {
+    static const char *const names[] = {"const", "enum", "minLength", "maxLength", "pattern"};
+    json_t **limits = lt_builder_memo(k->builder, "limits on strings", &k->siblings, sizeof(void *));
+    for (size_t i = 0; i < LT_COUNT(names); i++) {
+        json_t *value = json_object_get(k->siblings, names[i]);
+        if (value && !*limits)
+            *limits = lt_builder_own(k->builder, json_object());
+        if (value && json_object_set(*limits, names[i], value) < 0)
+            lt_builder_fail(k->builder, -ENOMEM, "out of memory");
+    }
+    if (!*limits)
+        return false;
+    lt_conjunction all = {0};
+    lt_conjoin(k->builder, &all, (lt_subschema){*limits, false});
+    lt_terms terms = lt_schema_terms(k->schema, all);
+    bool has_strings = false;
+    for (const lt_term *term = terms.items; terms.count-- > 0; term++) {
+        if (!(term->types & LT_STRING))
+            continue;
+        has_strings = true;
+        const lt_dfa *both = lt_dfa_combine(k->builder, term->strings, LT_INTERSECTION, strings);
+        if (!lt_dfa_is_empty(both) && both->states[0].shortest <= term->length.max &&
+            lt_dfa_longest(k->builder, both) >= term->length.min)
+            return false;
+    }
+    return has_strings;
+}
+
 void lt_apply_format(const lt_keyword *k, lt_term term) {
-    const lt_dfa *strings = lt_strings_of_format(k->builder, lt_json_text(k->value));
-    if (!strings) {
+    const lt_string_format *format = lt_string_format_named(lt_json_text(k->value));
+    if (!format) {
         always_holds(k, term);
         return;
     }
-    lt_term formatted = term;
-    narrow_strings(k, &formatted, strings);
-    int64_t counted = term.length.max == LT_UNBOUNDED ? term.length.min : term.length.max;
-    bool fits = counted * formatted.strings->state_count <= MAX_FORMAT_POSITIONS &&
-                !lt_dfa_is_empty(lt_dfa_combine(k->builder, formatted.strings, LT_INTERSECTION,
-                                                lt_dfa_of_length(k->builder, term.length.min, term.length.max)));
-    keep(k, fits || k->is_negated ? formatted : term);
+    const lt_dfa *strings = lt_regex_known(k->builder, format->pattern);
+    if (format->wider_pattern && siblings_exclude(k, strings))
+        strings = lt_regex_known(k->builder, format->wider_pattern);
+    if (siblings_exclude(k, strings)) {
+        lt_pass_over(k, term,
+                     lt_builder_print(k->builder, "format %s beside a pattern, length or value that contradicts it",
+                                      format->name));
+        return;
+    }
+    lt_term too_long = term;
+    too_long.length.min = LT_MAX(term.length.min, format->max_length + 1);
+    if (format->max_length && k->is_negated)
+        keep(k, too_long);
+    else if (format->max_length)
+        term.length.max = LT_MIN(term.length.max, format->max_length);
+    narrow_strings(k, &term, strings);
+    term.strings = lt_dfa_minimize(k->builder, term.strings);
+    keep(k, term);
+}
+
+void lt_apply_lark(const lt_keyword *k, lt_term term) {
+    const lt_lark *lark = lt_lark_read(k->builder, lt_json_text(k->value));
+    if (!lark->dfa && (k->is_negated || (term.lark && term.lark != lark))) {
+        lt_pass_over(k, term, k->is_negated ? NULL : "a second recursive or large x-lark for one string");
+        return;
+    }
+    if (lark->dfa)
+        narrow_strings(k, &term, lark->dfa);
+    else
+        term.lark = lark;
+    keep(k, term);
 }
 
 /* ---- Items ---- */
@@ -407,6 +489,8 @@ void lt_apply_property_names(const lt_keyword *k, lt_term term) {
                        &names);
     const lt_dfa *forbidden = NULL;
     for (const lt_term *name = names.items; names.count-- > 0; name++) {
+        if (name->lark)
+            lt_schema_refuse(k->schema, "a recursive or large x-lark within propertyNames");
         const lt_dfa *lengths = lt_dfa_of_length(k->builder, name->length.min, name->length.max);
         forbidden = lt_dfa_combine(k->builder, forbidden, LT_DIFFERENCE,
                                    lt_dfa_combine(k->builder, name->strings, LT_INTERSECTION, lengths));

@@ -43,6 +43,14 @@ static int32_t less(int32_t count, int32_t taken) {
     return count == LT_UNBOUNDED ? count : count - taken;
 }
 
+static lt_rule string_rule(const writer *w, const lt_term *term, lt_spelling spelling) {
+    if (term->lark && !term->strings && term->length.min == 0 && term->length.max == LT_UNBOUNDED)
+        return lt_lark_rule(w->grammar, term->lark, spelling);
+    if (term->lark)
+        lt_schema_refuse(w->schema, "a recursive or large x-lark beside another limit on the string");
+    return lt_string_rule(w->grammar, term->strings, term->length, spelling);
+}
+
 /* ---- Arrays ---- */
 
 static void add_arrays(writer *w, lt_rule rule, const lt_term *term) {
@@ -103,9 +111,8 @@ static const char *dsml_value(writer *w, const lt_call_syntax *syntax, lt_conjun
     lt_terms terms = lt_schema_terms(w->schema, all);
     for (const lt_term *term = terms.items; terms.count-- > 0; term++)
         if (term->types & LT_STRING)
-            lt_rule_add(
-                w->grammar, rule, "\"true\\\">\" _%d",
-                lt_string_rule(w->grammar, term->strings, term->length, (lt_spelling){end, .avoids_markup = true}));
+            lt_rule_add(w->grammar, rule, "\"true\\\">\" _%d",
+                        string_rule(w, term, (lt_spelling){end, .avoids_markup = true}));
     return lt_builder_print(w->builder, "_%d", rule);
 }
 
@@ -295,7 +302,7 @@ static void add_term(writer *w, lt_rule rule, const lt_term *term) {
         lt_rule_add(grammar, rule, "_%d", lt_string_rule(grammar, numbers, LT_ANY_COUNT, (lt_spelling){.end = ""}));
     }
     if (term->types & LT_STRING)
-        lt_rule_add(grammar, rule, "\"\\\"\" _%d", lt_string_rule(grammar, term->strings, term->length, w->quoted));
+        lt_rule_add(grammar, rule, "\"\\\"\" _%d", string_rule(w, term, w->quoted));
     if (term->types & LT_ARRAY)
         add_arrays(w, rule, term);
     if (term->types & LT_OBJECT)

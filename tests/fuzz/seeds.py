@@ -184,6 +184,18 @@ def grammars() -> Iterator[Json | bytes]:
     yield rb"(?<a>[^\d\x41-\u0050]|\cA.)+?\p{Lu}{2,}(?=b)\B"
 
 
+def lark_grammars() -> Iterator[bytes]:
+    yield rb"""?start: item+ -> all  // a comment
+item.2: "(" [item ("," item)*] ")" | NAME ~ 1..3
+    | /[a-c]+\/x/is | "\x41\n"i{,2}
+NAME: ("a".."z" | DIGIT)+
+%import common (DIGIT, WS)
+%import common.NUMBER -> N
+%ignore WS
+"""
+    yield b'start: "a" /.*$/ LF?\n%import common.LF'
+
+
 def write(folder: Path, seeds: list[Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for number, seed in enumerate(seeds):
@@ -199,6 +211,7 @@ def main(out: Path) -> None:
     write(out / "jinja", list(templates()))
     write(out / "http_api", list(http_bodies()))
     write(out / "grammar", list(grammars()))
+    write(out / "lark", list(lark_grammars()))
     write(out / "calls", list(call_streams()))
     write(out / "markdown", [b"\x18\x03# a\n- **b** `c` [d](e)\n\n```\nf\n```\n| g | h |\n|---|---|\n| *i* | j |\n"])
     gpqa = b'Question,Correct Answer,Incorrect Answer 1,Incorrect Answer 2,Incorrect Answer 3\n"a\n""b",1,2,3,4\n'

@@ -66,6 +66,20 @@ def can_write(folder, cases, samples=0):
     return results
 
 
+def tool(name, parameters, strict=True):
+    return {"type": "function", "function": {"name": name, "parameters": parameters, "strict": strict}}
+
+
+def calling(*tools, **more):
+    return {"messages": [{"role": "user", "content": "Hi"}], "tools": tools, **more}
+
+
+def dsml(name, *parameters):
+    lines = [f'<｜DSML｜parameter name="{k}" string="{s}">{v}</｜DSML｜parameter>\n' for k, s, v in parameters]
+    call = f'<｜DSML｜invoke name="{name}">\n{"".join(lines)}</｜DSML｜invoke>'
+    return f"<｜DSML｜tool_calls>\n{call}\n</｜DSML｜tool_calls>"
+
+
 KEYS = ["a", "b", "ab", "é", 'q"']
 STRINGS = ["", "a", "b", "ab", "ba", "aab", "a\nb", 'a"', "\\", "é", "😀", "12", "a" * 33, "a\t" * 35]
 NUMBERS = [-10, -2.5, -1, 0, 0.25, 0.5, 1, 2, 3, 4.5, 10, 12, 100, 1e-9, 2**53 + 2]

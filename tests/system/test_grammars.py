@@ -15,7 +15,7 @@ import grammars
 import jsonschema
 import pydantic
 import pytest
-from grammars import can_write, drive
+from grammars import calling, can_write, drive, dsml, tool
 from harness import ROOT
 
 SUITE = ROOT.parent / "shared/json-schema-tests"
@@ -158,7 +158,7 @@ def test_patterns_agree_with_python(folder):
         r"a{2,3}b?$",
         r"^(a|ab)(c|bcd)$",
     ]
-    patterns += [r"^(\w+ ?){1,3}$", r"[\u00e0-😀]", r"^(?P<x>a)+?\Z", r".\Ba", "a{,2}b"]
+    patterns += [r"^(\w+ ?){1,3}$", r"[\u00e0-😀]", r"^(?P<x>a)+?\Z", r".\Ba", "a{,2}b", "(?i)[^B]B", "(?i:A)b|(?s:.)"]
     texts = [
         "",
         "ab",
@@ -175,6 +175,9 @@ def test_patterns_agree_with_python(folder):
         "😀",
         "😁",
         "b_",
+        "AB",
+        "Ab",
+        "\n",
     ]
     for pattern, result in zip(patterns, drive(folder, [{"regex": p, "texts": texts} for p in patterns]), strict=True):
         assert result["accepts"] == [bool(re.fullmatch(pattern, text, re.ASCII)) for text in texts], pattern
@@ -204,6 +207,7 @@ PYDANTIC_TYPES = [
     (datetime.time, "07:30:00+01:00"),
     (datetime.timedelta, "P1DT2H"),
     (uuid.UUID, "123e4567-e89b-12d3-a456-426614174000"),
+    (pydantic.UUID4, "123e4567-e89b-42d3-a456-426614174000"),
     (decimal.Decimal, "-1.50"),
     (pydantic.condecimal(max_digits=5, decimal_places=2), "123.45"),
     (ipaddress.IPv4Address, "10.0.255.1"),
@@ -263,7 +267,7 @@ def test_formats(folder):
         "duration": (["P1W", "PT5M", "P1Y2DT3S"], ["P", "PT", "P1H"]),
         "ipv6": (["::", "::ffff:1.2.3.4", "1:2:3:4:5:6:7:8", "1::"], ["1:2:3:4:5:6:7", "1::2::3"]),
         "email": (["a+b@c.example"], ["a", "a@", "a b@c"]),
-        "hostname": (["a-b.c"], ["-a", "a..b"]),
+        "hostname": (["a-b.c", "a" * 63, "a." * 126 + "a"], ["-a", "a..b", "a" * 64, "a." * 126 + "ab"]),
         "uri": (["urn:a:b", "http://[::1]:80/%20"], ["/a", "http://a b", "a:%2"]),
         "uri-reference": (["../a?b", ""], ["1:a", "a b"]),
         "uri-template": (["/a/{b}{?c,d*}"], ["{a"]),
@@ -276,21 +280,35 @@ def test_formats(folder):
         assert result.get("accepts") == [True] * len(good) + [False] * len(bad), (name, result.get("error"))
 
 
+def test_a_format_holds_beside_any_length_or_pattern(folder):
+    url = "https://example.com/".ljust(2083, "a")
+    host = r"^(?=.{1,253}\.?$)[a-z]{1,63}(?:\.[a-z]{1,63})*\.?$"
+    cases = [
+        ({"format": "uri", "minLength": 1, "maxLength": 2083}, [url, url[:-3] + "%20"], ["a b", url + "a"]),
+        ({"format": "uri", "maxLength": 2**31 - 2}, [url], ["a b"]),
+        ({"format": "uri", "minLength": 100}, [url[:100]], [url[:99], " " * 100]),
+        ({"format": "email", "minLength": 5, "maxLength": 254}, ["a" * 252 + "@b"], ["a@b", "a" * 253 + "@b", "a" * 9]),
+        ({"format": "ipv6", "maxLength": 39}, ["::1"], ["1"]),
+        ({"format": "date-time", "maxLength": 1000}, ["2024-02-29T23:59:01Z"], ["2024-02-29T23:59"]),
+        # Zod's times without an offset, or without seconds.
+        ({"format": "time", "pattern": r"^\d\d:\d\d$"}, ["12:30"], ["25:30"]),
+        ({"format": "date-time", "pattern": r"T\d\d:\d\dZ$"}, ["2024-02-29T23:59Z"], ["2023-02-29T23:59Z"]),
+        ({"format": "hostname", "pattern": host}, ["a." * 126 + "a"], ["a." * 126 + "ab", "a.b."]),
+        ({"pattern": host}, ["a." * 127, "a"], ["a." * 126 + "ab", "a." * 126 + "ab.", ""]),
+        ({"not": {"format": "hostname"}}, ["a b", "a." * 126 + "ab"], ["a.b"]),
+    ]
+    results = can_write(folder, [({"type": "string", **schema}, good + bad) for schema, good, bad in cases])
+    for (schema, good, bad), result in zip(cases, results, strict=True):
+        assert result.get("accepts") == [True] * len(good) + [False] * len(bad), (schema, result.get("error"))
+
+
+def test_a_format_that_cannot_hold_is_refused_by_name(folder):
+    others = [{"pattern": "^x"}, {"maxLength": 32}, {"minLength": 37}, {"enum": ["none"]}]
+    requests = [{"json_schema": {"properties": {"id": {"format": "uuid", **other}}}} for other in others]
+    assert all("format uuid beside" in result["error"] for result in drive(folder, requests))
+
+
 # ---- Calls ----
-
-
-def tool(name, parameters, strict=True):
-    return {"type": "function", "function": {"name": name, "parameters": parameters, "strict": strict}}
-
-
-def calling(*tools, **more):
-    return {"messages": [{"role": "user", "content": "Hi"}], "tools": tools, **more}
-
-
-def dsml(name, *parameters):
-    lines = [f'<｜DSML｜parameter name="{k}" string="{s}">{v}</｜DSML｜parameter>\n' for k, s, v in parameters]
-    call = f'<｜DSML｜invoke name="{name}">\n{"".join(lines)}</｜DSML｜invoke>'
-    return f"<｜DSML｜tool_calls>\n{call}\n</｜DSML｜tool_calls>"
 
 
 @pytest.mark.parametrize("chat_format", ["v3", "v3.1", "v4", "chatml"])
@@ -299,12 +317,17 @@ def test_forced_calls_of_random_tools_come_back_valid(folder, chat_format):
     schemas = [
         {"properties": {key: grammars.random_schema(rng, 2) for key in "ab"}, "required": ["a"]} for _ in range(25)
     ]
-    requests = [calling(tool("f", schema), tool_choice="required", samples=4) for schema in schemas]
+    # The answer's own schema holds because there is no answer.
+    forced = {"tool_choice": "required", "json_schema": {"const": 1}, "samples": 4}
+    schemas += [
+        {"properties": {"a": {"const": "</｜DSML｜parameter></tool_call><｜tool▁call▁end｜>"}}, "required": ["a"]}
+    ]
+    requests = [calling(tool("f", schema), **forced) for schema in schemas]
     seen = 0
     for schema, result in zip(schemas, drive(folder, requests, chat_format), strict=True):
         assert re.search("^$|not supported|no object satisfies", result.get("error", ""))
         for sample in result.get("samples", []):
-            assert sample["calls"] and not sample["text"].strip(), sample
+            assert sample["calls"] and not sample["text"], sample
             assert all(name == "f" and is_valid(schema, json.loads(text)) for name, text in sample["calls"]), schema
             seen += 1
     assert seen > 30
@@ -314,9 +337,10 @@ def test_dsml_strings_are_raw_and_hold_no_markup(folder):
     code = 'if a < b:\n\tprint("</p>\\n", "x｜y")\r\n'
     texts = [dsml("f", ("s", "true", value)) for value in (code, "", "a<｜DSML｜b", "a</｜DSML｜invoke>")]
     texts += [dsml("f", ("s", "false", json.dumps("<｜DSML｜"))), dsml("f", ("s", "false", "1")), dsml("f")]
-    schema = {"properties": {"s": {"type": "string", "minLength": 1}}, "required": ["s"]}
-    (result,) = drive(folder, [calling(tool("f", schema), tool_choice="required", texts=texts)], "v4")
-    assert result["accepts"] == [True, False, False, False, True, False, False]
+    limits = [{}, {"maxLength": 40}, {"maxLength": 500}, {"pattern": "^[^#]*$"}]
+    schemas = [{"properties": {"s": {"type": "string", "minLength": 1, **more}}, "required": ["s"]} for more in limits]
+    for result in drive(folder, [calling(tool("f", s), tool_choice="required", texts=texts) for s in schemas], "v4"):
+        assert result["accepts"] == [True, False, False, False, True, False, False]
 
 
 def test_bounds_on_dsml_strings_hold_after_any_text(folder):

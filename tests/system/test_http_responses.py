@@ -105,8 +105,8 @@ def test_a_custom_tools_text_is_whole_wherever_its_escapes_are_cut(tmp_path):
 
 def test_a_request_as_a_coding_agent_sends_it(caller):
     """Such a client keeps only the opaque field of a reasoning item, and offers web search unasked."""
-    lark = {"type": "grammar", "syntax": "lark", "definition": 'start: "PATCH"'}
-    asked = {**AGENT, "tools": [CUSTOM | {"format": lark}, {"type": "web_search"}], "store": False}
+    lark = {"type": "grammar", "syntax": "lark", "definition": "start: /(?s).+/"}
+    asked = {**AGENT, "tools": [CUSTOM | {"format": lark}, NAMESPACE, {"type": "web_search"}], "store": False}
     asked |= {"include": ["reasoning.encrypted_content"], "prompt_cache_key": "k", "parallel_tool_calls": False}
     thought, _, run = checked_events(caller, asked)[-1]["response"]["output"]
 
@@ -121,7 +121,7 @@ def test_a_request_as_a_coding_agent_sends_it(caller):
 
     foreign = prompt_tokens(encrypted_content="gAAAAB")
     assert prompt_tokens(encrypted_content=thought["encrypted_content"]) == foreign + len(REASONING)
-    assert [caller.log().count(f"key tools.{name}\n") for name in ("web_search", "format.lark")] == [1, 1]
+    assert caller.log().count("key tools.web_search\n") == 1
 
 
 def test_formats_and_forced_calls_reach_the_daemon(daemon):
@@ -137,6 +137,14 @@ def test_formats_and_forced_calls_reach_the_daemon(daemon):
         for choice in only, only["tools"][0]:
             reply = responses.create(**asked, tools=[NAMESPACE, digits], tool_choice=choice, parallel_tool_calls=False)
             assert re.fullmatch("[0-9]{3}|no", reply.output[-1].input)
+
+        def lark_call(definition):
+            tool = CUSTOM | {"format": {"type": "grammar", "syntax": "lark", "definition": definition}}
+            return responses.create(**asked, tools=[tool], tool_choice=only["tools"][0]).output[-1].input
+
+        assert re.fullmatch(r"go \d\d\n", lark_call('start: "go " DIGIT~2 LF\n%import common (DIGIT, LF)'))
+        with pytest.raises(openai.BadRequestError, match="tool run: line 2 of the Lark grammar: %declare is not"):
+            lark_call("start: A\n%declare A")
 
 
 def test_a_last_turn_of_the_assistant_is_continued_only_if_it_was_cut(caller):

@@ -307,7 +307,7 @@ def test_a_bad_schema_fails_alone_and_says_why(plain):
     cases = [({"json_schema": schema}, why) for schema, why in schemas] + [
         (tool({"type": "string"}), "tool f: no object satisfies its parameters"),
         (tool({"properties": {"a": {"contains": {}}}}), "tool f: contains is not supported"),
-        ({"regex": "(?i)a"}, "regex: a flag or special group in a pattern is not supported"),
+        ({"regex": "(?x)a"}, "regex: a special group, or a flag other than i and s, in a pattern is not supported"),
         ({"regex": "a", "one_of": ["a"]}, "only one of"),
         ({"min_tokens": 9, "max_tokens": 8}, "min_tokens is 9"),
         ({"json_schema": {}, "messages": [*HELLO, {"role": "assistant", "content": "{"}]}, "has begun"),

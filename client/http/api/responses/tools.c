@@ -23,25 +23,28 @@ lt_string lt_responses_declared_name(lt_chat_builder *builder, const json_t *cal
     return qualify(builder, lt_api_text(call, "namespace"), lt_api_text(call, "name"));
 }
 
-/* A regular expression is enforced, as a pattern. A Lark grammar is only shown to the model. */
+/* A tool with a grammar is strict, and its schema has the grammar as `pattern` or `x-lark`. */
 static int add_custom_tool(lt_chat_builder *builder, lt_string name, const json_t *tool, lt_error *error) {
     const json_t *format = lt_json_member(tool, "format"), *syntax = lt_json_member(format, "syntax");
     const char *definition = lt_api_text(format, "definition").data;
     bool is_regex = lt_json_is_word(syntax, "regex"), is_lark = lt_json_is_word(syntax, "lark");
     if (format && !lt_api_has_type(format, "text") && !is_regex && !is_lark)
         return lt_fail(error, -EINVAL, "needs text, or a grammar in regex or lark, as its format");
+    if ((is_regex || is_lark) && !json_is_string(lt_json_member(format, "definition")))
+        return lt_fail(error, -EINVAL, "needs a string as its format's definition");
     json_t *input = json_pack("{s:s}", "type", "string");
     if (is_regex)
         builder->failed |= json_object_set_new(input, "pattern", json_sprintf("^(?:%s)$", definition)) < 0;
     if (is_lark) {
-        json_t *described = json_sprintf("Text that follows this Lark grammar:\n%s", definition);
-        builder->failed |= json_object_set_new(input, "description", described) < 0;
-        lt_log_unknown_key("tools.format.lark");
+        builder->failed |=
+            json_object_set_new(input, "description", json_string("Text that follows this Lark grammar:")) < 0;
+        builder->failed |= json_object_set(input, "x-lark", lt_json_member(format, "definition")) < 0;
     }
     json_t *parameters = json_pack("{s:s, s:{s:o}, s:[s], s:b}", "type", "object", "properties", "input", input,
                                    "required", "input", "additionalProperties", false);
     builder->failed |= !parameters;
-    int status = lt_chat_builder_add_tool(builder, name, lt_api_text(tool, "description"), parameters, is_regex, error);
+    int status = lt_chat_builder_add_tool(builder, name, lt_api_text(tool, "description"), parameters,
+                                          is_regex || is_lark, error);
     json_decref(parameters);
     return status;
 }
