@@ -382,6 +382,7 @@ void latent_request_set_priority(latent_request *request, latent_priority priori
 
 DEFINE_SETTER(int32_t, max_tokens)
 DEFINE_SETTER(int32_t, min_tokens)
+DEFINE_SETTER(int32_t, thinking_budget)
 DEFINE_SETTER(float, temperature)
 DEFINE_SETTER(float, top_p)
 DEFINE_SETTER(int32_t, top_k)

@@ -172,6 +172,7 @@ static const struct key_handler {
     [LT_KEY_TEXT] = {.set_text = latent_request_set_text},
     [LT_KEY_MAX_TOKENS] = {.set_int = latent_request_set_max_tokens},
     [LT_KEY_MIN_TOKENS] = {.set_int = latent_request_set_min_tokens},
+    [LT_KEY_THINKING_BUDGET] = {.set_int = latent_request_set_thinking_budget},
     [LT_KEY_TEMPERATURE] = {.set_float = latent_request_set_temperature},
     [LT_KEY_TOP_P] = {.set_float = latent_request_set_top_p},
     [LT_KEY_TOP_K] = {.set_int = latent_request_set_top_k},

@@ -15,6 +15,7 @@ static const char *const spellings[LT_KEYS] = {
     [LT_KEY_SUFFIX] = " suffix ",
     [LT_KEY_MAX_TOKENS] = " max_tokens max_completion_tokens max_new_tokens max_output_tokens n_predict num_predict ",
     [LT_KEY_MIN_TOKENS] = " min_tokens min_new_tokens ",
+    [LT_KEY_THINKING_BUDGET] = " thinking_budget thinking_token_budget reasoning_budget thinking.budget_tokens ",
     [LT_KEY_TEMPERATURE] = " temperature ",
     [LT_KEY_TOP_P] = " top_p ",
     [LT_KEY_TOP_K] = " top_k ",
@@ -80,10 +81,10 @@ static const struct {
      " n_probs post_sampling_probs logprob_token_ids return_token_ids return_tokens_as_token_ids"
      " return_hidden_states "},
     {"1", " typical_p tfs_z length_penalty "},
-    {"-1", " top_n_sigma adaptive_target t_max_predict_ms thinking_token_budget thinking_budget reasoning_budget "},
+    {"-1", " top_n_sigma adaptive_target t_max_predict_ms "},
     {"true", " do_sample skip_special_tokens separate_reasoning "},
     {"[\"text\"]", " modalities "},
-    {"null", " web_search_options thinking.budget_tokens reasoning.max_tokens "},
+    {"null", " web_search_options reasoning.max_tokens "},
 };
 
 /* Keys that clients often send and that leave the answer as it is, so that they are not worth a line in the log. */
@@ -160,7 +161,8 @@ static json_t *translate(const char *name, json_t *value, lt_key *key) {
     bool is_negative = json_is_integer(value) && json_integer_value(value) < 0;
     if (json_is_null(value) || (is_negative && lt_is_listed(" n_predict num_predict ", name)))
         return NULL;
-    if (*key == LT_KEY_SEED && json_integer_value(value) == -1) /* random, in vLLM, llama.cpp and Ollama */
+    /* A random seed and no budget, in vLLM, llama.cpp and Ollama. */
+    if ((*key == LT_KEY_SEED || *key == LT_KEY_THINKING_BUDGET) && json_integer_value(value) == -1)
         return NULL;
     if ((*key == LT_KEY_REGEX || *key == LT_KEY_ONE_OF || *key == LT_KEY_FORMAT) && lt_json_asks_for_nothing(value))
         return NULL;

@@ -13,6 +13,7 @@ typedef enum lt_key {
     LT_KEY_SUFFIX,
     LT_KEY_MAX_TOKENS,
     LT_KEY_MIN_TOKENS,
+    LT_KEY_THINKING_BUDGET,
     LT_KEY_TEMPERATURE,
     LT_KEY_TOP_P,
     LT_KEY_TOP_K,

@@ -26,6 +26,8 @@ static int check_fields(const Lt__Generate *given, const lt_task *task, lt_error
         return lt_fail(error, -EINVAL, "a request may have only one of json_schema, regex and one_of");
     if (given->min_tokens < 0 || given->min_tokens > task->max_tokens)
         return lt_fail(error, -EINVAL, "min_tokens is %d, but must be from 0 to max_tokens", given->min_tokens);
+    if (given->thinking_budget < 0)
+        return lt_fail(error, -EINVAL, "thinking_budget is %d, but must be 0 or more", given->thinking_budget);
     return 0;
 }
 
@@ -42,20 +44,28 @@ int lt_constrain(lt_request *request, const lt_request *first, lt_task *task, lt
                             .chat = chat,
                             .start = start};
     bool has_grammar = lt_shape_field(&shape) != NULL;
-    if (!has_grammar && given->min_tokens == 0)
+    bool has_budget =
+        given->has_thinking_budget && given->thinking_budget < task->max_tokens && start != LT_REPLY_PLAIN;
+    if (!has_grammar && !has_budget && given->min_tokens == 0)
         return 0;
-    /* Nothing can follow the end of a grammar, so that end cannot be ignored. */
-    for (int32_t i = 0; has_grammar && given->ignore_eos && i < served->generation.eos_count; i++)
-        request->stop_tokens[task->stop_token_count++] = served->generation.eos[i];
     request->must_be_whole = !lt_shape_is_free_text(&shape);
-    task->masked_tokens = has_grammar ? INT32_MAX : given->min_tokens;
+    /* Nothing can follow a complete answer, so its end cannot be ignored. */
+    for (int32_t i = 0; request->must_be_whole && given->ignore_eos && i < served->generation.eos_count; i++)
+        request->stop_tokens[task->stop_token_count++] = served->generation.eos[i];
+    task->masked_tokens =
+        has_grammar ? INT32_MAX : LT_MAX(given->min_tokens, has_budget ? given->thinking_budget + 1 : 0);
 
     lt_string *texts = first ? NULL : calloc(given->n_one_of + 1, sizeof *texts);
     for (size_t i = 0; texts && i < given->n_one_of; i++)
         texts[i] = lt_wire_string(given->one_of[i]);
     shape.one_of = texts;
-    const lt_constraint_options options = {shape, given->min_tokens, task->stop_tokens, task->stop_token_count,
-                                           .owner = {(const char *)&task->scope, sizeof task->scope}};
+    const lt_constraint_options options = {shape,
+                                           given->min_tokens,
+                                           task->stop_tokens,
+                                           task->stop_token_count,
+                                           .owner = {(const char *)&task->scope, sizeof task->scope},
+                                           .thinking_budget = has_budget ? &given->thinking_budget : NULL,
+                                           .ignores_eos = given->ignore_eos && !request->must_be_whole};
     if (first)
         request->constraint = lt_constraint_copy(first->constraint);
     else if (texts)

@@ -27,11 +27,12 @@ typedef enum phase { MAY_THINK, THINKING, ANSWERING, FREE } phase;
 
 struct lt_constraint {
     const lt_grammars *grammars;
-    lt_matcher *matcher; /* NULL with only min_tokens */
+    lt_matcher *matcher; /* NULL if there is no grammar */
     phase phase;
     lt_lengths lengths;
     int32_t followed; /* tokens of the reply */
-    int32_t min_tokens, stop_token_count;
+    int32_t min_tokens, thinking_budget, stop_token_count;
+    bool ignores_eos;
     uint32_t *masks; /* [1 + LT_MAX_DRAFTS][words], after the stop tokens */
     int32_t stop_tokens[];
 };
@@ -112,10 +113,13 @@ static void forbid_stopping(const lt_constraint *constraint, uint32_t *mask) {
 /* False if the matcher fails or allows no token. */
 static bool fill_mask(const lt_constraint *constraint, uint32_t *mask) {
     const lt_grammars *grammars = constraint->grammars;
-    if (constraint->phase == THINKING || constraint->phase == FREE) {
+    if (constraint->phase == THINKING && constraint->followed >= constraint->thinking_budget) {
+        memset(mask, 0, sizeof *mask * grammars->words);
+        set_allowed(mask, &grammars->think_close, 1, true);
+    } else if (constraint->phase == THINKING || constraint->phase == FREE || !constraint->matcher) {
         memset(mask, 0xFF, sizeof *mask * grammars->words);
         mask[grammars->words - 1] >>= 32 * grammars->words - grammars->vocab;
-        set_allowed(mask, grammars->eos, grammars->eos_count, constraint->phase == FREE);
+        set_allowed(mask, grammars->eos, grammars->eos_count, constraint->phase == FREE || !constraint->matcher);
     } else {
         if (!lt_matcher_fill(constraint->matcher, mask, grammars->words))
             return false;
@@ -124,7 +128,7 @@ static bool fill_mask(const lt_constraint *constraint, uint32_t *mask) {
             return false;
     }
     if (constraint->phase == MAY_THINK)
-        set_allowed(mask, &grammars->think_open, 1, true);
+        set_allowed(mask, &grammars->think_open, 1, constraint->thinking_budget > 0);
     if (constraint->followed < constraint->min_tokens)
         forbid_stopping(constraint, mask);
     return true;
@@ -145,6 +149,8 @@ static bool follow(lt_constraint *constraint, int32_t token, int32_t *matched) {
         constraint->phase = token == grammars->think_close ? ANSWERING : THINKING;
     } else if (constraint->phase == MAY_THINK && token == grammars->think_open) {
         constraint->phase = THINKING;
+    } else if (!constraint->matcher || (constraint->ignores_eos && lt_constraint_ends_with(constraint, token))) {
+        constraint->phase = ANSWERING;
     } else if (constraint->phase != FREE) {
         bool ends = lt_constraint_ends_with(constraint, token);
         lt_string bytes = ends ? (lt_string){0} : lt_vocabulary_text(&grammars->text->tokenizer.vocabulary, token);
@@ -186,7 +192,7 @@ int lt_constraint_fill(lt_constraint *constraint, const int32_t *reply, int32_t 
                        int32_t draft_count) {
     if (fill_masks(constraint, reply, reply_tokens, drafts, draft_count))
         return 0;
-    return lt_matcher_is_over_budget(constraint->matcher) ? -ETIME : -EINVAL;
+    return constraint->matcher && lt_matcher_is_over_budget(constraint->matcher) ? -ETIME : -EINVAL;
 }
 
 const uint32_t *lt_constraint_masks(const lt_constraint *constraint) {
@@ -209,9 +215,6 @@ static int compile(lt_grammars *grammars, const lt_constraint_options *options, 
     if (!lt_shape_is_free_text(shape) && continues_an_answer(shape->chat))
         return lt_fail(error, -EINVAL, "%s cannot hold for an answer that the last message has begun", field);
     const lt_call_syntax *syntax = grammars->text->format.spec ? grammars->text->format.spec->calls : NULL;
-    bool is_thinking = shape->start == LT_REPLY_THINKING, has_token = grammars->think_close >= 0;
-    bool may_think = shape->start == LT_REPLY_MAY_THINK && grammars->think_open >= 0;
-    constraint->phase = has_token && is_thinking ? THINKING : has_token && may_think ? MAY_THINK : ANSWERING;
     pthread_mutex_lock(&grammars->lock);
     int status = grammars->compiler ? 0 : make_compiler(grammars, error);
     pthread_mutex_unlock(&grammars->lock);
@@ -224,7 +227,8 @@ static int compile(lt_grammars *grammars, const lt_constraint_options *options, 
     lt_grammar_source source = {0};
     bool is_named = false; /* the error names its field */
     if (status == -ENOENT) {
-        status = lt_shape_write(shape, syntax, is_thinking && !has_token, &source, error);
+        status = lt_shape_write(shape, syntax, shape->start == LT_REPLY_THINKING && grammars->think_close < 0, &source,
+                                error);
         is_named = status < 0;
     }
     if (source.ebnf)
@@ -249,9 +253,24 @@ static lt_constraint *allocate(const lt_constraint *model, const int32_t *stop_t
     return fresh;
 }
 
+static phase first_phase(const lt_grammars *grammars, lt_reply_start start) {
+    if (grammars->think_close < 0)
+        return ANSWERING;
+    return start == LT_REPLY_THINKING                                 ? THINKING
+           : start == LT_REPLY_MAY_THINK && grammars->think_open >= 0 ? MAY_THINK
+                                                                      : ANSWERING;
+}
+
 int lt_constraint_new(lt_grammars *grammars, const lt_constraint_options *options, lt_constraint **constraint,
                       lt_error *error) {
-    const lt_constraint unconstrained = {grammars, .phase = FREE, .min_tokens = options->min_tokens,
+    if (options->thinking_budget && options->shape.start == LT_REPLY_THINKING && grammars->think_close < 0)
+        return lt_fail(error, -ENOTSUP, "thinking_budget needs a model with a token for " LT_THINK_CLOSE);
+    const lt_constraint unconstrained = {grammars,
+                                         .phase = first_phase(grammars, options->shape.start),
+                                         .min_tokens = options->min_tokens,
+                                         .thinking_budget =
+                                             options->thinking_budget ? *options->thinking_budget : INT32_MAX,
+                                         .ignores_eos = options->ignores_eos,
                                          .stop_token_count = options->stop_token_count};
     lt_constraint *fresh = allocate(&unconstrained, options->stop_tokens);
     if (!fresh)

@@ -1,4 +1,5 @@
-/* Constrained decoding: the token masks that hold a reply to its shape and to a least length. Reasoning is free. */
+/* Constrained decoding: the token masks that hold a reply to its shape and to a least length, and its reasoning to
+ * a budget. */
 #pragma once
 
 #include "model/chat/text.h"
@@ -22,6 +23,8 @@ typedef struct lt_constraint_options {
     const int32_t *stop_tokens;
     int32_t stop_token_count;
     lt_string owner; /* any bytes; only equal owners share cached grammars, and so can time each other's */
+    const int32_t *thinking_budget; /* the most tokens before the tag that closes the reasoning, or NULL */
+    bool ignores_eos;               /* the reply goes on after an end of sequence, and its grammar with it */
 } lt_constraint_options;
 
 /* Compiles the grammar and fills the first token's mask, which may take seconds. `grammars` and its text must outlive

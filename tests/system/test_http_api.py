@@ -269,7 +269,7 @@ def test_an_echoed_text_has_no_bos(client):
         ("chat/completions", {"options": {"mirostat": 2}}, "unsupported", "mirostat"),
         ("chat/completions", {"typical_p": 0.9}, "unsupported", "typical_p"),
         ("chat/completions", {"repeat_penalty": 1.1, "repeat_last_n": 64}, "unsupported", "repeat_last_n"),
-        ("chat/completions", {"thinking": {"type": "enabled", "budget_tokens": 9}}, "unsupported", "thinking"),
+        ("chat/completions", {"reasoning": {"max_tokens": 9}}, "unsupported", "reasoning"),
         ("chat/completions", {"thinking": True, "think": False}, "invalid_request", "think"),
         ("chat/completions", {"seed": 2**63}, "invalid_request", "seed"),
         ("completions", {"prompt": []}, "invalid_request", "prompt"),

@@ -42,6 +42,12 @@ def prompt_tokens(usage):
     return usage.input_tokens + usage.cache_read_input_tokens
 
 
+def test_budget_tokens_bounds_the_thinking(caller):
+    asked = {**AGENT, "thinking": {"type": "enabled", "budget_tokens": 1}}
+    thought, text, *_ = caller.anthropic().messages.create(**asked).content
+    assert REASONING.startswith(thought.thinking) and len(thought.thinking) < len(REASONING) and text.text == TEXT
+
+
 @pytest.mark.parametrize("display", ["summarized", "omitted"])
 def test_a_streamed_tool_loop_replays_what_the_model_wrote(caller, display):
     messages = caller.anthropic().messages

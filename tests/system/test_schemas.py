@@ -180,6 +180,30 @@ def test_the_reasoning_cannot_end_the_reply(plain):
     assert any(reply["reasoning"] for reply in replies)
 
 
+def test_a_budget_closes_the_reasoning(model, plain):
+    a = ranks.LETTERS[0]
+    endless = {"logit_bias": {str(a): 100}, "max_tokens": 9}
+    requests = [
+        asking(thinking=True, thinking_budget=5, **endless),
+        asking(thinking={"type": "enabled", "budget_tokens": 0}, **endless),
+        asking(thinking=True, thinking_token_budget=5, regex="aa", **endless),
+        asking(thinking=True, reasoning_budget=-1, **endless),
+        asking(thinking=False, thinking_budget=2, **endless),
+        asking(thinking=True, thinking_budget=5, logit_bias={str(EOS): 100}),
+    ]
+    cut = [a] * 5 + [END_THINK]
+    wanted = [cut + [a] * 3, [END_THINK] + [a] * 8, [*cut, a, a, EOS], [a] * 9, [a] * 9, [EOS]]
+    with serve(model, *EXACT_FLAGS, "--mtp", 3, "--chat-format", "v3.1") as drafting:
+        for daemon in plain, drafting:
+            assert [reply["tokens"] for reply in daemon.batch(requests)] == wanted
+
+
+def test_free_text_beside_strict_tools_can_ignore_its_end(plain):
+    strict = {"type": "function", "function": {"name": "clock", "strict": True}}
+    (reply,) = plain.batch([asking(tools=[strict], ignore_eos=True, max_tokens=4, logit_bias={str(EOS): 100})])
+    assert (reply["tokens"], reply["finish_reason"]) == ([EOS] * 4, "length")
+
+
 @pytest.mark.parametrize("chat_format", ["v3", "r1", "v3.1", "v3.2", "v4", "chatml"])
 def test_a_forced_call_satisfies_its_tool(tmp_path, chat_format):
     folder = shallow(tmp_path, "llama" if chat_format == "chatml" else "deepseek_v2")
@@ -309,6 +333,7 @@ def test_a_bad_schema_fails_alone_and_says_why(plain):
         (tool({"properties": {"a": {"contains": {}}}}), "tool f: contains is not supported"),
         ({"regex": "(?x)a"}, "regex: a special group, or a flag other than i and s, in a pattern is not supported"),
         ({"regex": "a", "one_of": ["a"]}, "only one of"),
+        ({"thinking_budget": -2}, "thinking_budget is -2"),
         ({"min_tokens": 9, "max_tokens": 8}, "min_tokens is 9"),
         ({"json_schema": {}, "messages": [*HELLO, {"role": "assistant", "content": "{"}]}, "has begun"),
     ]

@@ -131,6 +131,8 @@ void latent_request_add_one_of(latent_request *request, const char *text, size_t
 void latent_request_set_max_tokens(latent_request *request, int32_t max_tokens);
 /* No end-of-sequence token, stop token or stop string ends a reply that has fewer tokens. */
 void latent_request_set_min_tokens(latent_request *request, int32_t min_tokens);
+/* After so many tokens of reasoning, the model has to close it and answer. It does not turn thinking on. */
+void latent_request_set_thinking_budget(latent_request *request, int32_t thinking_budget);
 
 /* Unset, these take the daemon's defaults, or else the model's own. Temperature 0 is greedy. */
 void latent_request_set_temperature(latent_request *request, float temperature);

@@ -59,6 +59,7 @@ class Request(TypedDict, total=False):
     tokens: Sequence[int] | None
     thinking: bool | None
     reasoning_effort: str | None
+    thinking_budget: int | None
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None

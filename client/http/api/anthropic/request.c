@@ -180,7 +180,7 @@ static int read_thinking(lt_anthropic_request *own, const json_t *body, lt_reque
     bool is_off = lt_api_has_type(thinking, "disabled");
     if (thinking && !is_off && !lt_is_listed(" enabled adaptive between_tools ", lt_api_text(thinking, "type").data))
         return lt_api_must_be("thinking", "of the type \"enabled\", \"adaptive\" or \"disabled\"", error);
-    lt_log_unknown_members("thinking", thinking, " type display ");
+    lt_log_unknown_members("thinking", thinking, " type display budget_tokens ");
     own->omits_thinking = lt_json_is_word(lt_json_member(thinking, "display"), "omitted");
     int status = 0;
     if (is_off)
@@ -188,7 +188,10 @@ static int read_thinking(lt_anthropic_request *own, const json_t *body, lt_reque
     else if (thinking || effort)
         status =
             json_object_set_new(keys->chat, "reasoning_effort", effort ? json_incref(effort) : json_string("medium"));
-    return status < 0 ? lt_fail(error, -ENOMEM, "out of memory") : 0;
+    if (status < 0)
+        return lt_fail(error, -ENOMEM, "out of memory");
+    return lt_request_keys_set(keys, LT_KEY_THINKING_BUDGET, "thinking.budget_tokens",
+                               lt_json_member(thinking, "budget_tokens"), error);
 }
 
 /* output_format is the beta's name for it. */
