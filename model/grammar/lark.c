@@ -89,10 +89,13 @@ static lt_rule rule_of(const writer *w, const lt_regex *node) {
     if (is_regular(measure(grammar->builder, node, 0)))
         return *known = regular_rule(w, node);
     lt_rule rule = *known = lt_rule_new(grammar);
-    lt_ints parts = child_rules(w, node);
     if (node->kind == LT_REGEX_REPEAT) {
-        lt_rule_add(grammar, rule, "_%d", lt_rule_repeated(grammar, parts.items[0], node->min, node->max));
-    } else if (node->kind == LT_REGEX_ALTERNATIVES) {
+        lt_rule body = rule_of(w, node->children.items[0]);
+        lt_rule_add(grammar, rule, "_%d", lt_rule_repeated(grammar, body, node->min, node->max));
+        return rule;
+    }
+    lt_ints parts = child_rules(w, node);
+    if (node->kind == LT_REGEX_ALTERNATIVES) {
         for (int32_t i = 0; i < parts.count; i++)
             lt_rule_add(grammar, rule, "_%d", parts.items[i]);
     } else {
