@@ -46,21 +46,25 @@ static lt_fused_tile fused_tile(const lt_gpu *gpu, const lt_moe_shape *s, lt_exp
     lt_gemm_shape gemm = gemm_shape(s, set, gate_up);
     int32_t k_blocks = gemm.k / LT_SCALE_BLOCK;
     int32_t active_experts = LT_MIN(s->experts, s->tokens * s->top_k / LT_MAX(s->ep_size, 1));
-    /* Beside 4-bit experts, FP8 ones use half the warps, so that their stages have the same size. */
-    bool beside_fp4 = set.dtype == LT_FP8 && s->routed.dtype != LT_FP8;
-    int32_t unsplit_n = 16 * (beside_fp4 ? LT_FUSED_CONSUMER_WARPS / 2 : LT_FUSED_CONSUMER_WARPS);
+    int32_t unsplit_n = 16 * LT_FUSED_CONSUMER_WARPS;
     /* Memory is fastest with FP8 rows read 256 bytes at a time, or whole if they are about that short. */
-    bool long_fp8_rows = set.dtype == LT_FP8 && !beside_fp4 && k_blocks > 3;
+    bool long_fp8_rows = set.dtype == LT_FP8 && k_blocks > 3;
 
     int32_t splits = gemm.n % 256 || long_fp8_rows ? 2 : 1;
     int32_t max_splits = s->tokens <= 4 && k_blocks > 16 ? LT_FUSED_MAX_SPLITS : LT_FUSED_MAX_SPLITS / 2;
-    while (splits < max_splits && 2 * splits <= k_blocks &&
+    /* Up to so many splits leave a stage room for the activations of a second block. */
+    int32_t deep_splits = 32 / LT_MIN(LT_MAX(s->tokens, 1), may_be_wide(s) ? LT_FUSED_WIDE_M : LT_FUSED_NARROW_M);
+    if (lt_is_4bit(s->routed.dtype))
+        max_splits = LT_MIN(max_splits, LT_MAX(deep_splits, 2));
+    while (2 * splits <= max_splits && 2 * splits <= k_blocks &&
            active_experts * gemm.n / (unsplit_n / splits) < 2 * gpu->multiprocessors)
         splits *= 2;
     /* Shorter tiles leave more of the padding unread, but a second halving costs more than it saves. */
     if (gate_up && splits == 1 && k_blocks > 1 && set.unpadded_width % (unsplit_n / 2))
         splits = 2;
-    return (lt_fused_tile){.tile_n = unsplit_n / splits, .k_splits = splits};
+    /* Two blocks of 4-bit weights have the bytes of one in FP8, and so the same overhead for each byte. */
+    bool is_deep = lt_is_4bit(set.dtype) && k_blocks > splits && splits <= deep_splits;
+    return (lt_fused_tile){.tile_n = unsplit_n / splits, .k_splits = splits, .depth = is_deep ? 2 : 1};
 }
 
 static lt_moe_plan fused_plan(const lt_gpu *gpu, const lt_moe_shape *s) {
@@ -72,6 +76,9 @@ static lt_moe_plan fused_plan(const lt_gpu *gpu, const lt_moe_shape *s) {
     /* A stage that is split many ways along K has no room for a wide tile's activations. */
     bool wide = may_be_wide(s) && plan.fused.gate_up.k_splits <= 2 && plan.fused.down.k_splits <= 2;
     plan.fused.tile_m = wide ? LT_FUSED_WIDE_M : LT_FUSED_NARROW_M;
+    /* More weights in flight hold up the hidden rows, which queue behind them, and keep the next kernels from starting.
+     * They pay only in a long run of 4-bit experts, whose arithmetic takes nearly as long as their bytes. */
+    plan.fused.bytes_in_flight = (lt_is_4bit(s->routed.dtype) && s->tokens > 8 ? 144 : 108) << 10;
     return plan;
 }
 

@@ -28,9 +28,10 @@ typedef enum lt_moe_path {
     LT_MOE_SPLIT_SHARED  /* the routed set runs under a plan of its own, and each shared expert as two dense GEMMs */
 } lt_moe_path;
 
-/* How the fused kernel's consumer warps share a tile: tile_n / 16 of them along N, times k_splits along K. */
+/* How the fused kernel's consumer warps share a tile: tile_n / 16 of them along N, times k_splits along K. Each takes
+ * `depth` blocks of 128 columns from a stage. */
 typedef struct lt_fused_tile {
-    int32_t tile_n, k_splits;
+    int32_t tile_n, k_splits, depth;
 } lt_fused_tile;
 
 typedef struct lt_moe_plan {
@@ -39,6 +40,7 @@ typedef struct lt_moe_plan {
     struct {
         int32_t tile_m; /* LT_FUSED_NARROW_M or LT_FUSED_WIDE_M */
         lt_fused_tile gate_up, down, shared_gate_up, shared_down;
+        int32_t bytes_in_flight; /* the most weights that a block's stages hold */
     } fused;
 } lt_moe_plan;
 

@@ -59,6 +59,17 @@ struct Fragments<LT_MXFP4> {
             fragments[j / 4][j % 4] =
                 dequant_mx_pair<kByMultiply>(values[j % 2][i], j / 2, dequant_mx_scale(scales[j % 2], i));
     }
+    // The same without the scales, for a caller that multiplies each group's sums by scale(r, i). Those sums are 2^-126
+    // of the true ones, so float32 holds them to 2^-23 of an activation of 1.
+    __device__ __forceinline__ void unscaled(int i, uint32_t (&fragments)[2][4]) const {
+#pragma unroll
+        for (int j = 0; j < 8; j++)
+            fragments[j / 4][j % 4] = unscaled_mx_pair<true>(values[j % 2][i], j / 2);
+    }
+    __device__ __forceinline__ float scale(int r, int i) const {
+        // The next scale's lowest bit may land in the sign.
+        return fabsf(__uint_as_float(shifted_left<true>(i ? __byte_perm(scales[r], 0, 0x4440 + i) : scales[r], 23)));
+    }
 };
 
 } // namespace lt

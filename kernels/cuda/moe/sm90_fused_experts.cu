@@ -102,7 +102,7 @@ __device__ __forceinline__ void load_weights(const Job &job, Pipeline pipe, int 
         for (int half = 0; half < 2; half++)
             row[half] = __shfl_sync(kAllLanes, start + part.first_row(tile.row_block, half), 0);
 #pragma unroll 1
-        for (int block = 0; block < part.column_blocks; block += part.splits, pipe.advance()) {
+        for (int block = 0; block < part.column_blocks; block += part.stage_blocks, pipe.advance()) {
             pipe.empty().wait(pipe.round - 1);
             if (!elect_one())
                 continue;
@@ -114,7 +114,7 @@ __device__ __forceinline__ void load_weights(const Job &job, Pipeline pipe, int 
                 tma_load_4d(to, part.values, {0, part.scale_bytes ? within / 8 : within, block, block_row}, pipe.full(),
                             policy);
                 if (part.scale_bytes)
-                    tma_load_4d(to + part.splits * part.value_bytes, part.scales,
+                    tma_load_4d(to + part.stage_blocks * part.value_bytes, part.scales,
                                 {within * row_scale_bytes(part.weight.dtype) / 4, 0, block, block_row}, pipe.full(),
                                 policy);
             }
@@ -158,12 +158,12 @@ struct ScaleCopy {
 
     __device__ __forceinline__ ScaleCopy(const Part &part, const QueueEntry::Tile &tile)
         : fine(lt_has_fine_scales(&part.weight)) {
-        int lane = threadIdx.x % 32, shift = fine ? part.fine_scale_rows() - 1 : 0;
+        int lane = threadIdx.x % 32, scale_rows = fine ? part.fine_scale_rows() : 1;
         unsigned row =
             (tile.group_rows.expert - part.first_expert) * part.weight.rows + part.first_row(tile.row_block, lane % 2);
-        split = lane / 2 >> shift;
+        split = lane / 2 >> (31 - __clz(scale_rows));
         from = part.weight.scales +
-               (fine ? ((row / LT_FINE_SCALE_BLOCK + (lane / 2 & shift)) * part.column_blocks + split) * 4
+               (fine ? ((row / LT_FINE_SCALE_BLOCK + (lane / 2 & (scale_rows - 1))) * part.column_blocks + split) * 4
                      : row / LT_SCALE_BLOCK * lt_scale_stride(part.weight.cols) + split);
     }
     __device__ __forceinline__ void copy(float *to, int first_block, int blocks) const {
@@ -209,8 +209,8 @@ __device__ __forceinline__ void gather_x(const Job &job, Pipeline pipe) {
                       __shfl_sync(kAllLanes, start, 4 * i + lane / 8);
         const ScaleCopy scales(part, tile);
 #pragma unroll 1
-        for (int first = 0; first < part.column_blocks; first += part.splits, pipe.advance()) {
-            int blocks = min(part.splits, part.column_blocks - first);
+        for (int first = 0; first < part.column_blocks; first += part.stage_blocks, pipe.advance()) {
+            int blocks = min(part.stage_blocks, part.column_blocks - first);
             uint32_t to = shared_address(pipe.weights()) + place;
             pipe.empty().wait(pipe.round - 1);
             if (fp8)
@@ -277,7 +277,7 @@ Part make_part(const lt_matrix &weight, int width, lt_fused_tile tile, bool gate
     if (weight.count == 0)
         return part;
     part.column_blocks = weight.cols / LT_SCALE_BLOCK;
-    part.splits = tile.k_splits;
+    part.splits = tile.k_splits, part.depth = tile.depth, part.stage_blocks = tile.k_splits * tile.depth;
     part.row_tiles = tile.tile_n / 16;
     part.real_row_tiles = LT_CEIL_DIV(gated && width ? width : weight.rows / 2, 8);
     part.real_groups = LT_CEIL_DIV(!gated && width ? width : weight.cols, 32);
@@ -292,13 +292,13 @@ bool map_part(Context &ctx, Part &part) {
     const lt_matrix &weight = part.weight;
     size_t block_rows = (size_t)weight.count * weight.rows / LT_SCALE_BLOCK, blocks = part.column_blocks,
            cols = weight.cols;
-    unsigned row_tiles = part.row_tiles, splits = part.splits;
+    unsigned row_tiles = part.row_tiles, box_blocks = part.stage_blocks;
     if (weight.dtype == LT_FP8) {
         TensorMapShape values{weight.data,
                               4,
                               {LT_SCALE_BLOCK / 4, LT_SCALE_BLOCK, blocks, block_rows},
                               {cols, LT_SCALE_BLOCK, LT_SCALE_BLOCK * cols},
-                              {LT_SCALE_BLOCK / 4, 8 * row_tiles, splits, 1}};
+                              {LT_SCALE_BLOCK / 4, 8 * row_tiles, box_blocks, 1}};
         return encode_tensor_map(ctx, values, CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_SWIZZLE_128B, part.values);
     }
     constexpr unsigned kLine = 8 * kRowValueBytes;
@@ -307,12 +307,12 @@ bool map_part(Context &ctx, Part &part) {
                           4,
                           {kLine / 4, kChunkValueBytes / kLine, blocks, block_rows},
                           {kLine, chunk, blocks * chunk},
-                          {kLine / 4, row_tiles, splits, 1}};
+                          {kLine / 4, row_tiles, box_blocks, 1}};
     TensorMapShape scales{static_cast<char *>(weight.data) + kChunkValueBytes,
                           4,
                           {scale_bytes / 4, 1, blocks, block_rows},
                           {scale_bytes, chunk, blocks * chunk},
-                          {part.scale_bytes / 4u, 1, splits, 1}};
+                          {part.scale_bytes / 4u, 1, box_blocks, 1}};
     return encode_tensor_map(ctx, values, CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_SWIZZLE_NONE, part.values) &&
            encode_tensor_map(ctx, scales, CU_TENSOR_MAP_DATA_TYPE_UINT32, CU_TENSOR_MAP_SWIZZLE_NONE, part.scales);
 }
@@ -343,9 +343,7 @@ void fused_experts(Context &ctx, const lt_experts_params &p, const lt_moe_plan &
         sum_bytes = std::max<int>(sum_bytes, part.splits * job.capacity * part.sum_stride() * sizeof(float));
     }
     job.stage_bytes = LT_ROUND_UP(job.x_offset + x_bytes, 1024);
-    // More weights in flight gain nothing, and hold up the hidden rows, which queue behind them.
-    constexpr int kBytesInFlight = 108 << 10;
-    job.stages = std::min({kMaxStages, kBytesInFlight / job.x_offset,
+    job.stages = std::min({kMaxStages, plan.fused.bytes_in_flight / job.x_offset,
                            (ctx.max_shared_bytes - kControlBytes - sum_bytes) / job.stage_bytes});
     size_t shared_bytes = kControlBytes + job.stages * job.stage_bytes + sum_bytes;
     auto kernel = plan.fused.tile_m == kNarrow ? fused_kernel<kNarrow>

@@ -22,18 +22,18 @@ constexpr int kCachedGroups = 64;
 constexpr int kQueueDepth = 16;
 
 // One of the matrices. A tile of it is two halves of 8 x row_tiles rows: gate rows and their up rows, or neighbours.
-// A stage holds `splits` blocks of 128 columns of both.
+// A stage holds `stage_blocks` blocks of 128 columns of both: `depth` neighbours for each of the `splits`.
 struct Part {
     CUtensorMap values, scales; // the second only in the 4-bit types
     lt_matrix weight;
     bool gated;
-    int first_expert, row_tiles, splits, row_blocks, column_blocks;
+    int first_expert, row_tiles, splits, depth, stage_blocks, row_blocks, column_blocks;
     int value_bytes, scale_bytes; // of one block of one half
     // Padding is not multiplied. These count each half's rows in eights, and the columns in groups of 32, without it.
     int real_row_tiles, real_groups;
 
-    __host__ __device__ int half_bytes() const { return splits * (value_bytes + scale_bytes); }
-    __host__ __device__ int x_row_bytes() const { return splits * LT_SCALE_BLOCK * sizeof(bf16) + 16; }
+    __host__ __device__ int half_bytes() const { return stage_blocks * (value_bytes + scale_bytes); }
+    __host__ __device__ int x_row_bytes() const { return stage_blocks * LT_SCALE_BLOCK * sizeof(bf16) + 16; }
     __device__ int fine_scale_rows() const { return LT_CEIL_DIV(row_tiles, 4); } // in each half
     __host__ __device__ int sum_stride() const { return 16 * row_tiles + 4; }
     __device__ int first_row(int row_block, int half) const {
@@ -86,8 +86,8 @@ struct Control {
 
 constexpr int kControlBytes = LT_ROUND_UP(sizeof(Control), 1024);
 
-// Shared memory is the control block, the stages (for each half values [split] and scales [split], then x
-// [token][split]) and the tile's sums.
+// Shared memory is the control block, the stages (for each half values [block] and scales [block], then x
+// [token][block]) and the tile's sums.
 struct Pipeline : StageCursor {
     const Job &job;
     uint8_t *memory;

@@ -55,11 +55,16 @@ __device__ __forceinline__ __nv_bfloat162 dequant_mx_scale(uint32_t scales, int 
 
 // Nibbles n and n + 4. In BF16's places their bits give 2^-126 of the values, subnormals included.
 template <bool kByMultiply = false>
-__device__ __forceinline__ uint32_t dequant_mx_pair(uint32_t word, int n, __nv_bfloat162 scale) {
+__device__ __forceinline__ uint32_t unscaled_mx_pair(uint32_t word, int n) {
     uint32_t sizes = n < 2 ? shifted_left<kByMultiply>(word, 2) : word >> 6, two_pairs;
     uint32_t signs = n < 2 ? shifted_left<kByMultiply>(word, 8) : word;
     asm("lop3.b32 %0, %1, %2, 0x88008800, 0xE4;" : "=r"(two_pairs) : "r"(signs), "r"(sizes)); // selects bits
-    uint32_t bits = (n % 2 ? two_pairs : shifted_left<kByMultiply>(two_pairs, 4)) & 0x81C081C0;
+    return (n % 2 ? two_pairs : shifted_left<kByMultiply>(two_pairs, 4)) & 0x81C081C0;
+}
+
+template <bool kByMultiply = false>
+__device__ __forceinline__ uint32_t dequant_mx_pair(uint32_t word, int n, __nv_bfloat162 scale) {
+    uint32_t bits = unscaled_mx_pair<kByMultiply>(word, n);
     __nv_bfloat162 scaled = __hmul2(reinterpret_cast<__nv_bfloat162 &>(bits), scale);
     return reinterpret_cast<uint32_t &>(scaled);
 }
