@@ -2,6 +2,7 @@
 #include "kernels/cuda/gemm/cublaslt.cuh"
 #include "kernels/cuda/gemm/gemm.cuh"
 #include "kernels/cuda/moe/topk.cuh"
+#include "kernels/cuda/ptx/sm90_cluster.cuh"
 #include "kernels/cuda/runtime/ops.cuh"
 
 namespace lt {
@@ -21,9 +22,25 @@ void compute_logits(Context &ctx, const lt_route_params &p, float *logits) {
     launch_gemm(ctx, problem, lt_select_gemm(gpu_of(ctx), shape));
 }
 
-// A lone block counts in shared memory. Several count in `counters`, which the last to finish hands over and zeroes.
+struct Job : lt_route_params {
+    const float *logits;
+    // A lone block or cluster counts in its first block's shared memory, and this is null. Otherwise the blocks count
+    // here, and the last to finish hands the counts over and zeroes them.
+    int *counters;
+    bool warms_up; // takes a top-k of the router's weights while it waits, which brings the code into the cache
+};
+
+// The threads that count in the same shared memory meet. Only stores from before an `ordering` meeting become visible.
+__device__ __forceinline__ void meet(const Job &p, bool ordering) {
+#if LT_HOPPER
+    if (gridDim.x > 1 && !p.counters)
+        return ordering ? cluster_sync() : cluster_sync_relaxed();
+#endif
+    __syncthreads();
+}
+
 template <int kEach>
-__global__ __launch_bounds__(32 * kMaxWarps) void topk_kernel(lt_route_params p, const float *logits, int *counters) {
+__global__ __launch_bounds__(32 * kMaxWarps, kEach <= 8 ? 2 : 1) void topk_kernel(const __grid_constant__ Job p) {
     __shared__ int own_tally[LT_MAX_EXPERTS];
     pdl_trigger();
     int lane = threadIdx.x % 32, row = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
@@ -33,14 +50,28 @@ __global__ __launch_bounds__(32 * kMaxWarps) void topk_kernel(lt_route_params p,
         bias[i] = p.bias && 32 * i + lane < p.router.rows ? p.bias[32 * i + lane] : 0;
     for (int e = threadIdx.x; e < p.routing.experts; e += blockDim.x)
         own_tally[e] = 0;
-    __syncthreads();
-    pdl_wait();
+    meet(p, true);
 
-    int *tally = gridDim.x == 1 ? own_tally : counters;
+    float weight = 0;
+    int expert = 0;
+    bool real = false;
+#pragma unroll 1
+    for (int left = p.warms_up; left >= 0; left--) {
+        if (left == 0)
+            pdl_wait();
+        if (row >= p.rows)
+            continue;
+        real = left == 0 && p.cache_row[row] >= 0;
+        auto logits = left ? static_cast<const float *>(p.router.data) : p.logits + row * p.router.rows;
+        expert = select_top_k(p, row, Candidates<kEach>(p, logits, bias), weight);
+    }
+
+    int *tally = p.counters ? p.counters : own_tally;
+#if LT_HOPPER
+    if (!p.counters && blockIdx.x > 0)
+        tally = static_cast<int *>(__cluster_map_shared_rank(own_tally, 0));
+#endif
     if (row < p.rows) {
-        bool real = p.cache_row[row] >= 0;
-        float weight = 0;
-        int expert = select_top_k(p, row, Candidates<kEach>(p, logits + row * p.router.rows, bias), weight);
         int at = row * p.routing.top_k + lane;
         if (lane < p.routing.top_k) {
             p.routing.expert[at] = real ? expert : -1, p.routing.weight[at] = real ? weight : 0;
@@ -48,12 +79,14 @@ __global__ __launch_bounds__(32 * kMaxWarps) void topk_kernel(lt_route_params p,
                 p.routing.slots[expert * p.rows + atomicAdd(tally + expert, 1)] = at;
         }
     }
-    __syncthreads();
-    if (gridDim.x > 1) {
-        auto finished = reinterpret_cast<unsigned *>(counters + LT_MAX_EXPERTS);
-        // The counting is over, for each addition has returned its place.
+    // The counting is then over, for each addition has returned its place.
+    meet(p, false);
+    if (p.counters) {
+        auto finished = reinterpret_cast<unsigned *>(p.counters + LT_MAX_EXPERTS);
         if (!__syncthreads_or(threadIdx.x == 0 && atomicInc(finished, gridDim.x - 1) == gridDim.x - 1))
             return;
+    } else if (blockIdx.x > 0) {
+        return;
     }
     for (int e = threadIdx.x; e < p.routing.experts; e += blockDim.x)
         p.routing.count[e] = atomicExch(tally + e, 0);
@@ -80,8 +113,12 @@ void route(lt_backend *backend, const lt_route_params *p) {
     // A warp is quickest alone on its scheduler, which is worth several blocks unless the experts are few.
     int lone_block_rows = experts <= 64 ? kMaxWarps : kMaxWarps / 2;
     int warps = p->rows <= lone_block_rows ? LT_MAX(p->rows, 4) : p->rows <= 4 * ctx.multiprocessors ? 4 : kMaxWarps;
-    launch(ctx, "route", kernel, {dim3(LT_CEIL_DIV(p->rows, warps)), dim3(32 * warps)}, *p, logits,
-           ctx.workspace.counters);
+    bool is_cluster = ctx.hopper && p->rows <= LT_MAX_CLUSTER_BLOCKS * kMaxWarps;
+    if (is_cluster)
+        warps = LT_MAX(warps, LT_CEIL_DIV(p->rows, LT_MAX_CLUSTER_BLOCKS));
+    unsigned blocks = LT_CEIL_DIV(p->rows, warps);
+    Job job{*p, logits, is_cluster || blocks == 1 ? nullptr : ctx.workspace.counters, is_cluster && !p->table};
+    launch(ctx, "route", kernel, {dim3(blocks), dim3(32 * warps), 0, is_cluster ? blocks : 1}, job);
 }
 
 } // namespace lt
