@@ -257,8 +257,8 @@ static void run_add_norm(int32_t rows, int32_t dim, int32_t addend_count, bool g
 }
 
 static void add_norm(void) {
-    static const int32_t sizes[][2] = {{1, 2048},   {8, 576}, {8, 2048},   {3, MAX_DIM}, {300, 96},
-                                       {131, 2048}, {2, 16},  {301, 1096}, {301, 1104}};
+    static const int32_t sizes[][2] = {{1, 2048}, {8, 576},    {8, 2048},   {3, MAX_DIM}, {300, 96},  {131, 2048},
+                                       {2, 16},   {301, 1096}, {301, 1104}, {8, 2056},    {64, 4096}, {65, 4096}};
     for (size_t i = 0; i < LT_COUNT(sizes); i++) {
         run_add_norm(sizes[i][0], sizes[i][1], 0, false);
         run_add_norm(sizes[i][0], sizes[i][1], 1, false);
@@ -268,8 +268,8 @@ static void add_norm(void) {
 }
 
 static void norm(void) {
-    static const int32_t sizes[][3] = {
-        {1, 1536, 2112}, {8, 1536, 2112}, {300, 48, 56}, {131, 2048, 2048}, {301, 1536, 2112}};
+    static const int32_t sizes[][3] = {{1, 1536, 2112},   {8, 1536, 2112},   {300, 48, 56},
+                                       {131, 2048, 2048}, {301, 1536, 2112}, {8, 2056, 2112}};
     for (size_t i = 0; i < LT_COUNT(sizes); i++) {
         norm_case c = {.rows = sizes[i][0], .dim = sizes[i][1], .stride = sizes[i][2]};
         if (!kt_begin(0, "norm rows=%d dim=%d", c.rows, c.dim))

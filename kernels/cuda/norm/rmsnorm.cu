@@ -1,20 +1,23 @@
-// RMSNorm, alone or fused with the residual add, with a block for each row. Before an FP8 GEMM of many rows it also
-// quantises its result.
-#include "kernels/cuda/ptx/sm90_tma.cuh"
+// RMSNorm, alone or fused with the residual add, with a block or a cluster for each row. Before an FP8 GEMM of many
+// rows it also quantises its result.
+#include "kernels/cuda/ptx/sm90_cluster.cuh"
 #include "kernels/cuda/quant/activations.cuh"
 #include "kernels/cuda/runtime/ops.cuh"
 
 namespace lt {
 namespace {
 
-// How a block covers its row. Each thread holds kEach runs of eight values.
-template <int kEach_, int kThreads_, int kInFlight_>
+// How up to kThreads threads in kBlocks blocks cover a row. Each holds kEach runs of eight values.
+template <int kEach_, int kThreads_, int kInFlight_, int kBlocks_ = 1>
 struct Tiling {
     static constexpr int kEach = kEach_, kThreads = kThreads_, kInFlight = kInFlight_; // the last counts addends
+    static constexpr int kBlocks = kBlocks_, kBlockThreads = kThreads / kBlocks;
     static constexpr bool kManyRows = kThreads < 1024;
-    static constexpr int kBlocksPerMultiprocessor = kManyRows ? 3 : kInFlight == 1 && LT_HOPPER ? 2 : 1;
+    static constexpr int kBlocksPerMultiprocessor = kBlocks * (kManyRows ? 3 : kInFlight == 1 && LT_HOPPER ? 2 : 1);
 
-    __device__ static int column(int i) { return (i * blockDim.x + threadIdx.x) * 8; }
+    __device__ static int row() { return blockIdx.x / kBlocks; }
+    __device__ static int thread() { return blockIdx.x % kBlocks * blockDim.x + threadIdx.x; }
+    __device__ static int column(int i) { return (i * kBlocks * blockDim.x + thread()) * 8; }
 };
 
 template <typename T>
@@ -27,12 +30,52 @@ using OneAddend = Tiling<1, 1024, 1>; // in 32 registers on Hopper, so that two 
 using WideRows = Tiling<2, 1024, 3>;
 using ManyRows = Tiling<4, 256, 2>;
 
+// On Hopper a cluster shares one of a few long rows. Its blocks are small enough to start beside the kernel before.
+using FewRowsInClusters = Tiling<1, 1024, 9, 4>;
+using OneAddendInClusters = Tiling<1, 1024, 1, 4>;
+
+// A sum over a row's threads. It is opened before pdl_wait(), since a cluster must meet for that.
+template <typename T>
+struct RowSum {
+    float of_warp[32];
+    Barrier full;
+
+    __device__ __forceinline__ static int warps() { return T::kBlocks * blockDim.x / 32; }
+
+    __device__ __forceinline__ void open() {
+#if LT_HOPPER
+        if constexpr (T::kBlocks > 1) {
+            if (threadIdx.x == 0)
+                full.init(1), full.arrive_expect_tx(warps() * sizeof(float)), fence_barrier_init();
+            cluster_sync_relaxed();
+        }
+#endif
+    }
+
+    __device__ __forceinline__ float total(float own) {
+        int lane = threadIdx.x % 32;
+        own = warp_sum(own);
+        if constexpr (T::kBlocks == 1) {
+            if (lane == 0)
+                of_warp[threadIdx.x / 32] = own;
+            __syncthreads();
+        } else {
+#if LT_HOPPER
+            if (lane < T::kBlocks)
+                st_async(map_shared_rank(of_warp + T::thread() / 32, lane), own, map_shared_rank(&full, lane));
+            full.wait(0);
+#endif
+        }
+        return warp_sum(lane < warps() ? of_warp[lane] : 0);
+    }
+};
+
 // load(values) provides the row, and zeros beyond it.
 template <typename T, typename Load>
 __device__ __forceinline__ void normalise(int dim, const float *weight, float eps, bf16 *out, const Fp8Rows &fp8,
                                           Load load) {
     constexpr bool kEarlyWeights = !T::kManyRows;
-    __shared__ float warp_squares[32];
+    __shared__ RowSum<T> row_sum;
     Eight value[T::kEach], factor[T::kEach];
     auto load_weights = [&] {
 #pragma unroll
@@ -42,6 +85,7 @@ __device__ __forceinline__ void normalise(int dim, const float *weight, float ep
     pdl_trigger();
     if (kEarlyWeights)
         load_weights();
+    row_sum.open();
     pdl_wait();
     load(value);
     if (!kEarlyWeights)
@@ -50,19 +94,14 @@ __device__ __forceinline__ void normalise(int dim, const float *weight, float ep
 #pragma unroll
     for (const Eight &eight : value)
         squares += eight.dot(eight);
-    squares = warp_sum(squares);
-    if (threadIdx.x % 32 == 0)
-        warp_squares[threadIdx.x / 32] = squares;
-    __syncthreads();
-    squares = warp_sum(threadIdx.x % 32 < blockDim.x / 32 ? warp_squares[threadIdx.x % 32] : 0);
-    float inverse_rms = rsqrtf(squares / dim + eps);
+    float inverse_rms = rsqrtf(row_sum.total(squares) / dim + eps);
 #pragma unroll
     for (int i = 0; i < T::kEach; i++) {
         uint4 result = (value[i] * inverse_rms * factor[i]).to_bf16();
         if (T::column(i) < dim)
             *reinterpret_cast<uint4 *>(out + T::column(i)) = result;
         if (T::kManyRows && fp8.data)
-            fp8.store(Eight::from_bf16(result), blockIdx.x, T::column(i), T::column(i) < dim);
+            fp8.store(Eight::from_bf16(result), T::row(), T::column(i), T::column(i) < dim);
     }
 }
 
@@ -88,11 +127,11 @@ __device__ __forceinline__ void store_sectors(const Eight &value, float *to, boo
 }
 
 template <typename T>
-__global__ __launch_bounds__(T::kThreads, T::kBlocksPerMultiprocessor) void norm_kernel(lt_add_norm_params p,
-                                                                                        Fp8Rows fp8) {
-    normalise<T>(p.dim, p.weight, p.eps, static_cast<bf16 *>(p.out) + (size_t)blockIdx.x * p.dim, fp8,
+__global__ __launch_bounds__(T::kBlockThreads, T::kBlocksPerMultiprocessor) void norm_kernel(lt_add_norm_params p,
+                                                                                             Fp8Rows fp8) {
+    normalise<T>(p.dim, p.weight, p.eps, static_cast<bf16 *>(p.out) + (size_t)T::row() * p.dim, fp8,
                  [&](Eight(&sum)[T::kEach]) {
-                     size_t row = p.gather ? p.gather[blockIdx.x] : blockIdx.x;
+                     size_t row = p.gather ? p.gather[T::row()] : T::row();
                      float *residual = p.residual + row * p.dim;
                      auto addends = static_cast<const bf16 *>(p.addends) + row * p.addend_count * p.dim;
                      load_row<T>(sum, residual, p.dim);
@@ -118,15 +157,17 @@ __global__ __launch_bounds__(T::kThreads, T::kBlocksPerMultiprocessor) void norm
 }
 
 template <typename T>
-__global__ __launch_bounds__(T::kThreads, T::kBlocksPerMultiprocessor) void norm_kernel(lt_norm_params p, Fp8Rows fp8) {
-    bf16 *x = static_cast<bf16 *>(p.x) + blockIdx.x * p.x_stride;
+__global__ __launch_bounds__(T::kBlockThreads, T::kBlocksPerMultiprocessor) void norm_kernel(lt_norm_params p,
+                                                                                             Fp8Rows fp8) {
+    bf16 *x = static_cast<bf16 *>(p.x) + T::row() * p.x_stride;
     normalise<T>(p.dim, p.weight, p.eps, x, fp8, [&](Eight(&value)[T::kEach]) { load_row<T>(value, x, p.dim); });
 }
 
 template <typename T, typename Params>
 void launch_tiling(Context &ctx, const Params &p, const Fp8Rows &fp8 = {}) {
     void (*kernel)(Params, Fp8Rows) = norm_kernel<T>;
-    launch(ctx, "norm", kernel, {dim3(p.rows), dim3(LT_ROUND_UP(LT_CEIL_DIV(p.dim, 8 * T::kEach), 32))}, p, fp8);
+    dim3 block(LT_ROUND_UP(LT_CEIL_DIV(p.dim, 8 * T::kEach * T::kBlocks), 32));
+    launch(ctx, "norm", kernel, {dim3(p.rows * T::kBlocks), block, 0, T::kBlocks}, p, fp8);
 }
 
 // The start of the scratch, where the GEMM would quantise the rows itself; or no memory, if it will not.
@@ -149,6 +190,8 @@ void launch_norm(Context &ctx, const Params &p, const void *out, int addends) {
         launch_tiling<WideRows>(ctx, p);
     else if (p.dim <= kMaxDim<ManyRows> && p.rows > 2 * ctx.multiprocessors)
         launch_tiling<ManyRows>(ctx, p, place_for_fp8(ctx, p, out));
+    else if (ctx.hopper && p.dim > 2048 && 2 * p.rows <= ctx.multiprocessors)
+        addends <= 1 ? launch_tiling<OneAddendInClusters>(ctx, p) : launch_tiling<FewRowsInClusters>(ctx, p);
     else if (addends <= 1)
         launch_tiling<OneAddend>(ctx, p);
     else

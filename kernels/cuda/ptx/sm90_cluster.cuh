@@ -31,4 +31,10 @@ __device__ __forceinline__ void st_async(uint32_t to, float4 value, uint32_t ful
         : "memory");
 }
 
+__device__ __forceinline__ void st_async(uint32_t to, float value, uint32_t full) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(to), "f"(value),
+                 "r"(full)
+                 : "memory");
+}
+
 } // namespace lt
