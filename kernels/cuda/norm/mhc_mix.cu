@@ -230,17 +230,25 @@ bool launch_update(Context &ctx, const Mix &p, int groups, int warps) {
 
 // ---- The weights and the collapse ----
 
-template <bool kColumns>
-__device__ __forceinline__ void normalise_lines(float (&c)[LT_STREAMS][LT_STREAMS], float eps) {
+// What the rows or the columns of a matrix have been divided by so far. Sinkhorn's iterations change only these, which
+// is a shorter chain of instructions than changing the matrix.
+struct LineScales {
+    float divisor[LT_STREAMS] = {1, 1, 1, 1}, factor[LT_STREAMS] = {1, 1, 1, 1};
+
+    // Divides each line of the scaled matrix by its sum plus eps.
+    template <bool kColumns>
+    __device__ __forceinline__ void normalise(const float (&c)[LT_STREAMS][LT_STREAMS], const LineScales &across,
+                                              float eps) {
 #pragma unroll
-    for (int line = 0; line < LT_STREAMS; line++) {
-        auto at = [&](int i) -> float & { return kColumns ? c[i][line] : c[line][i]; };
-        float factor = reciprocal((at(0) + at(1) + eps) + (at(2) + at(3)));
+        for (int line = 0; line < LT_STREAMS; line++) {
+            divisor[line] *= eps;
 #pragma unroll
-        for (int i = 0; i < LT_STREAMS; i++)
-            at(i) *= factor;
+            for (int i = 0; i < LT_STREAMS; i++)
+                divisor[line] = fmaf(kColumns ? c[i][line] : c[line][i], across.factor[i], divisor[line]);
+            factor[line] = reciprocal(divisor[line]);
+        }
     }
-}
+};
 
 // From the arguments of the sigmoids and of the softmax. One thread is faster at this than several that shuffle.
 __device__ __forceinline__ lt_mhc_update sinkhorn(lt_mhc_update u, float eps, int iterations) {
@@ -256,12 +264,16 @@ __device__ __forceinline__ lt_mhc_update sinkhorn(lt_mhc_update u, float eps, in
         for (float &value : line)
             value = value * reciprocal(sum) + eps;
     }
-    normalise_lines<true>(u.carry, eps);
+    LineScales rows, columns;
+    columns.normalise<true>(u.carry, rows, eps);
 #pragma unroll 1
     for (int i = 1; i < iterations; i++) {
-        normalise_lines<false>(u.carry, eps);
-        normalise_lines<true>(u.carry, eps);
+        rows.normalise<false>(u.carry, columns, eps);
+        columns.normalise<true>(u.carry, rows, eps);
     }
+#pragma unroll
+    for (int i = 0; i < LT_STREAMS * LT_STREAMS; i++)
+        u.carry[i / LT_STREAMS][i % LT_STREAMS] *= rows.factor[i / LT_STREAMS] * columns.factor[i % LT_STREAMS];
     return u;
 }
 
