@@ -55,6 +55,7 @@ static void mla_expands_long_chunks_unless_sparse_attention_is_cheaper(void **st
     assert_int_equal(plan_for(hopper, in_a_graph, 8192, 0).kernel, LT_ATTENTION_SM90_ABSORBED);
     assert_int_equal(plan_for(hopper, v4, 8192, 0).kernel, LT_ATTENTION_SM80_SPARSE_PREFILL);
     assert_int_equal(plan_for(hopper, v4, 256, 0).kernel, LT_ATTENTION_SM90_ABSORBED);
+    assert_true(plan_for(hopper, v4, 1, 0).is_small_batch);
     v4.heads = 64;
     assert_int_equal(plan_for(hopper, v4, 8192, 0).kernel, LT_ATTENTION_SM90_ABSORBED);
     assert_false(plan_for(hopper, v4, 1, 0).rounds_queries);

@@ -185,7 +185,11 @@ void portable_v4_attention(Context &ctx, const lt_v4_attention_params &p) {
     problem.value_dim = p.cache.head_dim;
     problem.out = static_cast<bf16 *>(p.out);
     int tiles = p.batch.rows * LT_CEIL_DIV(p.heads, L::kLines);
-    choose_splits(ctx, problem, tiles, L::kBlocksPerMultiprocessor);
+    // Unless they see every entry, rows have about as many keys as each other, so one round of blocks is even.
+    if (p.cache.ratio == LT_V4_PAGE_TOKENS)
+        choose_splits(ctx, problem, tiles, L::kBlocksPerMultiprocessor);
+    else
+        set_splits(ctx, problem, ctx.multiprocessors * L::kBlocksPerMultiprocessor / tiles);
     launch(ctx, "v4_attention", v4_kernel, {dim3(tiles, 1, problem.splits), L::kThreads, sizeof(L::Shared)},
            Job{problem, p, V4Plan::of(ctx).sequence_of});
     merge_splits(ctx, "v4_attention", problem);
