@@ -43,10 +43,27 @@ int32_t lt_gemm_max_m_tiles(lt_gemm_shape shape, int32_t tile_m) {
 
 /* ---- sm90_splitk: dense or batched BF16 and FP8 weights, and few tokens ---- */
 
+/* Beyond 64 tokens it reads the weights again from L2 for every 64. That pays where the other kernels would leave most
+ * of the card idle, and for a few more tokens also because cuBLASLt needs the activations rounded first. */
+static int32_t splitk_most_m(const lt_gpu *gpu, const lt_gemm_shape *s) {
+    if (s->fine_scales)
+        return LT_DEQUANT_MIN_M - 1;
+    if (s->bias) /* cuBLASLt does not take it */
+        return 256;
+    if (weight_bytes(s) > 24 * (size_t)MIB)
+        return 64;
+    if (is_batched(s))
+        return s->k <= 512 ? 128 : s->dtype == LT_FP8 ? 512 : 64;
+    if (s->layout == LT_GEMM_ROUTER)
+        return 256;
+    bool has_few_tiles = 8 * LT_CEIL_DIV(s->n, LT_SPLITK_TILE_N) <= gpu->multiprocessors;
+    return s->dtype == LT_FP8 && has_few_tiles ? 256 : 128;
+}
+
 static bool splitk_applies(const lt_gpu *gpu, const lt_gemm_shape *s) {
     /* With the short K of a batched GEMM only the tokens are worth splitting, and only among few heads. */
     bool too_shallow = is_batched(s) && s->k <= 512 && (s->m <= 32 || s->matrices > 16);
-    return gpu->sm90 && !is_grouped(s) && !too_shallow && s->m <= (s->fine_scales ? LT_DEQUANT_MIN_M - 1 : 64) &&
+    return gpu->sm90 && !is_grouped(s) && !too_shallow && s->m <= splitk_most_m(gpu, s) &&
            (s->dtype == LT_FP8 || s->dtype == LT_BF16) &&
            lt_splitk_steps(s->dtype, s->k) <= LT_SPLITK_MAX_SPLITS * LT_SPLITK_MAX_STEPS;
 }
@@ -123,8 +140,10 @@ static void cooperative_configure(const lt_gpu *gpu, const lt_gemm_shape *s, lt_
 /* ---- cublaslt: one BF16 matrix, or on sm90 one FP8 matrix, and many tokens ---- */
 
 static bool cublaslt_applies(const lt_gpu *gpu, const lt_gemm_shape *s) {
+    if (splitk_applies(gpu, s))
+        return false;
     if (s->layout == LT_GEMM_ROUTER)
-        return s->m >= 16 && !splitk_applies(gpu, s);
+        return s->m >= 16;
     /* A bias must be added before the result is rounded, which cuBLASLt's block-scaled GEMM cannot do. */
     if (s->layout != LT_GEMM_DENSE || is_batched(s) || s->bias || (s->gated && s->n % 16))
         return false;
@@ -214,6 +233,15 @@ static void mma_configure(const lt_gpu *gpu, const lt_gemm_shape *s, lt_gemm_pla
         return;
     }
 
+    /* With smaller tiles than 32 x 32 for each warp, a long K keeps L2 busy with the tokens. */
+    int64_t square_tiles = (int64_t)s->matrices * LT_CEIL_DIV(s->n, 32) * LT_CEIL_DIV(s->m, 32);
+    if (!is_grouped(s) && s->m > 16 && s->k >= 1024 && 10 * square_tiles >= 7 * gpu->multiprocessors) {
+        plan->tile_m = 32;
+        plan->k_splits = square_tiles <= 2 * gpu->multiprocessors ? 4 : 2;
+        plan->tile_n = 128 / plan->k_splits;
+        return;
+    }
+
     /* Each of a block's four warps takes 16 weight rows. They split K as far as it takes to fill the card. */
     plan->tile_m = s->m <= 8 ? 8 : 16;
     int64_t warps = (int64_t)lt_gemm_max_m_tiles(*s, plan->tile_m) * LT_CEIL_DIV(s->n, 16);
@@ -222,9 +250,12 @@ static void mma_configure(const lt_gpu *gpu, const lt_gemm_shape *s, lt_gemm_pla
            2 * plan->k_splits <= k_steps)
         plan->k_splits *= 2;
     plan->tile_n = 64 / plan->k_splits;
-    /* With waves to spare a warp takes 32 rows, which halves the blocks' fixed costs. */
-    if (plan->tile_m == 16 && warps >= 96 * (int64_t)gpu->multiprocessors)
+    /* With waves to spare a warp takes 32 rows, which halves the blocks' fixed costs. Experts that seldom have more
+     * than eight tokens then take the narrow tile, of which more fit a multiprocessor. */
+    if (plan->tile_m == 16 && warps >= 96 * (int64_t)gpu->multiprocessors) {
         plan->tile_n = 128;
+        plan->tile_m = tokens <= 4 ? 8 : 16;
+    }
 }
 
 typedef struct rule {

@@ -83,7 +83,9 @@ static void few_rows_each_but_busy_shared_experts(void) {
 /* Enough of them for the portable kernel's taller tiles. */
 static void many_experts_with_few_rows(void) {
     for (lt_dtype dtype = LT_BF16; dtype <= LT_MXFP4; dtype++)
-        run((shape){dtype, 1024, 512, .routed = 256, .chosen = 6}, 64);
+        for (int32_t rows = 64; rows <= 256; rows *= 4)
+            run((shape){dtype, 1024, 512, .routed = 256, .chosen = 6}, rows);
+    run((shape){LT_FP8, 1024, 512, .routed = 256, .chosen = 6, .skewed = true, .fine = true}, 64);
 }
 
 static void shared_experts_apart(void) {

@@ -236,6 +236,7 @@ static void dense_shapes(void) {
     run_dense((dense){.outputs = 256, .cols = 384}, every_count);
     run_dense((dense){.outputs = 384, .cols = 1408, .gap = 8}, some_counts);
     run_dense((dense){.outputs = 200, .cols = 592, .gap = 24}, some_counts);
+    run_dense((dense){.outputs = 3072, .cols = 1104}, (const int32_t[]){20, 100, 0});
     run_dense((dense){.outputs = 48, .cols = 16}, (const int32_t[]){1, 33, MAX_ROWS, 0});
     run_dense((dense){.outputs = 128, .cols = 96, .heads = 3, .gap = 8}, some_counts);
 }

@@ -70,6 +70,16 @@ static void uneven_splits(void) {
     run((shape){.heads = 16, .outputs = 512, .cols = 128, .gap = 64}, (const int32_t[]){33, 64, 0});
 }
 
+/* Steps of many streams. Hopper splits K for several tiles of tokens, and other cards give a warp 32 x 32 results. */
+static void some_dozens_of_rows(void) {
+    static const int32_t counts[] = {33, 100, 0};
+    run((shape){.outputs = 1500, .cols = 1024 + 96, .bias = true, .out_f32 = true}, (const int32_t[]){33, 200, 0});
+    run((shape){.outputs = 3072, .cols = 1024 + 96, .gap = 8}, counts);
+    run((shape){.outputs = 3072, .cols = 1024, .gated = true}, counts);
+    run((shape){.outputs = 3072, .cols = 1024 + 96, .gated = true, .fine = true}, counts);
+    run((shape){.heads = 2, .outputs = 1024, .cols = 4096}, (const int32_t[]){64, 100, 300, 0});
+}
+
 /* Enough tiles of 128 x 256 to fill a Hopper card: an odd and an even number each way, with ragged edges. */
 static void many_tiles(void) {
     run((shape){.outputs = 13 * 256 + 72, .cols = 384, .bias = true, .gap = 8}, (const int32_t[]){MAX_ROWS, 0});
@@ -116,9 +126,17 @@ int main(int argc, char **argv) {
                             .heads = MAX_HEADS,
                             .value_dim = 512});
     const struct CMUnitTest tests[] = {
-        KT_TESTS(plain),      KT_TESTS(logits),           KT_TESTS(biased),        KT_TESTS(gated),
-        KT_TESTS(batched),    KT_TESTS(published_shapes), KT_TESTS(uneven_splits), KT_TESTS(rows_stay_apart),
-        KT_TESTS(many_tiles), KT_TESTS(fine_scales),
+        KT_TESTS(plain),
+        KT_TESTS(logits),
+        KT_TESTS(biased),
+        KT_TESTS(gated),
+        KT_TESTS(batched),
+        KT_TESTS(published_shapes),
+        KT_TESTS(uneven_splits),
+        KT_TESTS(rows_stay_apart),
+        KT_TESTS(many_tiles),
+        KT_TESTS(fine_scales),
+        KT_TESTS(some_dozens_of_rows),
     };
     return cmocka_run_group_tests(tests, NULL, kt_finish);
 }

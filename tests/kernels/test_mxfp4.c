@@ -196,6 +196,7 @@ static void dense_gemms(void) {
     static const kt_linear_shape shapes[] = {
         {.outputs = 200, .cols = 480, .gap = 24},
         {.outputs = 256, .cols = 256, .gated = true},
+        {.outputs = 1792, .cols = 1024},
         {.outputs = 77, .cols = 96, .bias = true, .out_f32 = true},
     };
     static const int32_t rows[] = {1, 16, 40, 131};

@@ -73,15 +73,18 @@ static void dense_plans(void **state) {
         /* R1's fused q_a and kv_a, and a rank's o_proj. */
         {h200, dense(LT_FP8, 1, 2112, 7168), {LT_GEMM_SM90_SPLITK, LT_ACT_BF16, 8, 128, 8, 1}},
         {h200, dense(LT_FP8, 64, 7168, 2048), {LT_GEMM_SM90_SPLITK, LT_ACT_BF16, 64, 128, 4, 1}},
-        {h200, dense(LT_FP8, 65, 7168, 2048), {LT_GEMM_CUBLASLT, LT_ACT_FP8_PER_BLOCK, 0, 0, 1, 1}},
+        {h200, dense(LT_FP8, 128, 7168, 2048), {LT_GEMM_SM90_SPLITK, LT_ACT_BF16, 64, 128, 2, 1}},
+        {h200, dense(LT_FP8, 129, 7168, 2048), {LT_GEMM_CUBLASLT, LT_ACT_FP8_PER_BLOCK, 0, 0, 1, 1}},
         {with(h200, LT_ACTIVATIONS_BF16),
-         dense(LT_FP8, 128, 7168, 2048),
+         dense(LT_FP8, 128, 7168, 16384),
          {LT_GEMM_SM90_PERSISTENT, LT_ACT_BF16, 64, 256, 2, 1}},
         {with(h200, LT_ACTIVATIONS_FP8),
          dense(LT_FP8, 16, 7168, 2048),
          {LT_GEMM_SM90_SPLITK, LT_ACT_FP8_PER_BLOCK, 16, 128, 4, 1}},
         {h200, dense(LT_NVFP4, 1, 7168, 2048), {LT_GEMM_SM90_PERSISTENT, LT_ACT_BF16, 16, 256, 4, 1}},
         {a100, dense(LT_FP8, 1, 2112, 7168), {LT_GEMM_SM80_MMA, LT_ACT_BF16, 8, 16, 4, 1}},
+        {a100, dense(LT_FP8, 64, 2112, 7168), {LT_GEMM_SM80_MMA, LT_ACT_BF16, 32, 32, 4, 1}},
+        {a100, dense(LT_FP8, 64, 7168, 2048), {LT_GEMM_SM80_MMA, LT_ACT_BF16, 32, 64, 2, 1}},
         {a100, dense(LT_FP8, 256, 7168, 2048), {LT_GEMM_SM80_MMA, LT_ACT_BF16, 64, 128, 1, 1}},
         {a100, dense(LT_FP8, 8192, 2112, 7168), {LT_GEMM_DEQUANT, LT_ACT_BF16, 0, 0, 1, 1}},
         /* The 8B distill's down and gate_up. */
@@ -105,6 +108,8 @@ static void cublaslt_is_passed_over_for_a_bias_or_after_refusing(void **state) {
     shape.excluded = 0;
     shape.bias = true;
     assert_kernel(h200, shape, LT_GEMM_SM90_COOPERATIVE);
+    shape.m = 100;
+    assert_kernel(h200, shape, LT_GEMM_SM90_SPLITK);
     shape.excluded = UINT32_MAX;
     assert_kernel(h200, shape, LT_GEMM_SM80_MMA);
 }
@@ -140,7 +145,7 @@ static void routers(void **state) {
     (void)state;
     assert_kernel(h200, r1_router(4), LT_GEMM_ROUTER_GEMV);
     assert_kernel(h200, r1_router(5), LT_GEMM_SM90_SPLITK);
-    assert_kernel(h200, r1_router(65), LT_GEMM_CUBLASLT);
+    assert_kernel(h200, r1_router(257), LT_GEMM_CUBLASLT);
     assert_kernel(a100, r1_router(9), LT_GEMM_ROUTER_GEMV);
     assert_kernel(a100, r1_router(10), LT_GEMM_SM80_MMA);
     assert_kernel(a100, r1_router(16), LT_GEMM_CUBLASLT);
@@ -156,6 +161,8 @@ static void decode_takes_the_fused_kernel(void **state) {
     assert_int_equal(plan.fused.down.k_splits, 2);
     assert_int_equal(lt_select_moe(h200, r1_eighth(LT_FP8, 64)).fused.tile_m, 32);
     assert_int_equal(lt_select_moe(h200, v4_quarter(64)).fused.tile_m, 16);
+    assert_int_equal(lt_select_moe(h200, v4_quarter(64)).fused.gate_up.depth, 2);
+    assert_int_equal(lt_select_moe(h200, v4_quarter(64)).fused.shared_gate_up.depth, 1);
     assert_path(h200, r1_eighth(LT_FP8, 456), LT_MOE_SM90_FUSED);
     assert_path(h200, r1_eighth(LT_FP8, 457), LT_MOE_GROUPED_GEMM);
     assert_path(h200, r1_eighth(LT_BF16, 1), LT_MOE_GROUPED_GEMM);

@@ -21,6 +21,8 @@ struct Tiling {
     static constexpr int kValueBytes = kSplits * kRows * W::kBytes, kScaleWords = kSplits * kRows * W::kScaleWords;
     static constexpr int kWeightBytes = kValueBytes + 4 * kScaleWords;
     static constexpr int kSumStride = kRows + 4;
+    // The tall tile of eight tokens is for many short blocks, whose starts hide behind each other. 0 sets no bound.
+    static constexpr int kBlocksPerMultiprocessor = kRowTiles == 2 && kTokenTiles == 1 ? (kFourBit ? 6 : 5) : 0;
 
     // A stage is weights [split][row][line], a 4-bit type's scales likewise, and x [split][x line][token][line].
     __host__ __device__ static int stage_bytes(int tokens) { return kWeightBytes + kSplits * kXLines * tokens * kLine; }
@@ -285,7 +287,8 @@ struct Tile {
 };
 
 template <typename T>
-__global__ __launch_bounds__(kThreads) void mma_gemm_kernel(const __grid_constant__ Job job) {
+__global__ __launch_bounds__(kThreads,
+                             T::kBlocksPerMultiprocessor) void mma_gemm_kernel(const __grid_constant__ Job job) {
     extern __shared__ __align__(128) uint8_t memory[];
     gemm_prologue(job);
 
@@ -352,8 +355,10 @@ auto small_tile_launcher(int k_splits) {
 
 template <lt_dtype kType>
 auto launcher_for(const lt_gemm_plan &plan) {
-    if (plan.tile_m == 16 && plan.tile_n == 128)
-        return launch_tiling<Tiling<kType, 2, 2, 1, 3>>;
+    if (plan.tile_m == 32)
+        return plan.k_splits == 4 ? launch_tiling<Tiling<kType, 2, 4, 4, 2>> : launch_tiling<Tiling<kType, 2, 4, 2, 3>>;
+    if (plan.tile_m <= 16 && plan.tile_n == 128)
+        return plan.tile_m == 8 ? launch_tiling<Tiling<kType, 2, 1, 1, 2>> : launch_tiling<Tiling<kType, 2, 2, 1, 3>>;
     return plan.tile_m == 8    ? small_tile_launcher<kType, 1>(plan.k_splits)
            : plan.tile_m == 16 ? small_tile_launcher<kType, 2>(plan.k_splits)
                                : launch_tiling<Tiling<kType, 2, 8, 1, 3>>;
