@@ -141,6 +141,12 @@ __device__ __forceinline__ void add_candidate(lt_v4_mean &mean, float value, flo
     mean.log_weight = fmaxf(gate, mean.log_weight) + __logf(1 + lesser);
 }
 
+// What finishing an entry needs besides its values.
+struct alignas(16) Closing {
+    float norm_weight[LT_V4_MAX_DIM], angles[LT_V4_MAX_DIM];
+    int number;
+};
+
 // One compressor on one sequence. The last of a thread's means is this block's entry; one before it is the next's.
 template <int kRatio>
 struct Compressor {
@@ -149,6 +155,7 @@ struct Compressor {
     bool for_indexer;
     lt_sequence sequence;
     lt_v4_mean means[kOpen];
+    int prepared = -1; // the position that shared memory's Closing is for
 
     __device__ __forceinline__ const lt_v4_compressor &inputs() const {
         return for_indexer ? p.index_compressor : p.compressor;
@@ -180,6 +187,13 @@ struct Compressor {
     // Takes in the positions from `from` to before `to`, and keeps the states from `first_kept` on.
     __device__ __forceinline__ void advance(int from, int to, int first_kept) {
         constexpr int kInFlight = 8 / kOpen;
+        // A long run would wait for memory in every round, so each lane draws some of its warp's lines into L2.
+#pragma unroll 1
+        for (int position = from + kInFlight + threadIdx.x % 32; kOpen == 1 && position < to && has_channel();
+             position += 32) {
+            int64_t at = row_of(position) * inputs().stride + threadIdx.x;
+            prefetch(inputs().value + at), prefetch(inputs().gate + at), prefetch(bias(position, 0));
+        }
 #pragma unroll 1
         for (; from < to && has_channel(); from += kInFlight) {
             float value[kInFlight][kOpen], gate[kInFlight][kOpen];
@@ -205,21 +219,36 @@ struct Compressor {
         }
     }
 
-    // Stores the entry that ends at a position. The whole block calls it.
-    __device__ __forceinline__ void finish(int position) const {
-        __shared__ __align__(16) float entry[LT_V4_MAX_DIM], angles[LT_V4_MAX_DIM];
-        int number = p.batch.cache_row[row_of(position)] / kRatio;
-        Vector weight = Vector::load(inputs().norm_weight, threadIdx.x < 32 ? width() : 0);
+    // For the entry that ends at a position. The whole block calls it, and may do so before pdl_wait().
+    __device__ __forceinline__ const Closing &prepare(int position) {
+        __shared__ Closing closing;
+        if (prepared == position)
+            return closing;
+        prepared = position;
         __syncthreads();
+        int cache_row = p.batch.cache_row[row_of(position)], pair = kThreads - 1 - threadIdx.x;
+        float weight = has_channel() ? inputs().norm_weight[threadIdx.x] : 0;
+        if (pair < p.cache.rope_dim / 2)
+            sincosf((float)(position + 1 - kRatio) * p.frequency[pair], &closing.angles[2 * pair + 1],
+                    &closing.angles[2 * pair]);
+        closing.norm_weight[threadIdx.x] = weight;
+        if (threadIdx.x == 0)
+            closing.number = cache_row / kRatio;
+        return closing;
+    }
+
+    // Stores the entry that ends at a position. The whole block calls it.
+    __device__ __forceinline__ void finish(int position) {
+        __shared__ __align__(16) float entry[LT_V4_MAX_DIM];
+        const Closing &closing = prepare(position);
         entry[threadIdx.x] = means[kOpen - 1].value;
-        if (int pair = kThreads - 1 - threadIdx.x; pair < p.cache.rope_dim / 2)
-            sincosf((float)(position + 1 - kRatio) * p.frequency[pair], &angles[2 * pair + 1], &angles[2 * pair]);
         __syncthreads();
         if (threadIdx.x >= 32)
             return;
+        int number = closing.number;
         Vector x = Vector::load(entry, width());
-        x.normalise(weight, width(), p.eps);
-        x.rotate_end(width(), p.cache.rope_dim, angles);
+        x.normalise(Vector::load(closing.norm_weight, width()), width(), p.eps);
+        x.rotate_end(width(), p.cache.rope_dim, closing.angles);
         if (for_indexer)
             put_index_vector(lt_v4_index_cache(p.cache), number, spread_and_round(p.cache, x.part[0]), 1,
                              Vector::column(0) < width());
@@ -231,12 +260,12 @@ struct Compressor {
     __device__ __forceinline__ void continue_sequence() {
         int start = sequence.position, end = start + sequence.rows, first_kept = end - LT_V4_RING_STATES;
         if (sequence.rows > 0 && has_channel()) {
-            prefetch(inputs().norm_weight + threadIdx.x);
-            prefetch(p.frequency + threadIdx.x % (p.cache.rope_dim / 2));
 #pragma unroll
             for (int i = 0; i < kOpen; i++)
                 prefetch(state(max(start - 1, 0)) + i * width()), prefetch(bias(start, i));
         }
+        if (int last = start | (kRatio - 1); last < end)
+            prepare(last);
         pdl_wait();
         clear();
 #pragma unroll
