@@ -4,7 +4,7 @@
 
 #include "tests/kernels/linear_case.h"
 
-enum { MAX_COLS = 512, MAX_WIDTH = 7168, MAX_ROWS = 600 };
+enum { MAX_COLS = 1024, MAX_WIDTH = 7168, MAX_ROWS = 600 };
 
 /* The weights' order is private, so they are read back through GEMMs with rows of the identity, which FP8 holds
  * exactly. How many rows are taken at a time decides the kernel.
