@@ -80,12 +80,25 @@ static void few_rows_each_but_busy_shared_experts(void) {
             run((shape){dtype, 1152, 384, .routed = 64, .chosen = 6, .shared = 2, .skewed = i % 2}, rows[i]);
 }
 
-/* Enough of them for the portable kernel's taller tiles. */
+/* Enough of them for the portable kernels' taller tiles, and for the GEMV that takes 4-bit ones in whole blocks. */
 static void many_experts_with_few_rows(void) {
     for (lt_dtype dtype = LT_BF16; dtype <= LT_MXFP4; dtype++)
-        for (int32_t rows = 64; rows <= 256; rows *= 4)
+        for (int32_t rows = 64; rows <= 320; rows *= 5)
             run((shape){dtype, 1024, 512, .routed = 256, .chosen = 6}, rows);
     run((shape){LT_FP8, 1024, 512, .routed = 256, .chosen = 6, .skewed = true, .fine = true}, 64);
+    for (lt_dtype dtype = LT_NVFP4; dtype <= LT_MXFP4; dtype++) {
+        run((shape){dtype, 2176, 384, .routed = 32, .chosen = 4, .skewed = true}, 12);
+        run((shape){dtype, 1056, 128, .routed = 256, .chosen = 6}, 64);
+    }
+}
+
+/* On Hopper each block takes many tiles: alone and in clusters, and in turn or by tickets. */
+static void many_tiles(void) {
+    shape s = {LT_FP8, 1152, 1024, .routed = 24, .chosen = 3, .shared = 1};
+    run(s, 400);
+    s.skewed = true;
+    run(s, MAX_ROWS);
+    run((shape){LT_BF16, 3200, 512, .routed = 9, .chosen = 7}, MAX_ROWS);
 }
 
 static void shared_experts_apart(void) {
@@ -165,7 +178,7 @@ int main(int argc, char **argv) {
         KT_TESTS(rows_stay_apart),      KT_TESTS(few_rows_each_but_busy_shared_experts),
         KT_TESTS(shared_experts_apart), KT_TESTS(v4_widths),
         KT_TESTS(every_count),          KT_TESTS(many_experts_with_few_rows),
-        KT_TESTS(v41_widths),
+        KT_TESTS(v41_widths),           KT_TESTS(many_tiles),
     };
     return cmocka_run_group_tests(tests, NULL, kt_finish);
 }

@@ -10,6 +10,7 @@
 // slots.
 #include "kernels/cuda/gemm/gemm.cuh"
 #include "kernels/cuda/gemm/tile_scheduler.cuh"
+#include "kernels/cuda/ptx/sm90_cluster.cuh"
 #include "kernels/cuda/ptx/sm90_wgmma.cuh"
 #include "kernels/cuda/ptx/tensor_map.cuh"
 
@@ -19,14 +20,18 @@ namespace {
 // A step along K is kLine bytes of each row.
 constexpr int kSide = 128, kLine = LT_TILE_ROW_BYTES, kBlockBytes = kSide * kLine, kStages = 4, kConsumerWarps = 8;
 
+// No warp is ever this many work items ahead of another in its cluster.
+constexpr int kQueueDepth = 8;
+
 struct Job : GemmProblem {
     CUtensorMap weight_map, x_map;
     Fp8Rows x_fp8, out_fp8;
     uint32_t x_row_pieces; // the stride of x, in 16 bytes
     int experts, n_tiles, steps;
-    int cluster;    // 1 or 2 blocks
-    bool gathers;   // x is gathered by slot
-    bool ping_pong; // if ungated; a gated kernel has no registers for it
+    int cluster;       // 1 or 2 blocks
+    bool gathers;      // x is gathered by slot
+    bool ping_pong;    // if ungated; a gated kernel has no registers for it
+    unsigned *tickets; // or null, if the clusters take the work items in turn
 };
 
 struct Shared {
@@ -39,9 +44,32 @@ struct Shared {
     } scales[kStages];
     Barrier full[kStages], empty[kStages];
     ExpertTable table;
+    int item[kQueueDepth]; // from tickets
+    Barrier queued[kQueueDepth];
 };
 
 #if LT_HOPPER
+
+// The index of the cluster's work item in a turn.
+__device__ __forceinline__ int item_in_turn(const Job &job, Shared &shared, int turn) {
+    if (!job.tickets || turn == 0)
+        return (turn * gridDim.x + blockIdx.x) >> (job.cluster - 1);
+    shared.queued[(turn - 1) % kQueueDepth].wait((turn - 1) / kQueueDepth);
+    return shared.item[(turn - 1) % kQueueDepth];
+}
+
+// Queues the work item after this turn's. One thread of each block calls it. Every item draws one ticket, so the last
+// leaves the counter at zero.
+__device__ __forceinline__ void draw_next_item(const Job &job, Shared &shared, int turn) {
+    int &item = shared.item[turn % kQueueDepth];
+    Barrier &queued = shared.queued[turn % kQueueDepth];
+    if (blockIdx.x & (job.cluster - 1))
+        return queued.arrive_expect_tx(sizeof item);
+    int next = (gridDim.x >> (job.cluster - 1)) + atomicInc(job.tickets, shared.table.first_item[job.experts] - 1);
+    item = next, queued.arrive();
+    if (job.cluster > 1)
+        st_async(map_shared_rank(&item, 1), __int_as_float(next), map_shared_rank(&queued, 1));
+}
 
 // A cluster's work items in one matrix. First come pairs of M tiles, in rasterisation groups that keep their x in L2
 // while the weights pass by. An M tile that is left over follows, and there the two blocks take different N tiles.
@@ -57,9 +85,9 @@ struct Tile {
         return (m_tiles >> shift) * job.n_tiles + (m_tiles & shift) * LT_CEIL_DIV(job.n_tiles, 2);
     }
 
-    __device__ __forceinline__ Tile(const Job &job, const Shared &shared, int turn) {
+    __device__ __forceinline__ Tile(const Job &job, Shared &shared, int turn) {
         int shift = job.cluster - 1, rank = blockIdx.x & shift;
-        ExpertTable::Entry entry = shared.table.find(job.experts, (turn * gridDim.x + blockIdx.x) >> shift);
+        ExpertTable::Entry entry = shared.table.find(job.experts, item_in_turn(job, shared, turn));
         unsigned m_tiles = LT_CEIL_DIV(entry.rows, kSide), pairs = m_tiles >> shift, m_tile = m_tiles - 1;
         int left_over = entry.item - pairs * job.n_tiles;
         n_tile = 2 * left_over + rank;
@@ -146,6 +174,9 @@ __device__ __forceinline__ void run_producer(const Job &job, Shared &shared) {
             if (copies)
                 shared.full[s].arrive_after_cp_async();
         }
+        if (job.tickets && thread == 0)
+            draw_next_item(job, shared, turn);
+        __syncwarp();
     }
 }
 
@@ -369,6 +400,8 @@ __global__ __launch_bounds__(3 * kWarpgroup, 1) void cooperative_gemm_kernel(con
         shared.empty[threadIdx.x].init(kConsumerWarps * job.cluster);
         fence_proxy_async();
     }
+    if (threadIdx.x < kQueueDepth)
+        shared.queued[threadIdx.x].init(1), fence_barrier_init();
     if (threadIdx.x == 32)
         tma_prefetch_descriptor(&job.weight_map), tma_prefetch_descriptor(&job.x_map);
     gemm_prologue(job);
@@ -408,6 +441,8 @@ void cooperative_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_pl
         return;
     auto kernel = fp8 ? (p.gated ? cooperative_gemm_kernel<true, true> : cooperative_gemm_kernel<true, false>)
                       : (p.gated ? cooperative_gemm_kernel<false, true> : cooperative_gemm_kernel<false, false>);
+    // Experts' last tiles differ in cost, so clusters draw their work from a counter if tiles last long enough.
+    job.tickets = routed && job.steps >= 8 ? reinterpret_cast<unsigned *>(ctx.workspace.counters) : nullptr;
     job.ping_pong =
         fp8 && job.steps >= 8; // with a short K, one warpgroup's epilogue had better overlap the other's wgmmas
     unsigned cluster = job.cluster;
