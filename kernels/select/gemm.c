@@ -87,6 +87,12 @@ static void splitk_configure(const lt_gpu *gpu, const lt_gemm_shape *s, lt_gemm_
     /* A quarter of the places is left to the neighbouring kernels, unless that would leave too few blocks. */
     while (splits > 4 && (plan->tile_m == 64 || s->dtype == LT_BF16) && 2 * tiles * splits > 3 * gpu->multiprocessors)
         splits--;
+    /* Clusters crowd onto the multiprocessors that are free first, and FP8 blocks that share one run at half the rate.
+     * A few long tiles keep their blocks apart. Clusters do not tile the card, so those can take only four fifths. */
+    int32_t room = gpu->multiprocessors * 4 / 5;
+    plan->spreads = s->dtype == LT_FP8 && steps >= 4 * LT_SPLITK_MAX_SPLITS && 6 * tiles <= room;
+    if (plan->spreads)
+        splits = LT_MIN(splits, room / LT_MAX(tiles, 1));
     plan->k_splits = LT_MAX(splits, LT_CEIL_DIV(steps, LT_SPLITK_MAX_STEPS));
 }
 

@@ -54,6 +54,7 @@ typedef struct lt_gemm_plan {
     int32_t tile_m, tile_n; /* tokens and weight rows of a block; 0 where cuBLASLt chooses */
     int32_t k_splits;
     int32_t multicast; /* blocks of a cluster that share each TMA load of weights */
+    bool spreads;      /* the blocks take so much shared memory that no two share a multiprocessor */
 } lt_gemm_plan;
 
 /* Every shape has a plan, since LT_GEMM_SM80_MMA cannot be excluded. */

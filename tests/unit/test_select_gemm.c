@@ -61,6 +61,7 @@ static void assert_plan(lt_gemm_plan plan, lt_gemm_plan wanted) {
     assert_int_equal(plan.tile_n, wanted.tile_n);
     assert_int_equal(plan.k_splits, wanted.k_splits);
     assert_int_equal(plan.multicast, wanted.multicast);
+    assert_int_equal(plan.spreads, wanted.spreads);
 }
 
 static void dense_plans(void **state) {
@@ -71,30 +72,30 @@ static void dense_plans(void **state) {
         lt_gemm_plan plan;
     } cases[] = {
         /* R1's fused q_a and kv_a, and a rank's o_proj. */
-        {h200, dense(LT_FP8, 1, 2112, 7168), {LT_GEMM_SM90_SPLITK, LT_ACT_BF16, 8, 128, 8, 1}},
-        {h200, dense(LT_FP8, 64, 7168, 2048), {LT_GEMM_SM90_SPLITK, LT_ACT_BF16, 64, 128, 4, 1}},
-        {h200, dense(LT_FP8, 128, 7168, 2048), {LT_GEMM_SM90_SPLITK, LT_ACT_BF16, 64, 128, 2, 1}},
-        {h200, dense(LT_FP8, 129, 7168, 2048), {LT_GEMM_CUBLASLT, LT_ACT_FP8_PER_BLOCK, 0, 0, 1, 1}},
+        {h200, dense(LT_FP8, 1, 2112, 7168), {LT_GEMM_SM90_SPLITK, LT_ACT_BF16, 8, 128, 6, 1, true}},
+        {h200, dense(LT_FP8, 64, 7168, 2048), {LT_GEMM_SM90_SPLITK, LT_ACT_BF16, 64, 128, 4, 1, false}},
+        {h200, dense(LT_FP8, 128, 7168, 2048), {LT_GEMM_SM90_SPLITK, LT_ACT_BF16, 64, 128, 2, 1, false}},
+        {h200, dense(LT_FP8, 129, 7168, 2048), {LT_GEMM_CUBLASLT, LT_ACT_FP8_PER_BLOCK, 0, 0, 1, 1, false}},
         {with(h200, LT_ACTIVATIONS_BF16),
          dense(LT_FP8, 128, 7168, 16384),
-         {LT_GEMM_SM90_PERSISTENT, LT_ACT_BF16, 64, 256, 2, 1}},
+         {LT_GEMM_SM90_PERSISTENT, LT_ACT_BF16, 64, 256, 2, 1, false}},
         {with(h200, LT_ACTIVATIONS_FP8),
          dense(LT_FP8, 16, 7168, 2048),
-         {LT_GEMM_SM90_SPLITK, LT_ACT_FP8_PER_BLOCK, 16, 128, 4, 1}},
-        {h200, dense(LT_NVFP4, 1, 7168, 2048), {LT_GEMM_SM90_PERSISTENT, LT_ACT_BF16, 16, 256, 4, 1}},
-        {a100, dense(LT_FP8, 1, 2112, 7168), {LT_GEMM_SM80_MMA, LT_ACT_BF16, 8, 16, 4, 1}},
-        {a100, dense(LT_FP8, 64, 2112, 7168), {LT_GEMM_SM80_MMA, LT_ACT_BF16, 32, 32, 4, 1}},
-        {a100, dense(LT_FP8, 64, 7168, 2048), {LT_GEMM_SM80_MMA, LT_ACT_BF16, 32, 64, 2, 1}},
-        {a100, dense(LT_FP8, 256, 7168, 2048), {LT_GEMM_SM80_MMA, LT_ACT_BF16, 64, 128, 1, 1}},
-        {a100, dense(LT_FP8, 8192, 2112, 7168), {LT_GEMM_DEQUANT, LT_ACT_BF16, 0, 0, 1, 1}},
+         {LT_GEMM_SM90_SPLITK, LT_ACT_FP8_PER_BLOCK, 16, 128, 4, 1, false}},
+        {h200, dense(LT_NVFP4, 1, 7168, 2048), {LT_GEMM_SM90_PERSISTENT, LT_ACT_BF16, 16, 256, 4, 1, false}},
+        {a100, dense(LT_FP8, 1, 2112, 7168), {LT_GEMM_SM80_MMA, LT_ACT_BF16, 8, 16, 4, 1, false}},
+        {a100, dense(LT_FP8, 64, 2112, 7168), {LT_GEMM_SM80_MMA, LT_ACT_BF16, 32, 32, 4, 1, false}},
+        {a100, dense(LT_FP8, 64, 7168, 2048), {LT_GEMM_SM80_MMA, LT_ACT_BF16, 32, 64, 2, 1, false}},
+        {a100, dense(LT_FP8, 256, 7168, 2048), {LT_GEMM_SM80_MMA, LT_ACT_BF16, 64, 128, 1, 1, false}},
+        {a100, dense(LT_FP8, 8192, 2112, 7168), {LT_GEMM_DEQUANT, LT_ACT_BF16, 0, 0, 1, 1, false}},
         /* The 8B distill's down and gate_up. */
-        {h200, dense(LT_BF16, 64, 4096, 14336), {LT_GEMM_SM90_SPLITK, LT_ACT_BF16, 64, 128, 6, 1}},
-        {h200, dense(LT_BF16, 1, 28672, 4096), {LT_GEMM_SM90_SPLITK, LT_ACT_BF16, 16, 128, 1, 1}},
-        {h200, dense(LT_BF16, 8192, 28672, 4096), {LT_GEMM_CUBLASLT, LT_ACT_BF16, 0, 0, 1, 1}},
-        {a100, dense(LT_BF16, 16, 28672, 4096), {LT_GEMM_SM80_MMA, LT_ACT_BF16, 16, 64, 1, 1}},
-        {a100, dense(LT_BF16, 17, 28672, 4096), {LT_GEMM_CUBLASLT, LT_ACT_BF16, 0, 0, 1, 1}},
-        {b200, dense(LT_NVFP4, 16, 28672, 4096), {LT_GEMM_SM80_MMA, LT_ACT_NVFP4, 16, 64, 1, 1}},
-        {b200, dense(LT_NVFP4, 17, 28672, 4096), {LT_GEMM_SM100_CUBLASLT, LT_ACT_NVFP4, 0, 0, 1, 1}},
+        {h200, dense(LT_BF16, 64, 4096, 14336), {LT_GEMM_SM90_SPLITK, LT_ACT_BF16, 64, 128, 6, 1, false}},
+        {h200, dense(LT_BF16, 1, 28672, 4096), {LT_GEMM_SM90_SPLITK, LT_ACT_BF16, 16, 128, 1, 1, false}},
+        {h200, dense(LT_BF16, 8192, 28672, 4096), {LT_GEMM_CUBLASLT, LT_ACT_BF16, 0, 0, 1, 1, false}},
+        {a100, dense(LT_BF16, 16, 28672, 4096), {LT_GEMM_SM80_MMA, LT_ACT_BF16, 16, 64, 1, 1, false}},
+        {a100, dense(LT_BF16, 17, 28672, 4096), {LT_GEMM_CUBLASLT, LT_ACT_BF16, 0, 0, 1, 1, false}},
+        {b200, dense(LT_NVFP4, 16, 28672, 4096), {LT_GEMM_SM80_MMA, LT_ACT_NVFP4, 16, 64, 1, 1, false}},
+        {b200, dense(LT_NVFP4, 17, 28672, 4096), {LT_GEMM_SM100_CUBLASLT, LT_ACT_NVFP4, 0, 0, 1, 1, false}},
     };
     for (size_t i = 0; i < LT_COUNT(cases); i++)
         assert_plan(lt_select_gemm(cases[i].gpu, cases[i].shape), cases[i].plan);
@@ -184,20 +185,20 @@ static void prefill_takes_grouped_gemms(void **state) {
         lt_moe_shape shape;
         lt_gemm_plan plan;
     } cases[] = {
-        {h200, r1_eighth(LT_FP8, 713), {LT_GEMM_SM90_PERSISTENT, LT_ACT_BF16, 64, 256, 1, 1}},
-        {h200, r1_eighth(LT_FP8, 714), {LT_GEMM_SM90_COOPERATIVE, LT_ACT_FP8_PER_BLOCK, 128, 256, 1, 1}},
-        {h200, r1_eighth(LT_FP8, 8192), {LT_GEMM_SM90_COOPERATIVE, LT_ACT_FP8_PER_BLOCK, 128, 256, 1, 2}},
-        {h200, r1_eighth(LT_NVFP4, 8192), {LT_GEMM_SM90_PERSISTENT, LT_ACT_BF16, 128, 256, 1, 1}},
-        {h200, without_shared(v4_quarter(8192)), {LT_GEMM_SM90_W4A8, LT_ACT_FP8_PER_TOKEN, 128, 256, 1, 1}},
+        {h200, r1_eighth(LT_FP8, 713), {LT_GEMM_SM90_PERSISTENT, LT_ACT_BF16, 64, 256, 1, 1, false}},
+        {h200, r1_eighth(LT_FP8, 714), {LT_GEMM_SM90_COOPERATIVE, LT_ACT_FP8_PER_BLOCK, 128, 256, 1, 1, false}},
+        {h200, r1_eighth(LT_FP8, 8192), {LT_GEMM_SM90_COOPERATIVE, LT_ACT_FP8_PER_BLOCK, 128, 256, 1, 2, false}},
+        {h200, r1_eighth(LT_NVFP4, 8192), {LT_GEMM_SM90_PERSISTENT, LT_ACT_BF16, 128, 256, 1, 1, false}},
+        {h200, without_shared(v4_quarter(8192)), {LT_GEMM_SM90_W4A8, LT_ACT_FP8_PER_TOKEN, 128, 256, 1, 1, false}},
         {with(h200, LT_ACTIVATIONS_FP8),
          without_shared(v4_quarter(8192)),
-         {LT_GEMM_SM90_PERSISTENT, LT_ACT_FP8_PER_BLOCK, 128, 256, 1, 1}},
-        {a100, r1_eighth(LT_FP8, 8192), {LT_GEMM_SM80_MMA, LT_ACT_BF16, 64, 128, 1, 1}},
-        {h200, r1_eighth(LT_BF16, 8192), {LT_GEMM_SM90_COOPERATIVE, LT_ACT_BF16, 128, 256, 1, 2}},
+         {LT_GEMM_SM90_PERSISTENT, LT_ACT_FP8_PER_BLOCK, 128, 256, 1, 1, false}},
+        {a100, r1_eighth(LT_FP8, 8192), {LT_GEMM_SM80_MMA, LT_ACT_BF16, 64, 128, 1, 1, false}},
+        {h200, r1_eighth(LT_BF16, 8192), {LT_GEMM_SM90_COOPERATIVE, LT_ACT_BF16, 128, 256, 1, 2, false}},
         /* W4A8 could run gate_up, but not a down matrix of one and a half tiles. */
         {h200,
          {8192, 384, 8, 2, .routed = {LT_MXFP4, 8, .width = 128}},
-         {LT_GEMM_SM90_PERSISTENT, LT_ACT_BF16, 128, 256, 1, 1}},
+         {LT_GEMM_SM90_PERSISTENT, LT_ACT_BF16, 128, 256, 1, 1, false}},
     };
     for (size_t i = 0; i < LT_COUNT(cases); i++) {
         lt_moe_plan plan = lt_select_moe(cases[i].gpu, cases[i].shape);

@@ -19,7 +19,7 @@ constexpr int kWarps = 8, kThreads = 32 * (kWarps + 1), kTileRows = LT_SPLITK_TI
               kLine = LT_TILE_ROW_BYTES;
 constexpr int kMaxSplits = LT_SPLITK_MAX_SPLITS, kMaxSteps = LT_SPLITK_MAX_STEPS, kMaxStages = 6;
 // Two blocks fit a multiprocessor. More would crowd onto those that the previous kernel leaves first.
-constexpr int kMinBlockBytes = 76 << 10, kMaxBlockBytes = 113 << 10;
+constexpr int kMinBlockBytes = 76 << 10, kMaxBlockBytes = 113 << 10, kLoneBlockBytes = 115 << 10;
 
 struct Job {
     CUtensorMap weight_map, x_map;
@@ -376,9 +376,9 @@ __global__ __launch_bounds__(kThreads, 2) void splitk_gemm_kernel(const __grid_c
 }
 
 template <typename T>
-void launch_tiling(Context &ctx, const lt_linear_params &p, int k_splits) {
+void launch_tiling(Context &ctx, const lt_linear_params &p, const lt_gemm_plan &plan) {
     Job job{.p = p,
-            .splits = k_splits,
+            .splits = plan.k_splits,
             .lines = lt_splitk_steps(p.weight.dtype, p.weight.cols),
             .token_tiles = LT_CEIL_DIV(p.rows, T::kTokens)};
     size_t x_stride = p.x_stride * sizeof(bf16);
@@ -393,7 +393,7 @@ void launch_tiling(Context &ctx, const lt_linear_params &p, int k_splits) {
     size_t bytes =
         sizeof(typename T::Control) + std::min<int>(job.stages, LT_CEIL_DIV(job.lines, splits)) * T::kStageBytes;
     Shape shape{dim3(splits, LT_CEIL_DIV(p.weight.rows, kTileRows), p.weight.count * job.token_tiles), kThreads,
-                LT_MAX(bytes, kMinBlockBytes), splits};
+                std::max<size_t>(bytes, plan.spreads ? kLoneBlockBytes : kMinBlockBytes), splits};
     launch(ctx, kName, splitk_gemm_kernel<T>, shape, job);
 }
 
@@ -423,7 +423,7 @@ void splitk_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &p
     auto launcher = type == LT_FP8     ? launcher_for<LT_FP8>(plan.tile_m)
                     : type == kFineFp8 ? launcher_for<kFineFp8>(plan.tile_m)
                                        : launcher_for<LT_BF16>(plan.tile_m);
-    launcher(ctx, problem.p, plan.k_splits);
+    launcher(ctx, problem.p, plan);
 }
 
 } // namespace lt
