@@ -156,7 +156,7 @@ static bool cublaslt_applies(const lt_gpu *gpu, const lt_gemm_shape *s) {
     if (s->dtype == LT_FP8)
         return s->m > 64 && may_use_sm90_fp8(gpu, s);
     /* sm80_mma reads the weights again for every 16 tokens, which only a small matrix can afford. */
-    return s->dtype == LT_BF16 && s->m > (gpu->sm90 || weight_bytes(s) <= 8 * (size_t)MIB ? 64 : 16);
+    return s->dtype == LT_BF16 && s->m > (gpu->sm90 || weight_bytes(s) <= 4 * (size_t)MIB ? 64 : 16);
 }
 
 static void cublaslt_configure(const lt_gpu *gpu, const lt_gemm_shape *s, lt_gemm_plan *plan) {
