@@ -228,6 +228,35 @@ static void persistent_configure(const lt_gpu *gpu, const lt_gemm_shape *s, lt_g
     plan->k_splits = LT_CEIL_DIV(k_blocks, LT_CEIL_DIV(k_blocks, splits)); /* so that none is empty */
 }
 
+/* ---- sm80_gemv: 4-bit experts with few tokens each, and enough rows for warps that do not split K ---- */
+
+enum { GEMV_TILE_M = 8, GEMV_TILE_N = 128 };
+
+static int64_t gemv_blocks(const lt_gemm_shape *s, int32_t tile_n) {
+    return (int64_t)lt_gemm_max_m_tiles(*s, GEMV_TILE_M) * LT_CEIL_DIV(s->n, tile_n);
+}
+
+static bool gemv_applies(const lt_gpu *gpu, const lt_gemm_shape *s) {
+    if (!is_grouped(s) || !lt_is_4bit(s->dtype) || s->n % GEMV_TILE_N || s->k % LT_SCALE_BLOCK)
+        return false;
+    return lt_gemm_tokens_per_matrix(*s) <= 6 && gemv_blocks(s, GEMV_TILE_N) >= gpu->multiprocessors;
+}
+
+static void gemv_configure(const lt_gpu *gpu, const lt_gemm_shape *s, lt_gemm_plan *plan) {
+    /* A block needs about so many weights to repay the search for its expert. */
+    enum { BLOCK_WEIGHTS = 1 << 18 };
+    int64_t many_blocks = 8 * (int64_t)gpu->multiprocessors;
+    plan->tile_m = GEMV_TILE_M;
+    plan->tile_n = GEMV_TILE_N;
+    if (GEMV_TILE_N * s->k >= BLOCK_WEIGHTS) {
+        plan->tile_n /= gemv_blocks(s, GEMV_TILE_N) < many_blocks ? 2 : 1;
+        return;
+    }
+    do
+        plan->tile_n *= 2;
+    while (plan->tile_n * s->k < BLOCK_WEIGHTS && gemv_blocks(s, 2 * plan->tile_n) >= many_blocks);
+}
+
 /* ---- sm80_mma: everything else, on every card ---- */
 
 static void mma_configure(const lt_gpu *gpu, const lt_gemm_shape *s, lt_gemm_plan *plan) {
@@ -279,6 +308,7 @@ static const rule rules[] = {
     {LT_GEMM_SM90_W4A8, w4a8_applies, w4a8_configure},
     {LT_GEMM_SM90_SPLITK, splitk_applies, splitk_configure},
     {LT_GEMM_SM90_PERSISTENT, persistent_applies, persistent_configure},
+    {LT_GEMM_SM80_GEMV, gemv_applies, gemv_configure},
     {LT_GEMM_SM80_MMA, NULL, mma_configure},
 };
 

@@ -24,6 +24,7 @@ typedef enum lt_gemm_kernel {
     LT_GEMM_SM90_W4A8,
     LT_GEMM_SM90_SPLITK,
     LT_GEMM_SM90_PERSISTENT,
+    LT_GEMM_SM80_GEMV,
     LT_GEMM_SM80_MMA
 } lt_gemm_kernel;
 

@@ -177,6 +177,16 @@ static void decode_takes_the_fused_kernel(void **state) {
     assert_path(h200, rank, LT_MOE_GROUPED_GEMM);
 }
 
+static void other_cards_decode_4_bit_experts_as_gemvs(void **state) {
+    (void)state;
+    lt_moe_plan plan = lt_select_moe(a100, without_shared(v4_quarter(64)));
+    assert_plan(plan.gate_up, (lt_gemm_plan){LT_GEMM_SM80_GEMV, LT_ACT_BF16, 8, 128, 1, 1, false});
+    assert_plan(plan.down, (lt_gemm_plan){LT_GEMM_SM80_GEMV, LT_ACT_BF16, 8, 512, 1, 1, false});
+    assert_int_equal(lt_select_moe(a100, without_shared(v4_quarter(4))).gate_up.tile_n, 64);
+    assert_int_equal(lt_select_moe(a100, without_shared(v4_quarter(512))).down.kernel, LT_GEMM_SM80_MMA);
+    assert_int_equal(lt_select_moe(a100, r1_eighth(LT_FP8, 64)).down.kernel, LT_GEMM_SM80_MMA);
+}
+
 static void prefill_takes_grouped_gemms(void **state) {
     (void)state;
     assert_path(h200, v4_quarter(8192), LT_MOE_SPLIT_SHARED);
@@ -247,6 +257,7 @@ int main(void) {
         cmocka_unit_test(routers),
         cmocka_unit_test(fine_scales_stay_off_the_fp8_tensor_cores),
         cmocka_unit_test(decode_takes_the_fused_kernel),
+        cmocka_unit_test(other_cards_decode_4_bit_experts_as_gemvs),
         cmocka_unit_test(prefill_takes_grouped_gemms),
         cmocka_unit_test(every_plan_is_within_its_kernels_limits),
     };

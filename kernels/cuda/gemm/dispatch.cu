@@ -94,6 +94,8 @@ void launch_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &p
         return splitk_gemm(ctx, problem, plan);
     case LT_GEMM_SM90_PERSISTENT:
         return persistent_gemm(ctx, problem, plan);
+    case LT_GEMM_SM80_GEMV:
+        return mma_gemv(ctx, problem, plan);
     case LT_GEMM_SM80_MMA:
         return mma_gemm(ctx, problem, plan);
     default:

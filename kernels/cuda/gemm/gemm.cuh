@@ -43,6 +43,7 @@ void router_gemv(Context &ctx, const GemmProblem &problem, const SplitNorm &norm
 void splitk_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan);
 // With K splits, which only `linear` has, it uses the last LT_PERSISTENT_PARTIAL_BYTES of the scratch.
 void persistent_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan);
+void mma_gemv(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan);
 void mma_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan);
 
 // Fills ctx.splitk_clusters. Called once, on sm90.

@@ -22,7 +22,7 @@ struct Tiling {
     static constexpr int kWeightBytes = kValueBytes + 4 * kScaleWords;
     static constexpr int kSumStride = kRows + 4;
     // The tall tile of eight tokens is for many short blocks, whose starts hide behind each other. 0 sets no bound.
-    static constexpr int kBlocksPerMultiprocessor = kRowTiles == 2 && kTokenTiles == 1 ? (kFourBit ? 6 : 5) : 0;
+    static constexpr int kBlocksPerMultiprocessor = kRowTiles == 2 && kTokenTiles == 1 ? 5 : 0;
 
     // A stage is weights [split][row][line], a 4-bit type's scales likewise, and x [split][x line][token][line].
     __host__ __device__ static int stage_bytes(int tokens) { return kWeightBytes + kSplits * kXLines * tokens * kLine; }
