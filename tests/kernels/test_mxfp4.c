@@ -17,6 +17,7 @@ typedef struct weights_case {
     bool random;
     kt_buffer *x, *out; /* out is [tokens][rows] */
     kt_buffer *expert, *weight, *count, *slots;
+    int32_t hidden_shift; /* an expert's hidden rows are so many powers of two below 1 */
 } weights_case;
 
 static const float deviation = 0.02F;
@@ -88,7 +89,7 @@ static void check_weights(const void *context, const lt_backend *backend) {
     lt_matrix m = c->matrix.shape;
     for (int32_t row = 0; row < m.rows; row++) {
         for (int32_t col = 0; col < m.cols; col++) {
-            double want = kt_fp4_weight(&c->matrix, 0, row, col);
+            double want = ldexp(kt_fp4_weight(&c->matrix, 0, row, col), -c->hidden_shift);
             double got = ((float *)c->out->got)[col * m.rows + row];
             kt_expect(fabs(got - want) <= 1e-6 * fabs(want), "weight [%d][%d] is %g for %g", row, col, got, want);
         }
@@ -115,6 +116,20 @@ static void run_spread(int32_t top, int32_t spread, int32_t at_a_time, bool as_e
     for (size_t i = BLOCK_ROW_GROUPS; i < c.matrix.group_scales->count; i++)
         ((uint8_t *)c.matrix.group_scales->initial)[i] = 127 + top - kt_below(spread + 1);
     kt_run(queue, check_weights, &c);
+}
+
+static void tiny_hidden_rows_are_exact(void) {
+    enum { ROWS = 256, COLS = 128, SHIFT = 30 };
+    for (int32_t at_a_time = 1; at_a_time <= 16; at_a_time *= 4) {
+        if (!kt_begin(0, "tiny hidden rows, %d at a time", at_a_time))
+            continue;
+        weights_case c = new_case(ROWS, COLS, COLS, at_a_time, true);
+        const kt_buffer *scales = c.gate_up.group_scales;
+        for (size_t i = scales->count / 2; i < scales->count; i++)
+            ((uint8_t *)scales->initial)[i] -= SHIFT;
+        c.hidden_shift = SHIFT;
+        kt_run(queue, check_weights, &c);
+    }
 }
 
 static void scales_of_any_spread_are_exact(void) {
@@ -216,6 +231,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         KT_TESTS(pack),
         KT_TESTS(scales_of_any_spread_are_exact),
+        KT_TESTS(tiny_hidden_rows_are_exact),
         KT_TESTS(long_sums_of_rounded_rows),
         KT_TESTS(randomise),
         KT_TESTS(dense_gemms),

@@ -209,6 +209,9 @@ __device__ __forceinline__ void clear_padding(const Job &job, const Part &part, 
             *reinterpret_cast<uint4 *>(job.hidden + (size_t)entry.slot[token] * job.hidden_stride + column) = {};
 }
 
+// The hidden rows are stored times this, since they may be small and MXFP4's sums are subnormal.
+constexpr float kHiddenLift = 0x1p16f;
+
 // A thread takes eight of a token's results at a time.
 __device__ __forceinline__ void run_epilogue(const Job &job, Pipeline pipe) {
     int thread = threadIdx.x % (32 * kEpilogueWarps);
@@ -230,10 +233,11 @@ __device__ __forceinline__ void run_epilogue(const Job &job, Pipeline pipe) {
             int token = item >> shift, eight = item - (token << shift);
             size_t slot = entry.slot[token], column = part.first_row(tile.row_block, 0) + 8 * eight;
             if (part.gated)
-                swiglu(total(token, eight), total(token, eight + part.row_tiles), part.weight.limit)
+                (swiglu(total(token, eight), total(token, eight + part.row_tiles), part.weight.limit) * kHiddenLift)
                     .store(job.hidden + slot * job.hidden_stride + column);
             else
-                (total(token, eight) * entry.weight[token]).store(job.out + slot * part.weight.rows + column);
+                (total(token, eight) * (entry.weight[token] * (1 / kHiddenLift)))
+                    .store(job.out + slot * part.weight.rows + column);
         }
         if (part.gated && tile.row_block == part.row_blocks - 1)
             clear_padding(job, part, entry, tile.group_rows.size);
