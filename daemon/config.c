@@ -244,6 +244,8 @@ static const setting settings[] = {
      .words = off_on},
     {"one-rank", NULL, "off", parse_word, AT(one_rank), "run one rank's share without collectives, for benchmarks",
      .words = off_on},
+    {"collectives", "auto|nccl|simulated", "auto", parse_word, AT(collectives),
+     "auto adds peer memory; simulated is for --one-rank", .words = WORDS("auto", "nccl", "simulated")},
     {"hosts", "N", "1", parse_count, AT(hosts), .help = "how many hosts the ranks are spread over"},
     {"host-index", "N", "0", parse_number, AT(host_index), .help = "which of them this is; 0 is the coordinator"},
     {"coordinator", "HOST:PORT", NULL, parse_text, AT(coordinator), .help = "where host 0 waits for the others"},

@@ -35,6 +35,7 @@ typedef struct lt_config {
     int activations;                   /* lt_activations */
     int quantize;                      /* lt_quantize */
     int tables;                        /* lt_table_place */
+    int collectives;                   /* lt_collectives_mode */
     int poller;                        /* lt_poller_kind */
     int kv_tokens, max_context, max_batch, prefill_chunk, synthetic_layers;
     int prefix_cache, graphs, portable_kernels, synthetic_weights, check_finite; /* 0 or 1 */

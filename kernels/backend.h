@@ -21,10 +21,22 @@ typedef enum lt_activations {
     LT_ACTIVATIONS_NVFP4
 } lt_activations;
 
+/* How GPUs exchange tensors. AUTO takes peer memory for small ones, where that passes its check at the start and is
+ * faster than NCCL. SIMULATED is for a rank that is alone: small tensors go through mailboxes of its own, and large
+ * ones take the time that NCCL would. PEER is for tests: it starts no NCCL, and so refuses large tensors. */
+typedef enum lt_collectives_mode {
+    LT_COLLECTIVES_AUTO,
+    LT_COLLECTIVES_NCCL,
+    LT_COLLECTIVES_SIMULATED,
+    LT_COLLECTIVES_PEER
+} lt_collectives_mode;
+
 typedef struct lt_backend_options {
     int32_t device_index;
     bool portable_kernels;
     lt_activations activations;
+    lt_collectives_mode collectives;
+    int64_t peer_timeout_ms; /* after which a kernel stops waiting for another rank, and the group breaks */
 } lt_backend_options;
 
 /* The largest calls that will be made, from which a back end sizes its workspace. Unused fields are 0. */

@@ -38,13 +38,13 @@ struct lt_v41_compress_params;
 struct lt_v41_index_keys_params;
 struct lt_v41_index_queries_params;
 struct lt_v41_index_scores_params;
-struct lt_drop_rows_params;
 struct lt_engram_ngrams_params;
 struct lt_engram_gather_params;
 struct lt_engram_gate_params;
 
 typedef struct lt_ops {
     void (*begin_step)(lt_backend *, const lt_begin_step_params *);
+    void (*cut_batch)(lt_backend *, const lt_cut_batch_params *);
     void (*embed)(lt_backend *, const lt_embed_params *);
     void (*rope_angles)(lt_backend *, const lt_rope_angles_params *);
     void (*add_norm)(lt_backend *, const lt_add_norm_params *);
@@ -82,7 +82,6 @@ typedef struct lt_ops {
     void (*v41_index_keys)(lt_backend *, const struct lt_v41_index_keys_params *);
     void (*v41_index_queries)(lt_backend *, const struct lt_v41_index_queries_params *);
     void (*v41_index_scores)(lt_backend *, const struct lt_v41_index_scores_params *);
-    void (*drop_rows)(lt_backend *, const struct lt_drop_rows_params *);
     void (*engram_ngrams)(lt_backend *, const struct lt_engram_ngrams_params *);
     void (*engram_gather)(lt_backend *, const struct lt_engram_gather_params *);
     void (*engram_gate)(lt_backend *, const struct lt_engram_gate_params *);

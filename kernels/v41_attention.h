@@ -59,18 +59,3 @@ typedef struct lt_v41_index_scores_params {
      */
     float *block_scores;
 } lt_v41_index_scores_params;
-
-/* Describes the batch without the first `dropped` rows of its first sequence, which has more than that. */
-typedef struct lt_drop_rows_params {
-    int32_t sequences, dropped;
-    const lt_sequence *from;
-    lt_sequence *to;
-} lt_drop_rows_params;
-
-LT_INLINE lt_sequence lt_without_first_rows(lt_sequence sequence, int32_t dropped) {
-    int32_t own = sequence.first_row == 0 ? dropped : 0;
-    sequence.first_row -= dropped - own;
-    sequence.rows -= own;
-    sequence.position += own;
-    return sequence;
-}

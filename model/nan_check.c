@@ -105,10 +105,10 @@ static void begin_step(lt_backend *backend, const lt_begin_step_params *p) {
     fetch(backend, check->cache_row, p->batch.cache_row, sizeof *check->cache_row * p->batch.rows);
 }
 
-static void drop_rows(lt_backend *backend, const lt_drop_rows_params *p) {
+static void cut_batch(lt_backend *backend, const lt_cut_batch_params *p) {
     lt_finite_check *check = check_of(backend);
-    check->inner->drop_rows(backend, p);
-    check->dropped = p->dropped;
+    check->inner->cut_batch(backend, p);
+    check->dropped = p->first_row;
 }
 
 static void embed(lt_backend *backend, const lt_embed_params *p) {
@@ -193,7 +193,7 @@ lt_finite_check *lt_finite_check_start(const lt_model *model, lt_reporter report
     *check =
         (lt_finite_check){.ops = *inner, .inner = inner, .model = model, .reporter = reporter, .cache_row = cache_row};
     check->ops.begin_step = begin_step;
-    check->ops.drop_rows = drop_rows;
+    check->ops.cut_batch = cut_batch;
     check->ops.embed = embed;
     check->ops.add_norm = add_norm;
     check->ops.norm = norm;

@@ -189,7 +189,7 @@ static int check_group(const lt_runner *runner, lt_error *error) {
 }
 
 int lt_runner_submit(lt_runner *runner, const lt_step_sequence *sequences, int32_t count, int32_t drafts,
-                     const lt_masker *masker, lt_error *error) {
+                     const lt_step_shape *shapes, const lt_masker *masker, lt_error *error) {
     if (runner->submitted - runner->collected == LT_STEPS_IN_FLIGHT)
         return lt_fail(error, -EBUSY, "%d steps are in flight already", LT_STEPS_IN_FLIGHT);
     const lt_model *model = &runner->resident.model;
@@ -205,10 +205,10 @@ int lt_runner_submit(lt_runner *runner, const lt_step_sequence *sequences, int32
     /* Ranks take the same graph, or none, so that their collectives have the same sizes. */
     lt_step_shape widest = shape;
     lt_step_ranks ranks;
-    if (!status && has_own_rows)
-        status = lt_agree_on_step(model->group, &runner->resident.info, &shape, &widest, &ranks, error);
     if (status)
         return status;
+    if (has_own_rows)
+        lt_join_step(model->group, &runner->resident.info, shapes, &shape, &widest, &ranks);
     decode_graph *decode = graph_for(runner, widest);
     if (decode)
         shape = padded_to(shape, decode->sequences);
@@ -351,18 +351,17 @@ static int32_t next_graph_size(int32_t size) {
 
 /* What a rank that runs alone leaves out, from which the cost of a real exchange can be estimated. */
 static int report_left_out(lt_runner *runner, const lt_runner_options *options, lt_error *error) {
-    static const char *const names[] = {"all-reduce", "broadcast", "all-gather", "reduce-scatter"};
     lt_group *group = runner->resident.model.group;
     memset(group->left_out, 0, sizeof group->left_out);
     lt_step_shape shape;
     int status = warm_up(runner, 1, 1, options->fixed_drafts, true, &shape, error);
-    for (size_t i = 0; i < LT_COUNT(names) && !status; i++)
+    for (lt_collective i = 0; i < LT_COLLECTIVES && !status; i++)
         if (group->left_out[i].calls)
             lt_report(&(lt_reporter){options->log, options->context},
                       "left out of a decode step with %d drafts: %" PRIu64 " x %s, %" PRIu64
                       " bytes in all with one stream%s",
-                      options->fixed_drafts, group->left_out[i].calls, names[i], group->left_out[i].bytes,
-                      options->layout.dp_attention ? " on each rank" : "");
+                      options->fixed_drafts, group->left_out[i].calls, lt_name_of_collective(i),
+                      group->left_out[i].bytes, options->layout.dp_attention ? " on each rank" : "");
     return status;
 }
 

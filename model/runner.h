@@ -6,6 +6,7 @@
 #include "model/parallel/strategy.h"
 
 typedef struct lt_runner lt_runner;
+typedef struct lt_step_shape lt_step_shape;
 
 enum { LT_MAX_MTP_DRAFTS = 3 }; /* DSpark makes up to LT_MAX_DRAFTS */
 
@@ -219,12 +220,12 @@ typedef struct lt_masker {
  * With shares_drafts and `drafts` above 0, the step makes max_drafts instead. Sequences without `tokens` must then come
  * last. Each adds up to `drafts` of its drafts to a budget, which the device spends on the likeliest drafts of them
  * all. Every rank of a group submits and collects every step. Under data-parallel attention each brings its own
- * sequences, or none, and the call waits for the other ranks' calls. Otherwise all bring the same, and only rank 0
- * samples, has results and needs slots set up. With a masker the step is queued in two parts, and the masks are filled
- * while the device runs the layers. If one rank has a masker for a step, all have. With NULL, no sequence may be
- * masked. */
+ * sequences, or none, and `shapes` has every rank's, from lt_step_measure; NULL stands for this rank's own. Otherwise
+ * all bring the same, and only rank 0 samples, has results and needs slots set up. With a masker the step is queued in
+ * two parts, and the masks are filled while the device runs the layers. If one rank has a masker for a step, all have.
+ * With NULL, no sequence may be masked. */
 int lt_runner_submit(lt_runner *runner, const lt_step_sequence *sequences, int32_t count, int32_t drafts,
-                     const lt_masker *masker, lt_error *error);
+                     const lt_step_shape *shapes, const lt_masker *masker, lt_error *error);
 
 /* Waits for the oldest step in flight. `*results` has one entry per sequence and lasts until the next submit. */
 int lt_runner_collect(lt_runner *runner, const lt_step_result **results, lt_error *error);

@@ -9,7 +9,7 @@ typedef struct lt_lead {
     int32_t rows, unneeded; /* as in lt_step_sequence */
 } lt_lead;
 
-typedef struct lt_step_shape {
+struct lt_step_shape {
     int32_t sequences, rows, max_sequence_rows;
     int32_t checks; /* sequences that sample, and so verify and make drafts: see lt_check */
     int32_t samples, masks, scores;
@@ -22,7 +22,7 @@ typedef struct lt_step_shape {
     int32_t restores, saves;
     lt_lead lead;
     int64_t pages; /* entries of all the page tables together */
-} lt_step_shape;
+};
 
 /* What makes one draft for each check. With MTP that is a pass: the first has the step's sequences, one position ahead,
  * and fills the drafter's cache, and the others have one row for each check. DSpark has only `sample`. */

@@ -46,6 +46,7 @@ for job; do
         ;;
     test)
         library libcmocka-dev cmocka
+        need spin command -v spin
         need python3-venv python3 -c 'import ensurepip'
         ;;
     lint)

@@ -12,6 +12,7 @@
 #include "daemon/engine/state.h"
 #include "daemon/log.h"
 #include "daemon/startup.h"
+#include "model/step.h"
 
 /* A step that takes longer counts as hung. The longest prefill chunk takes far less on either device. */
 enum { GPU_STEP_TIMEOUT_S = 120, CPU_STEP_TIMEOUT_S = 1800, STOP_POLL_US = 1000 };
@@ -237,9 +238,11 @@ static int submit(lt_engine *engine, lt_error *error) {
     const lt_joint_step *step = &engine->steps[engine->submitted++ % LT_STEPS_IN_FLIGHT];
     const lt_masker masker = {supply_masks, engine};
     enter_device(engine);
-    int status = lt_ranks_submit(engine->ranks, step, error);
+    lt_step_shape shapes[LT_MAX_RANKS];
+    int status = lt_ranks_submit(engine->ranks, step, &engine->served.info, shapes, error);
     if (status == 0)
-        status = lt_served_submit(&engine->served, step->plans[0], step->is_masked ? &masker : NULL, error);
+        status = lt_served_submit(&engine->served, step->plans[0], engine->served.pools > 1 ? shapes : NULL,
+                                  step->is_masked ? &masker : NULL, error);
     return leave_device(engine, status);
 }
 

@@ -19,6 +19,9 @@
 /* Long enough that failed starts do not use up systemd's start limit. */
 enum { FABRIC_TIMEOUT_S = 120, FABRIC_RETRY_US = 500000 };
 
+/* Longer than a step may take, so that it ends a wait only if rank 0 has stopped watching. */
+enum { LEAST_PEER_TIMEOUT_S = 300 };
+
 /* On hosts with NVSwitches, CUDA cannot start until Fabric Manager has set them up, which takes up to a minute. */
 static int open_gpu(const lt_backend_options *options, const lt_loading *loading, lt_backend **backend,
                     lt_error *error) {
@@ -46,6 +49,8 @@ static int open_backend(const lt_config *config, const lt_loading *loading, lt_b
         .device_index = lt_gpu_of_rank(config, loading->rank),
         .portable_kernels = config->portable_kernels,
         .activations = config->activations,
+        .collectives = config->hosts > 1 ? LT_COLLECTIVES_NCCL : config->collectives,
+        .peer_timeout_ms = 2000 * (int64_t)LT_MAX(config->step_timeout_s, LEAST_PEER_TIMEOUT_S / 2),
     };
     if (config->device == LT_DEVICE_AUTO && config->kv_dtype == LT_F32) {
         lt_log(LOG_NOTICE, "running on the CPU, which --kv-dtype f32 needs");
@@ -215,7 +220,8 @@ static void log_summary(const lt_served *served, const lt_config *config, int64_
     lt_log(LOG_INFO, "limits: context %d tokens, batch %d requests, prefill chunk %d tokens", info->max_context,
            info->slots, info->prefill_chunk);
     if (config->one_rank)
-        lt_log(LOG_NOTICE, "benchmark: one rank of %d, collectives left out; layout: %s", config->ranks,
+        lt_log(LOG_NOTICE, "benchmark: one rank of %d, collectives %s; layout: %s", config->ranks,
+               config->collectives == LT_COLLECTIVES_SIMULATED && served->backend->is_gpu ? "simulated" : "left out",
                lt_name_of_layout(served->layout).text);
     else if (config->ranks > 1)
         lt_log(LOG_INFO, "layout: %s; hosts: %d; the memory above is rank 0's%s",
@@ -256,14 +262,16 @@ int lt_served_load(lt_served *served, const lt_config *config, const lt_loading 
     return 0;
 }
 
-int lt_served_submit(const lt_served *served, const lt_plan *plan, const lt_masker *masker, lt_error *error) {
+int lt_served_submit(const lt_served *served, const lt_plan *plan, const lt_step_shape *shapes, const lt_masker *masker,
+                     lt_error *error) {
     if (!plan)
-        return lt_runner_submit(served->runner, NULL, 0, 0, masker, error);
+        return lt_runner_submit(served->runner, NULL, 0, 0, shapes, masker, error);
     int status = 0;
     for (int32_t i = 0; i < plan->setup_count && status == 0; i++)
         status = lt_runner_setup_slot(served->runner, plan->setups[i].slot, &plan->setups[i].setup, error);
-    return status < 0 ? status
-                      : lt_runner_submit(served->runner, plan->inputs, plan->count, plan->drafts, masker, error);
+    return status < 0
+               ? status
+               : lt_runner_submit(served->runner, plan->inputs, plan->count, plan->drafts, shapes, masker, error);
 }
 
 void lt_served_close(lt_served *served) {

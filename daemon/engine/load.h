@@ -58,5 +58,7 @@ void lt_served_close(lt_served *served);
 /* The rank's device and its memory, which `rendezvous` needs to choose a layout. */
 lt_rank_device lt_served_device(const lt_served *served, const lt_runner_options *options);
 
-/* Sets up the plan's slots and submits it. A rank with nothing to run gives NULL, and takes part all the same. */
-int lt_served_submit(const lt_served *served, const lt_plan *plan, const lt_masker *masker, lt_error *error);
+/* Sets up the plan's slots and submits it. A rank with nothing to run gives NULL, and takes part all the same. The rest
+ * is as in lt_runner_submit. */
+int lt_served_submit(const lt_served *served, const lt_plan *plan, const lt_step_shape *shapes, const lt_masker *masker,
+                     lt_error *error);

@@ -16,6 +16,7 @@
 #include "daemon/log.h"
 #include "daemon/ranks/message.h"
 #include "model/checkpoint/safetensors.h"
+#include "model/step.h"
 
 enum { MIN_SECRET_BYTES = 16, MAX_SECRET_BYTES = 4096, SAMPLED_TENSORS = 512, SAMPLE_BYTES = 4096 };
 
@@ -79,8 +80,8 @@ int lt_compatibility_read(const lt_config *config, lt_compatibility *compatibili
     FILE *text = fmemopen(compatibility->text, sizeof compatibility->text - 1, "w");
     if (!text)
         return lt_fail(error, -ENOMEM, "out of memory");
-    fprintf(text, "latentd's version=" LT_VERSION "\nthe format of steps=%zu.%zu.%zu\n", sizeof(lt_step_sequence),
-            sizeof(lt_sampling), sizeof(lt_sampled));
+    fprintf(text, "latentd's version=" LT_VERSION "\nthe format of steps=%zu.%zu.%zu.%zu\n", sizeof(lt_step_sequence),
+            sizeof(lt_sampling), sizeof(lt_sampled), sizeof(lt_step_shape));
     lt_config_print_shared(config, text);
     fprintf(text, "the hash of the model's config=%016" PRIx64 "\nthe hash of the model's weights=%016" PRIx64 "\n",
             mix_file(mix_file(0, config->model, "config.json"), config->model, "hf_quant_config.json"), weights);

@@ -169,9 +169,11 @@ static int receive_masks(void *context, uint32_t *masks, int32_t count, lt_error
 
 static int submit(follower *self, const lt_masker *masker, lt_error *error) {
     lt_plan *plan = &self->plans[self->submitted++ % LT_STEPS_IN_FLIGHT];
-    if (!lt_take_step(&self->command, plan, self->served.info.slots))
+    const lt_layout layout = self->served.layout;
+    const lt_step_shape *shapes;
+    if (!lt_take_step(&self->command, plan, self->served.info.slots, &shapes, layout.dp_attention ? layout.ranks : 0))
         return unexpected_message(error);
-    return lt_served_submit(&self->served, plan, masker, error);
+    return lt_served_submit(&self->served, plan, shapes, masker, error);
 }
 
 static int start_transfers(follower *self, lt_error *error) {

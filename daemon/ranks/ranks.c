@@ -210,13 +210,18 @@ int lt_ranks_await_ready(lt_ranks *ranks, lt_rank_memory *memory, int32_t slots,
 
 /* ---- Steps ---- */
 
-int lt_ranks_submit(lt_ranks *ranks, const lt_joint_step *step, lt_error *error) {
+int lt_ranks_submit(lt_ranks *ranks, const lt_joint_step *step, const lt_runner_info *info, lt_step_shape *shapes,
+                    lt_error *error) {
     int status = 0;
+    for (int32_t rank = 0; ranks && ranks->layout.dp_attention && rank < ranks->count && status == 0; rank++) {
+        const lt_plan *plan = step->plans[rank] ? step->plans[rank] : &(lt_plan){0};
+        status = lt_step_measure(info, plan->inputs, plan->count, plan->drafts, &shapes[rank], error);
+    }
     for (int32_t rank = 1; ranks && rank < ranks->count && status == 0; rank++) {
         if (ranks->layout.dp_attention)
-            lt_put_step(&ranks->command, step->plans[rank], true);
+            lt_put_step(&ranks->command, step->plans[rank], shapes, ranks->count);
         else if (rank == 1)
-            lt_put_step(&ranks->command, step->plans[0], false);
+            lt_put_step(&ranks->command, step->plans[0], NULL, 0);
         if (step->is_masked)
             ranks->command.head.kind = LT_RANK_SUBMIT_MASKED;
         status = check_sent(lt_rank_message_send(ranks->peers[rank].sockets[LT_CONTROL_SOCKET], &ranks->command), rank,

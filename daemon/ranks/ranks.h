@@ -47,8 +47,10 @@ lt_rank_progress lt_ranks_progress(lt_ranks *ranks, lt_rank_progress own);
  * same. */
 int lt_ranks_await_ready(lt_ranks *ranks, lt_rank_memory *memory, int32_t slots, lt_error *error);
 
-/* Each comes before rank 0's own call to its runner. */
-int lt_ranks_submit(lt_ranks *ranks, const lt_joint_step *step, lt_error *error);
+/* Each comes before rank 0's own call to its runner. Under data-parallel attention the first also fills in every rank's
+ * shape, and sends those along. */
+int lt_ranks_submit(lt_ranks *ranks, const lt_joint_step *step, const lt_runner_info *info, lt_step_shape *shapes,
+                    lt_error *error);
 int lt_ranks_send_masks(lt_ranks *ranks, int32_t rank, const uint32_t *masks, size_t bytes, lt_error *error);
 int lt_ranks_collect(lt_ranks *ranks, lt_error *error);
 

@@ -17,6 +17,8 @@ static int check_layout(const lt_config *config, lt_error *error) {
         return lt_fail(error, -EINVAL, "--one-rank needs --tp 2 or more, and one host");
     if (config->one_rank && !config->synthetic_weights)
         return lt_fail(error, -EINVAL, "--one-rank needs --synthetic-weights, since its replies are wrong");
+    if (config->collectives == LT_COLLECTIVES_SIMULATED && (!config->one_rank || config->device == LT_DEVICE_CPU))
+        return lt_fail(error, -EINVAL, "--collectives simulated needs --one-rank and a GPU");
     if (config->ranks % config->hosts)
         return lt_fail(error, -EINVAL, "--tp %d cannot be divided evenly among --hosts %d", config->ranks,
                        config->hosts);

@@ -53,12 +53,13 @@ static void take_sequence(lt_rank_message *message, lt_step_sequence *s) {
     s->targets = s->target_count ? lt_rank_message_take(message, s->target_count, sizeof *s->targets) : NULL;
 }
 
-void lt_put_step(lt_rank_message *message, const lt_plan *plan, bool with_setups) {
+void lt_put_step(lt_rank_message *message, const lt_plan *plan, const lt_step_shape *shapes, int32_t ranks) {
     step_head head = {0};
     if (plan)
-        head = (step_head){plan->count, plan->drafts, with_setups ? plan->setup_count : 0};
+        head = (step_head){plan->count, plan->drafts, ranks ? plan->setup_count : 0};
     lt_rank_message_begin(message, LT_RANK_SUBMIT);
     lt_rank_message_put(message, &head, 1, sizeof head);
+    lt_rank_message_put(message, shapes, ranks, sizeof *shapes);
     for (int32_t i = 0; i < head.setup_count; i++)
         put_setup(message, &plan->setups[i]);
     for (int32_t i = 0; i < head.count; i++)
@@ -69,10 +70,11 @@ static bool is_all_taken(const lt_rank_message *message) {
     return !message->is_broken && message->taken == message->head.size;
 }
 
-bool lt_take_step(lt_rank_message *message, lt_plan *plan, int32_t slots) {
+bool lt_take_step(lt_rank_message *message, lt_plan *plan, int32_t slots, const lt_step_shape **shapes, int32_t ranks) {
     const step_head *head = lt_rank_message_take(message, 1, sizeof *head);
     if (!head || (uint32_t)head->count > (uint32_t)slots || (uint32_t)head->setup_count > (uint32_t)slots)
         return false;
+    *shapes = ranks ? lt_rank_message_take(message, ranks, sizeof **shapes) : NULL;
     plan->count = head->count;
     plan->drafts = head->drafts;
     plan->setup_count = head->setup_count;

@@ -86,10 +86,18 @@ typedef struct lt_join_logits_params {
     float *out; /* [rows][vocab] */
 } lt_join_logits_params;
 
+/* For a rank that stands in for all: fills `data` with copies of its first `own_bytes`, in place of the other ranks'
+ * rows. Both sizes are multiples of four. */
+typedef struct lt_repeat_params {
+    void *data;
+    size_t own_bytes, bytes;
+} lt_repeat_params;
+
 typedef struct lt_exchange_ops {
     void (*dispatch)(lt_backend *, const lt_dispatch_params *);
     void (*receive)(lt_backend *, const lt_receive_params *);
     void (*combine)(lt_backend *, const lt_combine_params *);
     void (*look_up)(lt_backend *, const lt_look_up_params *);
     void (*join_logits)(lt_backend *, const lt_join_logits_params *);
+    void (*repeat)(lt_backend *, const lt_repeat_params *);
 } lt_exchange_ops;

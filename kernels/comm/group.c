@@ -10,7 +10,7 @@
 #include "kernels/comm/links.h"
 
 /* Values of lt_links.lost. */
-enum { ABORTED = -1, LOST_RANK_0 = 1 };
+enum { TIMED_OUT = -2, ABORTED = -1, LOST_RANK_0 = 1 };
 
 /* The other ranks learn of it from their sockets, so none waits for ever. */
 static void break_group(lt_links *links, int reason) {
@@ -48,35 +48,92 @@ void lt_receive(lt_links *links, int32_t rank, void *data, size_t bytes) {
         memset(data, 0, bytes);
 }
 
-void lt_gather_by_sockets(lt_group *group, void *data, const lt_rank_rows *rows, size_t row_bytes) {
+lt_ticket lt_gather_by_sockets(lt_group *group, const lt_spread_rows *spread) {
     lt_links *links = lt_links_of(group);
-    size_t all_bytes = row_bytes * lt_rows_before(rows, group->ranks);
+    char *data = spread->data;
+    size_t all_bytes = lt_bytes_before(spread, group->ranks);
     if (group->rank) {
-        lt_send(links, 0, (char *)data + row_bytes * lt_rows_before(rows, group->rank),
-                row_bytes * rows->of[group->rank]);
-        lt_receive(links, 0, data, all_bytes);
-        return;
+        lt_send(links, 0, data + lt_bytes_before(spread, group->rank),
+                spread->row_bytes * spread->rows.of[group->rank]);
+        if (!spread->only_to_rank_0)
+            lt_receive(links, 0, data, all_bytes);
+        return 0;
     }
     for (int32_t rank = 1; rank < group->ranks; rank++)
-        lt_receive(links, rank, (char *)data + row_bytes * lt_rows_before(rows, rank), row_bytes * rows->of[rank]);
-    for (int32_t rank = 1; rank < group->ranks; rank++)
+        lt_receive(links, rank, data + lt_bytes_before(spread, rank), spread->row_bytes * spread->rows.of[rank]);
+    for (int32_t rank = 1; rank < group->ranks && !spread->only_to_rank_0; rank++)
         lt_send(links, rank, data, all_bytes);
+    return 0;
+}
+
+/* Sends `*fd` to a rank, or receives it, beside one byte. A descriptor of -1 is left out. */
+static void pass_descriptor(lt_links *links, int32_t rank, bool sends, int *fd) {
+    union {
+        struct cmsghdr header;
+        char bytes[CMSG_SPACE(sizeof(int))];
+    } control = {.bytes = {0}};
+    struct msghdr message = {.msg_iov = &(struct iovec){&(char){0}, 1}, .msg_iovlen = 1};
+    if (!sends || *fd >= 0) {
+        message.msg_control = &control;
+        message.msg_controllen = sizeof control;
+    }
+    if (sends) {
+        control.header =
+            (struct cmsghdr){.cmsg_len = CMSG_LEN(sizeof *fd), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+        memcpy(CMSG_DATA(&control.header), fd, sizeof *fd);
+    }
+    int socket = links->sockets[rank];
+    for (size_t done = 0; !done && !is_broken(links);)
+        count_moved(links, rank,
+                    sends ? sendmsg(socket, &message, MSG_NOSIGNAL) : recvmsg(socket, &message, MSG_CMSG_CLOEXEC),
+                    &done);
+    if (sends)
+        return;
+    *fd = -1;
+    if (control.header.cmsg_len == CMSG_LEN(sizeof *fd))
+        memcpy(fd, CMSG_DATA(&control.header), sizeof *fd);
+}
+
+void lt_share_descriptors(lt_links *links, int *fds) {
+    int32_t own = links->group.rank, ranks = links->group.ranks;
+    for (int32_t rank = 1; rank < ranks; rank++)
+        if (own == 0 || own == rank)
+            pass_descriptor(links, own ? 0 : rank, own != 0, &fds[rank]);
+    for (int32_t rank = 1; rank < ranks; rank++)
+        for (int32_t other = 0; other < ranks && (own == 0 || own == rank); other++)
+            if (other != rank)
+                pass_descriptor(links, own ? 0 : rank, own == 0, &fds[other]);
 }
 
 static int check(lt_group *group, lt_error *error) {
-    int lost = __atomic_load_n(&lt_links_of(group)->lost, __ATOMIC_SEQ_CST);
+    lt_links *links = lt_links_of(group);
+    if (links->peer_failure && __atomic_load_n(links->peer_failure, __ATOMIC_SEQ_CST) && !is_broken(links))
+        break_group(links, TIMED_OUT);
+    int lost = __atomic_load_n(&links->lost, __ATOMIC_SEQ_CST);
+    if (lost == TIMED_OUT)
+        return lt_fail(error, -ETIMEDOUT, "the GPU of rank %d has waited %g s for another rank", group->rank,
+                       (double)group->backend->options.peer_timeout_ms / 1000);
     if (lost == ABORTED)
         return lt_fail(error, -ECONNABORTED, "the exchange between ranks was aborted");
     return lost ? lt_fail(error, -ECONNRESET, "rank %d has lost rank %d", group->rank, lost - LOST_RANK_0) : 0;
 }
 
 static int share(lt_group *group, void *all, size_t bytes, lt_error *error) {
-    const lt_rank_rows one_each = lt_rows_alike(1);
     if (!group->is_alone)
-        lt_gather_by_sockets(group, all, &one_each, bytes);
+        lt_gather_by_sockets(group, &(lt_spread_rows){.data = all, .rows = lt_rows_alike(1), .row_bytes = bytes});
     for (int32_t rank = 0; group->is_alone && rank < group->ranks; rank++)
         memmove((char *)all + bytes * rank, (char *)all + bytes * group->rank, bytes);
     return check(group, error);
+}
+
+const char *lt_name_of_collective(lt_collective collective) {
+    static const char *const names[LT_COLLECTIVES] = {"all-reduce", "broadcast", "all-gather", "reduce-scatter"};
+    return names[collective];
+}
+
+void lt_await_nothing(lt_group *group, lt_ticket ticket) {
+    (void)group;
+    (void)ticket;
 }
 
 /* ---- Alone ---- */
@@ -101,29 +158,24 @@ static void skip_broadcast(lt_group *group, void *data, size_t bytes) {
     leave_out(group, LT_BROADCAST, bytes);
 }
 
-static void skip_all_gather(lt_group *group, void *data, const lt_rank_rows *rows, size_t row_bytes) {
-    (void)data;
-    leave_out(group, LT_ALL_GATHER, row_bytes * lt_rows_before(rows, group->ranks));
+static lt_ticket skip_all_gather(lt_group *group, const lt_spread_rows *spread) {
+    leave_out(group, LT_ALL_GATHER, lt_bytes_before(spread, group->ranks));
+    return 0;
 }
 
-static void skip_waiting(lt_group *group) {
-    (void)group;
-}
-
-static void skip_reduce_scatter(lt_group *group, void *values, const lt_rank_rows *rows, int32_t width, void *out) {
-    (void)values;
+static lt_ticket skip_reduce_scatter(lt_group *group, const lt_spread_rows *spread, void *out) {
     (void)out;
-    leave_out(group, LT_REDUCE_SCATTER,
-              (size_t)width * lt_dtype_bytes(group->backend->act) * lt_rows_before(rows, group->ranks));
+    leave_out(group, LT_REDUCE_SCATTER, lt_bytes_before(spread, group->ranks));
+    return 0;
 }
 
 static const lt_collectives left_out = {
     .connect = skip_connect,
     .all_reduce = skip_all_reduce,
     .broadcast = skip_broadcast,
-    .begin_all_gather = skip_all_gather,
-    .end_all_gather = skip_waiting,
+    .all_gather = skip_all_gather,
     .reduce_scatter = skip_reduce_scatter,
+    .await = lt_await_nothing,
 };
 
 /* ---- Opening and closing ---- */

@@ -1,5 +1,5 @@
 /* The ranks that run one model together, a process and a back end each. They settle things over stream sockets, with
- * rank 0 in the middle. Tensors travel by NCCL between GPUs, and by the same sockets between CPUs. */
+ * rank 0 in the middle. Tensors travel by peer memory or NCCL between GPUs, and by the same sockets between CPUs. */
 #pragma once
 
 #include "kernels/backend.h"
@@ -54,6 +54,35 @@ typedef struct lt_connect_log {
     void *context;
 } lt_connect_log;
 
+/* Which ranks hold the experts that each row is routed to. */
+typedef struct lt_expert_homes {
+    const void *packets; /* of all ranks' rows */
+    lt_packet packet;
+    lt_rank_rows experts; /* how many each rank holds */
+} lt_expert_homes;
+
+/* A tensor in which the ranks' rows follow each other. */
+typedef struct lt_spread_rows {
+    void *data;
+    lt_rank_rows rows;
+    size_t row_bytes;
+    bool overlaps; /* the collective may run beside the work that follows, until `await` */
+
+    /* Hints that save traffic. With the first, an all-gather may leave the other ranks without rows. With `homes`, it
+     * may give a rank only the routing of a packet that has no expert there, and a reduce-scatter may take that rank's
+     * row for zeros. */
+    bool only_to_rank_0;
+    const lt_expert_homes *homes;
+} lt_spread_rows;
+
+/* Where a rank's rows begin. With the number of ranks, that is the tensor's size. */
+static inline size_t lt_bytes_before(const lt_spread_rows *spread, int32_t rank) {
+    return spread->row_bytes * lt_rows_before(&spread->rows, rank);
+}
+
+/* Names a collective that may still be running, or is 0. */
+typedef uint32_t lt_ticket;
+
 /* Queued on the back end like its operations, by every rank in the same order. */
 typedef struct lt_collectives {
     /* Before the others. It waits for all ranks, and on GPUs proves that an all-reduce works. */
@@ -65,14 +94,24 @@ typedef struct lt_collectives {
     void (*all_reduce)(lt_group *, void *values, size_t count, bool merges);
     /* From rank 0. */
     void (*broadcast)(lt_group *, void *data, size_t bytes);
-    /* Every rank gets the others' rows. Work that is queued between the two calls runs beside the exchange. */
-    void (*begin_all_gather)(lt_group *, void *data, const lt_rank_rows *, size_t row_bytes);
-    void (*end_all_gather)(lt_group *);
-    /* Every rank gets the sums of its own rows of act values in `out`. It may overwrite `values`. */
-    void (*reduce_scatter)(lt_group *, void *values, const lt_rank_rows *, int32_t width, void *out);
+    /* Every rank gets the others' rows. */
+    lt_ticket (*all_gather)(lt_group *, const lt_spread_rows *);
+    /* Every rank gets the sums of its own rows of act values in `out`, which may be where those rows are. It may
+     * overwrite the other rows. */
+    lt_ticket (*reduce_scatter)(lt_group *, const lt_spread_rows *, void *out);
+    /* Later work waits for this collective, and for all before it. */
+    void (*await)(lt_group *, lt_ticket);
 } lt_collectives;
 
-typedef enum lt_collective { LT_ALL_REDUCE, LT_BROADCAST, LT_ALL_GATHER, LT_REDUCE_SCATTER } lt_collective;
+typedef enum lt_collective {
+    LT_ALL_REDUCE,
+    LT_BROADCAST,
+    LT_ALL_GATHER,
+    LT_REDUCE_SCATTER,
+    LT_COLLECTIVES
+} lt_collective;
+
+const char *lt_name_of_collective(lt_collective collective);
 
 typedef struct lt_tally {
     uint64_t calls, bytes; /* of the whole tensors */
@@ -84,7 +123,7 @@ struct lt_group {
     bool is_alone;
     const lt_collectives *collectives;
     const lt_exchange_ops *ops;
-    lt_tally left_out[LT_REDUCE_SCATTER + 1]; /* by a rank that is alone */
+    lt_tally left_out[LT_COLLECTIVES]; /* by a rank that is alone */
 
     /* Gives every rank all[ranks][bytes] in host memory, of which each has filled its own row. It waits for them
      * asleep, for as long as it takes. */

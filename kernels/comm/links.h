@@ -14,6 +14,10 @@ struct lt_links {
     int sockets[LT_MAX_RANKS]; /* by the rank at the other end; -1 for none */
     int lost;                  /* atomic: 0, or the first reason why the group broke */
 
+    /* Of each collective, the largest tensor that takes peer memory, provided that it fits the mailboxes. */
+    size_t peer_bytes[LT_COLLECTIVES];
+    const int *peer_failure; /* atomic, or NULL: not 0 once a kernel has given up waiting */
+
     /* A back end's own means of exchange, if it has any. `interrupt` may come from any thread, and more than once. */
     void *transport;
     void (*interrupt)(void *transport);
@@ -29,7 +33,14 @@ void lt_send(lt_links *links, int32_t rank, const void *data, size_t bytes);
 void lt_receive(lt_links *links, int32_t rank, void *data, size_t bytes);
 
 /* An all-gather of host memory. */
-void lt_gather_by_sockets(lt_group *group, void *data, const lt_rank_rows *rows, size_t row_bytes);
+lt_ticket lt_gather_by_sockets(lt_group *group, const lt_spread_rows *spread);
+
+/* Between ranks of one host. Each brings fds[its rank], or -1, and gets the others', which it must close.
+ * Those that did not arrive are -1. */
+void lt_share_descriptors(lt_links *links, int *fds);
+
+/* An `await` for collectives that do not overlap. */
+void lt_await_nothing(lt_group *group, lt_ticket ticket);
 
 /* They give a group its operations and, unless it is alone, its collectives. */
 void lt_cpu_equip(lt_links *links);

@@ -170,6 +170,7 @@ static const lt_device_calls device_calls = {
 
 static const lt_ops ops = {
     .begin_step = lt_cpu_begin_step,
+    .cut_batch = lt_cpu_cut_batch,
     .embed = lt_cpu_embed,
     .rope_angles = lt_cpu_rope_angles,
     .add_norm = lt_cpu_add_norm,
@@ -196,7 +197,6 @@ static const lt_ops ops = {
     .v41_index_keys = lt_cpu_v41_index_keys,
     .v41_index_queries = lt_cpu_v41_index_queries,
     .v41_index_scores = lt_cpu_v41_index_scores,
-    .drop_rows = lt_cpu_drop_rows,
     .engram_ngrams = lt_cpu_engram_ngrams,
     .engram_gather = lt_cpu_engram_gather,
     .engram_gate = lt_cpu_engram_gate,

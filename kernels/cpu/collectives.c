@@ -45,21 +45,18 @@ static void all_reduce(lt_group *group, void *values, size_t count, bool merges)
     broadcast(group, values, sizeof(float) * count);
 }
 
-static void reduce_scatter(lt_group *group, void *values, const lt_rank_rows *rows, int32_t width, void *out) {
-    size_t row_bytes = sizeof(float) * width;
-    reduce(group, values, (size_t)width * lt_rows_before(rows, group->ranks), false);
+static lt_ticket reduce_scatter(lt_group *group, const lt_spread_rows *spread, void *out) {
+    size_t own_bytes = spread->row_bytes * spread->rows.of[group->rank];
+    reduce(group, spread->data, lt_bytes_before(spread, group->ranks) / sizeof(float), false);
     if (group->rank) {
-        lt_receive(lt_links_of(group), 0, out, row_bytes * rows->of[group->rank]);
-        return;
+        lt_receive(lt_links_of(group), 0, out, own_bytes);
+        return 0;
     }
     for (int32_t rank = 1; rank < group->ranks; rank++)
-        lt_send(lt_links_of(group), rank, (char *)values + row_bytes * lt_rows_before(rows, rank),
-                row_bytes * rows->of[rank]);
-    memcpy(out, values, row_bytes * rows->of[0]);
-}
-
-static void end_all_gather(lt_group *group) {
-    (void)group;
+        lt_send(lt_links_of(group), rank, (char *)spread->data + lt_bytes_before(spread, rank),
+                spread->row_bytes * spread->rows.of[rank]);
+    memmove(out, spread->data, own_bytes);
+    return 0;
 }
 
 static int meet(lt_group *group, const lt_connect_log *log, lt_error *error) {
@@ -73,9 +70,9 @@ static const lt_collectives collectives = {
     .connect = meet,
     .all_reduce = all_reduce,
     .broadcast = broadcast,
-    .begin_all_gather = lt_gather_by_sockets,
-    .end_all_gather = end_all_gather,
+    .all_gather = lt_gather_by_sockets,
     .reduce_scatter = reduce_scatter,
+    .await = lt_await_nothing,
 };
 
 void lt_cpu_equip(lt_links *links) {

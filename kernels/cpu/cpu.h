@@ -40,6 +40,7 @@ size_t lt_cpu_store_workspace(const lt_op_limits *limits);
 size_t lt_cpu_sample_workspace(const lt_cpu *cpu, const lt_op_limits *limits);
 
 void lt_cpu_begin_step(lt_backend *backend, const lt_begin_step_params *p);
+void lt_cpu_cut_batch(lt_backend *backend, const lt_cut_batch_params *p);
 void lt_cpu_embed(lt_backend *backend, const lt_embed_params *p);
 void lt_cpu_rope_angles(lt_backend *backend, const lt_rope_angles_params *p);
 void lt_cpu_add_norm(lt_backend *backend, const lt_add_norm_params *p);
@@ -66,7 +67,6 @@ void lt_cpu_v41_compress(lt_backend *backend, const struct lt_v41_compress_param
 void lt_cpu_v41_index_keys(lt_backend *backend, const struct lt_v41_index_keys_params *p);
 void lt_cpu_v41_index_queries(lt_backend *backend, const struct lt_v41_index_queries_params *p);
 void lt_cpu_v41_index_scores(lt_backend *backend, const struct lt_v41_index_scores_params *p);
-void lt_cpu_drop_rows(lt_backend *backend, const struct lt_drop_rows_params *p);
 void lt_cpu_engram_ngrams(lt_backend *backend, const struct lt_engram_ngrams_params *p);
 void lt_cpu_engram_gather(lt_backend *backend, const struct lt_engram_gather_params *p);
 void lt_cpu_engram_gate(lt_backend *backend, const struct lt_engram_gate_params *p);

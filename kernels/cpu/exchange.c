@@ -123,10 +123,17 @@ static void join_logits(lt_backend *backend, const lt_join_logits_params *p) {
                    sizeof *p->out * LT_MIN(p->width, p->vocab - first));
 }
 
+static void repeat(lt_backend *backend, const lt_repeat_params *p) {
+    (void)backend;
+    for (size_t at = p->own_bytes; at < p->bytes; at += p->own_bytes)
+        memcpy((char *)p->data + at, p->data, LT_MIN(p->own_bytes, p->bytes - at));
+}
+
 const lt_exchange_ops lt_cpu_exchange_ops = {
     .dispatch = dispatch,
     .receive = receive,
     .combine = combine,
     .look_up = look_up,
     .join_logits = join_logits,
+    .repeat = repeat,
 };

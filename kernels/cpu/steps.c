@@ -39,6 +39,12 @@ void lt_cpu_begin_step(lt_backend *backend, const lt_begin_step_params *p) {
     }
 }
 
+void lt_cpu_cut_batch(lt_backend *backend, const lt_cut_batch_params *p) {
+    (void)backend;
+    for (int32_t i = 0; i < p->sequences; i++)
+        p->to[i] = lt_cut_sequence(p->from[i], p->first_row, p->rows);
+}
+
 void lt_cpu_embed(lt_backend *backend, const lt_embed_params *p) {
     (void)backend;
     const uint16_t *table = p->table.data;

@@ -194,9 +194,3 @@ void lt_cpu_v41_index_scores(lt_backend *backend, const lt_v41_index_scores_para
             score_blocks(p->window.scores + first, view.count, p->block_scores + first / LT_V41_BLOCK_KEYS);
     }
 }
-
-void lt_cpu_drop_rows(lt_backend *backend, const lt_drop_rows_params *p) {
-    (void)backend;
-    for (int32_t i = 0; i < p->sequences; i++)
-        p->to[i] = lt_without_first_rows(p->from[i], p->dropped);
-}

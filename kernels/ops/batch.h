@@ -47,6 +47,21 @@ typedef struct lt_begin_step_params {
     int32_t *last_position;
 } lt_begin_step_params;
 
+/* Describes some of a batch's rows as a batch of their own. No sequence in `from` may lie wholly outside them. */
+typedef struct lt_cut_batch_params {
+    int32_t sequences, first_row, rows;
+    const lt_sequence *from;
+    lt_sequence *to;
+} lt_cut_batch_params;
+
+LT_INLINE lt_sequence lt_cut_sequence(lt_sequence sequence, int32_t first_row, int32_t rows) {
+    int32_t before = LT_MAX(first_row - sequence.first_row, 0);
+    sequence.first_row += before - first_row;
+    sequence.rows = LT_MIN(sequence.rows - before, rows - sequence.first_row);
+    sequence.position += before;
+    return sequence;
+}
+
 /* out[row] = table[token[row]] */
 typedef struct lt_embed_params {
     int32_t rows;

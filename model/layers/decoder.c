@@ -39,12 +39,21 @@ void lt_declare_decoder(lt_weight_builder *b, lt_attention_declarer *declare_att
     lt_declare_head(b);
 }
 
+/* With a low-rank query, the first projection is the same on every rank. */
+static bool replicates_qkv(const lt_model_config *c) {
+    return c->q_lora_rank > 0;
+}
+
 void lt_decoder_lay_out(lt_model *model, lt_bump *bump) {
     const lt_layer_weights *w = &model->weights.layers[0];
     lt_buffers *b = &model->buffers;
     int32_t latents = model->limits.heads * model->config.kv_lora_rank;
-    size_t ffn_end = lt_ffn_lay_out(model, bump);
+    /* One micro-batch's qkv and head weights arrive while the other is in its FFN. */
+    bool lasts = lt_divides_attention(model->share.layout) && replicates_qkv(&model->config);
+    const lt_bump start = *bump;
     b->qkv = lt_take_rows(model, bump, w->qkv.rows);
+    b->index.head_weight = lt_bump_take(bump, sizeof(float) * model->limits.rows * model->config.index_n_heads);
+    size_t ffn_end = lt_ffn_lay_out(model, lasts ? bump : &start);
     b->query = lt_take_rows(model, bump, w->q_b.rows);
     size_t indexer_end = lt_indexer_lay_out(model, 0, bump);
     b->heads = b->absorbed = lt_take_rows(model, bump, LT_MAX(latents, w->o.cols));
@@ -57,30 +66,68 @@ void lt_plan_attention(const lt_pass *p) {
         p->config->arch->attention->plan(p);
 }
 
-static void run_attention(const lt_pass *p, int32_t layer, bool attends) {
-    const lt_layer_weights *w = &p->model->weights.layers[layer];
-    lt_add_norm(p, w->attention_norm, NULL, p->batch.rows, &w->qkv);
-    lt_project(p, w->qkv, w->qkv_bias, p->buffers->normed, w->qkv.cols, p->buffers->qkv);
-    p->config->arch->attention->run(p, w, layer, attends);
+/* The indexer's GEMM follows the one with the same input, so that a back end can fuse them. */
+static lt_row_tensors project_input(const lt_pass *p, const lt_layer_weights *w) {
+    const lt_buffers *b = p->buffers;
+    lt_project(p, w->qkv, w->qkv_bias, b->normed, w->qkv.cols, b->qkv);
+    if (lt_is_sparse(p))
+        lt_weigh_index_heads(p, w);
+    return (lt_row_tensors){
+        {{b->qkv, lt_act_bytes(p, w->qkv.rows)},
+         {lt_is_sparse(p) ? b->index.head_weight : NULL, sizeof(float) * p->config->index_n_heads}}};
 }
 
 void lt_store_keys(const lt_pass *p, int32_t layer) {
-    run_attention(p, layer, false);
+    const lt_layer_weights *w = &p->model->weights.layers[layer];
+    lt_add_norm(p, w->attention_norm, NULL, p->batch.rows, &w->qkv);
+    project_input(p, w);
+    p->config->arch->attention->run(p, w, layer, false);
 }
 
-void lt_run_layer(lt_pass *p, int32_t layer) {
-    const lt_layer_weights *w = &p->model->weights.layers[layer];
-    run_attention(p, layer, true);
-    lt_project_to_residual(p, w->o, w->o_bias, p->buffers->heads);
-    lt_sum_over_ranks(p);
+static lt_row_tensors begin_sublayer(const lt_sublayers *sublayers, const lt_pass *p, int32_t index) {
+    (void)sublayers;
+    const lt_layer_weights *w = &p->model->weights.layers[index / 2];
+    bool is_ffn = index % 2, projects = !is_ffn && replicates_qkv(p->config);
+    const lt_matrix *next = p->micro_batch && !projects ? NULL : is_ffn ? &w->gate_up : &w->qkv;
+    lt_add_norm(p, is_ffn ? w->ffn_norm : w->attention_norm, NULL, p->batch.rows, next);
+    return projects ? project_input(p, w) : lt_normed_rows(p);
+}
 
-    lt_add_norm(p, w->ffn_norm, NULL, p->batch.rows, &w->gate_up);
-    if (w->router.rows) {
+static void end_with(lt_pass *p, lt_matrix weight, const float *bias, const void *x) {
+    lt_before_output(p);
+    lt_project_to_residual(p, weight, bias, x);
+    lt_sum_over_ranks(p);
+}
+
+static void run_sublayer(const lt_sublayers *sublayers, lt_pass *p, int32_t index) {
+    (void)sublayers;
+    const lt_layer_weights *w = &p->model->weights.layers[index / 2];
+    if (index % 2 == 0) {
+        if (!replicates_qkv(p->config))
+            project_input(p, w);
+        p->config->arch->attention->run(p, w, index / 2, true);
+        end_with(p, w->o, w->o_bias, p->buffers->heads);
+    } else if (w->router.rows) {
         lt_run_experts(p, w);
     } else {
-        lt_run_dense(p, w->gate_up, w->down);
-        lt_sum_over_ranks(p);
+        lt_project_gated(p, w->gate_up, w->down);
+        end_with(p, w->down, NULL, p->buffers->inner);
     }
+}
+
+static lt_row_tensors residual_rows(const lt_sublayers *sublayers, const lt_pass *p) {
+    (void)sublayers;
+    return (lt_row_tensors){{{p->buffers->residual, sizeof(float) * p->config->hidden_size}}};
+}
+
+static void skip_rows(const lt_pass *p, lt_buffers *b, int32_t rows) {
+    b->qkv = lt_advance(p, b->qkv, (int64_t)rows * p->model->weights.layers[0].qkv.rows);
+    b->index.head_weight += (int64_t)rows * p->config->index_n_heads;
+}
+
+void lt_run_layers(lt_pass *p, int32_t first, int32_t end) {
+    lt_run_sublayers(p, &(lt_sublayers){2 * first, 2 * end, begin_sublayer, run_sublayer, residual_rows,
+                                        lt_plan_attention, skip_rows});
 }
 
 static void normalise_residual(const lt_pass *p, const int32_t *gather, int32_t rows) {
@@ -92,8 +139,7 @@ void lt_run_decoder(const lt_model *model, const lt_step *step) {
     lt_pass p = lt_begin_main_pass(model, step);
     if (!attention->run_fused || !attention->run_fused(&p)) {
         lt_plan_attention(&p);
-        for (int32_t layer = 0; layer < model->config.num_hidden_layers; layer++)
-            lt_run_layer(&p, layer);
+        lt_run_layers(&p, 0, model->config.num_hidden_layers);
     }
     lt_answer(&p, step, normalise_residual);
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "model/arch/arch.h"
-#include "model/layers/pass.h"
+#include "model/layers/sublayers.h"
 #include "model/weights/declare.h"
 
 /* What differs between MLA and GQA. */
@@ -37,7 +37,7 @@ void lt_assess_gqa(const lt_model *model, lt_runner_info *info);
 void lt_plan_attention(const lt_pass *p);
 /* The attention sublayer's first half, from the residual stream to the layer's cache. */
 void lt_store_keys(const lt_pass *p, int32_t layer);
-void lt_run_layer(lt_pass *p, int32_t layer);
+void lt_run_layers(lt_pass *p, int32_t first, int32_t end);
 
 /* ---- MLA's parts in other files ---- */
 

@@ -12,6 +12,7 @@ void lt_vocabulary_lay_out(lt_model *model, lt_bump *bump) {
     size_t logits = sizeof(float) * limits->logit_rows * share->vocab_rows * share->layout.ranks;
     b->exchange.vocabulary = lt_bump_take(bump, LT_MAX(embeddings, logits));
     b->exchange.index = lt_bump_take(bump, sizeof(int32_t) * limits->rows);
+    b->exchange.sequences = lt_bump_take(bump, sizeof(lt_sequence) * (limits->sequences + 1));
 }
 
 lt_embeddings lt_look_up(const lt_pass *p) {
@@ -57,12 +58,13 @@ void lt_run_head(const lt_pass *p, int32_t rows) {
         return;
     }
     lt_group *group = p->model->group;
-    const lt_rank_rows each = lt_rows_alike(rows);
     int32_t width = p->model->share.vocab_rows;
     float *parts = p->buffers->exchange.vocabulary;
     multiply_by_head(p, rows, parts + (size_t)group->rank * rows * width);
-    group->collectives->begin_all_gather(group, parts, &each, sizeof *parts * width);
-    group->collectives->end_all_gather(group);
+    group->collectives->all_gather(group, &(lt_spread_rows){.data = parts,
+                                                            .rows = lt_rows_alike(rows),
+                                                            .row_bytes = sizeof *parts * width,
+                                                            .only_to_rank_0 = true});
     if (lt_has_logits(p))
         group->ops->join_logits(
             p->backend, &(lt_join_logits_params){rows, width, p->config->vocab_size, parts, p->buffers->logits});

@@ -12,19 +12,20 @@
 /* All zero unless a context can outgrow the indexer's top k. Only the choice lasts until attention. */
 typedef struct lt_index_buffers {
     lt_sparse_indices choice;
-    float *head_weight;     /* [rows][index_n_heads] */
+    float *head_weight;     /* [rows][index_n_heads]; the architecture's to lay out */
     void *queries;          /* as in lt_indexer */
     lt_index_window window; /* at its largest */
 } lt_index_buffers;
 
 /* What several ranks need; unused ones are NULL. The experts' buffers share memory as `inner` does. */
 typedef struct lt_exchange_buffers {
-    lt_routing held;  /* of the rank's own experts, for lt_expert_rows rows */
-    void *received;   /* act [lt_expert_rows][hidden]: their input */
-    char *packets;    /* every rank's rows, on their way to the experts */
-    char *combined;   /* act [hidden] for each of those, on the way back */
-    void *vocabulary; /* the batch's embeddings, or every rank's part of the logits */
-    int32_t *index;   /* [rows]: see lt_look_up_params */
+    lt_routing held;        /* of the rank's own experts, for lt_expert_rows rows */
+    void *received;         /* act [lt_expert_rows][hidden]: their input */
+    char *packets;          /* every rank's rows, on their way to the experts */
+    char *combined;         /* act [hidden] for each of those, on the way back */
+    void *vocabulary;       /* the batch's embeddings, or every rank's part of the logits */
+    int32_t *index;         /* [rows]: see lt_look_up_params */
+    lt_sequence *sequences; /* [limits.sequences + 1]: of two micro-batches */
 } lt_exchange_buffers;
 
 /* Types and shapes are given per row; "act" is the back end's working type. */
@@ -59,7 +60,8 @@ typedef struct lt_buffers {
 
 typedef struct lt_model {
     lt_backend *backend;
-    lt_group *group; /* NULL with one rank */
+    lt_group *group;   /* NULL with one rank */
+    bool divides_rows; /* of large batches among the ranks: see sublayers.c */
     lt_shard_spec share;
     lt_model_config config; /* the share's */
     lt_weights weights;

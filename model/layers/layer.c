@@ -40,13 +40,7 @@ void lt_add_norm(const lt_pass *p, const float *weight, const int32_t *gather, i
                                                        .feeds_fp8_gemm = next && lt_is_block_fp8(next)});
 }
 
-void lt_sum_over_ranks(const lt_pass *p) {
-    lt_group *group = p->model->group;
-    if (lt_divides_attention(p->model->share.layout))
-        group->collectives->all_reduce(group, p->buffers->delta, (size_t)p->batch.rows * p->config->hidden_size, false);
-}
-
-void lt_run_dense(lt_pass *p, lt_matrix gate_up, lt_matrix down) {
+void lt_project_gated(const lt_pass *p, lt_matrix gate_up, lt_matrix down) {
     p->ops->linear(p->backend, &(lt_linear_params){.rows = p->batch.rows,
                                                    .weight = gate_up,
                                                    .gated = true,
@@ -54,5 +48,4 @@ void lt_run_dense(lt_pass *p, lt_matrix gate_up, lt_matrix down) {
                                                    .x_stride = gate_up.cols,
                                                    .out = p->buffers->inner,
                                                    .out_stride = down.cols});
-    lt_project_to_residual(p, down, NULL, p->buffers->inner);
 }

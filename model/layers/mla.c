@@ -182,11 +182,8 @@ static void plan(const lt_pass *p) {
                                                        .top_k = p->buffers->index.choice.top_k});
 }
 
-/* The order lets a back end fuse: the indexer's GEMM follows the one with the same input, and the store comes directly
- * before the absorbed GEMM, which does not depend on it. */
+/* The order lets a back end fuse: the store comes directly before the absorbed GEMM, which does not depend on it. */
 static void run(const lt_pass *p, const lt_layer_weights *w, int32_t layer, bool attends) {
-    if (lt_is_sparse(p))
-        lt_weigh_index_heads(p, w);
     if (p->config->q_lora_rank)
         project_queries(p, w);
     if (lt_is_sparse(p))

@@ -111,6 +111,7 @@ static void run_all(lt_pass *p, const lt_layer_weights *w) {
         p->addend_count = routing.top_k;
         return;
     }
+    lt_before_output(p);
     p->model->group->ops->combine(p->backend, &(lt_combine_params){.rows = p->batch.rows,
                                                                    .dim = p->config->hidden_size,
                                                                    .routing = routing,
@@ -142,12 +143,15 @@ static void run_held(const lt_pass *p, const lt_layer_weights *w, lt_receive_par
     result.results = b->inner;
     result.extra = b->delta;
     result.extra_rows = w->shared_down.count ? p->batch.rows : 0;
+    lt_before_output(p);
     exchange->combine(p->backend, &result);
 }
 
 static void run_shared(lt_pass *p, const lt_layer_weights *w) {
-    if (w->shared_down.count)
-        lt_run_dense(p, w->shared_gate_up, w->shared_down);
+    if (!w->shared_down.count)
+        return;
+    lt_project_gated(p, w->shared_gate_up, w->shared_down);
+    lt_project_to_residual(p, w->shared_down, NULL, p->buffers->inner);
 }
 
 /* Rows travel in the type that they would be rounded to before the product, or that saves time if that is open. */
@@ -159,7 +163,14 @@ static lt_dtype payload_type(const lt_backend *backend, lt_dtype weights) {
     return rounds && weights != LT_BF16 ? LT_FP8 : backend->act;
 }
 
-/* No count comes back to the host: every rank gets every row, and finds its own routed slots among them. */
+static lt_rank_rows experts_of_ranks(const lt_pass *p, int32_t routed) {
+    lt_rank_rows experts = {0};
+    for (lt_shard_spec share = {.layout = p->model->share.layout}; share.rank < share.layout.ranks; share.rank++)
+        experts.of[share.rank] = lt_held_experts(&share, routed).count;
+    return experts;
+}
+
+/* No count comes back to the host: every rank gets every row's routing, and finds its own routed slots there. */
 static void run_for_all_ranks(lt_pass *p, const lt_layer_weights *w) {
     lt_group *group = p->model->group;
     const lt_exchange_buffers *b = &p->buffers->exchange;
@@ -179,9 +190,15 @@ static void run_for_all_ranks(lt_pass *p, const lt_layer_weights *w) {
                                                .packet = packet,
                                                .packets = b->packets + (group->is_alone ? 0 : own * packet_bytes),
                                                .copies = group->is_alone ? group->ranks : 1});
-    group->collectives->begin_all_gather(group, b->packets, &rows, packet_bytes);
+    const lt_expert_homes homes = {b->packets, packet, experts_of_ranks(p, w->router.rows)};
+    lt_spread_rows spread = {.data = b->packets,
+                             .rows = rows,
+                             .row_bytes = packet_bytes,
+                             .overlaps = true,
+                             .homes = p->model->share.layout.expert_parallel ? &homes : NULL};
+    lt_ticket gathered = group->collectives->all_gather(group, &spread);
     run_shared(p, w);
-    group->collectives->end_all_gather(group);
+    group->collectives->await(group, gathered);
 
     int32_t windows = LT_MAX(LT_CEIL_DIV(total, lt_expert_rows(p->model)), 1), window = LT_CEIL_DIV(total, windows);
     for (int32_t first = 0; first < total; first += window)
@@ -191,7 +208,8 @@ static void run_for_all_ranks(lt_pass *p, const lt_layer_weights *w) {
                                      .packets = b->packets + first * packet_bytes,
                                      .x = b->received},
                  (lt_combine_params){.first_extra = own - first, .out = b->combined + first * row_bytes});
-    group->collectives->reduce_scatter(group, b->combined, &rows, packet.dim, p->buffers->delta);
+    spread = (lt_spread_rows){.data = b->combined, .rows = rows, .row_bytes = row_bytes, .homes = spread.homes};
+    group->collectives->reduce_scatter(group, &spread, p->buffers->delta);
 }
 
 void lt_run_experts(lt_pass *p, const lt_layer_weights *w) {

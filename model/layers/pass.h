@@ -1,11 +1,14 @@
 /* The parts from which an architecture builds its forward pass: forward.c has a step's two ends, embed_head.c its
- * embeddings and logits, layer.c GEMMs and norms, indexer.c the top-k of sparse attention, and moe.c the experts. */
+ * embeddings and logits, layer.c GEMMs and norms, sublayers.c the sums over ranks, indexer.c the top-k of sparse
+ * attention, and moe.c the experts. */
 #pragma once
 
 #include "model/layers/forward.h"
 
 /* DeepSeek's code gives the norms of the two latents this value, whatever rms_norm_eps says. */
 #define LT_LATENT_NORM_EPS 1e-6F
+
+typedef struct lt_micro_batch lt_micro_batch;
 
 /* A batch on its way through layers. A sublayer's output is added to the residual stream by the norm that follows. */
 typedef struct lt_pass {
@@ -20,6 +23,8 @@ typedef struct lt_pass {
     const lt_rank_rows *rank_rows;    /* of every rank's batch; NULL if all have as many as this one */
     const lt_sequence *host_sequence; /* as in lt_step */
     int32_t *last_position;           /* as in lt_begin_step_params; NULL if attention is causal */
+    lt_micro_batch *micro_batch;      /* NULL unless the ranks divide the rows */
+    int32_t slice_row;                /* then, where this slice begins in the whole pass */
 } lt_pass;
 
 /* The step's own batch, with its embeddings in buffers->residual. */
@@ -47,8 +52,12 @@ lt_embeddings lt_look_up(const lt_pass *p);
 /* Into buffers->residual. */
 void lt_embed(const lt_pass *p);
 
+static inline size_t lt_act_bytes(const lt_pass *p, int64_t elements) {
+    return (size_t)elements * lt_dtype_bytes(p->backend->act);
+}
+
 static inline void *lt_advance(const lt_pass *p, void *activations, int64_t elements) {
-    return (char *)activations + (size_t)elements * lt_dtype_bytes(p->backend->act);
+    return (char *)activations + lt_act_bytes(p, elements);
 }
 
 void lt_project(const lt_pass *p, lt_matrix weight, const float *bias, const void *x, int64_t x_stride, void *out);
@@ -56,6 +65,8 @@ void lt_project(const lt_pass *p, lt_matrix weight, const float *bias, const voi
 void lt_project_to_f32(const lt_pass *p, lt_matrix weight, float *out);
 void lt_project_to_residual(lt_pass *p, lt_matrix weight, const float *bias, const void *x);
 
+/* Before the operation that makes a sublayer's output, during which another micro-batch's input can travel. */
+void lt_before_output(const lt_pass *p);
 /* Ends a sublayer whose output is in buffers->delta, if ranks have each made a part of it. */
 void lt_sum_over_ranks(const lt_pass *p);
 
@@ -91,8 +102,9 @@ static inline bool lt_is_sparse(const lt_pass *p) {
 /* Fills buffers->index.choice from an indexer whose queries have been stored. */
 void lt_choose_with(const lt_pass *p, lt_indexer indexer);
 
-/* From buffers->normed to the pass's addends. The first leaves the sum over ranks to its caller. */
-void lt_run_dense(lt_pass *p, lt_matrix gate_up, lt_matrix down);
+/* From buffers->normed to buffers->inner. */
+void lt_project_gated(const lt_pass *p, lt_matrix gate_up, lt_matrix down);
+/* From buffers->normed to the pass's addends. */
 void lt_run_experts(lt_pass *p, const lt_layer_weights *w);
 
 lt_route_params lt_route_of(const lt_pass *p, const lt_layer_weights *w);

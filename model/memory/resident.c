@@ -99,6 +99,7 @@ static int bring_up(lt_resident *r, lt_model_source *source, const lt_runner_opt
     lt_backend *backend = model->backend;
     model->share = source->share;
     model->config = source->share.config;
+    model->divides_rows = lt_divides_attention(model->share.layout) && !options->check_finite;
     int status = lt_weights_lay_out(&model->weights, source, NULL, error);
     if (!status && model->group)
         status = model->group->collectives->connect(

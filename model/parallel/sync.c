@@ -44,13 +44,11 @@ static lt_step_shape taking_part(lt_step_shape shape, const lt_runner_info *info
     return shape;
 }
 
-int lt_agree_on_step(lt_group *group, const lt_runner_info *info, lt_step_shape *shape, lt_step_shape *widest,
-                     lt_step_ranks *ranks, lt_error *error) {
+void lt_join_step(const lt_group *group, const lt_runner_info *info, const lt_step_shape *shapes, lt_step_shape *shape,
+                  lt_step_shape *widest, lt_step_ranks *ranks) {
     lt_step_shape all[LT_MAX_RANKS];
-    all[group->rank] = *shape;
-    int status = group->share(group, all, sizeof *all, error);
-    if (status)
-        return status;
+    for (int32_t rank = 0; rank < group->ranks; rank++)
+        all[rank] = shapes && rank != group->rank ? shapes[rank] : *shape;
     *widest = (lt_step_shape){0};
     for (int32_t rank = 0; rank < group->ranks; rank++) {
         widest->sequences = LT_MAX(widest->sequences, all[rank].sequences);
@@ -67,5 +65,4 @@ int lt_agree_on_step(lt_group *group, const lt_runner_info *info, lt_step_shape 
         ranks->lead[rank] = all[rank].lead;
     }
     *shape = all[group->rank];
-    return 0;
 }

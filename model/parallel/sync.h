@@ -13,6 +13,7 @@ int lt_await_ranks(lt_group *group, lt_error *error);
 int lt_free_bytes_of_rank(lt_backend *backend, lt_group *group, uint64_t *bytes, lt_error *error);
 
 /* Under data-parallel attention every rank takes part in every pass that any rank makes. This pads the rank's shape so
- * far, and gives each rank's rows. `*widest` gets the most sequences, sequence rows and scores of any rank. */
-int lt_agree_on_step(lt_group *group, const lt_runner_info *info, lt_step_shape *shape, lt_step_shape *widest,
-                     lt_step_ranks *ranks, lt_error *error);
+ * far, and gives each rank's rows. `*widest` gets the most sequences, sequence rows and scores of any rank. `shapes` is
+ * as in lt_runner_submit. */
+void lt_join_step(const lt_group *group, const lt_runner_info *info, const lt_step_shape *shapes, lt_step_shape *shape,
+                  lt_step_shape *widest, lt_step_ranks *ranks);

@@ -56,7 +56,7 @@ static void print_result(int32_t slot, const lt_step_result *result) {
 
 static void run_step(const driver *d, const lt_step_sequence *sequences, int32_t count) {
     const lt_step_result *results = NULL;
-    require(lt_runner_submit(d->runner, sequences, count, d->drafts, &(lt_masker){allow_all, d->runner}, &error));
+    require(lt_runner_submit(d->runner, sequences, count, d->drafts, NULL, &(lt_masker){allow_all, d->runner}, &error));
     require(lt_runner_collect(d->runner, &results, &error));
     for (int32_t i = 0; i < count; i++)
         if (sequences[i].sampling)

@@ -100,6 +100,31 @@ def test_naming_several_gpus_is_enough(plain_of):
         assert_like_plain(plain, varied_requests(), daemon.batch(varied_requests()))
 
 
+@pytest.mark.skipif(DEVICE == "cpu", reason="it needs GPUs")
+@pytest.mark.parametrize("mode", ["auto", "nccl"])
+def test_the_log_gives_the_collectives_and_their_latencies(plain_of, capsys, mode):
+    model, plain = plain_of("deepseek_v3")
+    with serve(model, *spread("tp", len(GPUS)), "--collectives", mode, "--mtp", 1) as daemon:
+        lines = re.findall("collectives: .*", daemon.log())
+        assert_like_plain(plain, varied_requests(), daemon.batch(varied_requests()))
+    with capsys.disabled():
+        print("", *lines, sep="\n")
+    timed = [line for line in lines if re.search(r"over peer memory up to \d+ KiB.* 14: [\d.]+/[\d.]+,", line)]
+    if mode == "nccl":
+        assert lines == ["collectives: NCCL for all tensors"]
+    else:
+        assert len(timed) == 3 or lines == [
+            "collectives: NCCL for all tensors, since the GPUs cannot map each other's memory"
+        ]
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="it needs GPUs")
+def test_peer_memory_is_left_alone_where_nccl_is_told_to(model):
+    with serve(model, *spread("tp"), "--mtp", 0, env={"NCCL_P2P_DISABLE": "1"}) as daemon:
+        assert "collectives: NCCL for all tensors, since NCCL_P2P_DISABLE is set" in daemon.log()
+        assert len(daemon.batch([greedy(TEXT[:9], 4)])[0]["tokens"]) == 4
+
+
 @pytest.mark.parametrize("nudge", [0, 1])
 def test_a_near_tie_between_two_ranks_tokens_cannot_split_them(tmp_path, nudge):
     """The end of the sequence is among rank 0's logits, and its twin, equal or one bit off, among rank 1's."""
@@ -134,6 +159,21 @@ def test_one_ranks_share_runs_alone_and_says_so(model):
         assert {"one_rank": True, "tp": 8, "kv_tokens_total": 4096}.items() <= daemon.status().items()
         for words in (daemon.log(), call("latent", "status", "--socket", daemon.socket).stdout):
             assert "one rank of 8, collectives left out" in words
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="it needs a GPU")
+@pytest.mark.parametrize("kind", KINDS)
+def test_one_rank_can_simulate_its_collectives(model, kind):
+    flags = ("--one-rank", "--synthetic-weights", "--collectives", "simulated", "--mtp", 1)
+    with serve(model, *SMALL, *devices(1), *layout(kind, 8), *flags) as daemon:
+        assert [len(reply["tokens"]) for reply in daemon.batch([greedy(TEXT[:n], 5) for n in (3, 300)])] == [5, 5]
+        assert "one rank of 8, collectives simulated" in daemon.log()
+
+
+def test_only_one_rank_on_a_gpu_may_simulate_them(model):
+    result = call("latentd", "--config", os.devnull, "--model", model, "--tp", 2, "--collectives", "simulated")
+    assert result.returncode == 2
+    assert "--collectives simulated needs --one-rank and a GPU" in result.stderr
 
 
 @pytest.fixture(scope="module")

@@ -1,14 +1,13 @@
 /* CPU ranks as threads: their collectives, what the loss of one does to the others, and how a model is divided. */
 #include <errno.h>
-#include <pthread.h>
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/socket.h>
 
 #include "model/parallel/fit.h"
 #include "tests/unit/config_folder.h"
+#include "tests/unit/thread_ranks.h"
 
 #include <cmocka.h>
 
@@ -17,36 +16,8 @@
 /* More than a socket buffers, so that a sender has to wait. */
 enum { RANKS = 8, WIDTH = 20000, ROWS = RANKS * (RANKS - 1) / 2 };
 
-typedef struct rank {
-    lt_backend *backend;
-    lt_group *group;
-    pthread_t thread;
-    int status;
-    bool is_right;
-    lt_error error;
-} rank;
-
-static void open_ranks(rank ranks[RANKS]) {
-    int ends[2][RANKS - 1];
-    for (int32_t i = 0; i < RANKS - 1; i++) {
-        int pair[2];
-        assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, pair), 0);
-        ends[0][i] = pair[0];
-        ends[1][i] = pair[1];
-    }
-    for (int32_t i = 0; i < RANKS; i++) {
-        ranks[i] = (rank){0};
-        assert_int_equal(lt_cpu_open(&(lt_backend_options){0}, &ranks[i].backend, NULL), 0);
-        assert_int_equal(
-            lt_group_open(ranks[i].backend, i, RANKS, i ? &ends[1][i - 1] : ends[0], &ranks[i].group, NULL), 0);
-    }
-}
-
-static void close_ranks(rank ranks[RANKS]) {
-    for (int32_t i = 0; i < RANKS; i++) {
-        lt_group_close(ranks[i].group);
-        ranks[i].backend->device->close(ranks[i].backend);
-    }
+static void open_ranks(thread_rank ranks[RANKS]) {
+    assert_int_equal(thread_ranks_open(ranks, RANKS, lt_cpu_open, (lt_backend_options){0}), 0);
 }
 
 static void fill(float *values, size_t count, int32_t factor) {
@@ -62,8 +33,7 @@ static bool holds(const float *values, size_t first, size_t count, int32_t facto
 }
 
 /* Rank r has r rows, so rank 0 has none. The factors of all ranks add up to ROWS. */
-static void *run_collectives(void *argument) {
-    rank *r = argument;
+static void run_collectives(thread_rank *r) {
     lt_group *group = r->group;
     const lt_collectives *calls = group->collectives;
     const lt_rank_rows rows = {{0, 1, 2, 3, 4, 5, 6, 7}};
@@ -71,7 +41,8 @@ static void *run_collectives(void *argument) {
     size_t own = (size_t)group->rank * WIDTH;
     float *values = malloc(2 * sizeof *values * all);
     if (!values)
-        return NULL;
+        return;
+    const lt_spread_rows spread = {.data = values, .rows = rows, .row_bytes = sizeof *values * WIDTH, .overlaps = true};
     fill(values, all, group->rank);
     calls->all_reduce(group, values, all, false);
     r->is_right = holds(values, 0, all, ROWS);
@@ -86,72 +57,57 @@ static void *run_collectives(void *argument) {
         if (merging) {
             calls->all_reduce(group, values, all, true);
         } else {
-            calls->begin_all_gather(group, values, &rows, sizeof *values * WIDTH);
-            calls->end_all_gather(group);
+            calls->await(group, calls->all_gather(group, &spread));
         }
         r->is_right &= holds(values, 0, all, 1);
     }
 
     fill(values, all, group->rank);
-    calls->reduce_scatter(group, values, &rows, WIDTH, values + all);
+    calls->await(group, calls->reduce_scatter(group, &spread, values + all));
     r->is_right &= holds(values + all, first, own, ROWS);
-    r->status = group->check(group, &r->error);
     free(values);
-    return NULL;
-}
-
-static void start_all_but(rank ranks[RANKS], int32_t absent) {
-    for (int32_t i = 0; i < RANKS; i++)
-        if (i != absent)
-            assert_int_equal(pthread_create(&ranks[i].thread, NULL, run_collectives, &ranks[i]), 0);
-}
-
-static void join_all_but(rank ranks[RANKS], int32_t absent) {
-    for (int32_t i = 0; i < RANKS; i++)
-        if (i != absent)
-            pthread_join(ranks[i].thread, NULL);
 }
 
 static void every_rank_gets_every_result(void **state) {
     (void)state;
-    rank ranks[RANKS];
+    thread_rank ranks[RANKS];
     open_ranks(ranks);
-    start_all_but(ranks, -1);
-    join_all_but(ranks, -1);
+    thread_ranks_start(ranks, RANKS, run_collectives, -1);
+    thread_ranks_join(ranks, RANKS);
     for (int32_t i = 0; i < RANKS; i++) {
         assert_int_equal(ranks[i].status, 0);
         assert_true(ranks[i].is_right);
     }
-    close_ranks(ranks);
+    thread_ranks_close(ranks, RANKS);
 }
 
 static void a_rank_that_ends_fails_all_others(void **state) {
     (void)state;
     for (int32_t lost = 0; lost < RANKS; lost += 5) {
-        rank ranks[RANKS];
+        thread_rank ranks[RANKS];
         open_ranks(ranks);
-        start_all_but(ranks, lost);
+        thread_ranks_start(ranks, RANKS, run_collectives, lost);
         lt_group_close(ranks[lost].group);
         ranks[lost].group = NULL;
-        join_all_but(ranks, lost);
+        thread_ranks_join(ranks, RANKS);
         for (int32_t i = 0; i < RANKS; i++)
             assert_int_equal(ranks[i].status, i == lost ? 0 : -ECONNRESET);
         assert_string_equal(ranks[lost ? 0 : 3].error.message,
                             lost ? "rank 0 has lost rank 5" : "rank 3 has lost rank 0");
-        close_ranks(ranks);
+        thread_ranks_close(ranks, RANKS);
     }
 }
 
 static void an_abort_ends_the_wait_for_a_stalled_rank(void **state) {
     (void)state;
-    rank ranks[RANKS];
+    thread_rank ranks[RANKS];
     open_ranks(ranks);
-    start_all_but(ranks, 3);
+    thread_ranks_start(ranks, RANKS, run_collectives, 3);
     lt_group_abort(ranks[0].group);
-    join_all_but(ranks, 3);
+    thread_ranks_join(ranks, RANKS);
     for (int32_t i = 0; i < RANKS; i++)
         assert_int_equal(ranks[i].status, i == 3 ? 0 : i ? -ECONNRESET : -ECONNABORTED);
-    close_ranks(ranks);
+    thread_ranks_close(ranks, RANKS);
 }
 
 /* ---- Shares and layouts ---- */

@@ -90,9 +90,11 @@ static void submit(const lt_joint_step *step) {
         fake_rank *rank = &world.ranks[i];
         lt_plan *plan = &rank->plans[turn];
         *plan = (lt_plan){.inputs = rank->inputs[turn], .setups = rank->setups};
-        lt_put_step(&world.sent, step->plans[i], true);
+        const lt_step_shape sent[RANKS] = {[RANKS - 1].rows = i}, *shapes = NULL;
+        lt_put_step(&world.sent, step->plans[i], sent, RANKS);
         carry(&rank->order);
-        assert_true(lt_take_step(&rank->order, plan, SLOTS));
+        assert_true(lt_take_step(&rank->order, plan, SLOTS, &shapes, RANKS));
+        assert_int_equal(shapes[RANKS - 1].rows, i);
         if (plan->count == 0)
             continue;
         assert_true(drafts < 0 || drafts == plan->drafts);
@@ -224,14 +226,15 @@ static void test_a_step_that_is_cut_short_or_too_large_is_not_taken(void **state
     (void)state;
     int32_t rank = add(0, (lt_task){.prompt_tokens = 9, .max_tokens = 1, .sampling.presence_penalty = 1})->rank;
     assert_true(lt_dp_router_plan(world.pools, &world.steps[0]));
-    lt_put_step(&world.sent, world.steps[0].plans[rank], true);
+    const lt_step_shape sent[RANKS] = {0}, *shapes = NULL;
+    lt_put_step(&world.sent, world.steps[0].plans[rank], sent, RANKS);
     lt_plan plan = {.inputs = world.ranks[0].inputs[0], .setups = world.ranks[0].setups};
     for (uint32_t size = 0; size <= world.sent.head.size; size++) {
         lt_rank_message cut = world.sent;
         cut.head.size = size;
-        assert_int_equal(lt_take_step(&cut, &plan, SLOTS), size == world.sent.head.size);
+        assert_int_equal(lt_take_step(&cut, &plan, SLOTS, &shapes, RANKS), size == world.sent.head.size);
     }
-    assert_false(lt_take_step(&world.sent, &plan, 0));
+    assert_false(lt_take_step(&world.sent, &plan, 0, &shapes, RANKS));
 }
 
 static void test_a_message_may_arrive_a_byte_at_a_time(void **state) {

@@ -74,7 +74,7 @@ static lt_step_sequence chunk(int32_t stream, int32_t position, int32_t rows) {
 
 static void submit(rig r, const lt_step_sequence *sequences, int32_t count) {
     lt_error error;
-    if (lt_runner_submit(r.runner, sequences, count, r.drafts, NULL, &error))
+    if (lt_runner_submit(r.runner, sequences, count, r.drafts, NULL, NULL, &error))
         fail_msg("%s", error.message);
 }
 
@@ -357,13 +357,13 @@ static void bad_steps_never_reach_the_device(void **state) {
     bad[6].target_count = 1;
     bad[7].sampling = &(lt_sampling){.top_logprobs = LT_MAX_TOP_LOGPROBS + 1};
     for (size_t i = 0; i < LT_COUNT(bad); i++)
-        assert_int_equal(lt_runner_submit(r.runner, &bad[i], 1, 0, NULL, NULL), -EINVAL);
+        assert_int_equal(lt_runner_submit(r.runner, &bad[i], 1, 0, NULL, NULL, NULL), -EINVAL);
     assert_int_equal(r.tally->copies, 0);
 
     lt_step_sequence good = chunk(0, 0, 3);
     submit(r, &good, 1);
     submit(r, &good, 1);
-    assert_int_equal(lt_runner_submit(r.runner, &good, 1, 0, NULL, NULL), -EBUSY);
+    assert_int_equal(lt_runner_submit(r.runner, &good, 1, 0, NULL, NULL, NULL), -EBUSY);
     close_rig(r);
 }
 

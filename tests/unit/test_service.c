@@ -130,8 +130,8 @@ int lt_runner_setup_slot(lt_runner *runner, int32_t slot, const lt_slot_setup *s
 }
 
 int lt_runner_submit(lt_runner *runner, const lt_step_sequence *sequences, int32_t count, int32_t drafts,
-                     const lt_masker *masker, lt_error *error) {
-    (void)runner, (void)masker, (void)error;
+                     const lt_step_shape *shapes, const lt_masker *masker, lt_error *error) {
+    (void)runner, (void)shapes, (void)masker, (void)error;
     if (atomic_exchange(&fixture.poisons, false))
         fake_model_poison(fixture.model, sequences[0].slot);
     fake_model_submit(fixture.model, sequences, count, drafts);

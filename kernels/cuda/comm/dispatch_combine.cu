@@ -167,25 +167,39 @@ __global__ __launch_bounds__(kRowThreads) void receive_kernel(lt_receive_params 
                        static_cast<bf16 *>(p.x) + row * p.packet.dim);
 }
 
-// One row of a combine.
+// One row of a combine, and of the all-reduce that it takes in.
+template <Shots kShots>
 struct Sum {
     const bf16 *results, *extra; // the second may be null
     bf16 *out;
+    int first_piece;
+    Mailbox mailbox;
 
-    __device__ explicit Sum(const lt_combine_params &p) {
+    __device__ Sum(const lt_combine_params &p, const Round &round) : mailbox(round, kShots != Shots::kNone) {
         size_t row = blockIdx.x, own = row - p.first_extra;
         results = static_cast<const bf16 *>(p.results) + row * p.routing.top_k * p.dim;
         extra = own < p.extra_rows ? static_cast<const bf16 *>(p.extra) + own * p.dim : nullptr;
         out = static_cast<bf16 *>(p.out) + row * p.dim;
+        first_piece = row * (p.dim / 8);
+        // Kernels that wait for other ranks let only the next one start.
+        if (kShots == Shots::kNone)
+            pdl_trigger_and_wait();
+        else
+            pdl_wait(), pdl_trigger();
+    }
+
+    __device__ void store(const Eight &sum, int column) const {
+        *reinterpret_cast<uint4 *>(out + column) = mailbox.sum<kShots>(sum.to_bf16(), first_piece + column / 8);
     }
 };
 
 // Without expert parallelism every slot is live, and a thread reads eight values of each. The routing has left the
 // cache by now, and waiting for it would take longer than all the rest.
-__global__ __launch_bounds__(kCombineThreads) void combine_all_kernel(lt_combine_params p) {
+template <Shots kShots>
+__global__ __launch_bounds__(kCombineThreads) void combine_all_kernel(lt_combine_params p,
+                                                                      const __grid_constant__ Round round) {
     constexpr int kInFlight = 9;
-    pdl_trigger_and_wait();
-    Sum row(p);
+    Sum<kShots> row(p, round);
     int column = (blockIdx.y * kCombineThreads + threadIdx.x) * 8, top_k = p.routing.top_k;
     if (column >= p.dim)
         return;
@@ -201,15 +215,19 @@ __global__ __launch_bounds__(kCombineThreads) void combine_all_kernel(lt_combine
         for (int i = 0; i < kInFlight; i++)
             sum += Eight::from_bf16(result[i]);
     }
-    sum.store(row.out + column);
+    row.store(sum, column);
 }
 
-// With expert parallelism, a thread reads only this rank's slots, at several places of the row.
-constexpr int kPlaces = 4;
+// With expert parallelism, a thread reads only this rank's slots, at several places of the row unless each has to
+// wait for the other ranks.
+template <Shots kShots>
+constexpr int kPlacesWith = kShots == Shots::kNone ? 4 : 1;
 
-__global__ __launch_bounds__(kCombineThreads) void combine_few_kernel(lt_combine_params p) {
-    pdl_trigger_and_wait();
-    Sum row(p);
+template <Shots kShots>
+__global__ __launch_bounds__(kCombineThreads) void combine_few_kernel(lt_combine_params p,
+                                                                      const __grid_constant__ Round round) {
+    constexpr int kPlaces = kPlacesWith<kShots>;
+    Sum<kShots> row(p, round);
     auto column = [](int i) { return int((blockIdx.y * kPlaces + i) * kCombineThreads + threadIdx.x) * 8; };
     Eight sum[kPlaces] = {};
     auto add = [&](const bf16 *from) {
@@ -231,7 +249,14 @@ __global__ __launch_bounds__(kCombineThreads) void combine_few_kernel(lt_combine
 #pragma unroll
     for (int i = 0; i < kPlaces; i++)
         if (column(i) < p.dim)
-            sum[i].store(row.out + column(i));
+            row.store(sum[i], column(i));
+}
+
+template <Shots kShots>
+void launch_combine(Context &ctx, const lt_combine_params &p) {
+    int blocks = LT_CEIL_DIV(p.dim, 8 * kCombineThreads * (p.routing.ep_size ? kPlacesWith<kShots> : 1));
+    launch(ctx, "combine", p.routing.ep_size ? combine_few_kernel<kShots> : combine_all_kernel<kShots>,
+           {dim3(p.rows, blocks), kCombineThreads}, p, kShots == Shots::kNone ? Round{} : ctx.peers->next_round());
 }
 
 // ---- The vocabulary ----
@@ -264,6 +289,18 @@ __global__ __launch_bounds__(kThreads) void join_logits_kernel(lt_join_logits_pa
             p.out[row * p.vocab + token] = logit[i];
 }
 
+template <typename Word>
+__global__ __launch_bounds__(kThreads) void repeat_kernel(lt_repeat_params p) {
+    pdl_trigger_and_wait();
+    auto data = static_cast<Word *>(p.data);
+    size_t first = blockIdx.x * kThreads + threadIdx.x, own = p.own_bytes / sizeof(Word);
+    if (first >= own)
+        return;
+    Word word = data[first];
+    for (size_t at = first + own; at < p.bytes / sizeof(Word); at += own)
+        data[at] = word;
+}
+
 void dispatch(lt_backend *backend, const lt_dispatch_params *p) {
     launch(enter(backend), "dispatch", dispatch_kernel, {dim3(p->rows, p->copies), kRowThreads}, *p);
 }
@@ -286,17 +323,23 @@ void join_logits(lt_backend *backend, const lt_join_logits_params *p) {
     launch(enter(backend), "join_logits", join_logits_kernel, {grid, kThreads}, *p);
 }
 
-} // namespace
-
-void combine(lt_backend *backend, const lt_combine_params *p) {
-    Context &ctx = context(backend);
-    int blocks = LT_CEIL_DIV(p->dim, 8 * kCombineThreads);
-    if (p->routing.ep_size)
-        launch(ctx, "combine", combine_few_kernel, {dim3(p->rows, LT_CEIL_DIV(blocks, kPlaces)), kCombineThreads}, *p);
-    else
-        launch(ctx, "combine", combine_all_kernel, {dim3(p->rows, blocks), kCombineThreads}, *p);
+void repeat(lt_backend *backend, const lt_repeat_params *p) {
+    size_t word_bytes = (p->own_bytes | p->bytes | (uintptr_t)p->data) % 16 ? 4 : 16;
+    launch(enter(backend), "repeat", word_bytes == 4 ? repeat_kernel<uint32_t> : repeat_kernel<uint4>,
+           {dim3(LT_CEIL_DIV(p->own_bytes, word_bytes * kThreads)), kThreads}, *p);
 }
 
-const lt_exchange_ops kExchangeOps = {dispatch, receive, record_combine, look_up, join_logits};
+} // namespace
+
+bool combine(Context &ctx, const lt_combine_params &p, Shots shots) {
+    if (shots == Shots::kTwo && p.dim % kTwoShotValues)
+        return false;
+    (shots == Shots::kNone  ? launch_combine<Shots::kNone>
+     : shots == Shots::kOne ? launch_combine<Shots::kOne>
+                            : launch_combine<Shots::kTwo>)(ctx, p);
+    return true;
+}
+
+const lt_exchange_ops kExchangeOps = {dispatch, receive, record_combine, look_up, join_logits, repeat};
 
 } // namespace lt

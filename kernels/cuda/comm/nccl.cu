@@ -1,15 +1,12 @@
-// Collectives between GPUs, through NCCL. They are queued on the back end's stream, so CUDA graphs capture them; only
-// the all-gather has a side stream, to overlap with the shared expert.
+// The transport through NCCL.
 #include <algorithm>
 #include <cerrno>
 #include <condition_variable>
 #include <mutex>
 #include <thread>
 
-#include "kernels/comm/links.h"
 #include "kernels/comm/nccl_connect.h"
-#include "kernels/cuda/comm/dispatch_combine.cuh"
-#include "kernels/cuda/runtime/context.cuh"
+#include "kernels/cuda/comm/transport.cuh"
 
 namespace lt {
 namespace {
@@ -64,13 +61,11 @@ const lt_nccl_device kDevice = {select_device, all_reduce_host_values, 300'000, 
 
 // ---- A communicator ----
 
-struct Transport {
+struct Nccl : Transport {
     lt_group &group;
     Context &ctx;
     lt_nccl nccl{};
     lt_nccl_comm *comm = nullptr;
-    cudaStream_t side_stream = nullptr;
-    cudaEvent_t forked = nullptr, gathered = nullptr;
 
     // ncclCommAbort ends the kernels at once, but returns only when the graphs that use the communicator are gone. So
     // it has a thread of its own.
@@ -79,7 +74,7 @@ struct Transport {
     std::condition_variable changed;
     bool is_ending = false, is_disconnecting = false, is_in_call = false;
 
-    explicit Transport(lt_group &own) : group(own), ctx(context(own.backend)) {}
+    explicit Nccl(lt_group &own) : group(own), ctx(context(own.backend)) {}
 
     void note_result(int result, const char *what) {
         lt_error reason;
@@ -98,7 +93,6 @@ struct Transport {
     // The abort frees the communicator, so no call may start after it.
     template <typename Call>
     void call(const char *what, Call queue) {
-        enter(&ctx);
         std::unique_lock<std::mutex> guard(lock);
         if (is_ending)
             return fail(ctx, what, "the exchange between ranks was aborted");
@@ -127,122 +121,70 @@ struct Transport {
         int end = nccl.group_end();
         return result ? result : end;
     }
+
+    bool all_equal(const lt_rank_rows &rows) const { return std::equal(rows.of + 1, rows.of + group.ranks, rows.of); }
+
+    int connect(const lt_connect_log *log, lt_error *error) override {
+        if (int code = lt_nccl_connect(&group, &kDevice, log, &nccl, &comm, error))
+            return code;
+        aborter = std::thread([this] { abort_at_the_end(); });
+        return 0;
+    }
+
+    // Even this is an abort, since destroying a communicator may wait for the other ranks.
+    void disconnect() override {
+        set(is_disconnecting, true);
+        if (aborter.joinable())
+            aborter.join();
+        set(is_disconnecting, false);
+        comm = nullptr;
+    }
+
+    void interrupt() override { set(is_ending, true); }
+
+    void all_reduce(void *values, size_t count, bool merges, cudaStream_t stream) override {
+        call("all-reduce", [&] {
+            return nccl.all_reduce(values, values, count, merges ? LT_NCCL_INT32 : LT_NCCL_BF16, LT_NCCL_SUM, comm,
+                                   stream);
+        });
+    }
+
+    void broadcast(void *data, size_t bytes, cudaStream_t stream) override {
+        call("broadcast", [&] { return nccl.broadcast(data, data, bytes, LT_NCCL_UINT8, 0, comm, stream); });
+    }
+
+    void all_gather(const lt_spread_rows &spread, cudaStream_t stream) override {
+        size_t row_bytes = spread.row_bytes;
+        auto row = [&](int index) { return static_cast<char *>(spread.data) + index * row_bytes; };
+        call("all-gather", [&] {
+            if (int each = spread.rows.of[0]; all_equal(spread.rows))
+                return nccl.all_gather(row(group.rank * each), row(0), each * row_bytes, LT_NCCL_UINT8, comm, stream);
+            return for_each_rank(spread.rows, [&](int rank, int first, int count) {
+                return nccl.broadcast(row(first), row(first), count * row_bytes, LT_NCCL_UINT8, rank, comm, stream);
+            });
+        });
+    }
+
+    void reduce_scatter(const lt_spread_rows &spread, void *out, cudaStream_t stream) override {
+        size_t width = spread.row_bytes / sizeof(uint16_t);
+        auto row = [&](int index) { return static_cast<uint16_t *>(spread.data) + index * width; };
+        call("reduce-scatter", [&] {
+            if (int each = spread.rows.of[0]; all_equal(spread.rows))
+                return nccl.reduce_scatter(row(0), out, each * width, LT_NCCL_BF16, LT_NCCL_SUM, comm, stream);
+            return for_each_rank(spread.rows, [&](int rank, int first, int count) {
+                return nccl.reduce(row(first), out, count * width, LT_NCCL_BF16, LT_NCCL_SUM, rank, comm, stream);
+            });
+        });
+    }
 };
 
-Transport &transport_of(lt_group *group) {
-    return *static_cast<Transport *>(lt_links_of(group)->transport);
-}
-
-bool all_equal(const lt_group &group, const lt_rank_rows &rows) {
-    return std::equal(rows.of + 1, rows.of + group.ranks, rows.of);
-}
-
-int connect(lt_group *group, const lt_connect_log *log, lt_error *error) {
-    Transport &t = transport_of(group);
-    Context &ctx = enter(group->backend);
-    int least = 0, greatest = 0;
-    check(ctx, cudaDeviceGetStreamPriorityRange(&least, &greatest), "creating a stream");
-    check(ctx, cudaStreamCreateWithPriority(&t.side_stream, cudaStreamNonBlocking, greatest), "creating a stream");
-    for (cudaEvent_t *event : {&t.forked, &t.gathered})
-        check(ctx, cudaEventCreateWithFlags(event, cudaEventDisableTiming), "creating an event");
-    if (int code = report_failure(ctx, error))
-        return code;
-    if (int code = lt_nccl_connect(group, &kDevice, log, &t.nccl, &t.comm, error))
-        return code;
-    t.aborter = std::thread([&t] { t.abort_at_the_end(); });
-    return group->check(group, error);
-}
-
-// Even this is an abort, since destroying a communicator may wait for the other ranks.
-void disconnect(lt_group *group) {
-    Transport &t = transport_of(group);
-    t.set(t.is_disconnecting, true);
-    if (t.aborter.joinable())
-        t.aborter.join();
-    t.set(t.is_disconnecting, false);
-    enter(&t.ctx);
-    for (cudaEvent_t event : {t.forked, t.gathered})
-        if (event)
-            cudaEventDestroy(event);
-    if (t.side_stream)
-        cudaStreamDestroy(t.side_stream);
-    cudaGetLastError();
-    t.comm = nullptr, t.side_stream = nullptr, t.forked = t.gathered = nullptr;
-}
-
-void all_reduce(lt_group *group, void *values, size_t count, bool merges) {
-    Transport &t = transport_of(group);
-    t.call("all-reduce", [&] {
-        return t.nccl.all_reduce(values, values, count, merges ? LT_NCCL_INT32 : LT_NCCL_BF16, LT_NCCL_SUM, t.comm,
-                                 t.ctx.stream);
-    });
-}
-
-void broadcast(lt_group *group, void *data, size_t bytes) {
-    Transport &t = transport_of(group);
-    t.call("broadcast", [&] { return t.nccl.broadcast(data, data, bytes, LT_NCCL_UINT8, 0, t.comm, t.ctx.stream); });
-}
-
-void begin_all_gather(lt_group *group, void *data, const lt_rank_rows *rows, size_t row_bytes) {
-    Transport &t = transport_of(group);
-    Context &ctx = enter(group->backend);
-    auto row = [&](int index) { return static_cast<char *>(data) + index * row_bytes; };
-    check(ctx, cudaEventRecord(t.forked, ctx.stream), "all-gather");
-    check(ctx, cudaStreamWaitEvent(t.side_stream, t.forked), "all-gather");
-    t.call("all-gather", [&] {
-        if (int each = rows->of[0]; all_equal(*group, *rows))
-            return t.nccl.all_gather(row(group->rank * each), data, each * row_bytes, LT_NCCL_UINT8, t.comm,
-                                     t.side_stream);
-        return t.for_each_rank(*rows, [&](int rank, int first, int count) {
-            return t.nccl.broadcast(row(first), row(first), count * row_bytes, LT_NCCL_UINT8, rank, t.comm,
-                                    t.side_stream);
-        });
-    });
-    check(ctx, cudaEventRecord(t.gathered, t.side_stream), "all-gather");
-}
-
-void end_all_gather(lt_group *group) {
-    Context &ctx = enter(group->backend);
-    check(ctx, cudaStreamWaitEvent(ctx.stream, transport_of(group).gathered), "all-gather");
-}
-
-void reduce_scatter(lt_group *group, void *values, const lt_rank_rows *rows, int32_t width, void *out) {
-    Transport &t = transport_of(group);
-    cudaStream_t stream = t.ctx.stream;
-    auto row = [&](size_t index) { return static_cast<uint16_t *>(values) + index * width; };
-    t.call("reduce-scatter", [&] {
-        if (size_t each = rows->of[0]; all_equal(*group, *rows))
-            return t.nccl.reduce_scatter(values, out, each * width, LT_NCCL_BF16, LT_NCCL_SUM, t.comm, stream);
-        return t.for_each_rank(*rows, [&](int rank, int first, size_t count) {
-            return t.nccl.reduce(row(first), out, count * width, LT_NCCL_BF16, LT_NCCL_SUM, rank, t.comm, stream);
-        });
-    });
-}
-
-const lt_collectives kCollectives = {connect,          disconnect,     all_reduce,    broadcast,
-                                     begin_all_gather, end_all_gather, reduce_scatter};
-
-void interrupt(void *transport) {
-    auto &t = *static_cast<Transport *>(transport);
-    t.set(t.is_ending, true);
-}
-
-void close_transport(void *transport) {
-    auto &t = *static_cast<Transport *>(transport);
-    interrupt(transport);
-    disconnect(&t.group);
-    delete &t;
-}
-
 } // namespace
-} // namespace lt
 
-int lt_cuda_equip(lt_links *links, lt_error *error) {
-    links->group.ops = &lt::kExchangeOps;
-    if (links->group.is_alone)
-        return 0;
-    auto transport = new lt::Transport(links->group);
-    links->group.collectives = &lt::kCollectives;
-    links->transport = transport, links->interrupt = lt::interrupt, links->close = lt::close_transport;
-    return lt_nccl_load(&transport->nccl, error);
+int open_nccl(lt_group &group, std::unique_ptr<Transport> &transport, lt_error *error) {
+    auto opened = std::make_unique<Nccl>(group);
+    int code = lt_nccl_load(&opened->nccl, error);
+    transport = std::move(opened);
+    return code;
 }
+
+} // namespace lt

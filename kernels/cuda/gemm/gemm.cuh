@@ -1,6 +1,7 @@
 // The GEMM kernels' launchers, and the dispatch among them. kernels/select/gemm.c chooses the kernel and its tiling.
 #pragma once
 
+#include "kernels/cuda/comm/mailbox.cuh"
 #include "kernels/cuda/gemm/problem.cuh"
 #include "kernels/cuda/norm/split_norm.cuh"
 #include "kernels/cuda/quant/activations.cuh"
@@ -40,7 +41,8 @@ constexpr int kNvfp4BatchRows = 2048;
 
 void dequant_gemm(Context &ctx, const GemmProblem &problem);
 void router_gemv(Context &ctx, const GemmProblem &problem, const SplitNorm &norm_before = {});
-void splitk_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan);
+// With a round, and up to kMaxPairedRows, the result is that of the all-reduce in the order of paired_word.
+void splitk_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan, const Round &round = {});
 // With K splits, which only `linear` has, it uses the last LT_PERSISTENT_PARTIAL_BYTES of the scratch.
 void persistent_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan);
 void mma_gemv(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan);

@@ -9,10 +9,11 @@
 
 namespace lt::gemv {
 
-template <Mode kMode>
+// With kMaySum and a round, the results go through an all-reduce before the norm that follows.
+template <Mode kMode, bool kMaySum>
 class Epilogue {
   public:
-    __device__ __forceinline__ explicit Epilogue(const Job &j) : job(j) {}
+    __device__ __forceinline__ explicit Epilogue(const Job &j) : job(j), mailbox(j.round, sums_over_ranks()) {}
 
     // kRouterEach is as in route_token.
     template <int kRouterEach>
@@ -41,9 +42,14 @@ class Epilogue {
 
   private:
     const Job &job;
+    const Mailbox mailbox;
     int place = threadIdx.x % 16, own_token = (threadIdx.x - kFirstEpilogueThread) / 16;
     int token = min(own_token, job.tokens - 1), tiles_done = 0;
     float factor = 1, squares = 0;
+
+    __device__ __forceinline__ bool sums_over_ranks() const {
+        return kMaySum && job.round.ranks;
+    }
 
     __device__ __forceinline__ void request_input(int matrix) const {
         const lt_linear_params &p = job.part[1].p;
@@ -105,14 +111,15 @@ class Epilogue {
         bool gated = kMode == Mode::kGateUp || (kMode == Mode::kDense && p.gated);
         int row = gated ? place / 4 * 8 + place % 4 * 4 : 4 * place, column = tile.first_row + row;
         int columns_left = (p.weight.rows >> gated) - column;
-        bool exists = own_token == token && row < part.tile_n && columns_left > 0 && !(gated && place & 2);
+        bool is_inside = row < part.tile_n && columns_left > 0 && !(gated && place & 2),
+             exists = is_inside && own_token == token;
         bool is_normed =
             kMode != Mode::kGateUp && exists && (kMode == Mode::kDown || part_index == 0) && column < norm.dim;
         float bias[4] = {}, scale = 1, value[4];
         float4 norm_weight{}, residual{};
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            if (kMode == Mode::kDense && p.bias && exists && i < columns_left)
+            if (kMode == Mode::kDense && p.bias && is_inside && i < columns_left)
                 bias[i] = p.bias[column + i];
         if (is_normed)
             norm_weight = *reinterpret_cast<const float4 *>(norm.weight + column);
@@ -156,8 +163,11 @@ class Epilogue {
         } else if (exists) {
             store(out, value);
         }
+        uint2 pairs{pack_bf16(value[0], value[1]), pack_bf16(value[2], value[3])};
+        if (sums_over_ranks())
+            pairs = mailbox.sum_in_half_warps(pairs, Mailbox::word_of(column >> 3, column >> 2 & 1), is_inside);
         if (is_normed) {
-            float2 low = unpack_bf16(pack_bf16(value[0], value[1])), high = unpack_bf16(pack_bf16(value[2], value[3]));
+            float2 low = unpack_bf16(pairs.x), high = unpack_bf16(pairs.y);
             float4 h{residual.x + low.x, residual.y + low.y, residual.z + high.x, residual.w + high.y}, w = norm_weight;
             constexpr float kLift = SplitNorm::kLift;
             store(norm.weighted + token * norm.stride + column,
@@ -166,8 +176,8 @@ class Epilogue {
                 *residual_at = h;
             squares += h.x * h.x + h.y * h.y + h.z * h.z + h.w * h.w;
         }
-        if (kMode == Mode::kDown && exists && job.combined)
-            store(job.combined + token * p.weight.rows + column, value);
+        if ((kMode == Mode::kDown || kMaySum) && exists && job.combined)
+            *reinterpret_cast<uint2 *>(job.combined + token * p.weight.rows + column) = pairs;
         if (kMode != Mode::kGateUp && norm.dim)
             if (float total = warp_sum<16>(squares); place == 0 && own_token == token)
                 norm.squares[token * SplitNorm::kMostBlocks + blockIdx.x] = total;

@@ -2,10 +2,10 @@
 // experts.
 //
 // A small batch waits mostly for the latency between dependent kernels, during which memory would idle. So a block
-// takes whole weight rows and at most half a multiprocessor, and under PDL it starts while earlier kernels still run.
+// takes whole weight rows and only part of a multiprocessor, and under PDL it starts while earlier kernels still run.
 // Its producer warp fills a ring in shared memory at once (producer.cuh). When the activations arrive, only the
-// mma.sync (consumer.cuh) and the epilogue (epilogue.cuh) are left. No block waits for another, so any share of the
-// card will do.
+// mma.sync (consumer.cuh) and the epilogue (epilogue.cuh) are left. No block waits for another of its grid, so any
+// share of the card will do.
 #include "kernels/cuda/attention/mla/store.cuh"
 #include "kernels/cuda/gemv/consumer.cuh"
 #include "kernels/cuda/gemv/epilogue.cuh"
@@ -15,9 +15,9 @@
 namespace lt::gemv {
 namespace {
 
-// kRouterEach is as in route_token. With kStores, the grid's last blocks run mla_store.
+// kRouterEach is as in route_token. With kStores, the grid's last blocks run mla_store. kMaySum is as in Epilogue.
 // The registers let three blocks share a multiprocessor.
-template <Mode kMode, int kRouterEach = 0, bool kStores = false>
+template <Mode kMode, int kRouterEach = 0, bool kStores = false, bool kMaySum = false>
 __global__ __maxnreg__(64) void gemv_kernel(const __grid_constant__ Job job) {
 #if LT_HOPPER
     if (kStores && blockIdx.x >= job.blocks) {
@@ -46,7 +46,7 @@ __global__ __maxnreg__(64) void gemv_kernel(const __grid_constant__ Job job) {
     if (warp == kWarps)
         return Producer<kMode>(job).run(kMode != Mode::kGateUp || blockIdx.x != job.blocks - 1);
     if (warp > kWarps)
-        return Epilogue<kMode>(job).template run<kRouterEach>();
+        return Epilogue<kMode, kMaySum>(job).template run<kRouterEach>();
     if (kMode == Mode::kDown && warp < job.tokens)
         read_published_routes(job, warp);
     Consumer<kMode>(job, warp).run();
@@ -230,8 +230,13 @@ void pace_loads(Mode mode, int all_stages, Job &job) {
     job.lead = stages_of(mode == Mode::kGateUp ? kGateUpLeadBytes : kLeadBytes);
 }
 
-auto kernel_for(const Call &call) {
+// With peers, GEMVs without an all-reduce take the same kernel as those with one, which keeps it in the instruction
+// cache. It is a little slower than the kernel that has none.
+auto kernel_for(const Context &ctx, const Call &call) {
     int experts = call.route.router.rows;
+    if (ctx.peers && call.mode != Mode::kGateUp && !call.store.batch.rows)
+        return call.mode == Mode::kDense ? gemv_kernel<Mode::kDense, 0, false, true>
+                                         : gemv_kernel<Mode::kDown, 0, false, true>;
     return call.store.batch.rows       ? gemv_kernel<Mode::kDense, 0, true>
            : call.mode == Mode::kDense ? gemv_kernel<Mode::kDense>
            : call.mode == Mode::kDown  ? gemv_kernel<Mode::kDown>
@@ -247,6 +252,7 @@ int launch_gemv(Context &ctx, const Call &call) {
     Job job{};
     job.norm_before = call.norm_before, job.norm_after = call.norm_after;
     job.route = call.route, job.logits = call.logits, job.combined = call.combined, job.store = call.store;
+    job.round = call.round;
     if (!cut_parts(ctx, call, job))
         return 0;
     job.tokens = call.operands[0].p.rows;
@@ -256,7 +262,7 @@ int launch_gemv(Context &ctx, const Call &call) {
     pace_loads(call.mode, all_stages, job);
     dim3 grid(job.blocks + call.store.batch.rows),
         block(kFirstEpilogueThread + 32 * (call.mode == Mode::kGateUp ? job.tokens : LT_CEIL_DIV(job.tokens, 2)));
-    launch(ctx, "GEMV", kernel_for(call), {grid, block, shared_bytes}, job);
+    launch(ctx, "GEMV", kernel_for(ctx, call), {grid, block, shared_bytes}, job);
     return job.blocks;
 }
 

@@ -2,6 +2,7 @@
 // runtime/fusion.cu makes its calls from the recorded operations.
 #pragma once
 
+#include "kernels/cuda/comm/mailbox.cuh"
 #include "kernels/cuda/norm/split_norm.cuh"
 #include "kernels/cuda/runtime/context.cuh"
 #include "kernels/select/gemv.h"
@@ -34,7 +35,11 @@ struct Call {
 
     lt_route_params route; // of the experts' modes
     const float *logits;   // of kGateUp
-    bf16 *combined;        // of kDown, or null: [tokens][weight.rows], a second copy of the sums
+
+    // Null, or [tokens][weight.rows]: the results again, after the all-reduce if there is a round. That
+    // goes in one shot, and needs one token and one GEMM.
+    bf16 *combined;
+    Round round;
 
     lt_mla_store_params store; // of kDense: runs side by side with it, unless batch.rows is 0
 };

@@ -66,6 +66,7 @@ struct Job {
     lt_route_params route;
     const float *logits;
     bf16 *combined;
+    Round round;
     lt_mla_store_params store;
 };
 

@@ -52,6 +52,14 @@ void bind_workspace(lt_backend *backend, const lt_op_limits *limits, void *memor
 
 // ---- The stream ----
 
+// enter(), at a place where a graph or a step begins or ends.
+Context &enter_settled(lt_backend *backend) {
+    Context &ctx = enter(backend);
+    if (ctx.peers)
+        ctx.peers->settle();
+    return ctx;
+}
+
 __global__ void copy_kernel(uint32_t *to, const volatile uint32_t *from, int words) {
     pdl_wait();
     int at = blockIdx.x * blockDim.x + threadIdx.x;
@@ -89,7 +97,7 @@ void fill(lt_backend *backend, void *device, uint8_t byte, size_t bytes) {
 }
 
 void set_fence(lt_backend *backend, int32_t fence) {
-    Context &ctx = enter(backend);
+    Context &ctx = enter_settled(backend);
     check(ctx, cudaEventRecord(ctx.fences[fence], ctx.stream), "queued work");
 }
 
@@ -102,13 +110,13 @@ int wait_fence(lt_backend *backend, int32_t fence, lt_error *error) {
 // ---- Graphs. An lt_graph is an instantiated CUDA graph. ----
 
 void begin_graph(lt_backend *backend) {
-    Context &ctx = enter(backend);
+    Context &ctx = enter_settled(backend);
     // In this mode other threads may go on allocating and uploading.
     check(ctx, cudaStreamBeginCapture(ctx.stream, cudaStreamCaptureModeThreadLocal), "starting a graph");
 }
 
 int end_graph(lt_backend *backend, lt_graph **graph, lt_error *error) {
-    Context &ctx = enter(backend);
+    Context &ctx = enter_settled(backend);
     cudaGraph_t recorded = nullptr;
     cudaGraphExec_t runnable = nullptr;
     if (check(ctx, cudaStreamEndCapture(ctx.stream, &recorded), "recording a graph") &&
@@ -125,7 +133,7 @@ int end_graph(lt_backend *backend, lt_graph **graph, lt_error *error) {
 }
 
 void launch_graph(lt_backend *backend, lt_graph *graph) {
-    Context &ctx = enter(backend);
+    Context &ctx = enter_settled(backend);
     check(ctx, cudaGraphLaunch(reinterpret_cast<cudaGraphExec_t>(graph), ctx.stream), "launching a graph");
 }
 
@@ -180,6 +188,7 @@ void recorded_store(lt_backend *backend, const lt_mla_store_params *params) {
 
 const lt_ops kOps = {
     .begin_step = entered<begin_step>,
+    .cut_batch = entered<cut_batch>,
     .embed = entered<embed>,
     .rope_angles = entered<rope_angles>,
     .add_norm = recorded,
@@ -217,7 +226,6 @@ const lt_ops kOps = {
     .v41_index_keys = entered<v41_index_keys>,
     .v41_index_queries = entered<v41_index_queries>,
     .v41_index_scores = entered<v41_index_scores>,
-    .drop_rows = entered<drop_rows>,
     .engram_ngrams = entered<engram_ngrams>,
     .engram_gather = entered<engram_gather>,
     .engram_gate = entered<engram_gate>,

@@ -76,10 +76,20 @@ __global__ void __launch_bounds__(kThreads) rope_angles_kernel(lt_rope_angles_pa
     reinterpret_cast<float2 *>(p.angles)[index] = {p.factor * cosine, p.factor * sine};
 }
 
+__global__ __launch_bounds__(kThreads) void cut_batch_kernel(lt_cut_batch_params p) {
+    pdl_trigger_and_wait();
+    if (int i = blockIdx.x * kThreads + threadIdx.x; i < p.sequences)
+        p.to[i] = lt_cut_sequence(p.from[i], p.first_row, p.rows);
+}
+
 } // namespace
 
 void begin_step(lt_backend *backend, const lt_begin_step_params *p) {
     launch(context(backend), "begin_step", begin_step_kernel, {dim3(p->batch.sequences + 1), kThreads}, *p);
+}
+
+void cut_batch(lt_backend *backend, const lt_cut_batch_params *p) {
+    launch(context(backend), "cut_batch", cut_batch_kernel, {dim3(LT_CEIL_DIV(p->sequences, kThreads)), kThreads}, *p);
 }
 
 void embed(lt_backend *backend, const lt_embed_params *p) {

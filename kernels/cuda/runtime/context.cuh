@@ -26,6 +26,7 @@ struct Workspace {
 constexpr int kCounters = 4096;
 
 struct Blas;
+class Peers;
 struct Record;
 struct Regions;
 
@@ -45,6 +46,7 @@ struct Context : lt_backend {
     Workspace workspace;
     Blas *blas;
     Regions *regions;
+    Peers *peers;   // the group's, while it uses peer memory
     Record *record; // operations that wait to be fused; see fusion.cuh
     std::unordered_set<const void *> configured_kernels;
     lt_error failure; // the first one; empty while all is well

@@ -2,6 +2,7 @@
 //  - one `linear`, or two of the same input;
 //  - mla_store beside the batched `linear` that follows it;
 //  - route, experts and combine, as three GEMVs;
+//  - an all-reduce over peer memory, in the epilogue of any of those, of a split-K GEMM or of `combine`;
 //  - a norm between any two of those, split between the first one's epilogue and the second one's.
 // Every fused operation still leaves its own result, so it does not matter what reads that later. Whatever does not
 // match runs as its own kernel.
@@ -70,10 +71,11 @@ class Fuser {
         for (size_t at = 0; at < record.size();) {
             Match match = match_at(at);
             if (match.calls.empty()) {
-                run_alone(ctx, record[at++]);
+                at += run_summed(at) ? 2 : (run_alone(ctx, record[at]), 1);
                 continue;
             }
             at += match.operations;
+            at += take_in_sum(at, match);
             if (match.router.rows)
                 router_gemv(ctx, dense_problem(match.router), norm);
             match.calls[0].norm_before = norm;
@@ -93,7 +95,8 @@ class Fuser {
             void operator()(const lt_mla_store_params &p) { mla_store(&ctx, &p); }
             void operator()(const lt_route_params &p) { route(&ctx, &p); }
             void operator()(const lt_experts_params &p) { experts(&ctx, &p); }
-            void operator()(const lt_combine_params &p) { combine(&ctx, &p); }
+            void operator()(const lt_combine_params &p) { combine(ctx, p); }
+            void operator()(const PeerSum &p) { ctx.peers->sum(p); }
         } visitor{ctx};
         std::visit(visitor, operation);
     }
@@ -182,6 +185,46 @@ class Fuser {
         return match;
     }
 
+    // How the operation at `at` goes, if it is the all-reduce of these values.
+    Shots shots_at(size_t at, const void *values, int rows, int width, int64_t stride) const {
+        auto sum = get<PeerSum>(at);
+        bool is_theirs = sum && sum->values == values && sum->count == (size_t)rows * width && stride == width;
+        return is_theirs ? ctx.peers->shots_for(sum->count) : Shots::kNone;
+    }
+
+    // Gives the all-reduce at `at` to the match's last GEMV, if it can.
+    bool take_in_sum(size_t at, Match &match) const {
+        Call &last = match.calls.back();
+        if (match.addends != 1 || match.first().rows != 1 || (last.mode == Mode::kDense && last.operands[1].count) ||
+            shots_at(at, match.result, match.first().rows, match.width, match.result_stride) != Shots::kOne)
+            return false;
+        last.round = ctx.peers->next_round();
+        last.combined = get<PeerSum>(at)->values;
+        return true;
+    }
+
+    // Runs the operation at `at` together with the all-reduce of its result, if that follows. Ranks may differ in the
+    // GEMM kernels that they take, so the order in which values travel must depend on the operations alone.
+    bool run_summed(size_t at) const {
+        if (auto p = get<lt_combine_params>(at)) {
+            Shots shots = shots_at(at + 1, p->out, p->rows, p->dim, p->dim);
+            return shots != Shots::kNone && combine(ctx, *p, shots);
+        }
+        auto p = get<lt_linear_params>(at);
+        if (!p || p->rows < 2 || p->weight.rows % kPairedColumns || p->gated || p->out_f32 ||
+            shots_at(at + 1, p->out, p->rows, p->weight.rows, p->out_stride) != Shots::kOne)
+            return false;
+        static_assert(LT_GEMV_MAX_M <= kMaxPairedRows);
+        lt_gemm_plan plan = select_gemm(ctx, dense_problem(*p));
+        if (plan.kernel == LT_GEMM_SM90_SPLITK && plan.act_quant == LT_ACT_BF16) {
+            splitk_gemm(ctx, dense_problem(*p), plan, ctx.peers->next_round());
+        } else {
+            linear(&ctx, p);
+            ctx.peers->sum_paired(static_cast<bf16 *>(p->out), p->rows, p->weight.rows);
+        }
+        return true;
+    }
+
     // The norm at `at`, if it lies between the result of `before` and the input of another match.
     SplitNorm norm_at(size_t at, const Match &before, int set) const {
         SplitNorm norm{};
@@ -211,7 +254,8 @@ class Fuser {
 
 void record_or_run(lt_backend *backend, const Recorded &operation, int rows) {
     Context &ctx = context(backend);
-    if (ctx.hopper && rows > 0 && rows <= LT_GEMV_MAX_M)
+    bool sums = std::holds_alternative<PeerSum>(operation) || std::holds_alternative<lt_combine_params>(operation);
+    if ((ctx.hopper && rows > 0 && rows <= LT_GEMV_MAX_M) || (ctx.peers && sums))
         ctx.record->push_back(operation);
     else
         Fuser::run_alone(enter(backend), operation);

@@ -5,17 +5,16 @@
 #include <variant>
 #include <vector>
 
-#include "kernels/comm/exchange.h"
-#include "kernels/cuda/runtime/context.cuh"
+#include "kernels/cuda/comm/peers.cuh"
 
 namespace lt {
 
 using Recorded = std::variant<lt_linear_params, lt_add_norm_params, lt_norm_params, lt_mla_store_params,
-                              lt_route_params, lt_experts_params, lt_combine_params>;
+                              lt_route_params, lt_experts_params, lt_combine_params, PeerSum>;
 
 struct Record : std::vector<Recorded> {};
 
-// Records the operation if it has few enough rows, and otherwise runs it.
+// Records the operation if it has few enough rows, or is an all-reduce or may take one in; otherwise runs it.
 void record_or_run(lt_backend *backend, const Recorded &operation, int rows);
 
 void run_record(Context &ctx);

@@ -7,6 +7,7 @@
 namespace lt {
 
 void begin_step(lt_backend *, const lt_begin_step_params *);
+void cut_batch(lt_backend *, const lt_cut_batch_params *);
 void embed(lt_backend *, const lt_embed_params *);
 void rope_angles(lt_backend *, const lt_rope_angles_params *);
 void add_norm(lt_backend *, const lt_add_norm_params *);

@@ -87,6 +87,7 @@ static bool takes_groups_singly(const lt_pass *p, lt_matrix o_a) {
 
 static void project_output(lt_pass *p, const lt_layer_weights *w) {
     lt_matrix o_a = lt_v4_layer_of(w)->o_a;
+    lt_before_output(p);
     int32_t at_once = takes_groups_singly(p, o_a) ? 1 : o_a.count;
     for (int32_t group = 0; group < o_a.count; group += at_once) {
         lt_matrix some = lt_target_of(&(lt_piece){.to = o_a, .index = group, .rows = o_a.rows});

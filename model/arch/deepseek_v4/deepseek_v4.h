@@ -5,7 +5,7 @@
 #include "kernels/mhc.h"
 #include "kernels/v4_attention.h"
 #include "model/arch/arch.h"
-#include "model/layers/pass.h"
+#include "model/layers/sublayers.h"
 #include "model/weights/declare.h"
 
 extern const lt_family lt_v4_families[];
@@ -101,8 +101,8 @@ void lt_v4_forward(const lt_model *model, const lt_step *step);
 /* A sublayer's output, which is the common part's addends, goes into the streams when the next sublayer begins. */
 typedef struct lt_v4_pass {
     lt_pass common;
-    const lt_mhc_update *update; /* these two as in lt_mhc_state */
-    const float *pre;
+    int32_t mixes;     /* so far; they take the two buffers of `update` and of `pre` in turn */
+    bool has_update;   /* or else lt_mhc_state.update is NULL */
     int32_t first_row; /* of the step's batch, if the pass has dropped the rows before it */
 } lt_v4_pass;
 
@@ -135,7 +135,15 @@ void lt_v4_finish_attention(lt_pass *p, int32_t layer, lt_v4_cache cache, lt_spa
 /* Only as far as the cache, in a layer that does not compress. */
 void lt_v4_store_window(const lt_pass *p, int32_t layer);
 
-void lt_v4_run_layer(lt_v4_pass *v, int32_t layer);
+/* What differs between the layers of V4 and of V4.1. */
+typedef struct lt_v4_layer_calls {
+    void (*attend)(lt_pass *p, int32_t layer);
+    void (*skip_rows)(const lt_pass *p, lt_buffers *b, int32_t rows); /* as in lt_sublayers */
+} lt_v4_layer_calls;
+
+extern const lt_v4_layer_calls lt_v4_layers;
+
+void lt_v4_run_layers(lt_v4_pass *v, const lt_v4_layer_calls *calls, int32_t first, int32_t end);
 
 /* Of a token on one rank, without its compressed entries. */
 int64_t lt_v4_layer_multiplications(const lt_model *model);
@@ -155,5 +163,7 @@ typedef struct lt_dspark_variant {
 bool lt_dspark_read_config(lt_key_reader *r, const json_t *root, const lt_dspark_variant *variant, lt_model_config *c);
 /* The main pass calls it before each layer and after the last. It does nothing unless DSpark is loaded. */
 void lt_dspark_take_means(const lt_v4_pass *v, int32_t layers_run);
-/* The fewest layers_run at which that takes a mean, or INT32_MAX. */
+/* Where those go, for the pass's rows. */
+struct lt_row_tensor lt_dspark_means(const lt_pass *p);
+/* The fewest layers_run at which a mean is taken, or INT32_MAX. */
 int32_t lt_dspark_first_target(const lt_model *model);

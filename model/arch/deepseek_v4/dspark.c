@@ -89,6 +89,11 @@ static void lay_out_buffers(lt_model *model, lt_bump *bump) {
 /* ---- The windows ---- */
 
 /* With --synthetic-layers the targets keep their distance from the last layer. */
+struct lt_row_tensor lt_dspark_means(const lt_pass *p) {
+    size_t row_bytes = lt_act_bytes(p, (int64_t)config_of(p->config)->targets * p->config->hidden_size);
+    return (struct lt_row_tensor){(char *)buffers_of(p->model)->means + p->slice_row * row_bytes, row_bytes};
+}
+
 void lt_dspark_take_means(const lt_v4_pass *v, int32_t layers_run) {
     const lt_pass *p = &v->common;
     if (!p->model->weights.drafter || !p->config->drafter->block_rows)
@@ -100,7 +105,7 @@ void lt_dspark_take_means(const lt_v4_pass *v, int32_t layers_run) {
             p->ops->mhc_head(p->backend,
                              &(lt_mhc_head_params){.rows = p->batch.rows,
                                                    .state = lt_v4_state(v),
-                                                   .collapsed = lt_advance(p, buffers_of(p->model)->means, i * hidden),
+                                                   .collapsed = lt_advance(p, lt_dspark_means(p).data, i * hidden),
                                                    .collapsed_stride = c->targets * hidden,
                                                    .mean = true});
 }
@@ -191,8 +196,7 @@ static void run(const lt_pass *main, const lt_step *step) {
     lt_v4_pass v = {.common = lt_begin_block_pass(model, step, buffers_of(model)->last_position, &rank_rows)};
     lt_v4_start_streams(&v.common);
     lt_v4_plan_attention(&v.common, first_layer);
-    for (int32_t i = 0; i < LAYERS; i++)
-        lt_v4_run_layer(&v, first_layer + i);
+    lt_v4_run_layers(&v, &lt_v4_layers, first_layer, first_layer + LAYERS);
     sample_drafts(&v, step);
 }
 

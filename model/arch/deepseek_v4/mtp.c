@@ -97,7 +97,7 @@ static void run(const lt_pass *main, const lt_step *step) {
     for (int32_t i = 0; i < step->shape.drafts; i++) {
         const int32_t *last_rows = i ? NULL : model->buffers.last_row;
         lt_v4_plan_attention(&drafting.common, layer);
-        lt_v4_run_layer(&drafting, layer);
+        lt_v4_run_layers(&drafting, &lt_v4_layers, layer, layer + 1);
         lt_v4_collapse(&drafting, &draft->head_mhc, draft->final_norm, last_rows, checks);
         lt_run_head(&drafting.common, checks);
         lt_draw(&drafting.common, step->draft[i].sample, checks, NULL);

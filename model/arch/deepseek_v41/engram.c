@@ -71,10 +71,9 @@ void lt_engram_begin(const lt_pass *p) {
                                           .history = lt_v41_history(p->model),
                                           .out = b->ngram + rows.before});
     lt_group *group = p->model->group;
-    if (p->model->share.layout.dp_attention) {
-        group->collectives->begin_all_gather(group, b->ngram, &rows.each, sizeof *b->ngram);
-        group->collectives->end_all_gather(group);
-    }
+    if (p->model->share.layout.dp_attention)
+        group->collectives->all_gather(
+            group, &(lt_spread_rows){.data = b->ngram, .rows = rows.each, .row_bytes = sizeof *b->ngram});
     gather_next(p, 0);
 }
 
@@ -84,8 +83,9 @@ static const void *complete_embeddings(const lt_pass *p, int32_t width) {
     lt_group *group = p->model->group;
     p->ops->engram_await(p->backend);
     if (p->model->share.layout.dp_attention) {
-        all_rows rows = rows_of(p);
-        group->collectives->reduce_scatter(group, b->embeddings, &rows.each, width, b->own_embeddings);
+        const lt_spread_rows parts = {
+            .data = b->embeddings, .rows = rows_of(p).each, .row_bytes = lt_act_bytes(p, width)};
+        group->collectives->reduce_scatter(group, &parts, b->own_embeddings);
         return b->own_embeddings;
     }
     if (group)
@@ -102,12 +102,10 @@ void lt_engram_apply(lt_v4_pass *v, int32_t layer) {
     int64_t part = (int64_t)p->batch.rows * w->projection.rows;
     lt_project(p, w->projection, NULL, complete_embeddings(p, w->projection.cols), w->projection.cols,
                lt_advance(p, projected, parts > 1 ? group->rank * part : 0));
-    if (parts > 1) {
-        const lt_rank_rows each = lt_rows_alike(p->batch.rows);
-        group->collectives->begin_all_gather(group, projected, &each,
-                                             (size_t)w->projection.rows * lt_dtype_bytes(p->backend->act));
-        group->collectives->end_all_gather(group);
-    }
+    if (parts > 1)
+        group->collectives->all_gather(group, &(lt_spread_rows){.data = projected,
+                                                                .rows = lt_rows_alike(p->batch.rows),
+                                                                .row_bytes = lt_act_bytes(p, w->projection.rows)});
     p->ops->engram_gate(p->backend, &(lt_engram_gate_params){.rows = p->batch.rows,
                                                              .state = lt_v4_state(v),
                                                              .projected = projected,
@@ -115,7 +113,7 @@ void lt_engram_apply(lt_v4_pass *v, int32_t layer) {
                                                              .query_weight = w->query_weight.data,
                                                              .key_weight = w->key_weight.data,
                                                              .eps = p->config->rms_norm_eps});
-    v->update = NULL;
+    v->has_update = false;
     p->addend_count = 0;
     gather_next(p, layer + 1);
 }

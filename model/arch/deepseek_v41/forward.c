@@ -22,34 +22,11 @@ static int32_t rows_to_drop(const lt_pass *p, lt_lead lead, int32_t layer) {
     return LT_MAX(LT_MIN(unneeded, lead.rows - 1), 0);
 }
 
-static void skip_list(lt_sparse_indices *list, int64_t rows) {
-    if (list->top_k)
-        list->cache_row += rows * list->top_k;
-}
-
-/* No row moves: the addresses do. */
-static void skip_rows(lt_v4_pass *v, lt_buffers *b, int32_t rows) {
-    lt_pass *p = &v->common;
-    lt_v41_buffers *own = LT_OWN(lt_v41_buffers, b->own);
-    int64_t hidden = p->config->hidden_size, rope_dim = p->config->qk_rope_head_dim;
-    v->first_row += rows;
-    v->update = v->update ? v->update + rows : NULL;
-    v->pre = v->pre ? v->pre + (int64_t)rows * LT_STREAMS : NULL;
-    for (size_t i = 0; i < LT_COUNT(own->v4.update); i++) {
-        own->v4.update[i] += rows;
-        own->v4.pre[i] += (int64_t)rows * LT_STREAMS;
-    }
-    own->v4.streams = lt_advance(p, own->v4.streams, rows * hidden * LT_STREAMS);
-    p->addends = lt_advance(p, (void *)p->addends, rows * hidden * p->addend_count);
-    b->normed = lt_advance(p, b->normed, rows * hidden);
-    b->angles += rows * rope_dim;
-    own->v4.compress_angles += rows * rope_dim;
-    skip_list(&b->index.choice, rows);
-    skip_list(&own->candidates, rows);
-    p->batch.rows -= rows;
-    p->batch.token += rows;
-    p->batch.position = b->position += rows;
-    p->batch.cache_row = b->cache_row += rows;
+static void skip_own_rows(const lt_pass *p, lt_buffers *b, int32_t rows) {
+    lt_sparse_indices *candidates = &LT_OWN(lt_v41_buffers, b->own)->candidates;
+    lt_v4_layers.skip_rows(p, b, rows);
+    if (candidates->top_k)
+        candidates->cache_row += (int64_t)rows * candidates->top_k;
 }
 
 static void narrow(lt_v4_pass *v, narrowing *n, int32_t layer) {
@@ -67,36 +44,54 @@ static void narrow(lt_v4_pass *v, narrowing *n, int32_t layer) {
         n->buffers = *p->buffers;
     p->buffers = &n->buffers;
     p->host_sequence = NULL;
-    skip_rows(v, &n->buffers, dropped - v->first_row);
+    skip_own_rows(p, &n->buffers, dropped - v->first_row);
+    lt_skip_rows(p, &n->buffers, dropped - v->first_row);
+    v->first_row = dropped;
     p->batch.sequence = lt_v41_buffers_of(p)->narrowed;
-    p->ops->drop_rows(p->backend,
-                      &(lt_drop_rows_params){p->batch.sequences, dropped, n->step->sequence, p->batch.sequence});
+    p->ops->cut_batch(p->backend, &(lt_cut_batch_params){p->batch.sequences, dropped, p->batch.rows, n->step->sequence,
+                                                         p->batch.sequence});
     lt_v4_plan_attention(p, 0);
+}
+
+static void attend(lt_pass *p, int32_t layer) {
+    if (lt_v41_is(p->config, layer, LT_KV_SOURCE))
+        lt_v41_store_entries(p, layer);
+    lt_v41_attend(p, layer);
+}
+
+static const lt_v4_layer_calls layer_calls = {attend, skip_own_rows};
+
+/* The last layer that needs all rows, which it drops once their entries are stored. */
+static void run_narrowing_layer(lt_v4_pass *v, narrowing *n, int32_t layer) {
+    lt_pass *p = &v->common;
+    const lt_layer_weights *w = &p->model->weights.layers[layer];
+    lt_v4_mix(v, &lt_v4_layer_of(w)->attention_mhc, w->attention_norm);
+    if (lt_v41_is(p->config, layer, LT_KV_SOURCE))
+        lt_v41_store_entries(p, layer);
+    narrow(v, n, layer);
+    lt_v41_attend(p, layer);
+    lt_v4_mix(v, &lt_v4_layer_of(w)->ffn_mhc, w->ffn_norm);
+    lt_run_experts(p, w);
 }
 
 void lt_v41_forward(const lt_model *model, const lt_step *step) {
     const lt_model_config *c = &model->config;
-    int32_t last_whole = lt_v41_latest(c, c->num_hidden_layers, LT_KV_SOURCE | LT_HAS_ENGRAM);
-    bool may_narrow = last_whole < lt_dspark_first_target(model);
+    int32_t layers = c->num_hidden_layers, last_whole = lt_v41_latest(c, layers, LT_KV_SOURCE | LT_HAS_ENGRAM);
+    int32_t first_narrow = last_whole < lt_dspark_first_target(model) ? last_whole : layers;
     narrowing n = {.step = step};
     lt_v4_pass v = lt_v4_begin_main_pass(model, step);
-    lt_pass *p = &v.common;
-    lt_engram_begin(p);
-    for (int32_t layer = 0; layer < c->num_hidden_layers; layer++) {
-        const lt_layer_weights *w = &model->weights.layers[layer];
-        if (may_narrow && layer > last_whole)
+    lt_engram_begin(&v.common);
+    for (int32_t layer = 0, end = 1; layer < layers; layer = end++) {
+        if (layer > first_narrow)
             narrow(&v, &n, layer);
         if (lt_v41_is(c, layer, LT_HAS_ENGRAM))
             lt_engram_apply(&v, layer);
-        lt_dspark_take_means(&v, layer);
-        lt_v4_mix(&v, &lt_v4_layer_of(w)->attention_mhc, w->attention_norm);
-        if (lt_v41_is(c, layer, LT_KV_SOURCE))
-            lt_v41_store_entries(p, layer);
-        if (may_narrow && layer == last_whole)
-            narrow(&v, &n, layer);
-        lt_v41_attend(p, layer);
-        lt_v4_mix(&v, &lt_v4_layer_of(w)->ffn_mhc, w->ffn_norm);
-        lt_run_experts(p, w);
+        while (end < first_narrow && !lt_v41_is(c, end, LT_HAS_ENGRAM))
+            end++;
+        if (layer == first_narrow)
+            run_narrowing_layer(&v, &n, layer);
+        else
+            lt_v4_run_layers(&v, &layer_calls, layer, end);
     }
-    lt_answer(p, step, lt_v4_final_states);
+    lt_answer(&v.common, step, lt_v4_final_states);
 }

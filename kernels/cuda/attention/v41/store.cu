@@ -134,12 +134,6 @@ __global__ __launch_bounds__(LT_V41_MAX_INDEX_HEADS *kDim /
         x.store(own);
 }
 
-__global__ __launch_bounds__(kThreads) void drop_kernel(lt_drop_rows_params p) {
-    pdl_trigger_and_wait();
-    if (int i = blockIdx.x * kThreads + threadIdx.x; i < p.sequences)
-        p.to[i] = lt_without_first_rows(p.from[i], p.dropped);
-}
-
 } // namespace
 
 void v41_compress(lt_backend *backend, const lt_v41_compress_params *p) {
@@ -155,10 +149,6 @@ void v41_index_keys(lt_backend *backend, const lt_v41_index_keys_params *p) {
 void v41_index_queries(lt_backend *backend, const lt_v41_index_queries_params *p) {
     launch(context(backend), "v41_index_queries", queries_kernel,
            {dim3(p->batch.rows), dim3(LT_ROUND_UP(p->indexer.heads * kDim / 8, 32))}, *p);
-}
-
-void drop_rows(lt_backend *backend, const lt_drop_rows_params *p) {
-    launch(context(backend), "drop_rows", drop_kernel, {dim3(LT_CEIL_DIV(p->sequences, kThreads)), kThreads}, *p);
 }
 
 } // namespace lt

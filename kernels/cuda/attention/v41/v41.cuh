@@ -12,7 +12,6 @@ void v41_compress(lt_backend *, const lt_v41_compress_params *);
 void v41_index_keys(lt_backend *, const lt_v41_index_keys_params *);
 void v41_index_queries(lt_backend *, const lt_v41_index_queries_params *);
 void v41_index_scores(lt_backend *, const lt_v41_index_scores_params *);
-void drop_rows(lt_backend *, const lt_drop_rows_params *);
 
 // v4_attention for a cache with FP4 entries.
 void fp4_entry_attention(Context &, const lt_v4_attention_params &);
