@@ -192,9 +192,19 @@ void describe_input(const Call &call, Job &job) {
     }
 }
 
-// The ring gets what is left of half a multiprocessor's shared memory, but no less than streaming needs.
+bool has_4bit_experts(Mode mode, const Job &job) {
+    return mode != Mode::kDense && lt_is_4bit(job.part[1].p.weight.dtype);
+}
+
+// The ring gets what is left of a block's share of shared memory, but no less than streaming needs. A block takes its
+// whole share even for a smaller ring, or under PDL a grid would crowd onto the multiprocessors that come free first.
+// The share is a half, except with 4-bit experts, whose dequantisation takes longer than their loads: gate_up takes two
+// thirds, so that it has one block on a multiprocessor and leaves room for just one of down.
 size_t lay_out_shared(const Context &ctx, Mode mode, int all_stages, Job &job) {
-    constexpr int kLeastStages = 4, kHalfBytes = 113 << 10;
+    constexpr int kLeastStages = 4, kHalfBytes = 113 << 10, kThirdBytes = 76 << 10;
+    int share = !has_4bit_experts(mode, job) ? kHalfBytes
+                : mode == Mode::kDown        ? kThirdBytes
+                                             : 2 * kHalfBytes - kThirdBytes;
     job.scale_bytes = sizeof(float);
     for (const Part &part : job.part) {
         job.stage_stride = LT_MAX(job.stage_stride, LT_ROUND_UP(part.stage_bytes, 1024));
@@ -213,20 +223,20 @@ size_t lay_out_shared(const Context &ctx, Mode mode, int all_stages, Job &job) {
         return LT_MAX(job.routes_at + int(mode == Mode::kDense ? 0 : sizeof(Routes)), job.terms_at + LT_TILE_BYTES);
     };
     job.stages = LT_MIN(all_stages, 32);
-    while (lay_out() > (job.stages > kLeastStages ? kHalfBytes : ctx.max_shared_bytes))
+    while (lay_out() > (job.stages > kLeastStages ? share : ctx.max_shared_bytes))
         job.stages--;
-    return lay_out();
+    return job.blocks > ctx.multiprocessors ? lay_out() : LT_MAX(lay_out(), share);
 }
 
 // Measured on an H200. A kernel that starts takes issue slots from the running one, so it starts late, unless it is
 // down, whose weights then arrive while gate_up's last blocks finish.
 void pace_loads(Mode mode, int all_stages, Job &job) {
-    constexpr int kPrefetchBytes = 32 << 10, kStreamingBytes = 64 << 10, kLeadBytes = 16 << 10,
-                  kGateUpLeadBytes = 112 << 10;
+    constexpr int kPrefetchBytes = 32 << 10, kLeadBytes = 16 << 10, kGateUpLeadBytes = 112 << 10;
+    int streaming_bytes = (has_4bit_experts(mode, job) ? 40 : 64) << 10;
     int stage_bytes = job.part[mode != Mode::kDense].stage_bytes;
     auto stages_of = [&](int bytes) { return LT_MAX((bytes + stage_bytes / 2) / stage_bytes, 1); };
     bool streams = mode != Mode::kDense || all_stages > job.stages + 1;
-    job.window = LT_MIN(stages_of(streams ? kStreamingBytes : kPrefetchBytes), job.stages);
+    job.window = LT_MIN(stages_of(streams ? streaming_bytes : kPrefetchBytes), job.stages);
     job.lead = stages_of(mode == Mode::kGateUp ? kGateUpLeadBytes : kLeadBytes);
 }
 
