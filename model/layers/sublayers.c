@@ -194,16 +194,18 @@ static void run_divided(lt_pass *p, const lt_sublayers *sublayers, int32_t cut, 
     p->addend_count = 1;
 }
 
-/* The first row of the second micro-batch, or 0 for none. It lies among the prompts, whose rows the host knows. A rank
- * whose collectives are left out has nothing to overlap. */
+/* The first row of the second micro-batch, or 0 for none. It lies in a prompt, since the device may move the rows of
+ * the last sequences that decode. A rank whose collectives are left out has nothing to overlap. */
 static int32_t cut_of(const lt_pass *p, const thresholds *least) {
     bool overlaps = !p->model->group->is_alone || p->backend->options.collectives == LT_COLLECTIVES_SIMULATED;
     if (!overlaps || p->batch.rows < (p->config->n_routed_experts ? least->cut_with_experts : least->cut))
         return 0;
     int32_t cut = p->batch.rows / 2 / least->granule * least->granule;
-    for (const lt_sequence *s = p->host_sequence; s < p->host_sequence + p->batch.sequences; s++)
-        if (s->position == LT_FROM_SLOT && s->first_row < cut)
-            return 0;
+    for (int32_t i = p->batch.sequences - 1; i >= 0; i--) {
+        const lt_sequence *s = &p->host_sequence[i];
+        if (s->position == LT_FROM_SLOT && cut > s->first_row && cut <= s->first_row + s->rows)
+            cut = s->first_row / least->granule * least->granule;
+    }
     return cut >= p->model->group->ranks ? cut : 0;
 }
 

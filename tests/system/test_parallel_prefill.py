@@ -39,7 +39,7 @@ MODELS = {
 
 def run(daemon):
     """A prompt alone, and then several in one step beside streams that decode."""
-    lengths = (5, 9, CHUNK // 5, CHUNK // 4 + 1, CHUNK // 3, CHUNK // 2 + 3)
+    lengths = (5, 9, CHUNK // 2 + 3, CHUNK // 5, CHUNK // 4 + 1, CHUNK // 3, CHUNK // 3 + 2)
     several = [greedy(TEXT[i : i + n], 12, prompt_logprobs=True, logit_bias=NARROW) for i, n in enumerate(lengths)]
     alone = [
         greedy(TEXT[: CHUNK + CHUNK // 3], 12, prompt_logprobs=scores, logit_bias=NARROW) for scores in (True, False)
