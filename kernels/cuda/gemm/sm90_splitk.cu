@@ -402,7 +402,7 @@ void launch_tiling(Context &ctx, const lt_linear_params &p, const lt_gemm_plan &
             .splits = plan.k_splits,
             .lines = lt_splitk_steps(p.weight.dtype, p.weight.cols),
             .token_tiles = LT_CEIL_DIV(p.rows, T::kTokens),
-            .round = round};
+            .round = T::kSums ? round : Round{}};
     size_t x_stride = p.x_stride * sizeof(bf16);
     size_t x_matrix_stride = p.weight.count > 1 ? p.x_matrix_stride * sizeof(bf16) : x_stride;
     if (!map_weights(ctx, p.weight, kHalfRows, job.weight_map) ||
