@@ -159,10 +159,15 @@ def test_unfinished_bodies_and_silent_connections_keep_no_other_key_out(keyed):
     with contextlib.ExitStack() as stack:
         for _ in range(100):
             stack.enter_context(contextlib.closing(keyed.connect())).connect()
-        for _ in range(16):
-            connection = stack.enter_context(contextlib.closing(keyed.connect()))
-            connection.request("POST", ROUTE, b"{", {"Content-Length": "1000", **bearer(KEYS[0])})
-        wait_until(lambda: keyed.ask(ROUTE, SHORT, **bearer(KEYS[0])).status == 429, "the first key has its share")
+
+        def is_refused_after_more_bodies():
+            """A body that arrives while the probe holds the last place is refused, so every try sends more."""
+            for _ in range(16):
+                connection = stack.enter_context(contextlib.closing(keyed.connect()))
+                connection.request("POST", ROUTE, b"{", {"Content-Length": "1000", **bearer(KEYS[0])})
+            return keyed.ask(ROUTE, SHORT, **bearer(KEYS[0])).status == 429
+
+        wait_until(is_refused_after_more_bodies, "the first key has its share")
         assert keyed.ask(ROUTE, SHORT, **bearer(KEYS[1])).status == 200
 
 
