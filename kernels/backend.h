@@ -123,6 +123,12 @@ struct lt_backend {
     char notice[256];          /* something found on opening that the user should be told, or empty */
 };
 
+/* Waits for all the work queued so far. */
+static inline int lt_drain(lt_backend *backend, lt_error *error) {
+    backend->device->set_fence(backend, 0);
+    return backend->device->wait_fence(backend, 0, error);
+}
+
 int lt_cpu_open(const lt_backend_options *options, lt_backend **backend, lt_error *error);
 
 /* -ENODEV, with the reason, if there is no usable GPU or the build has no CUDA; -EAGAIN while NVIDIA's Fabric Manager

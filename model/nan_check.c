@@ -8,7 +8,6 @@
 #include "kernels/mhc.h"
 #include "kernels/numbers.h"
 #include "kernels/v41_attention.h"
-#include "model/weights/load.h"
 
 struct lt_finite_check {
     lt_ops ops; /* first, so that a back end's table leads here */

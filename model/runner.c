@@ -11,7 +11,6 @@
 #include "model/memory/resident.h"
 #include "model/nan_check.h"
 #include "model/parallel/sync.h"
-#include "model/weights/load.h"
 
 /* Steps use the first fences, and slot setups the rest. */
 enum { SETUPS_IN_FLIGHT = LT_FENCES - LT_STEPS_IN_FLIGHT, MAX_GRAPHS = 48, WARM_UP_ROWS = 512 };

@@ -37,11 +37,6 @@ static void choose_peer_memory(const trial *t, bool is_chosen) {
         t->links->peer_bytes[i] = is_chosen ? SIZE_MAX : 0;
 }
 
-static bool drain(const trial *t) {
-    t->backend->device->set_fence(t->backend, 0);
-    return t->backend->device->wait_fence(t->backend, 0, NULL) == 0;
-}
-
 /* The greatest of all ranks' values; infinity if the group has broken. */
 static double greatest(const trial *t, double own) {
     double all[LT_MAX_RANKS] = {0};
@@ -119,7 +114,7 @@ static const char *compare(const trial *t) {
             queue_batch(t, comparison, true);
             device->copy_out(t->backend, t->host[1 + way], t->device, bytes);
         }
-        if (has_failed(t, drain(t)))
+        if (has_failed(t, lt_drain(t->backend, NULL) == 0))
             return "what a GPU wrote to another's memory did not arrive";
         if (has_failed(t, memcmp(t->host[1], t->host[2], bytes) == 0))
             return "peer memory gave other results";
@@ -145,7 +140,7 @@ static double time_us(const trial *t, lt_collective collective, size_t bytes) {
             break;
         if (graph)
             device->launch_graph(t->backend, graph);
-        if (drain(t) && run > 0)
+        if (lt_drain(t->backend, NULL) == 0 && run > 0)
             least_us = fmin(least_us, (double)(lt_monotonic_us() - start_us) / t->batch);
     }
     if (graph)

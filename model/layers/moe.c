@@ -181,7 +181,7 @@ static void run_for_all_ranks(lt_pass *p, const lt_layer_weights *w) {
     /* As the product's will be, so that rounding the rows again leaves them as they are. */
     packet.binary_scales = w->gate_up.dtype == LT_MXFP4 && p->backend->options.activations != LT_ACTIVATIONS_FP8;
     size_t packet_bytes = (size_t)lt_packet_bytes(packet);
-    size_t row_bytes = (size_t)packet.dim * lt_dtype_bytes(p->backend->act);
+    size_t row_bytes = lt_act_bytes(p, packet.dim);
 
     group->ops->dispatch(p->backend,
                          &(lt_dispatch_params){.rows = p->batch.rows,

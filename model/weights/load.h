@@ -17,9 +17,3 @@ int lt_synthesise_weights(lt_backend *backend, const lt_model_source *source, co
 static inline bool lt_is_kept(const lt_tensor *tensor, const lt_runner_options *options) {
     return tensor->kind == LT_ROW_TABLE && options->persistent && options->persistent->tables.was_adopted;
 }
-
-/* Waits for all the work queued so far. */
-static inline int lt_drain(lt_backend *backend, lt_error *error) {
-    backend->device->set_fence(backend, 0);
-    return backend->device->wait_fence(backend, 0, error);
-}

@@ -51,8 +51,7 @@ void Bench::require(int status) const {
 }
 
 void Bench::finish() {
-    backend->device->set_fence(backend, 0);
-    require(backend->device->wait_fence(backend, 0, &error));
+    require(lt_drain(backend, &error));
 }
 
 bool Bench::begin(const std::string &name) {

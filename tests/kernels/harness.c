@@ -211,8 +211,7 @@ const void *kt_reference(const kt_buffer *buffer, bool *exact) {
 static bool settle(void) {
     lt_backend *backend = current.target->backend;
     lt_error error;
-    backend->device->set_fence(backend, 0);
-    if (backend->device->wait_fence(backend, 0, &error) == 0)
+    if (lt_drain(backend, &error) == 0)
         return true;
     program.gpu_lost = true;
     kt_fail("%s", error.message);

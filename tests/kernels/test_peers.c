@@ -56,9 +56,8 @@ typedef struct memory {
 } memory;
 
 static void drain(const memory *m) {
-    m->backend->device->set_fence(m->backend, 0);
     lt_error error;
-    if (m->backend->device->wait_fence(m->backend, 0, &error) < 0) {
+    if (lt_drain(m->backend, &error) < 0) {
         print_error("%s\n", error.message);
         lt_group_abort(m->group);
     }

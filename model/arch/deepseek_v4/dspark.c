@@ -88,12 +88,12 @@ static void lay_out_buffers(lt_model *model, lt_bump *bump) {
 
 /* ---- The windows ---- */
 
-/* With --synthetic-layers the targets keep their distance from the last layer. */
 struct lt_row_tensor lt_dspark_means(const lt_pass *p) {
     size_t row_bytes = lt_act_bytes(p, (int64_t)config_of(p->config)->targets * p->config->hidden_size);
     return (struct lt_row_tensor){(char *)buffers_of(p->model)->means + p->slice_row * row_bytes, row_bytes};
 }
 
+/* With --synthetic-layers the targets keep their distance from the last layer. */
 void lt_dspark_take_means(const lt_v4_pass *v, int32_t layers_run) {
     const lt_pass *p = &v->common;
     if (!p->model->weights.drafter || !p->config->drafter->block_rows)
