@@ -1,5 +1,6 @@
 /* Queues steps on a resident model. A step is one copy in, the forward pass or its graph, one copy out and one fence;
- * the host waits only when it collects. A step with token masks is cut in two, and they are copied in between. */
+ * the host waits only when it collects. A step with token masks is cut in two, and they are copied in between. So is
+ * one that needs all ranks' logits, since only the second part's graph gathers them. */
 #include "model/runner.h"
 
 #include <errno.h>
@@ -32,7 +33,7 @@ typedef struct decode_graph {
     int32_t sequences;
     lt_step_shape shape;
     lt_graph *graph;         /* NULL until a step of this size has run, which loads its kernels */
-    lt_graph *layers, *rest; /* the same in two parts, captured when a masked step first needs them */
+    lt_graph *layers, *rest; /* the same in two parts, captured when a step first needs them */
 } decode_graph;
 
 struct lt_runner {
@@ -71,10 +72,10 @@ static lt_step on_device(const lt_runner *runner, lt_step_shape shape) {
     return lt_step_lay_out(shape, runner->resident.work.step_input, runner->resident.work.step_output);
 }
 
-/* What happens between the two parts of a masked step. */
+/* What happens between the two parts of a step. */
 typedef struct interval {
     lt_runner *runner;
-    const lt_masker *masker;
+    const lt_masker *masker; /* or NULL */
     int32_t masks;
     decode_graph *decode;
     int status;
@@ -88,6 +89,8 @@ static size_t mask_bytes(const lt_runner *runner, int32_t masks) {
 static void copy_masks_in(void *context) {
     interval *between = context;
     lt_runner *runner = between->runner;
+    if (!between->masker)
+        return;
     between->status = between->masker->fill(between->masker->context, runner->masks, between->masks, between->error);
     runner->backend->device->copy_in(runner->backend, runner->resident.model.buffers.masks, runner->masks,
                                      mask_bytes(runner, between->masks));
@@ -103,6 +106,7 @@ static void cut_capture(void *context) {
 static int capture_parts(interval *between, lt_step_shape shape) {
     lt_backend *backend = between->runner->backend;
     lt_step step = on_device(between->runner, shape);
+    step.gathers_logits = true;
     step.before_sampling = cut_capture;
     step.context = between;
     backend->device->begin_graph(backend);
@@ -118,6 +122,7 @@ static void queue_parts(interval *between, lt_step *device) {
         copy_masks_in(between);
         backend->device->launch_graph(backend, between->decode->rest);
     } else {
+        device->gathers_logits = true;
         device->before_sampling = copy_masks_in;
         device->context = between;
         lt_forward(&between->runner->resident.model, device);
@@ -187,6 +192,13 @@ static int check_group(const lt_runner *runner, lt_error *error) {
     return group ? group->check(group, error) : 0;
 }
 
+static bool needs_all_logits(const lt_model *model, const lt_step_sequence *sequences, int32_t count) {
+    for (int32_t i = 0; i < count && lt_divides_attention(model->share.layout); i++)
+        if (sequences[i].sampling && !lt_suits_candidates(sequences[i].sampling))
+            return true;
+    return false;
+}
+
 int lt_runner_submit(lt_runner *runner, const lt_step_sequence *sequences, int32_t count, int32_t drafts,
                      const lt_step_shape *shapes, const lt_masker *masker, lt_error *error) {
     if (runner->submitted - runner->collected == LT_STEPS_IN_FLIGHT)
@@ -211,12 +223,12 @@ int lt_runner_submit(lt_runner *runner, const lt_step_sequence *sequences, int32
     decode_graph *decode = graph_for(runner, widest);
     if (decode)
         shape = padded_to(shape, decode->sequences);
-    bool has_graph = decode && decode->graph;
+    bool has_graph = decode && decode->graph, is_cut = masker || needs_all_logits(model, sequences, count);
     interval between = {runner, masker, shape.masks, has_graph ? decode : NULL, .error = error};
-    if (masker && has_graph && !decode->rest && (status = capture_parts(&between, shape)))
+    if (is_cut && has_graph && !decode->rest && (status = capture_parts(&between, shape)))
         return status;
     queue_step(runner, sequences, count, shape, has_own_rows && !decode ? &ranks : NULL, decode ? decode->graph : NULL,
-               masker ? &between : NULL);
+               is_cut ? &between : NULL);
     return !between.status && decode && !has_graph ? capture(runner, decode, error) : between.status;
 }
 
@@ -331,7 +343,8 @@ static int warm_up(lt_runner *runner, int32_t rows, int32_t padding, int32_t dra
         *shape = padded_to(*shape, padding);
     if (!runs)
         return 0;
-    queue_step(runner, &sequence, 1, *shape, NULL, NULL, NULL);
+    /* The prefill gathers all logits, so that both ways of sampling have run. */
+    queue_step(runner, &sequence, 1, *shape, NULL, NULL, padding ? NULL : &(interval){.runner = runner});
     const lt_step_result *results = NULL;
     return lt_runner_collect(runner, &results, error);
 }

@@ -221,9 +221,9 @@ typedef struct lt_masker {
  * last. Each adds up to `drafts` of its drafts to a budget, which the device spends on the likeliest drafts of them
  * all. Every rank of a group submits and collects every step. Under data-parallel attention each brings its own
  * sequences, or none, and `shapes` has every rank's, from lt_step_measure; NULL stands for this rank's own. Otherwise
- * all bring the same, and only rank 0 samples, has results and needs slots set up. With a masker the step is queued in
- * two parts, and the masks are filled while the device runs the layers. If one rank has a masker for a step, all have.
- * With NULL, no sequence may be masked. */
+ * all bring the same, set up the same slots, and only rank 0 has results and needs masks. With a masker the step is
+ * queued in two parts, and the masks are filled while the device runs the layers. If one rank has a masker for a step,
+ * all have. With NULL, no sequence may be masked. */
 int lt_runner_submit(lt_runner *runner, const lt_step_sequence *sequences, int32_t count, int32_t drafts,
                      const lt_step_shape *shapes, const lt_masker *masker, lt_error *error);
 

@@ -51,6 +51,8 @@ typedef struct lt_step {
     const lt_sequence *host_sequence; /* a copy of `sequence` on the host, or NULL, as it must be for a graph. It does
                                          not follow share_drafts */
     const lt_step_ranks *ranks;       /* on the host; NULL if every rank's shape is this one */
+    /* Where ranks divide the vocabulary: rank 0 samples from all logits, and they exchange no candidates. */
+    bool gathers_logits;
     /* If set, it is called once the layers are queued, and before anything that samples. */
     void (*before_sampling)(void *context);
     void *context;

@@ -150,7 +150,7 @@ static int collect(follower *self, lt_error *error) {
     return check_contact(send_message(self, &self->reply), error);
 }
 
-/* Rank 0 needs the results of the step before to make the masks. Without --dp-attention it alone samples. */
+/* Rank 0 needs the results of the step before to make the masks. Without --dp-attention it alone uses them. */
 static int receive_masks(void *context, uint32_t *masks, int32_t count, lt_error *error) {
     follower *self = context;
     size_t bytes = sizeof *masks * count * lt_mask_words(self->served.info.vocab);

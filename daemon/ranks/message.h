@@ -9,7 +9,7 @@
 #include "model/runner.h"
 
 /* Raise it with any change to a message or to a struct in one. */
-enum { LT_RANK_PROTOCOL_VERSION = 5 };
+enum { LT_RANK_PROTOCOL_VERSION = 6 };
 
 typedef enum lt_rank_message_kind {
     /* Between hosts, before a socket is handed to a rank. These three keep their numbers in every version. */

@@ -56,7 +56,7 @@ static void take_sequence(lt_rank_message *message, lt_step_sequence *s) {
 void lt_put_step(lt_rank_message *message, const lt_plan *plan, const lt_step_shape *shapes, int32_t ranks) {
     step_head head = {0};
     if (plan)
-        head = (step_head){plan->count, plan->drafts, ranks ? plan->setup_count : 0};
+        head = (step_head){plan->count, plan->drafts, plan->setup_count};
     lt_rank_message_begin(message, LT_RANK_SUBMIT);
     lt_rank_message_put(message, &head, 1, sizeof head);
     lt_rank_message_put(message, shapes, ranks, sizeof *shapes);

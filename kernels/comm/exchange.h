@@ -1,6 +1,7 @@
 /* MoE dispatch and combine, and the other operations on either side of a collective, under the rules of ops.h. */
 #pragma once
 
+#include "kernels/comm/candidates.h"
 #include "kernels/ops.h"
 
 /* A row on its way to the ranks that hold its experts: its values, their scales, and its top-k experts and weights.
@@ -99,5 +100,8 @@ typedef struct lt_exchange_ops {
     void (*combine)(lt_backend *, const lt_combine_params *);
     void (*look_up)(lt_backend *, const lt_look_up_params *);
     void (*join_logits)(lt_backend *, const lt_join_logits_params *);
+    void (*propose)(lt_backend *, const lt_shard_sample_params *);
+    void (*weigh)(lt_backend *, const lt_shard_sample_params *);
+    void (*choose)(lt_backend *, const lt_shard_sample_params *);
     void (*repeat)(lt_backend *, const lt_repeat_params *);
 } lt_exchange_ops;

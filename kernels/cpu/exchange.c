@@ -1,6 +1,6 @@
 /* MoE dispatch and combine for expert parallelism, and the embedding look-up and logits of a sharded vocabulary. */
 #include "kernels/comm/links.h"
-#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/sampling.h"
 #include "kernels/numbers.h"
 
 static void pack_values(lt_packet packet, const float *x, uint8_t *to) {
@@ -135,5 +135,8 @@ const lt_exchange_ops lt_cpu_exchange_ops = {
     .combine = combine,
     .look_up = look_up,
     .join_logits = join_logits,
+    .propose = lt_cpu_propose,
+    .weigh = lt_cpu_weigh,
+    .choose = lt_cpu_choose,
     .repeat = repeat,
 };

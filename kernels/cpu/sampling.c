@@ -1,7 +1,8 @@
 /* Draws tokens from rows of logits, and scores given ones, as kernels/sampling.h describes. */
+#include "kernels/cpu/sampling.h"
+
 #include <omp.h>
 
-#include "kernels/cpu/cpu.h"
 #include "kernels/numbers.h"
 
 /* Each thread has a row of values and a row of weights. */
@@ -39,17 +40,23 @@ static float logprob(distribution d, float logit) {
     return logit - d.largest - d.log_sum;
 }
 
+int32_t lt_cpu_list_if_likelier(lt_token_logprob *top, int32_t listed, int32_t wanted, lt_token_logprob entry) {
+    if (listed == wanted && (wanted == 0 || !(entry.logprob > top[wanted - 1].logprob)))
+        return listed;
+    listed = LT_MIN(listed + 1, wanted);
+    int32_t place = listed - 1;
+    for (; place > 0 && entry.logprob > top[place - 1].logprob; place--)
+        top[place] = top[place - 1];
+    top[place] = entry;
+    return listed;
+}
+
 static void list_likeliest(const float *logits, int32_t vocab, distribution d, int32_t wanted, lt_token_logprob *top) {
     int32_t listed = 0;
-    for (int32_t token = 0; wanted > 0 && token < vocab; token++) {
-        if (listed == wanted && !(logits[token] > logits[top[wanted - 1].token]))
-            continue;
-        listed = LT_MIN(listed + 1, wanted);
-        int32_t place = listed - 1;
-        for (; place > 0 && logits[token] > logits[top[place - 1].token]; place--)
-            top[place] = top[place - 1];
-        top[place] = (lt_token_logprob){token, logprob(d, logits[token])};
-    }
+    for (int32_t token = 0; wanted > 0 && token < vocab; token++)
+        listed = lt_cpu_list_if_likelier(top, listed, wanted, (lt_token_logprob){token, logits[token]});
+    for (int32_t i = 0; i < listed; i++)
+        top[i].logprob = logprob(d, top[i].logprob);
     for (; listed < wanted; listed++)
         top[listed] = (lt_token_logprob){0, -INFINITY};
 }
@@ -60,19 +67,43 @@ static float penalise(const lt_sampling *sampling, uint16_t seen, float logit) {
     return times > 0 ? logit - ((float)times * sampling->frequency_penalty + sampling->presence_penalty) : logit;
 }
 
-static void apply_penalties(const lt_sample_params *p, const lt_sample_row *row, const float *logits, float *values) {
-    const uint16_t *seen = p->seen + (size_t)row->slot * p->vocab;
-    for (int32_t i = 0; i < p->vocab; i++)
+static void apply_penalties(const lt_sample_params *p, const lt_sample_row *row, int32_t first, int32_t count,
+                            const float *logits, float *values) {
+    const uint16_t *seen = p->seen + (size_t)row->slot * p->vocab + first;
+    for (int32_t i = 0; i < count; i++)
         if (seen[i])
             values[i] = penalise(&row->sampling, seen[i], logits[i]);
 
     const int32_t *drafts = p->slots[row->slot].token + 1;
     for (int32_t i = 0; i < row->drafts; i++) {
-        uint16_t with_drafts = seen[drafts[i]];
+        int32_t at = drafts[i] - first;
+        if (at < 0 || at >= count)
+            continue;
+        uint16_t with_drafts = seen[at];
         for (int32_t j = 0; j < row->drafts; j++)
             with_drafts = drafts[j] == drafts[i] ? lt_seen_again(with_drafts) : with_drafts;
-        values[drafts[i]] = penalise(&row->sampling, with_drafts, logits[drafts[i]]);
+        values[at] = penalise(&row->sampling, with_drafts, logits[at]);
     }
+}
+
+void lt_cpu_adjust_logits(const lt_sample_params *p, const lt_sample_row *row, int32_t first, int32_t count,
+                          const float *logits, float *values) {
+    memcpy(values, logits, count * sizeof(float));
+    if (lt_sampling_has_penalties(&row->sampling))
+        apply_penalties(p, row, first, count, logits, values);
+    for (int32_t i = 0; row->sampling.has_bias && i < count; i++)
+        values[i] += p->bias[(size_t)row->slot * p->vocab + first + i];
+    for (int32_t i = 0; row->mask && i < count; i++)
+        if (!lt_mask_allows(p->masks + (size_t)(row->mask - 1) * lt_mask_words(p->vocab), first + i))
+            values[i] = -INFINITY;
+}
+
+int32_t lt_cpu_sample_position(const lt_sample_params *p, const lt_sample_row *row) {
+    return row->position == LT_FROM_SLOT ? p->slots[row->slot].position + 1 + row->drafts : row->position;
+}
+
+float lt_cpu_noise(const lt_sampling *sampling, int32_t position, int32_t token) {
+    return -logf(-logf(lt_sampling_uniform(sampling->seed, position, token)));
 }
 
 /* Drops every token below the one at which the weights, summed from the best token down, reach `wanted`. No value is
@@ -124,7 +155,7 @@ static int32_t draw(const lt_sampling *sampling, int32_t position, int32_t vocab
         if (values[i] < least)
             values[i] = -INFINITY;
         else if (values[i] > -INFINITY)
-            values[i] -= logf(-logf(lt_sampling_uniform(sampling->seed, position, i)));
+            values[i] += lt_cpu_noise(sampling, position, i);
     }
     return argmax(values, vocab);
 }
@@ -134,7 +165,6 @@ static void sample_row(const lt_sample_params *p, int32_t index, float *scratch)
     const lt_sampling *sampling = &row->sampling;
     const float *logits = p->logits + (size_t)index * p->vocab;
     lt_slot_state *slot = &p->slots[row->slot];
-    int32_t position = row->position == LT_FROM_SLOT ? slot->position + 1 + row->drafts : row->position;
 
     if (p->added) {
         float *sums = scratch + p->vocab; /* `draw` overwrites them, but a draft needs no log-probabilities */
@@ -145,15 +175,8 @@ static void sample_row(const lt_sample_params *p, int32_t index, float *scratch)
     distribution d = distribution_of(logits, p->vocab);
     int32_t token = 0;
     if (!isnan(d.log_sum)) {
-        memcpy(scratch, logits, p->vocab * sizeof(float));
-        if (lt_sampling_has_penalties(sampling))
-            apply_penalties(p, row, logits, scratch);
-        for (int32_t i = 0; sampling->has_bias && i < p->vocab; i++)
-            scratch[i] += p->bias[(size_t)row->slot * p->vocab + i];
-        for (int32_t i = 0; row->mask && i < p->vocab; i++)
-            if (!lt_mask_allows(p->masks + (size_t)(row->mask - 1) * lt_mask_words(p->vocab), i))
-                scratch[i] = -INFINITY;
-        token = draw(sampling, position, p->vocab, scratch, scratch + p->vocab);
+        lt_cpu_adjust_logits(p, row, 0, p->vocab, logits, scratch);
+        token = draw(sampling, lt_cpu_sample_position(p, row), p->vocab, scratch, scratch + p->vocab);
     }
 
     if (!p->out) {

@@ -11,6 +11,8 @@ void lt_vocabulary_lay_out(lt_model *model, lt_bump *bump) {
     size_t embeddings = sizeof(uint16_t) * limits->rows * limits->hidden_dim;
     size_t logits = sizeof(float) * limits->logit_rows * share->vocab_rows * share->layout.ranks;
     b->exchange.vocabulary = lt_bump_take(bump, LT_MAX(embeddings, logits));
+    b->exchange.proposals = lt_bump_take(bump, sizeof(lt_proposal) * limits->logit_rows * share->layout.ranks);
+    b->exchange.weighings = lt_bump_take(bump, sizeof(lt_weighing) * limits->logit_rows * share->layout.ranks);
     b->exchange.index = lt_bump_take(bump, sizeof(int32_t) * limits->rows);
     b->exchange.sequences = lt_bump_take(bump, sizeof(lt_sequence) * (limits->sequences + 1));
 }
@@ -70,23 +72,55 @@ void lt_run_head(const lt_pass *p, int32_t rows) {
             p->backend, &(lt_join_logits_params){rows, width, p->config->vocab_size, parts, p->buffers->logits});
 }
 
-/* One rank samples for all, since ranks that sampled for themselves could differ over the last bit of a logit. */
-void lt_draw(const lt_pass *p, const lt_sample_row *row, int32_t rows, lt_sampled *out) {
+static void gather_of_each_row(lt_group *group, void *data, int32_t rows, size_t row_bytes) {
+    group->collectives->all_gather(
+        group, &(lt_spread_rows){.data = data, .rows = lt_rows_alike(rows), .row_bytes = row_bytes});
+}
+
+/* A rank that is alone draws from its own shard. */
+static void draw_from_shards(const lt_pass *p, lt_sample_params sample) {
+    const lt_shard_spec *share = &p->model->share;
+    lt_group *group = p->model->group;
+    const lt_shard_sample_params shard = {.sample = sample,
+                                          .first_token = share->vocab.first,
+                                          .tokens = share->vocab.count,
+                                          .width = share->vocab_rows,
+                                          .rank = group->rank,
+                                          .ranks = group->is_alone ? 1 : group->ranks,
+                                          .proposals = p->buffers->exchange.proposals,
+                                          .weighings = p->buffers->exchange.weighings};
+    group->ops->propose(p->backend, &shard);
+    gather_of_each_row(group, shard.proposals, sample.rows, sizeof *shard.proposals);
+    group->ops->weigh(p->backend, &shard);
+    gather_of_each_row(group, shard.weighings, sample.rows, sizeof *shard.weighings);
+    group->ops->choose(p->backend, &shard);
+}
+
+void lt_draw(const lt_pass *p, const lt_step *step, const lt_sample_row *row, int32_t rows, lt_sampled *out) {
     const lt_buffers *b = p->buffers;
     lt_group *group = p->model->group;
+    bool is_divided = lt_divides_attention(p->model->share.layout);
+    lt_sample_params sample = {.rows = rows,
+                               .vocab = p->config->vocab_size,
+                               .logits = b->logits,
+                               .row = row,
+                               .slots = b->slots,
+                               .seen = b->seen,
+                               .bias = b->bias,
+                               .out = out};
+    if (is_divided && !step->gathers_logits) {
+        sample.logits = b->exchange.vocabulary;
+        multiply_by_head(p, rows, b->exchange.vocabulary);
+        draw_from_shards(p, sample);
+        return;
+    }
+    lt_run_head(p, rows);
+    sample.masks = b->masks;
     if (lt_has_logits(p))
-        p->ops->sample(p->backend, &(lt_sample_params){.rows = rows,
-                                                       .vocab = p->config->vocab_size,
-                                                       .logits = b->logits,
-                                                       .row = row,
-                                                       .slots = b->slots,
-                                                       .seen = b->seen,
-                                                       .bias = b->bias,
-                                                       .out = out,
-                                                       .masks = b->masks});
+        p->ops->sample(p->backend, &sample);
     if (!out)
         lt_broadcast_drafts(p);
-    else if (lt_divides_attention(p->model->share.layout))
+    else if (is_divided)
         group->collectives->broadcast(group, out, sizeof *out * rows);
 }
 

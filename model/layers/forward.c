@@ -33,17 +33,17 @@ static lt_pass begin_pass(const lt_model *model, lt_batch batch, int32_t first_t
     return p;
 }
 
-/* Computes as many of the `left` rows as the logits hold, and returns their number. */
-static int32_t compute_logits(const lt_pass *p, lt_final_states *final_states, const int32_t *gather, int32_t left) {
+/* Takes the final states of as many of the `left` rows as the logits hold, and returns their number. */
+static int32_t take_states(const lt_pass *p, lt_final_states *final_states, const int32_t *gather, int32_t left) {
     int32_t rows = LT_MIN(left, p->model->limits.logit_rows);
     final_states(p, gather, rows);
-    lt_run_head(p, rows);
     return rows;
 }
 
 static void score(const lt_pass *p, const lt_step *step, lt_final_states *final_states) {
     for (int32_t first = 0; first < step->shape.scores;) {
-        int32_t rows = compute_logits(p, final_states, step->score_source + first, step->shape.scores - first);
+        int32_t rows = take_states(p, final_states, step->score_source + first, step->shape.scores - first);
+        lt_run_head(p, rows);
         if (lt_has_logits(p))
             p->ops->score(p->backend, &(lt_score_params){.rows = rows,
                                                          .vocab = p->config->vocab_size,
@@ -63,8 +63,8 @@ static void score(const lt_pass *p, const lt_step *step, lt_final_states *final_
 
 static void sample(const lt_pass *p, const lt_step *step, lt_final_states *final_states) {
     for (int32_t first = 0; first < step->shape.samples;) {
-        int32_t rows = compute_logits(p, final_states, step->sample_source + first, step->shape.samples - first);
-        lt_draw(p, step->sample + first, rows, step->sampled + first);
+        int32_t rows = take_states(p, final_states, step->sample_source + first, step->shape.samples - first);
+        lt_draw(p, step, step->sample + first, rows, step->sampled + first);
         first += rows;
     }
     p->ops->accept(p->backend, &(lt_accept_params){.checks = step->shape.checks,

@@ -24,6 +24,8 @@ typedef struct lt_exchange_buffers {
     char *packets;          /* every rank's rows, on their way to the experts */
     char *combined;         /* act [hidden] for each of those, on the way back */
     void *vocabulary;       /* the batch's embeddings, or every rank's part of the logits */
+    lt_proposal *proposals; /* these two: see lt_shard_sample_params */
+    lt_weighing *weighings;
     int32_t *index;         /* [rows]: see lt_look_up_params */
     lt_sequence *sequences; /* [limits.sequences + 1]: of two micro-batches */
 } lt_exchange_buffers;

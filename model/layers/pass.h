@@ -83,15 +83,15 @@ typedef void lt_final_states(const lt_pass *p, const int32_t *gather, int32_t ro
 /* After the last layer: the step's scores and samples, the acceptance of its drafts, and the drafter. */
 void lt_answer(const lt_pass *p, const lt_step *step, lt_final_states *final_states);
 
-/* Of ranks that work on the same rows, only the first scores and samples. */
+/* Of ranks that work on the same rows, only the first gets whole rows of logits. */
 static inline bool lt_has_logits(const lt_pass *p) {
     return p->model->share.rank == 0 || p->model->share.layout.dp_attention;
 }
 
 /* From buffers->normed to buffers->logits. */
 void lt_run_head(const lt_pass *p, int32_t rows);
-/* From buffers->logits. `out` is as in lt_sample_params. */
-void lt_draw(const lt_pass *p, const lt_sample_row *row, int32_t rows, lt_sampled *out);
+/* From buffers->normed to samples, which every rank gets. `out` is as in lt_sample_params. */
+void lt_draw(const lt_pass *p, const lt_step *step, const lt_sample_row *row, int32_t rows, lt_sampled *out);
 /* Gives every rank the drafts of the one that sampled them. */
 void lt_broadcast_drafts(const lt_pass *p);
 

@@ -3,19 +3,11 @@
 #include <math.h>
 #include <string.h>
 
-#include "kernels/comm/group.h"
 #include "kernels/nvfp4.h"
+#include "tests/kernels/exchange_ops.h"
 #include "tests/kernels/values.h"
 
 enum { RANKS = 8, MAX_ROWS = 700, MAX_DIM = 7168, MAX_WIDTH = 256, MAX_EXPERTS = 256, MAX_TOP_K = 8 };
-
-static const lt_exchange_ops *exchange_of(lt_backend *backend) {
-    lt_group *group = NULL;
-    assert_int_equal(lt_group_open(backend, 0, RANKS, NULL, &group, NULL), 0);
-    const lt_exchange_ops *ops = group->ops;
-    lt_group_close(group);
-    return ops;
-}
 
 /* ---- Dispatch, experts and combine ---- */
 
@@ -62,7 +54,7 @@ static lt_routing routing_from(const exchange_case *c, int32_t row) {
 }
 
 static void run_rank(const exchange_case *c, lt_backend *backend, lt_packet packet, int32_t rank) {
-    const lt_exchange_ops *ops = exchange_of(backend);
+    const lt_exchange_ops *ops = kt_exchange_ops(backend);
     size_t rows = (size_t)rank * c->total, own = (size_t)lt_rows_before(&c->l->rows, rank);
     const lt_routing held = {c->held,
                              c->s.top_k,
@@ -89,7 +81,7 @@ static void queue_exchange(const void *context, lt_backend *backend) {
     kt_pack(backend, &c->down);
     for (int32_t rank = 0; rank < RANKS && !c->s.same_rows; rank++) {
         int32_t first = lt_rows_before(&c->l->rows, rank);
-        exchange_of(backend)->dispatch(
+        kt_exchange_ops(backend)->dispatch(
             backend,
             &(lt_dispatch_params){c->l->rows.of[rank], kt_at(c->x, (size_t)first * c->s.dim), routing_from(c, first),
                                   packet, kt_at(c->packets, (size_t)first * lt_packet_bytes(packet)), 1});
@@ -279,14 +271,14 @@ typedef struct sum_case {
 
 static void queue_sum(const void *context, lt_backend *backend) {
     const sum_case *c = context;
-    exchange_of(backend)->combine(backend, &(lt_combine_params){SUM_ROWS,
-                                                                SUM_DIM,
-                                                                {.top_k = c->top_k, .expert = kt_at(c->expert, 0)},
-                                                                kt_at(c->results, 0),
-                                                                kt_at(c->extra, 0),
-                                                                FIRST_EXTRA,
-                                                                EXTRA_ROWS,
-                                                                kt_at(c->out, 0)});
+    kt_exchange_ops(backend)->combine(backend, &(lt_combine_params){SUM_ROWS,
+                                                                    SUM_DIM,
+                                                                    {.top_k = c->top_k, .expert = kt_at(c->expert, 0)},
+                                                                    kt_at(c->results, 0),
+                                                                    kt_at(c->extra, 0),
+                                                                    FIRST_EXTRA,
+                                                                    EXTRA_ROWS,
+                                                                    kt_at(c->out, 0)});
 }
 
 static void sum_of_row(const void *context, const lt_backend *backend, int32_t row, int32_t part, double *want) {
@@ -337,7 +329,7 @@ typedef struct vocabulary_case {
 
 static void queue_vocabulary(const void *context, lt_backend *backend) {
     const vocabulary_case *c = context;
-    const lt_exchange_ops *ops = exchange_of(backend);
+    const lt_exchange_ops *ops = kt_exchange_ops(backend);
     for (size_t rank = 0; rank < RANKS; rank++) {
         lt_matrix table = {kt_at(c->table, rank * PART * TOKEN_DIM), NULL, LT_BF16, 1, PART, .cols = TOKEN_DIM};
         ops->look_up(backend, &(lt_look_up_params){TOKENS, kt_at(c->token, 0), table, (int32_t)rank * PART, false,

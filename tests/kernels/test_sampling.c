@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "tests/kernels/exchange_ops.h"
 #include "tests/kernels/values.h"
 
 enum { MAX_ROWS = 2048, MAX_VOCAB = 129280, ALTERNATIVES = 4 };
@@ -30,6 +31,10 @@ typedef struct sample_case {
     kt_buffer *logits, *row, *slots, *seen, *bias, *masks, *out, *target;
     kt_buffer *halves; /* or NULL: half of each logit, which is given twice, as `logits` and as `added` */
     prediction *want;
+
+    /* With `ranks` above 0 the vocabulary is divided among them, and `whole` gets the draws from undivided rows. */
+    int32_t ranks, width;
+    kt_buffer *shards, *proposals, *weighings, *whole;
 } sample_case;
 
 static const float *logits_of(const sample_case *c, int32_t row) {
@@ -177,6 +182,9 @@ static void check_sampled_row(const sample_case *c, int32_t row) {
     kt_expect(memcmp((char *)&slot, (char *)&want_slot, sizeof slot) == 0, "row %d: its slot has changed", row);
     if (c->drafting)
         return;
+    if (c->ranks)
+        kt_expect(token == ((lt_sampled *)c->whole->got)[row].chosen.token, "row %d: one rank draws another token",
+                  row);
     check_logprob(c, row, "chosen", got->chosen);
     for (int32_t i = 0; !want->bad && i < s->top_logprobs; i++)
         if (kt_expect(got->top[i].token == want->top[i], "row %d: top token %d is %d for %d", row, i, got->top[i].token,
@@ -213,12 +221,38 @@ static void check_sample(const void *context, const lt_backend *backend) {
         check_distribution(c);
 }
 
+/* The ranks write into the same buffers, which stands for the all-gathers. */
+static void queue_shards(const sample_case *c, lt_backend *backend, lt_sample_params sample) {
+    const lt_exchange_ops *ops = kt_exchange_ops(backend);
+    lt_shard_sample_params p = {sample, .width = c->width, .ranks = c->ranks, .proposals = kt_at(c->proposals, 0),
+                                .weighings = kt_at(c->weighings, 0)};
+    for (int32_t turn = 0; turn < 2 * c->ranks; turn++) {
+        p.rank = turn % c->ranks;
+        p.first_token = LT_MIN(p.rank * c->width, c->vocab);
+        p.tokens = LT_MIN(c->width, c->vocab - p.first_token);
+        p.sample.logits = kt_at(c->shards, (size_t)p.rank * c->rows * c->width);
+        (turn < c->ranks ? ops->propose : ops->weigh)(backend, &p);
+    }
+    ops->choose(backend, &p);
+}
+
 static void queue_sample(const void *context, lt_backend *backend) {
     const sample_case *c = context;
-    backend->ops->sample(backend, &(lt_sample_params){c->rows, c->vocab, kt_at(c->halves ? c->halves : c->logits, 0),
-                                                      kt_at(c->row, 0), kt_at(c->slots, 0), kt_at(c->seen, 0),
-                                                      kt_at(c->bias, 0), c->drafting ? NULL : kt_at(c->out, 0),
-                                                      kt_at(c->masks, 0), kt_at(c->halves, 0)});
+    lt_sample_params p = {c->rows,
+                          c->vocab,
+                          kt_at(c->halves ? c->halves : c->logits, 0),
+                          kt_at(c->row, 0),
+                          kt_at(c->slots, 0),
+                          kt_at(c->seen, 0),
+                          kt_at(c->bias, 0),
+                          c->drafting ? NULL : kt_at(c->out, 0),
+                          kt_at(c->masks, 0),
+                          kt_at(c->halves, 0)};
+    if (c->ranks) {
+        queue_shards(c, backend, p);
+        p.out = kt_at(c->whole, 0);
+    }
+    backend->ops->sample(backend, &p);
 }
 
 /* ---- Cases ---- */
@@ -307,10 +341,24 @@ static sample_case make_case(inputs kind, int32_t rows, int32_t vocab) {
     return c;
 }
 
+/* The logits past the end of a shard are left as NaN. */
+static void divide_vocabulary(sample_case *c, int32_t ranks) {
+    c->ranks = ranks;
+    c->width = LT_ROUND_UP(LT_CEIL_DIV(c->vocab, ranks), 8);
+    c->shards = kt_input((size_t)ranks * c->rows * c->width, sizeof(float));
+    c->proposals = kt_output((size_t)ranks * c->rows, sizeof(lt_proposal));
+    c->weighings = kt_output((size_t)ranks * c->rows, sizeof(lt_weighing));
+    c->whole = kt_output(c->rows, sizeof(lt_sampled));
+    for (int64_t row = 0; row < c->rows; row++)
+        for (int64_t i = 0; i < c->vocab; i++)
+            ((float *)c->shards->initial)[(i / c->width * c->rows + row) * c->width + i % c->width] =
+                logits_of(c, (int32_t)row)[i];
+}
+
 /* With SAME_ROWS, half of the rows differ only in their seed and half only in their position. */
-static void run(inputs kind, int32_t rows, int32_t padding, int32_t vocab) {
-    if (!kt_begin((int64_t)rows * vocab > 1200000 ? KT_LARGE : 0, "sample %s vocab=%d rows=%d/%d", input_names[kind],
-                  vocab, rows - padding, rows))
+static void run_on(int32_t ranks, inputs kind, int32_t rows, int32_t padding, int32_t vocab) {
+    if (!kt_begin((int64_t)rows * vocab > 1200000 ? KT_LARGE : 0, "sample %s vocab=%d rows=%d/%d ranks=%d",
+                  input_names[kind], vocab, rows - padding, rows, ranks))
         return;
     sample_case c = make_case(kind, rows, vocab);
     c.row = kt_input(rows, sizeof(lt_sample_row));
@@ -324,6 +372,8 @@ static void run(inputs kind, int32_t rows, int32_t padding, int32_t vocab) {
         lt_sampling s = kind == SAME_ROWS ? (lt_sampling){.temperature = 0.8F} : settings[row % LT_COUNT(settings)];
         s.seed = kind == SAME_ROWS ? (uint64_t)LT_MIN(row, rows / 2) : lt_mix64(kt_below(UINT32_MAX));
         s.top_p = s.top_p == 0 ? 1 : s.top_p;
+        if (ranks > 1 && !lt_suits_candidates(&s))
+            s.top_k = 0;
         s.repetition_penalty = s.repetition_penalty == 0 ? 1 : s.repetition_penalty;
         s.top_logprobs = LT_MIN(s.top_logprobs, kind == MASKED ? 2 : c.drafting ? 0 : vocab);
         int32_t drafts = kind == SAME_ROWS ? 0 : (int32_t)kt_below(LT_MAX_DRAFTS + !c.drafting);
@@ -339,11 +389,17 @@ static void run(inputs kind, int32_t rows, int32_t padding, int32_t vocab) {
         fill_slot(&c, rows - row, &s);
         predict_draw(&c, row);
     }
-    if (c.drafting && padding)
+    if (ranks > 1)
+        divide_vocabulary(&c, ranks);
+    else if (c.drafting && padding)
         c.halves = kt_input(c.logits->count, sizeof(float));
     for (size_t i = 0; c.halves && i < c.halves->count; i++)
         ((float *)c.halves->initial)[i] = ((float *)c.logits->initial)[i] / 2;
     kt_run(queue_sample, check_sample, &c);
+}
+
+static void run(inputs kind, int32_t rows, int32_t padding, int32_t vocab) {
+    run_on(1, kind, rows, padding, vocab);
 }
 
 static void draws(void) {
@@ -365,6 +421,19 @@ static void published_vocabularies(void) {
     run(MASKED, 4, 0, 49152);
     run(TOKEN_MASKS, 12, 1, MAX_VOCAB);
     run(TOKEN_MASKS, 90, 2, 4999);
+}
+
+/* Of 37 tokens, the last three of eight ranks have none. */
+static void shards(void) {
+    for (inputs kind = SMOOTH; kind <= DRAFTS; kind++) {
+        run_on(8, kind, 630, 0, 37);
+        run_on(3, kind, 128, 2, 1003);
+        run_on(2, kind, 24, 3, 8300);
+    }
+    run_on(64, SMOOTH, 42, 0, 4999);
+    run_on(8, SMOOTH, 8, 0, MAX_VOCAB);
+    run_on(2, SMOOTH, 24, 3, MAX_VOCAB);
+    run_on(4, TIED, 12, 0, 102400);
 }
 
 static void distribution(void) {
@@ -410,7 +479,7 @@ static void scores(void) {
 int main(int argc, char **argv) {
     kt_start(argc, argv,
              (lt_op_limits){.rows = MAX_ROWS, .sequences = MAX_ROWS, .logit_rows = MAX_ROWS, .vocab = MAX_VOCAB});
-    const struct CMUnitTest tests[] = {KT_TESTS(draws), KT_TESTS(published_vocabularies), KT_TESTS(distribution),
-                                       KT_TESTS(scores)};
+    const struct CMUnitTest tests[] = {KT_TESTS(draws), KT_TESTS(published_vocabularies), KT_TESTS(shards),
+                                       KT_TESTS(distribution), KT_TESTS(scores)};
     return cmocka_run_group_tests(tests, NULL, kt_finish);
 }

@@ -76,6 +76,18 @@ def test_a_layout_gives_a_plain_runs_replies_with_drafts_and_the_prefix_cache(pl
     assert not drafts or sum(reply["usage"]["accepted_tokens"] for reply in replies) > 0
 
 
+@pytest.mark.parametrize("drafts", [0, 2])
+def test_ranks_sample_as_one_does_with_every_filter(plain_of, drafts):
+    """Each request runs alone first, since top-k with top-p makes a whole step gather its logits."""
+    model, plain = plain_of("deepseek_v3")
+    filters = [{}, {"top_k": 5}, {"top_p": 0.3}, {"min_p": 0.5}, {"top_k": 5, "top_p": 0.5}, {"top_k": 9, "min_p": 0.2}]
+    common = {"temperature": 2, "top_logprobs": 9, "presence_penalty": 1}
+    requests = [greedy(TEXT[:9], 8, seed=i, **common, **some) for i, some in enumerate(filters)]
+    with serve(model, *spread("tp", 4 if DEVICE == "cpu" else 2), "--mtp", drafts, env=ONE_THREAD) as daemon:
+        replies = daemon.batch(requests, concurrency=1) + daemon.batch(requests)
+    assert_like_plain(plain, 2 * requests, replies)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_status_and_the_log_give_the_layout(plain_of, kind):
     model, plain = plain_of("deepseek_v3")

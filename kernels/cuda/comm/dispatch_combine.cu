@@ -5,6 +5,7 @@
 #include "kernels/cuda/quant/nvfp4_layout_cublas.cuh"
 #include "kernels/cuda/runtime/context.cuh"
 #include "kernels/cuda/runtime/fusion.cuh"
+#include "kernels/cuda/sampling/candidates.cuh"
 
 namespace lt {
 namespace {
@@ -340,6 +341,7 @@ bool combine(Context &ctx, const lt_combine_params &p, Shots shots) {
     return true;
 }
 
-const lt_exchange_ops kExchangeOps = {dispatch, receive, record_combine, look_up, join_logits, repeat};
+const lt_exchange_ops kExchangeOps = {dispatch, receive, record_combine, look_up, join_logits,
+                                      propose,  weigh,   choose,         repeat};
 
 } // namespace lt

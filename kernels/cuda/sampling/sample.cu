@@ -2,7 +2,8 @@
 // rows that have no top-k, top-p or min-p. The other two serve the rest; they are always launched, because a graph
 // cannot know the rows.
 #include "kernels/cuda/runtime/ops.cuh"
-#include "kernels/cuda/sampling/sample_filter.cuh"
+#include "kernels/cuda/sampling/candidates.cuh"
+#include "kernels/cuda/sampling/sample_row.cuh"
 
 namespace lt {
 
@@ -55,20 +56,6 @@ size_t carve_wave(void *scratch, int all_rows, int vocab, Wave &wave) {
     return carver.used;
 }
 
-// -ln(-ln(u)). Winners have u close to 1, where the hardware's logarithm is too coarse and a series is not.
-__device__ __forceinline__ float gumbel(float u) {
-    float t = 1 - u;
-    float series = t * (1 + t * (1.0F / 2 + t * (1.0F / 3 + t * (1.0F / 4 + t * (1.0F / 5)))));
-    return -__logf(t < 1.0F / 16 ? series : -__logf(u));
-}
-
-__device__ lt_sample_row read_request(const lt_sample_params &p, int64_t row) {
-    lt_sample_row request = p.row[row];
-    if (request.sampling.top_k >= p.vocab)
-        request.sampling.top_k = 0;
-    return request;
-}
-
 // The thread's logits of a row.
 __device__ __forceinline__ Part load_logits(const lt_sample_params &p, int64_t row) {
     Part part = Part::load(p.logits + row * p.vocab, p.vocab);
@@ -81,123 +68,10 @@ __device__ __forceinline__ Part load_logits(const lt_sample_params &p, int64_t r
     return part;
 }
 
-// The block's row, which must not be padding.
-struct Row {
-    const lt_sample_params &p;
-    int64_t index;
-    lt_sampling sampling;
-    int64_t slot;
-    int drafts, mask;
-    int position; // of the new token
-
-    __device__ Row(const lt_sample_params &params, int64_t row, const lt_sample_row &request)
-        : p(params), index(row), sampling(request.sampling), slot(request.slot), drafts(request.drafts),
-          mask(request.mask),
-          position(request.position == LT_FROM_SLOT ? p.slots[slot].position + 1 + drafts : request.position) {}
-
-    // How often each of the thread's tokens is among the drafts, in four bits each.
-    __device__ uint64_t count_drafts() const {
-        static_assert(LT_MAX_DRAFTS < 16 && kPerThread <= 16);
-        uint64_t counts = 0;
-#pragma unroll 1
-        for (int d = 1; d <= drafts; d++)
-            if (unsigned from = p.slots[slot].token[d] - Part::token(0); from < kSliceTokens && from % kThreads == 0)
-                counts += uint64_t{1} << from / kThreads * 4;
-        return counts;
-    }
-
-    // Applies the penalties, the bias and the mask. The roundings are spelled out because all three kernels must agree
-    // on them.
-    __device__ void adjust(Part &part) const {
-        if (lt_sampling_has_penalties(&sampling)) {
-            uint64_t drafted = count_drafts();
-            uint16_t seen[kPerThread];
-#pragma unroll
-            for (int i = 0; i < kPerThread; i++)
-                seen[i] = Part::token(i) < p.vocab ? p.seen[slot * p.vocab + Part::token(i)] : 0;
-#pragma unroll
-            for (int i = 0; i < kPerThread; i++)
-                if (int more = drafted >> 4 * i & 15; seen[i] || more)
-                    part.v[i] = penalise(part.v[i], min((seen[i] & LT_SEEN_COUNT_MASK) + more, LT_SEEN_COUNT_MASK));
-        }
-        if (sampling.has_bias) {
-#pragma unroll
-            for (int i = 0; i < kPerThread; i++)
-                if (Part::token(i) < p.vocab)
-                    part.v[i] = __fadd_rn(part.v[i], p.bias[slot * p.vocab + Part::token(i)]);
-        }
-        if (mask) {
-            const uint32_t *allowed = p.masks + static_cast<int64_t>(mask - 1) * lt_mask_words(p.vocab);
-#pragma unroll
-            for (int i = 0; i < kPerThread; i++)
-                if (Part::token(i) < p.vocab && !lt_mask_allows(allowed, Part::token(i)))
-                    part.v[i] = -INFINITY;
-        }
-    }
-
-    __device__ float penalise(float logit, int times_generated) const {
-        float penalty = sampling.repetition_penalty;
-        logit = logit > 0 ? __fdiv_rn(logit, penalty) : __fmul_rn(logit, penalty);
-        if (times_generated == 0)
-            return logit;
-        float frequency = __fmul_rn(sampling.frequency_penalty, static_cast<float>(times_generated));
-        return __fsub_rn(logit, __fadd_rn(frequency, sampling.presence_penalty));
-    }
-
-    // The token with the largest of these is drawn.
-    __device__ float perturb(float logit, float inverse_t, int token) const {
-        return fmaf(logit, inverse_t, gumbel(lt_sampling_uniform(sampling.seed, position, token)));
-    }
-
-    // For one thread.
-    __device__ void finish(Best drawn, Denominator denominator) const {
-        int token = denominator.broken() ? 0 : token_of(drawn.entry);
-        if (p.out)
-            p.out[index].chosen = {token, denominator.logprob(p.logits[index * p.vocab + token])};
-        else
-            p.slots[slot].token[1 + drafts] = token;
-    }
-};
-
-// Finds a block's `count` best entries in order. best_below(bound) gives the calling thread's best entry below a bound,
-// and take(rank, entry) is called in thread 0.
-template <typename BestBelow, typename Take>
-__device__ void rank_entries(int count, BestBelow best_below, Take take) {
-    Ranked bound = ~Ranked{0};
-    Best own{bound};
-    for (int rank = 0; rank < count; rank++) {
-        if (own.entry == bound)
-            own = best_below(bound);
-        bound = across_block(own).entry;
-        if (threadIdx.x == 0)
-            take(rank, bound);
-    }
-}
-
-__device__ void list_likeliest_of_slice(const Part &part, int vocab, int count, Ranked *list) {
-    auto best_below = [&](Ranked bound) {
-        Best best;
-#pragma unroll
-        for (int i = 0; i < kPerThread; i++)
-            if (Ranked entry = ranked(part.v[i], Part::token(i)); Part::token(i) < vocab && entry < bound)
-                best.merge({entry});
-        return best;
-    };
-    rank_entries(count, best_below, [&](int rank, Ranked entry) { list[rank] = entry; });
-}
-
-__device__ void report_likeliest(const Ranked *lists, int count, Denominator denominator, lt_sampled &out) {
-    auto best_below = [&](Ranked bound) {
-        Best best;
-        for (int i = threadIdx.x; i < gridDim.x * count; i += kThreads)
-            if (lists[i] < bound)
-                best.merge({lists[i]});
-        return best;
-    };
-    rank_entries(count, best_below, [&](int rank, Ranked entry) {
-        bool exists = entry != 0 && !denominator.broken();
-        out.top[rank] = {exists ? token_of(entry) : 0, denominator.logprob(exists ? value_of(entry) : -INFINITY)};
-    });
+// For one thread.
+__device__ void finish(const Row &row, Best drawn, Denominator denominator) {
+    int token = denominator.broken() ? 0 : token_of(drawn.entry);
+    row.finish(token, row.p.logits[row.index * row.p.vocab + token], denominator);
 }
 
 __global__ void __launch_bounds__(kThreads, 4) survey_kernel(const __grid_constant__ lt_sample_params p, Wave wave) {
@@ -209,12 +83,11 @@ __global__ void __launch_bounds__(kThreads, 4) survey_kernel(const __grid_consta
         return;
     Row row(p, index, request);
     Progress &progress = wave.progress[blockIdx.y];
-    bool filtered = is_filtered(row.sampling);
+    bool filtered = lt_sampling_has_filters(&row.sampling);
 
     int top_count = min(row.sampling.top_logprobs, LT_MAX_TOP_LOGPROBS);
     Ranked *lists = wave.likeliest + blockIdx.y * gridDim.x * LT_MAX_TOP_LOGPROBS;
-    if (top_count > 0)
-        list_likeliest_of_slice(part, p.vocab, top_count, lists + blockIdx.x * top_count);
+    row.rank_slice(part, top_count, [&](int rank, Ranked entry) { lists[blockIdx.x * top_count + rank] = entry; });
 
     Survey survey;
     survey.denominator = part.denominator();
@@ -238,13 +111,14 @@ __global__ void __launch_bounds__(kThreads, 4) survey_kernel(const __grid_consta
 
     if (!across_row(survey, wave.surveys, wave.counters))
         return;
-    if (top_count > 0)
-        report_likeliest(lists, top_count, survey.denominator, p.out[index]);
+    rank_lists(
+        top_count, gridDim.x * top_count, [&](int i) { return lists[i]; },
+        [&](int rank, Ranked entry) { p.out[index].top[rank] = as_reported(entry, survey.denominator); });
     if (threadIdx.x == 0 && filtered) {
         progress.survey = survey;
         progress.undecided = 0;
     } else if (threadIdx.x == 0) {
-        row.finish(survey.drawn, survey.denominator);
+        finish(row, survey.drawn, survey.denominator);
     }
 }
 
@@ -252,7 +126,7 @@ __global__ void __launch_bounds__(kThreads, 4) edge_kernel(const __grid_constant
     pdl_trigger_and_wait();
     int64_t index = wave.first_row + blockIdx.y;
     lt_sample_row request = read_request(p, index);
-    if (request.slot < 0 || !is_filtered(request.sampling))
+    if (request.slot < 0 || !lt_sampling_has_filters(&request.sampling))
         return;
     Row row(p, index, request);
     Progress &progress = wave.progress[blockIdx.y];
@@ -287,7 +161,7 @@ __global__ void __launch_bounds__(kThreads, 4) draw_kernel(const __grid_constant
     pdl_trigger_and_wait();
     int64_t index = wave.first_row + blockIdx.y;
     lt_sample_row request = read_request(p, index);
-    if (request.slot < 0 || !is_filtered(request.sampling))
+    if (request.slot < 0 || !lt_sampling_has_filters(&request.sampling))
         return;
     Row row(p, index, request);
     Progress &progress = wave.progress[blockIdx.y];
@@ -315,7 +189,7 @@ __global__ void __launch_bounds__(kThreads, 4) draw_kernel(const __grid_constant
             drawn.merge({ranked(row.perturb(value_of(entry), ruler.inverse_t, token_of(entry)), token_of(entry))});
     drawn = across_block(drawn);
     if (threadIdx.x == 0)
-        row.finish(drawn, progress.survey.denominator);
+        finish(row, drawn, progress.survey.denominator);
 }
 
 } // namespace
@@ -324,8 +198,9 @@ __global__ void __launch_bounds__(kThreads, 4) draw_kernel(const __grid_constant
 
 size_t sample_scratch_bytes(const Context &, const lt_op_limits &limits) {
     logits::Wave unbound;
-    size_t bytes = logits::carve_wave(nullptr, limits.logit_rows, limits.vocab, unbound);
-    return LT_MAX(bytes, logits::score_scratch_bytes(limits.logit_rows, limits.vocab));
+    return std::max({logits::carve_wave(nullptr, limits.logit_rows, limits.vocab, unbound),
+                     logits::score_scratch_bytes(limits.logit_rows, limits.vocab),
+                     propose_scratch_bytes(limits.logit_rows, limits.vocab)});
 }
 
 void sample(lt_backend *backend, const lt_sample_params *p) {

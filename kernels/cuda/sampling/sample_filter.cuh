@@ -19,10 +19,6 @@ __device__ __forceinline__ float inverse_temperature(const lt_sampling &sampling
     return fminf(1 / sampling.temperature, 1e30F); // keeps the scaled logits finite
 }
 
-__device__ __forceinline__ bool is_filtered(const lt_sampling &sampling) {
-    return sampling.temperature > 0 && (sampling.top_k > 0 || sampling.top_p < 1 || sampling.min_p > 0);
-}
-
 // The finite extremes of a row's logits, after penalties and bias.
 struct Extent {
     float lowest = FLT_MAX, highest = -FLT_MAX;

@@ -76,8 +76,7 @@ static void run(const lt_pass *p, const lt_step *step) {
         lt_plan_attention(&drafting);
         lt_run_layers(&drafting, layer, layer + 1);
         lt_add_norm(&drafting, w->final_norm, i ? NULL : model->buffers.last_row, checks, NULL);
-        lt_run_head(&drafting, checks);
-        lt_draw(&drafting, step->draft[i].sample, checks, NULL);
+        lt_draw(&drafting, step, step->draft[i].sample, checks, NULL);
     }
 }
 

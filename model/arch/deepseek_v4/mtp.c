@@ -99,8 +99,7 @@ static void run(const lt_pass *main, const lt_step *step) {
         lt_v4_plan_attention(&drafting.common, layer);
         lt_v4_run_layers(&drafting, &lt_v4_layers, layer, layer + 1);
         lt_v4_collapse(&drafting, &draft->head_mhc, draft->final_norm, last_rows, checks);
-        lt_run_head(&drafting.common, checks);
-        lt_draw(&drafting.common, step->draft[i].sample, checks, NULL);
+        lt_draw(&drafting.common, step, step->draft[i].sample, checks, NULL);
         if (i + 1 < step->shape.drafts)
             drafting = begin(&drafting, last_rows, step, i + 1);
     }
