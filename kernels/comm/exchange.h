@@ -45,7 +45,7 @@ typedef struct lt_dispatch_params {
 
 /* Makes the routing of the experts that a rank holds, which are held.experts from `first_expert` on. Every other slot
  * gets expert -1. The slots come from packets, whose values are then dequantised into `x` for the rows that have an
- * expert here, or else from `all`. */
+ * expert here, or else from `all`. `held` may be `all` itself, which then only gets its counts and lists of slots. */
 typedef struct lt_receive_params {
     int32_t rows;
     lt_packet packet;

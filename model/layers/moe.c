@@ -1,6 +1,6 @@
 /* A layer's experts: on one rank, divided by width, or held whole by ranks that may each bring rows of their own. */
 #include "model/arch/arch.h"
-#include "model/layers/pass.h"
+#include "model/layers/sublayers.h"
 
 /* All ranks' rows go through the experts so many at a time, which bounds the results' buffer. */
 enum { GPU_WINDOW_ROWS = 8192 };
@@ -66,6 +66,8 @@ static lt_routing routing_of(const lt_pass *p, const lt_layer_weights *w) {
     routing.shared = lt_routed_slots_travel(p->model->share.layout) ? 0 : p->config->n_shared_experts;
     routing.experts = w->router.rows + routing.shared;
     routing.top_k = w->routed_top_k + routing.shared;
+    routing.expert += (int64_t)p->slice_row * routing.top_k;
+    routing.weight += (int64_t)p->slice_row * routing.top_k;
     return routing;
 }
 
@@ -88,9 +90,12 @@ lt_route_params lt_route_of(const lt_pass *p, const lt_layer_weights *w) {
                              .token = p->batch.token};
 }
 
-static void route(const lt_pass *p, const lt_layer_weights *w) {
+lt_row_tensors lt_route(const lt_pass *p, const lt_layer_weights *w) {
     const lt_route_params params = lt_route_of(p, w);
+    const lt_routing *routing = &params.routing;
     p->ops->route(p->backend, &params);
+    return (lt_row_tensors){{{routing->expert, sizeof *routing->expert * routing->top_k},
+                             {routing->weight, sizeof *routing->weight * routing->top_k}}};
 }
 
 /* ---- Every routed slot is this rank's ---- */
@@ -98,6 +103,9 @@ static void route(const lt_pass *p, const lt_layer_weights *w) {
 static void run_all(lt_pass *p, const lt_layer_weights *w) {
     const lt_buffers *b = p->buffers;
     lt_routing routing = routing_of(p, w);
+    if (p->micro_batch) /* the gathered routing has no lists of slots */
+        p->model->group->ops->receive(p->backend,
+                                      &(lt_receive_params){.rows = p->batch.rows, .all = routing, .held = routing});
     p->ops->experts(p->backend, &(lt_experts_params){.rows = p->batch.rows,
                                                      .x = b->normed,
                                                      .routing = routing,
@@ -217,7 +225,8 @@ void lt_run_experts(lt_pass *p, const lt_layer_weights *w) {
     const lt_buffers *b = p->buffers;
     p->addends = b->delta;
     p->addend_count = 1;
-    route(p, w);
+    if (!p->micro_batch)
+        lt_route(p, w);
     if (layout.dp_attention) {
         run_for_all_ranks(p, w);
     } else if (layout.expert_parallel) {

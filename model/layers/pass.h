@@ -104,7 +104,7 @@ void lt_choose_with(const lt_pass *p, lt_indexer indexer);
 
 /* From buffers->normed to buffers->inner. */
 void lt_project_gated(const lt_pass *p, lt_matrix gate_up, lt_matrix down);
-/* From buffers->normed to the pass's addends. */
+/* From buffers->normed to the pass's addends. A micro-batch's rows have been routed already. */
 void lt_run_experts(lt_pass *p, const lt_layer_weights *w);
 
 lt_route_params lt_route_of(const lt_pass *p, const lt_layer_weights *w);

@@ -26,8 +26,8 @@ struct lt_micro_batch {
     const lt_sublayers *sublayers;
     lt_micro_batch *other; /* or NULL */
     lt_pass pass;
-    lt_ticket pending;
-    int32_t next; /* the sublayer that begins next */
+    lt_ticket pending, pending_state; /* of what the next work reads, and of lt_sublayers.state */
+    int32_t next; /* the sublayer that begins next; past `end` once the last one's output is being gathered */
     lt_rank_rows owned;
 };
 
@@ -106,15 +106,15 @@ static struct lt_row_tensor delta_of(const lt_pass *p) {
     return (struct lt_row_tensor){p->buffers->delta, lt_act_bytes(p, p->config->hidden_size)};
 }
 
-/* The tensors' addresses are those of row `row`. */
-static void gather(lt_micro_batch *m, lt_row_tensors tensors, int32_t row) {
+/* The tensors' addresses are those of row `row`. `pending` gets the last ticket. */
+static void gather(const lt_micro_batch *m, lt_row_tensors tensors, int32_t row, lt_ticket *pending) {
     for (struct lt_row_tensor *t = tensors.of; t < tensors.of + LT_COUNT(tensors.of); t++) {
         if (!t->data)
             continue;
         t->data = (char *)t->data - row * t->row_bytes;
         const lt_spread_rows spread = spread_of(m, *t);
         lt_ticket ticket = lt_gather_rows(&m->pass, &spread);
-        m->pending = ticket ? ticket : m->pending;
+        *pending = ticket ? ticket : *pending;
     }
 }
 
@@ -137,15 +137,23 @@ void lt_sum_over_ranks(const lt_pass *p) {
 
 /* ---- The schedule ---- */
 
+/* Takes the rank's own rows on to the next sublayer, and starts to gather what that reads, or after the last its
+ * output. The router runs while the rows travel. */
 static void begin_next(lt_micro_batch *m) {
-    if (m->next == m->sublayers->end)
+    const lt_sublayers *sublayers = m->sublayers;
+    int32_t rank = m->pass.model->group->rank, index = m->next++;
+    await(m);
+    if (index == sublayers->end) {
+        gather(m, (lt_row_tensors){{delta_of(&m->pass)}}, 0, &m->pending);
         return;
-    int32_t rank = m->pass.model->group->rank;
+    }
+    const lt_layer_weights *w = &m->pass.model->weights.layers[index / 2];
     const lt_part rows = {lt_rows_before(&m->owned, rank), m->owned.of[rank]};
     lt_buffers buffers;
-    const lt_pass own = slice_of(&m->pass, m->sublayers, &buffers, rows);
-    await(m);
-    gather(m, m->sublayers->begin(m->sublayers, &own, m->next++), rows.first);
+    const lt_pass own = slice_of(&m->pass, sublayers, &buffers, rows);
+    gather(m, sublayers->begin(sublayers, &own, index), rows.first, &m->pending);
+    if (index % 2 && w->router.rows)
+        gather(m, lt_route(&own, w), rows.first, &m->pending);
 }
 
 void lt_before_output(const lt_pass *p) {
@@ -158,6 +166,8 @@ static void run_next(lt_micro_batch *m) {
     if (m->other && index % 2 == 0)
         m->sublayers->plan_attention(&m->pass);
     await(m);
+    if (m->next == m->sublayers->end) /* the state is final, and can travel beside the last sublayer */
+        gather(m, m->sublayers->state(m->sublayers, &m->pass), 0, &m->pending_state);
     m->sublayers->run(m->sublayers, &m->pass, index);
     if (!m->other)
         begin_next(m);
@@ -183,10 +193,10 @@ static void run_divided(lt_pass *p, const lt_sublayers *sublayers, int32_t cut, 
     for (int32_t turn = 0; turn < count * (sublayers->end - sublayers->first); turn++)
         run_next(&batches[turn % count]);
     for (lt_micro_batch *m = batches; m < batches + count; m++) {
+        if (m->next == sublayers->end)
+            begin_next(m);
         await(m);
-        gather(m, (lt_row_tensors){{delta_of(&m->pass)}}, 0);
-        gather(m, sublayers->state(sublayers, &m->pass), 0);
-        await(m);
+        p->model->group->collectives->await(p->model->group, m->pending_state);
     }
     if (cut)
         sublayers->plan_attention(p);

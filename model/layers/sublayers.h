@@ -15,6 +15,9 @@ static inline lt_row_tensors lt_normed_rows(const lt_pass *p) {
     return (lt_row_tensors){{{p->buffers->normed, lt_act_bytes(p, p->config->hidden_size)}}};
 }
 
+/* From buffers->normed to each row's experts and their weights, which it returns. */
+lt_row_tensors lt_route(const lt_pass *p, const lt_layer_weights *w);
+
 /* Sublayer 2 l is layer l's attention, and 2 l + 1 its FFN. The functions may be given a slice of the pass. */
 typedef struct lt_sublayers lt_sublayers;
 struct lt_sublayers {

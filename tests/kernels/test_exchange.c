@@ -228,6 +228,37 @@ static void run_exchange(shape s, const load *l) {
     kt_run(queue_exchange, check_exchange, &c);
 }
 
+static void queue_listing(const void *context, lt_backend *backend) {
+    const exchange_case *c = context;
+    lt_routing routing = routing_from(c, 0);
+    routing.count = kt_at(c->count, 0);
+    routing.slots = kt_at(c->slots, 0);
+    kt_exchange_ops(backend)->receive(backend, &(lt_receive_params){.rows = c->total, .all = routing, .held = routing});
+}
+
+static void check_listing(const void *context, const lt_backend *backend) {
+    (void)backend;
+    check_lists(context);
+}
+
+/* Every row has the last expert, as it would a shared one, but for one row of padding. */
+static void lists_in_place(void) {
+    for (int32_t rows = 5; rows < 2000; rows *= 17) {
+        if (!kt_begin(0, "lists of %d rows", rows))
+            continue;
+        exchange_case c = {.s = {.experts = 33, .top_k = 5}, .total = rows, .held = 33};
+        c.held_expert = c.expert = kt_output((size_t)rows * c.s.top_k, sizeof(int32_t));
+        c.weight = kt_output(c.expert->count, sizeof(float));
+        c.count = kt_output(c.held, sizeof(int32_t));
+        c.slots = kt_output((size_t)c.held * rows, sizeof(int32_t));
+        for (int32_t slot = c.s.top_k; slot < rows * c.s.top_k; slot++) {
+            int32_t place = slot % c.s.top_k;
+            ((int32_t *)c.expert->initial)[slot] = 8 * place + (place < c.s.top_k - 1 ? (int32_t)kt_below(8) : 0);
+        }
+        kt_run(queue_listing, check_listing, &c);
+    }
+}
+
 static const load decoding = {"decoding", {{4, 4, 4, 4, 4, 4, 4, 4}}, {{4, 1, 0, 3, 4, 0, 2, 4}}};
 static const load one_stream = {"one stream", {{1, 1, 1, 1, 1, 1, 1, 1}}, {{0, 0, 0, 0, 0, 1, 0, 0}}};
 static const load idle = {"idle", {{2, 2, 2, 2, 2, 2, 2, 2}}, {{0}}};
@@ -380,7 +411,7 @@ int main(int argc, char **argv) {
                             .top_k = MAX_TOP_K,
                             .hidden_dim = MAX_DIM,
                             .expert_dim = MAX_WIDTH});
-    const struct CMUnitTest tests[] = {KT_TESTS(payloads), KT_TESTS(quantised_experts), KT_TESTS(published_rows),
-                                       KT_TESTS(all_picks), KT_TESTS(vocabulary)};
+    const struct CMUnitTest tests[] = {KT_TESTS(payloads),       KT_TESTS(lists_in_place), KT_TESTS(quantised_experts),
+                                       KT_TESTS(published_rows), KT_TESTS(all_picks),      KT_TESTS(vocabulary)};
     return cmocka_run_group_tests(tests, NULL, kt_finish);
 }

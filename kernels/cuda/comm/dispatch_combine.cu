@@ -137,14 +137,27 @@ __device__ void list_slots(const lt_receive_params &p, int own) {
     if (threadIdx.x == 0)
         count = 0;
     __syncthreads();
-#pragma unroll 4
-    for (int slot = threadIdx.x; slot < p.rows * p.held.top_k; slot += blockDim.x) {
-        if (routed.expert[slot / p.held.top_k * routed.stride + slot % p.held.top_k] != p.first_expert + own)
-            continue;
-        // What a failed exchange leaves may name an expert twice.
-        if (int place = atomicAdd(&count, 1); place < p.rows)
-            p.held.slots[own * p.rows + place] = slot;
-    }
+    auto scan = [&](auto index_of) {
+        constexpr int kInFlight = 8;
+        for (int first = threadIdx.x, slots = p.rows * p.held.top_k; first < slots; first += kInFlight * kRowThreads) {
+            int expert[kInFlight];
+#pragma unroll
+            for (int i = 0, slot = first; i < kInFlight; i++, slot += kRowThreads)
+                expert[i] = slot < slots ? routed.expert[index_of(slot)] : -1;
+#pragma unroll
+            for (int i = 0; i < kInFlight; i++) {
+                if (expert[i] != p.first_expert + own)
+                    continue;
+                // What a failed exchange leaves may name an expert twice.
+                if (int place = atomicAdd(&count, 1); place < p.rows)
+                    p.held.slots[own * p.rows + place] = first + i * kRowThreads;
+            }
+        }
+    };
+    if (p.packets)
+        scan([&](int slot) { return slot / p.held.top_k * routed.stride + slot % p.held.top_k; });
+    else
+        scan([](int slot) { return slot; });
     __syncthreads();
     if (threadIdx.x == 0)
         p.held.count[own] = min(count, p.rows);
@@ -307,7 +320,8 @@ void dispatch(lt_backend *backend, const lt_dispatch_params *p) {
 }
 
 void receive(lt_backend *backend, const lt_receive_params *p) {
-    launch(enter(backend), "receive", receive_kernel, {dim3(p->held.experts + p->rows), kRowThreads}, *p);
+    int rewritten_rows = p->held.expert == p->all.expert ? 0 : p->rows;
+    launch(enter(backend), "receive", receive_kernel, {dim3(p->held.experts + rewritten_rows), kRowThreads}, *p);
 }
 
 void record_combine(lt_backend *backend, const lt_combine_params *p) {
