@@ -126,6 +126,12 @@ static int share(lt_group *group, void *all, size_t bytes, lt_error *error) {
     return check(group, error);
 }
 
+bool lt_holds_everywhere(lt_group *group, bool holds) {
+    bool all[LT_MAX_RANKS] = {0};
+    all[group->rank] = holds;
+    return share(group, all, sizeof *all, NULL) == 0 && !memchr(all, false, group->ranks);
+}
+
 const char *lt_name_of_collective(lt_collective collective) {
     static const char *const names[LT_COLLECTIVES] = {"all-reduce", "broadcast", "all-gather", "reduce-scatter"};
     return names[collective];

@@ -9,7 +9,7 @@
 extern "C" {
 #endif
 
-enum { LT_MAX_RANKS = 64 };
+enum { LT_MAX_RANKS = 64, LT_LEAST_REGISTERED_BYTES = 7 << 20 };
 
 typedef struct lt_group lt_group;
 
@@ -101,6 +101,15 @@ typedef struct lt_collectives {
     lt_ticket (*reduce_scatter)(lt_group *, const lt_spread_rows *, void *out);
     /* Later work waits for this collective, and for all before it. */
     void (*await)(lt_group *, lt_ticket);
+
+    /* The rest may be NULL. */
+
+    /* Offers the memory that most large tensors lie in, so that NCCL can make it symmetric. It is one whole zeroed
+     * allocation of at least LT_LEAST_REGISTERED_BYTES, with the same size and layout on every rank. Called once after
+     * `connect`, before any graph is made. Memory that cannot be registered is no failure. */
+    int (*register_memory)(lt_group *, void *memory, size_t bytes, const lt_connect_log *, lt_error *);
+    /* Before that memory is released, once no work or graph uses it. */
+    void (*deregister_memory)(lt_group *);
 } lt_collectives;
 
 typedef enum lt_collective {

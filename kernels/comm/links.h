@@ -14,7 +14,7 @@ struct lt_links {
     int sockets[LT_MAX_RANKS]; /* by the rank at the other end; -1 for none */
     int lost;                  /* atomic: 0, or the first reason why the group broke */
 
-    /* Of each collective, the largest tensor that takes peer memory, provided that it fits the mailboxes. */
+    /* Of each collective, the largest tensor that takes peer memory, provided that no rank's part is too large. */
     size_t peer_bytes[LT_COLLECTIVES];
     const int *peer_failure; /* atomic, or NULL: not 0 once a kernel has given up waiting */
 
@@ -34,6 +34,9 @@ void lt_receive(lt_links *links, int32_t rank, void *data, size_t bytes);
 
 /* An all-gather of host memory. */
 lt_ticket lt_gather_by_sockets(lt_group *group, const lt_spread_rows *spread);
+
+/* With all ranks: whether it holds on every one. A broken group gives false. */
+bool lt_holds_everywhere(lt_group *group, bool holds);
 
 /* Between ranks of one host. Each brings fds[its rank], or -1, and gets the others', which it must close.
  * Those that did not arrive are -1. */

@@ -57,6 +57,8 @@ static const char *open_library(const char *path, lt_nccl *nccl) {
         !FIND(reduce_scatter, "ncclReduceScatter") || !FIND(broadcast, "ncclBroadcast") ||
         !FIND(all_gather, "ncclAllGather"))
         return dlerror();
+    if (!FIND(window_deregister, "ncclCommWindowDeregister") || !FIND(window_register, "ncclCommWindowRegister"))
+        nccl->window_register = NULL;
 #undef FIND
     return nccl->get_version(&nccl->version) ? "it does not tell its version" : NULL;
 }

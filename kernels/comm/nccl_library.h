@@ -10,6 +10,7 @@ extern "C" {
 #endif
 
 typedef struct lt_nccl_comm lt_nccl_comm;
+typedef struct lt_nccl_window lt_nccl_window;
 
 typedef struct lt_nccl_id {
     char bytes[128];
@@ -17,6 +18,8 @@ typedef struct lt_nccl_id {
 
 /* Values of ncclDataType_t, ncclRedOp_t and ncclResult_t. */
 enum { LT_NCCL_UINT8 = 1, LT_NCCL_INT32 = 2, LT_NCCL_BF16 = 9, LT_NCCL_SUM = 0, LT_NCCL_REMOTE_ERROR = 6 };
+/* NCCL_WIN_COLL_SYMMETRIC */
+enum { LT_NCCL_SYMMETRIC_WINDOW = 1 };
 
 /* The functions return an ncclResult_t, and `stream` is a cudaStream_t. */
 typedef struct lt_nccl {
@@ -34,6 +37,9 @@ typedef struct lt_nccl {
     int (*reduce_scatter)(const void *in, void *out, size_t count, int type, int op, lt_nccl_comm *, void *stream);
     int (*broadcast)(const void *in, void *out, size_t count, int type, int root, lt_nccl_comm *, void *stream);
     int (*all_gather)(const void *in, void *out, size_t count, int type, lt_nccl_comm *, void *stream);
+    /* From NCCL 2.27 on; before, the first is NULL. */
+    int (*window_register)(lt_nccl_comm *, void *memory, size_t bytes, lt_nccl_window **, int flags);
+    int (*window_deregister)(lt_nccl_comm *, lt_nccl_window *);
 } lt_nccl;
 
 /* Loads libnccl.so.2, for good: its threads may outlive a communicator. */

@@ -62,13 +62,13 @@ lt_op_limits lt_backend_limits(const lt_model *model) {
     return limits;
 }
 
-lt_work_extras lt_work_lay_out(lt_model *model, const lt_runner_info *info, void *memory) {
+lt_work_extras lt_work_lay_out(lt_model *model, const lt_runner_info *info, void *memory, void *exchanged_memory) {
     const lt_op_limits *limits = &model->limits;
     lt_backend *backend = model->backend;
     lt_buffers *b = &model->buffers;
     size_t rows = (size_t)limits->rows;
     size_t slots = (size_t)limits->sequences;
-    lt_bump bump = {.base = memory};
+    lt_bump bump = {.base = memory}, exchanged = {.base = exchanged_memory};
 
     lt_work_extras extras;
     lt_op_limits largest_calls = lt_backend_limits(model);
@@ -81,8 +81,8 @@ lt_work_extras lt_work_lay_out(lt_model *model, const lt_runner_info *info, void
     b->cache_row = lt_bump_take(&bump, rows * sizeof(int32_t));
     b->angles = lt_bump_take(&bump, rows * model->config.rope.dim * sizeof(float));
     b->residual = lt_bump_take(&bump, rows * limits->hidden_dim * sizeof(float));
-    b->normed = lt_bump_take(&bump, rows * limits->hidden_dim * lt_dtype_bytes(backend->act));
-    b->delta = lt_bump_take(&bump, rows * limits->hidden_dim * lt_dtype_bytes(backend->act));
+    b->normed = lt_bump_take(&exchanged, rows * limits->hidden_dim * lt_dtype_bytes(backend->act));
+    b->delta = lt_bump_take(&exchanged, rows * limits->hidden_dim * lt_dtype_bytes(backend->act));
     if (model->weights.drafter && !model->config.drafter->shares_ffn_memory)
         model->config.drafter->lay_out_buffers(model, &bump);
     model->config.arch->lay_out_buffers(model, &bump);
@@ -95,6 +95,7 @@ lt_work_extras lt_work_lay_out(lt_model *model, const lt_runner_info *info, void
     b->seen = lt_bump_take(&bump, slots * limits->vocab * sizeof(uint16_t));
     b->bias = lt_bump_take(&bump, slots * limits->vocab * sizeof(float));
     extras.bytes = bump.used;
+    extras.exchanged_bytes = exchanged.used;
     return extras;
 }
 
@@ -104,7 +105,8 @@ static void set_chunk(lt_model *model, lt_runner_info *info, int32_t chunk) {
     info->prefill_chunk = LT_MIN(chunk, info->max_context);
     info->step_rows = LT_MAX(info->prefill_chunk, decoding) + (info->slots - 1) * decoding;
     model->limits = find_limits(model, info);
-    info->work_bytes = lt_work_lay_out(model, info, NULL).bytes;
+    const lt_work_extras work = lt_work_lay_out(model, info, NULL, NULL);
+    info->work_bytes = work.bytes + work.exchanged_bytes;
 }
 
 static int check_options(const lt_model *model, const lt_runner_options *o, lt_error *error) {

@@ -24,12 +24,13 @@ int lt_budget(lt_model *model, const lt_runner_options *options, lt_runner_info 
 /* What the back end must be ready for. */
 lt_op_limits lt_backend_limits(const lt_model *model);
 
-/* The parts of the work allocation that the forward pass does not see. */
+/* The parts of the work memory that the forward pass does not see. */
 typedef struct lt_work_extras {
     void *workspace;
     void *step_input, *step_output;
-    size_t bytes; /* of the whole allocation */
+    size_t bytes, exchanged_bytes; /* of the two allocations */
 } lt_work_extras;
 
-/* Lays out model->buffers and the extras in `memory`, or with NULL only measures them. */
-lt_work_extras lt_work_lay_out(lt_model *model, const lt_runner_info *info, void *memory);
+/* Lays out model->buffers and the extras in `memory`, or with NULL only measures them. The sublayers' input and output
+ * lie apart, in `exchanged_memory`, whose layout is the same on every rank. */
+lt_work_extras lt_work_lay_out(lt_model *model, const lt_runner_info *info, void *memory, void *exchanged_memory);

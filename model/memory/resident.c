@@ -42,15 +42,35 @@ static int place_tables(lt_model *model, lt_model_source *source, const lt_runne
     return status ? status : lt_weights_lay_out(&model->weights, source, NULL, error);
 }
 
-static int allocate_all(lt_resident *r, lt_model_source *source, lt_persistent_memory *persistent, lt_error *error) {
+static lt_connect_log connect_log(const lt_runner_options *options) {
+    return (lt_connect_log){options->stage, options->log, options->context};
+}
+
+static int allocate_exchanged(lt_resident *r, size_t bytes, const lt_runner_options *options, lt_error *error) {
+    lt_group *group = r->model.group;
+    /* Data-parallel attention exchanges other buffers. */
+    bool registers = lt_divides_attention(r->model.share.layout) && group->collectives->register_memory;
+    bytes = registers ? LT_MAX(bytes, LT_LEAST_REGISTERED_BYTES) : bytes;
+    int status = allocate(r->model.backend, bytes, "work buffers", NULL, &r->exchanged_memory, error);
+    if (status || !registers)
+        return status;
+    const lt_connect_log log = connect_log(options);
+    return group->collectives->register_memory(group, r->exchanged_memory, bytes, &log, error);
+}
+
+static int allocate_all(lt_resident *r, lt_model_source *source, const lt_runner_options *options, lt_error *error) {
+    lt_persistent_memory *persistent = options->persistent;
     lt_model *model = &r->model;
     lt_backend *backend = model->backend;
     if (persistent)
         persistent->pool.pages = r->info.pages;
-    int status = allocate(backend, r->info.weight_bytes, "the weights", persistent ? &persistent->weights : NULL,
+    const lt_work_extras sizes = lt_work_lay_out(model, &r->info, NULL, NULL);
+    int status = allocate_exchanged(r, sizes.exchanged_bytes, options, error);
+    if (!status)
+        status = allocate(backend, r->info.weight_bytes, "the weights", persistent ? &persistent->weights : NULL,
                           &r->weight_memory, error);
     if (!status)
-        status = allocate(backend, r->info.work_bytes, "work buffers", NULL, &r->work_memory, error);
+        status = allocate(backend, sizes.bytes, "work buffers", NULL, &r->work_memory, error);
     if (!status)
         status = allocate(backend, r->info.kv_bytes, "the KV cache", persistent ? &persistent->pool : NULL,
                           &r->pool_memory, error);
@@ -62,7 +82,7 @@ static int allocate_all(lt_resident *r, lt_model_source *source, lt_persistent_m
     source->table_memory = r->tables.memory;
     model->kv.memory = r->pool_memory;
     r->info.tables_on_host = model->share.tables_on_host;
-    r->work = lt_work_lay_out(model, &r->info, r->work_memory);
+    r->work = lt_work_lay_out(model, &r->info, r->work_memory, r->exchanged_memory);
     lt_op_limits limits = lt_backend_limits(model);
     backend->device->bind_workspace(backend, &limits, r->work.workspace);
     return lt_weights_lay_out(&model->weights, source, r->weight_memory, error);
@@ -101,9 +121,9 @@ static int bring_up(lt_resident *r, lt_model_source *source, const lt_runner_opt
     model->config = source->share.config;
     model->divides_rows = lt_divides_attention(model->share.layout) && !options->check_finite;
     int status = lt_weights_lay_out(&model->weights, source, NULL, error);
+    const lt_connect_log log = connect_log(options);
     if (!status && model->group)
-        status = model->group->collectives->connect(
-            model->group, &(lt_connect_log){options->stage, options->log, options->context}, error);
+        status = model->group->collectives->connect(model->group, &log, error);
     if (status)
         return status;
     lt_begin_stage(options, "allocating memory");
@@ -114,7 +134,7 @@ static int bring_up(lt_resident *r, lt_model_source *source, const lt_runner_opt
     if (!status)
         status = lt_budget(model, options, &r->info, error);
     if (!status)
-        status = allocate_all(r, source, options->persistent, error);
+        status = allocate_all(r, source, options, error);
     if (!status)
         status = describe_blocks(r, source, options, error);
     if (status)
@@ -171,7 +191,11 @@ int lt_resident_open(lt_resident *resident, lt_backend *backend, const lt_runner
 
 void lt_resident_close(lt_resident *resident) {
     lt_backend *backend = resident->model.backend;
-    void *allocations[] = {resident->pool_memory, resident->work_memory, resident->weight_memory};
+    lt_group *group = resident->model.group;
+    if (group && group->collectives->deregister_memory)
+        group->collectives->deregister_memory(group);
+    void *allocations[] = {resident->pool_memory, resident->work_memory, resident->exchanged_memory,
+                           resident->weight_memory};
     for (size_t i = 0; i < LT_COUNT(allocations); i++)
         if (allocations[i])
             backend->device->release(backend, allocations[i]);

@@ -11,7 +11,7 @@ typedef struct lt_resident {
     lt_runner_info info;
     lt_work_extras work;
     lt_page_layout page_layout;
-    void *weight_memory, *work_memory, *pool_memory;
+    void *weight_memory, *work_memory, *exchanged_memory, *pool_memory;
     lt_host_tables tables;
 } lt_resident;
 

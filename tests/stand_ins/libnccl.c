@@ -78,6 +78,24 @@ int ncclAllReduce(const int32_t *in, int32_t *out, size_t count, int type, int o
     return 0;
 }
 
+int ncclCommWindowRegister(lt_nccl_comm *comm, void *memory, size_t bytes, lt_nccl_window **window, int flags) {
+    (void)comm, (void)bytes;
+    while (has_fault("registration hangs"))
+        pause();
+    if (has_fault("registration fails") || flags != LT_NCCL_SYMMETRIC_WINDOW)
+        return INVALID_ARGUMENT;
+    *window = has_fault("no window") ? NULL : memory;
+    *(bool *)memory = *window;
+    return 0;
+}
+
+/* A window's first byte tells whether it is registered. */
+int ncclCommWindowDeregister(lt_nccl_comm *comm, lt_nccl_window *window) {
+    (void)comm;
+    *(bool *)window = false;
+    return 0;
+}
+
 #define UNUSED(name)                                                                                                   \
     int name(void) {                                                                                                   \
         return INVALID_ARGUMENT;                                                                                       \

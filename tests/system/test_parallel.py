@@ -118,9 +118,11 @@ def test_the_log_gives_the_collectives_and_their_latencies(plain_of, capsys, mod
     model, plain = plain_of("deepseek_v3")
     with serve(model, *spread("tp", len(GPUS)), "--collectives", mode, "--mtp", 1) as daemon:
         lines = re.findall("collectives: .*", daemon.log())
+        symmetric = re.findall("symmetric memory: .*", daemon.log())
         assert_like_plain(plain, varied_requests(), daemon.batch(varied_requests()))
     with capsys.disabled():
-        print("", *lines, sep="\n")
+        print("", *lines, *symmetric, sep="\n")
+    assert re.search("registered with NCCL|since it needs NCCL 2.27|since NCCL does not offer it", symmetric[-1])
     timed = [line for line in lines if re.search(r"over peer memory up to \d+ KiB.* 14: [\d.]+/[\d.]+,", line)]
     if mode == "nccl":
         assert lines == ["collectives: NCCL for all tensors"]

@@ -22,12 +22,14 @@ enum { RANKS = 3, IN_PROGRESS = 7, LONG_MS = 120000, SHORT_MS = 100 };
 typedef struct scenario {
     const char *variables[RANKS][3]; /* NAME=VALUE */
     int32_t init_timeout_ms, all_reduce_timeout_ms;
+    bool registers;
 } scenario;
 
 typedef struct outcome {
     int status;
     lt_error error;
     char log[2048], cumem[8];
+    bool has_window, is_registered; /* the second is the window's memory: see the stand-in */
 } outcome;
 
 static char stand_in[PATH_MAX];
@@ -46,6 +48,14 @@ static int all_reduce(const lt_nccl *nccl, lt_nccl_comm *comm, int32_t *values, 
     return lt_nccl_check(nccl, result, error);
 }
 
+static int all_reduce_in_place(const lt_nccl *nccl, lt_nccl_comm *comm, void *values, size_t count,
+                               const bool *is_cancelled, lt_error *error) {
+    (void)nccl, (void)comm, (void)values, (void)count;
+    while (getenv("WINDOW_HANGS") && !__atomic_load_n(is_cancelled, __ATOMIC_ACQUIRE))
+        usleep(1000);
+    return getenv("WINDOW_HANGS") ? lt_fail(error, -ECANCELED, "cancelled") : 0;
+}
+
 static void note(void *context, const char *line) {
     outcome *own = context;
     size_t used = strlen(own->log);
@@ -56,9 +66,11 @@ static void be_rank(const scenario *s, int32_t rank, const int *sockets) {
     outcome *own = &outcomes[rank];
     unsetenv("NCCL_NVLS_ENABLE");
     unsetenv("NCCL_CUMEM_ENABLE");
+    unsetenv("NCCL_WIN_ENABLE");
     for (size_t i = 0; i < LT_COUNT(s->variables[rank]) && s->variables[rank][i]; i++)
         putenv((char *)s->variables[rank][i]);
-    const lt_nccl_device device = {select_nothing, all_reduce, s->init_timeout_ms ? s->init_timeout_ms : LONG_MS,
+    const lt_nccl_device device = {select_nothing, all_reduce, all_reduce_in_place,
+                                   s->init_timeout_ms ? s->init_timeout_ms : LONG_MS,
                                    s->all_reduce_timeout_ms ? s->all_reduce_timeout_ms : LONG_MS};
     lt_backend *backend;
     lt_group *group;
@@ -67,8 +79,14 @@ static void be_rank(const scenario *s, int32_t rank, const int *sockets) {
         _exit(1);
     lt_nccl nccl;
     lt_nccl_comm *comm = NULL;
+    lt_nccl_window *window = NULL;
+    const lt_connect_log log = {note, note, own};
     if ((own->status = lt_nccl_load(&nccl, &own->error)) == 0)
-        own->status = lt_nccl_connect(group, &device, &(lt_connect_log){note, note, own}, &nccl, &comm, &own->error);
+        own->status = lt_nccl_connect(group, &device, &log, &nccl, &comm, &own->error);
+    if (own->status == 0 && s->registers)
+        own->status =
+            lt_nccl_register(group, &device, &log, &nccl, &comm, &own->is_registered, 1, &window, &own->error);
+    own->has_window = window;
     const char *cumem = getenv("NCCL_CUMEM_ENABLE");
     snprintf(own->cumem, sizeof own->cumem, "%s", cumem ? cumem : "unset");
     _exit((own->status == 0) != (comm != NULL));
@@ -188,6 +206,34 @@ static void old_or_mixed_versions_are_refused(void **state) {
     assert_all(-EINVAL, false, "rank 0 has NCCL 2.28.9, but rank 2 has 2.27.7");
 }
 
+static void run_registration(scenario s, bool has_window, bool starts_again, const char *words) {
+    s.registers = true;
+    run(s);
+    assert_all(0, false, words);
+    for (const outcome *o = outcomes; o < outcomes + RANKS; o++) {
+        assert_int_equal(o->has_window, has_window);
+        assert_int_equal(strstr(o->log + 1, "starting NCCL") != NULL, starts_again);
+    }
+}
+
+static void all_ranks_get_a_window_or_none_does(void **state) {
+    (void)state;
+    run_registration((scenario){0}, true, false, "trying symmetric memory");
+    assert_true(outcomes[0].is_registered);
+    run_registration((scenario){.variables[1] = {"NCCL_WIN_ENABLE=0"}}, false, false, "since NCCL_WIN_ENABLE is 0");
+    run_registration((scenario){.variables[2] = {"FAULT=no window"}}, false, false, "since NCCL does not offer it");
+    assert_false(outcomes[0].is_registered);
+}
+
+static void a_registration_that_fails_or_hangs_leaves_plain_nccl(void **state) {
+    (void)state;
+    run_registration((scenario){.variables = {{NULL}, {"FAULT=registration hangs"}, {"FAULT=registration fails"}}},
+                     false, true, "not used, since it failed on rank 2: NCCL: invalid argument");
+    assert_false(outcomes[0].is_registered);
+    run_registration((scenario){.variables[1] = {"WINDOW_HANGS=1"}, .all_reduce_timeout_ms = 20 * SHORT_MS}, false,
+                     true, "on rank 1: its registration has not ended in 2 s");
+}
+
 int main(int argc, char **argv) {
     (void)argc;
     snprintf(stand_in, sizeof stand_in, "%s/../stand_ins/libnccl.so.2", dirname(argv[0]));
@@ -200,6 +246,8 @@ int main(int argc, char **argv) {
         cmocka_unit_test(the_users_setting_of_nvls_stands),
         cmocka_unit_test(versions_with_large_graphs_go_without_cumem),
         cmocka_unit_test(old_or_mixed_versions_are_refused),
+        cmocka_unit_test(all_ranks_get_a_window_or_none_does),
+        cmocka_unit_test(a_registration_that_fails_or_hangs_leaves_plain_nccl),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -4,7 +4,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "kernels/comm/peer_trial.h"
+#include "kernels/comm/trial.h"
 #include "kernels/cuda/comm/dispatch_combine.cuh"
 #include "kernels/cuda/comm/peers.cuh"
 #include "kernels/cuda/comm/transport.cuh"
@@ -61,7 +61,8 @@ struct Communicator {
             return "NCCL_P2P_DISABLE is set";
         ctx.peers = new Peers(links.group, peer_failure);
         const char *objection = ctx.peers->map();
-        std::fill_n(links.peer_bytes, LT_COLLECTIVES, SIZE_MAX);
+        for (int i = 0; i < LT_COLLECTIVES; i++)
+            links.peer_bytes[i] = ctx.peers->most_bytes(lt_collective(i));
         if (!objection && ctx.options.collectives == LT_COLLECTIVES_AUTO) {
             ctx.peers->timeout_ms = kTrialTimeoutMs;
             objection = lt_try_peer_memory(&links, peer_failure, log);
@@ -159,7 +160,21 @@ void await(lt_group *group, lt_ticket ticket) {
     check(ctx, cudaStreamWaitEvent(ctx.stream, communicator_of(group).events[ticket - 1]), "awaiting a collective");
 }
 
-const lt_collectives kCollectives = {connect, disconnect, all_reduce, broadcast, all_gather, reduce_scatter, await};
+int register_memory(lt_group *group, void *memory, size_t bytes, const lt_connect_log *log, lt_error *error) {
+    Context &ctx = enter(group->backend);
+    if (int code = communicator_of(group).transport->register_memory(memory, bytes, log, error))
+        return code;
+    int code = group->check(group, error);
+    return code ? code : report_failure(ctx, error);
+}
+
+void deregister_memory(lt_group *group) {
+    enter(group->backend);
+    communicator_of(group).transport->deregister_memory();
+}
+
+const lt_collectives kCollectives = {connect,        disconnect, all_reduce,      broadcast,        all_gather,
+                                     reduce_scatter, await,      register_memory, deregister_memory};
 
 void interrupt(void *communicator) {
     auto &c = *static_cast<Communicator *>(communicator);

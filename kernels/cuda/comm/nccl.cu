@@ -2,16 +2,19 @@
 #include <algorithm>
 #include <cerrno>
 #include <condition_variable>
+#include <cstdio>
 #include <mutex>
 #include <thread>
+#include <utility>
 
 #include "kernels/comm/nccl_connect.h"
+#include "kernels/comm/trial.h"
 #include "kernels/cuda/comm/transport.cuh"
 
 namespace lt {
 namespace {
 
-// ---- The GPU's part in lt_nccl_connect. It has no Context, which its thread may outlive. ----
+// ---- The GPU's part in nccl_connect.h. It has no Context, which its thread may outlive. ----
 
 int cuda_status(cudaError_t status, lt_error *error) {
     return status == cudaSuccess ? 0 : lt_fail(error, -EIO, "CUDA: %s", cudaGetErrorString(status));
@@ -56,8 +59,22 @@ int all_reduce_host_values(const lt_nccl *nccl, lt_nccl_comm *comm, int32_t *val
     return 0;
 }
 
+int all_reduce_in_place(const lt_nccl *nccl, lt_nccl_comm *comm, void *values, size_t count, const bool *is_cancelled,
+                        lt_error *error) {
+    cudaStream_t stream = nullptr;
+    int code = cuda_status(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), error);
+    if (code)
+        return code;
+    code = lt_nccl_check(nccl, nccl->all_reduce(values, values, count, LT_NCCL_BF16, LT_NCCL_SUM, comm, stream), error);
+    if (!code)
+        code = await_stream(stream, is_cancelled, error);
+    if (!code)
+        cudaStreamDestroy(stream);
+    return code;
+}
+
 // NCCL's initialisation has been seen to take a minute on eight GPUs.
-const lt_nccl_device kDevice = {select_device, all_reduce_host_values, 300'000, 60'000};
+const lt_nccl_device kDevice = {select_device, all_reduce_host_values, all_reduce_in_place, 300'000, 60'000};
 
 // ---- A communicator ----
 
@@ -66,6 +83,7 @@ struct Nccl : Transport {
     Context &ctx;
     lt_nccl nccl{};
     lt_nccl_comm *comm = nullptr;
+    lt_nccl_window *window = nullptr;
 
     // ncclCommAbort ends the kernels at once, but returns only when the graphs that use the communicator are gone. So
     // it has a thread of its own.
@@ -107,9 +125,11 @@ struct Nccl : Transport {
         std::unique_lock<std::mutex> guard(lock);
         changed.wait(guard, [&] { return is_ending || is_disconnecting; });
         changed.wait_for(guard, std::chrono::seconds(1), [&] { return !is_in_call; });
+        lt_nccl_comm *ending = comm;
         guard.unlock();
         cudaSetDevice(ctx.options.device_index);
-        nccl.comm_abort(comm);
+        if (ending)
+            nccl.comm_abort(ending);
     }
 
     // Parts of unequal size take one collective for each rank, which NCCL runs as one kernel.
@@ -141,6 +161,35 @@ struct Nccl : Transport {
     }
 
     void interrupt() override { set(is_ending, true); }
+
+    // lt_nccl_register may itself abort and replace the communicator, so the aborter is left without one meanwhile.
+    int register_memory(void *memory, size_t bytes, const lt_connect_log *log, lt_error *error) override {
+        std::unique_lock<std::mutex> guard(lock);
+        if (is_ending)
+            return 0;
+        lt_nccl_comm *lent = std::exchange(comm, nullptr);
+        guard.unlock();
+        int code = lt_nccl_register(&group, &kDevice, log, &nccl, &lent, memory, bytes, &window, error);
+        guard.lock();
+        comm = lent;
+        guard.unlock();
+        if (code || !window)
+            return code;
+        if (const char *objection = lt_try_symmetric_memory(lt_links_of(&group), memory, log)) {
+            deregister_memory();
+            lt_nccl_log_no_window(&group, log, objection);
+        } else if (log->line && group.rank == 0) {
+            char line[80];
+            snprintf(line, sizeof line, "symmetric memory: %zu MiB registered with NCCL", bytes >> 20);
+            log->line(log->context, line);
+        }
+        return 0;
+    }
+
+    void deregister_memory() override {
+        if (lt_nccl_window *old = std::exchange(window, nullptr))
+            call("deregistering memory", [&] { return nccl.window_deregister(comm, old); });
+    }
 
     void all_reduce(void *values, size_t count, bool merges, cudaStream_t stream) override {
         call("all-reduce", [&] {

@@ -34,11 +34,10 @@ __global__ void settle_kernel(uint64_t *words, uint32_t rounds) {
     __threadfence();
 }
 
-// Whether it holds on every rank. A broken group gives false.
-bool holds_everywhere(lt_group &group, bool holds) {
-    bool all[LT_MAX_RANKS] = {};
-    all[group.rank] = holds;
-    return group.share(&group, all, sizeof *all, nullptr) == 0 && std::count(all, all + group.ranks, false) == 0;
+constexpr size_t kPartBytes = sizeof(uint32_t) * Round::kDataWords;
+
+bool allows_two_shots(size_t ranks) {
+    return ranks > 2 && (ranks & (ranks - 1)) == 0;
 }
 
 } // namespace
@@ -58,7 +57,8 @@ const char *Peers::map() {
     if (group.ranks > Round::kMaxRanks)
         return "there are more than 8 ranks";
     // Ranks must agree on which all-reduces follow paired_word.
-    if (bool all_hopper = holds_everywhere(group, ctx.hopper); !all_hopper && !holds_everywhere(group, !ctx.hopper))
+    if (bool all_hopper = lt_holds_everywhere(&group, ctx.hopper);
+        !all_hopper && !lt_holds_everywhere(&group, !ctx.hopper))
         return "the GPUs are of different kinds";
     int fds[Round::kMaxRanks], own = group.rank;
     std::fill_n(fds, group.ranks, -1);
@@ -73,7 +73,7 @@ const char *Peers::map() {
             close(fds[rank]);
         is_mapped &= group.is_alone || mailboxes[rank];
     }
-    if (!holds_everywhere(group, is_mapped))
+    if (!lt_holds_everywhere(&group, is_mapped))
         return "the GPUs cannot map each other's memory";
     for (int rank = 0; rank < group.ranks; rank++)
         round.outbox[rank] =
@@ -83,19 +83,25 @@ const char *Peers::map() {
     return nullptr;
 }
 
+// In two shots, the second half of each slot is for the sums.
+size_t Peers::most_bytes(lt_collective collective) const {
+    if (collective == LT_ALL_REDUCE && allows_two_shots(group.ranks))
+        return group.ranks * (kPartBytes - sizeof(uint32_t) * Round::kSlotWords / 2);
+    return collective == LT_ALL_REDUCE || collective == LT_BROADCAST ? kPartBytes : group.ranks * kPartBytes;
+}
+
 // A second trip takes about as long as NVLink does for the traffic of one shot at kOneShotBytes.
 Shots Peers::shots_for(size_t count) const {
     constexpr size_t kOneShotBytes = 640 << 10;
-    size_t ranks = group.ranks, words = count / 2;
-    bool allows_two = ranks > 2 && (ranks & (ranks - 1)) == 0 && count % kTwoShotValues == 0;
-    if (allows_two && ranks * count * sizeof(bf16) > kOneShotBytes)
-        return words / ranks <= Round::kDataWords - Round::kSlotWords / 2 ? Shots::kTwo : Shots::kNone;
-    return count > 0 && count % 8 == 0 && words <= Round::kDataWords ? Shots::kOne : Shots::kNone;
+    size_t bytes = count * sizeof(bf16);
+    if (allows_two_shots(group.ranks) && count % kTwoShotValues == 0 && group.ranks * bytes > kOneShotBytes)
+        return bytes <= most_bytes(LT_ALL_REDUCE) ? Shots::kTwo : Shots::kNone;
+    return count > 0 && count % 8 == 0 && bytes <= kPartBytes ? Shots::kOne : Shots::kNone;
 }
 
 bool Peers::holds(const lt_spread_rows &spread) const {
     size_t most_rows = *std::max_element(spread.rows.of, spread.rows.of + group.ranks);
-    return spread.row_bytes % 4 == 0 && most_rows > 0 && most_rows * spread.row_bytes / 4 <= Round::kDataWords;
+    return spread.row_bytes % 4 == 0 && most_rows > 0 && most_rows * spread.row_bytes <= kPartBytes;
 }
 
 Round Peers::next_round() {

@@ -27,6 +27,8 @@ class Peers {
 
     int64_t timeout_ms;
 
+    // The largest tensor that fits the mailboxes, if the ranks' parts of it are equal.
+    size_t most_bytes(lt_collective collective) const;
     // kNone if the values do not fit the mailboxes.
     Shots shots_for(size_t count) const;
     bool holds(const lt_spread_rows &spread) const;

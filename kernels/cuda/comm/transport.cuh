@@ -14,6 +14,8 @@ struct Transport {
     virtual int connect(const lt_connect_log *, lt_error *) { return 0; }
     virtual void disconnect() {}
     virtual void interrupt() {}
+    virtual int register_memory(void *, size_t, const lt_connect_log *, lt_error *) { return 0; }
+    virtual void deregister_memory() {}
 
     virtual void all_reduce(void *values, size_t count, bool merges, cudaStream_t) = 0;
     virtual void broadcast(void *data, size_t bytes, cudaStream_t) = 0;
