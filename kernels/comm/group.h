@@ -104,6 +104,12 @@ typedef struct lt_collectives {
 
     /* The rest may be NULL. */
 
+    /* A dispatch with the all-gather of its packets, and a combine of all ranks' rows with their reduce-scatter, each
+     * as one kernel. The second leaves the combine's own output alone. If they cannot, they do nothing and return
+     * false, on every rank. */
+    bool (*dispatch_and_gather)(lt_group *, const lt_dispatch_params *, const lt_spread_rows *);
+    bool (*combine_and_scatter)(lt_group *, const lt_combine_params *, const lt_spread_rows *, void *out);
+
     /* Offers the memory that most large tensors lie in, so that NCCL can make it symmetric. It is one whole zeroed
      * allocation of at least LT_LEAST_REGISTERED_BYTES, with the same size and layout on every rank. Called once after
      * `connect`, before any graph is made. Memory that cannot be registered is no failure. */

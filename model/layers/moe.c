@@ -129,17 +129,18 @@ static void run_all(lt_pass *p, const lt_layer_weights *w) {
 
 /* ---- Routed slots travel ---- */
 
-/* Runs this rank's experts on the slots routed to them. `arrival` says where those are, and `result` where the
- * sums go and which rows are this rank's own; those take the shared experts' result from buffers->delta. */
-static void run_held(const lt_pass *p, const lt_layer_weights *w, lt_receive_params arrival, lt_combine_params result) {
-    const lt_exchange_ops *exchange = p->model->group->ops;
+/* Runs this rank's experts on the slots routed to them, and returns the combine that is to follow. `arrival` says where
+ * the slots are, and `result` where the sums go and which rows are this rank's own; those take the shared experts'
+ * result from buffers->delta. */
+static lt_combine_params run_held(const lt_pass *p, const lt_layer_weights *w, lt_receive_params arrival,
+                                  lt_combine_params result) {
     const lt_buffers *b = p->buffers;
     arrival.first_expert = lt_held_experts(&p->model->share, w->router.rows).first;
     arrival.held = b->exchange.held;
     arrival.held.experts = w->down.count;
     arrival.held.top_k = w->routed_top_k;
     result.routing = arrival.held;
-    exchange->receive(p->backend, &arrival);
+    p->model->group->ops->receive(p->backend, &arrival);
     p->ops->experts(p->backend, &(lt_experts_params){.rows = arrival.rows,
                                                      .x = arrival.x,
                                                      .routing = arrival.held,
@@ -152,7 +153,7 @@ static void run_held(const lt_pass *p, const lt_layer_weights *w, lt_receive_par
     result.extra = b->delta;
     result.extra_rows = w->shared_down.count ? p->batch.rows : 0;
     lt_before_output(p);
-    exchange->combine(p->backend, &result);
+    return result;
 }
 
 static void run_shared(lt_pass *p, const lt_layer_weights *w) {
@@ -181,6 +182,7 @@ static lt_rank_rows experts_of_ranks(const lt_pass *p, int32_t routed) {
 /* No count comes back to the host: every rank gets every row's routing, and finds its own routed slots there. */
 static void run_for_all_ranks(lt_pass *p, const lt_layer_weights *w) {
     lt_group *group = p->model->group;
+    const lt_collectives *collectives = group->collectives;
     const lt_exchange_buffers *b = &p->buffers->exchange;
     const lt_rank_rows rows = p->rank_rows ? *p->rank_rows : lt_rows_alike(p->batch.rows);
     int32_t own = lt_rows_before(&rows, group->rank), total = lt_rows_before(&rows, group->ranks);
@@ -191,33 +193,42 @@ static void run_for_all_ranks(lt_pass *p, const lt_layer_weights *w) {
     size_t packet_bytes = (size_t)lt_packet_bytes(packet);
     size_t row_bytes = lt_act_bytes(p, packet.dim);
 
-    group->ops->dispatch(p->backend,
-                         &(lt_dispatch_params){.rows = p->batch.rows,
-                                               .x = p->buffers->normed,
-                                               .routing = routing_of(p, w),
-                                               .packet = packet,
-                                               .packets = b->packets + (group->is_alone ? 0 : own * packet_bytes),
-                                               .copies = group->is_alone ? group->ranks : 1});
+    const lt_dispatch_params dispatch = {.rows = p->batch.rows,
+                                         .x = p->buffers->normed,
+                                         .routing = routing_of(p, w),
+                                         .packet = packet,
+                                         .packets = b->packets + (group->is_alone ? 0 : own * packet_bytes),
+                                         .copies = group->is_alone ? group->ranks : 1};
     const lt_expert_homes homes = {b->packets, packet, experts_of_ranks(p, w->router.rows)};
     lt_spread_rows spread = {.data = b->packets,
                              .rows = rows,
                              .row_bytes = packet_bytes,
                              .overlaps = true,
                              .homes = p->model->share.layout.expert_parallel ? &homes : NULL};
-    lt_ticket gathered = group->collectives->all_gather(group, &spread);
+    lt_ticket gathered = 0;
+    if (!collectives->dispatch_and_gather || !collectives->dispatch_and_gather(group, &dispatch, &spread)) {
+        group->ops->dispatch(p->backend, &dispatch);
+        gathered = collectives->all_gather(group, &spread);
+    }
     run_shared(p, w);
-    group->collectives->await(group, gathered);
+    collectives->await(group, gathered);
 
     int32_t windows = LT_MAX(LT_CEIL_DIV(total, lt_expert_rows(p->model)), 1), window = LT_CEIL_DIV(total, windows);
-    for (int32_t first = 0; first < total; first += window)
-        run_held(p, w,
-                 (lt_receive_params){.rows = LT_MIN(window, total - first),
-                                     .packet = packet,
-                                     .packets = b->packets + first * packet_bytes,
-                                     .x = b->received},
-                 (lt_combine_params){.first_extra = own - first, .out = b->combined + first * row_bytes});
     spread = (lt_spread_rows){.data = b->combined, .rows = rows, .row_bytes = row_bytes, .homes = spread.homes};
-    group->collectives->reduce_scatter(group, &spread, p->buffers->delta);
+    for (int32_t first = 0; first < total; first += window) {
+        const lt_combine_params sums =
+            run_held(p, w,
+                     (lt_receive_params){.rows = LT_MIN(window, total - first),
+                                         .packet = packet,
+                                         .packets = b->packets + first * packet_bytes,
+                                         .x = b->received},
+                     (lt_combine_params){.first_extra = own - first, .out = b->combined + first * row_bytes});
+        if (windows == 1 && collectives->combine_and_scatter &&
+            collectives->combine_and_scatter(group, &sums, &spread, p->buffers->delta))
+            return;
+        group->ops->combine(p->backend, &sums);
+    }
+    collectives->reduce_scatter(group, &spread, p->buffers->delta);
 }
 
 void lt_run_experts(lt_pass *p, const lt_layer_weights *w) {
@@ -231,8 +242,10 @@ void lt_run_experts(lt_pass *p, const lt_layer_weights *w) {
         run_for_all_ranks(p, w);
     } else if (layout.expert_parallel) {
         run_shared(p, w);
-        run_held(p, w, (lt_receive_params){.rows = p->batch.rows, .all = routing_of(p, w), .x = b->normed},
-                 (lt_combine_params){.out = b->delta});
+        const lt_combine_params sums =
+            run_held(p, w, (lt_receive_params){.rows = p->batch.rows, .all = routing_of(p, w), .x = b->normed},
+                     (lt_combine_params){.out = b->delta});
+        p->model->group->ops->combine(p->backend, &sums);
     } else {
         run_all(p, w);
     }

@@ -294,6 +294,82 @@ static void rows_go_only_to_the_ranks_that_need_them(void **state) {
     run_ranks(8, false, follow_hints, false);
 }
 
+/* ---- Dispatch and combine within their collectives ---- */
+
+/* Where things lie in the buffer, in values. All before ROUTING is output. */
+enum {
+    WIDE_DIM = 2320,
+    PACKETS = 0,
+    SUMS = 1 << 17,
+    ROUTING = 1 << 18,
+    COMBINED = 2 << 18,
+    RESULTS = 3 << 18,
+    END = 1 << 20
+};
+
+/* Runs the exchange as two kernels or as four. */
+static bool queue_exchange(const memory *m, lt_packet packet, bool has_homes, bool is_fused) {
+    const lt_collectives *calls = m->group->collectives;
+    const lt_expert_homes homes = {m->device + PACKETS, packet, {{3, 3, 3, 3, 3, 2, 2, 2}}};
+    const lt_rank_rows rows = {{5, 1, 1, 9, 2, 7, 1, 4}};
+    int32_t own = m->group->rank, first = lt_rows_before(&rows, own), *expert = (int32_t *)(m->device + ROUTING);
+    const lt_spread_rows packets = {m->device + PACKETS, rows, lt_packet_bytes(packet),
+                                    .homes = has_homes ? &homes : NULL};
+    const lt_spread_rows sums = {m->device + COMBINED, rows, sizeof(uint16_t) * WIDE_DIM, .homes = packets.homes};
+    const lt_dispatch_params dispatch = {
+        rows.of[own],
+        m->device + RESULTS,
+        {EXPERTS, TOP_K, expert + first * TOP_K, .weight = (float *)(m->device + RESULTS)},
+        packet,
+        (char *)packets.data + lt_bytes_before(&packets, own),
+        1};
+    const lt_combine_params combine = {lt_rows_before(&rows, world.ranks),
+                                       WIDE_DIM,
+                                       {.top_k = TOP_K, .expert = expert, .ep_size = has_homes},
+                                       m->device + RESULTS,
+                                       m->device + SUMS,
+                                       first,
+                                       rows.of[own],
+                                       sums.data};
+    if (is_fused)
+        return calls->dispatch_and_gather(m->group, &dispatch, &packets) &&
+               calls->combine_and_scatter(m->group, &combine, &sums, m->device + SUMS);
+    m->group->ops->dispatch(m->backend, &dispatch);
+    calls->all_gather(m->group, &packets);
+    m->group->ops->combine(m->backend, &combine);
+    calls->reduce_scatter(m->group, &sums, m->device + SUMS);
+    return true;
+}
+
+static void compare_exchanges(thread_rank *rank) {
+    static const lt_dtype types[] = {LT_BF16, LT_FP8, LT_NVFP4};
+    const memory m = connect_rank(rank);
+    uint16_t *unfused = m.host + END;
+    rank->is_right = true;
+    for (int32_t turn = 0; turn < 12; turn++) {
+        bool is_fused = turn % 2;
+        for (size_t i = 0; i < END; i++)
+            m.host[i] = (uint16_t)(0x3C00 | (lt_mix64(i * MOST_RANKS + m.group->rank) & 0x83FF));
+        for (int32_t i = 0; i < 100 * TOP_K; i++)
+            ((int32_t *)(m.host + ROUTING))[i] = expert_of(i / TOP_K, i % TOP_K);
+        put(&m, m.host, END);
+        uint64_t launched = m.backend->kernels_launched;
+        rank->is_right &=
+            queue_exchange(&m, (lt_packet){types[turn / 4], WIDE_DIM, TOP_K, false}, turn / 2 % 2, is_fused);
+        rank->is_right &= m.backend->kernels_launched - launched == (is_fused ? 2 : 4);
+        get(&m, ROUTING);
+        if (is_fused)
+            rank->is_right &= memcmp(unfused, m.host, sizeof *unfused * ROUTING) == 0;
+        memcpy(unfused, m.host, sizeof *unfused * ROUTING);
+    }
+    release(&m);
+}
+
+static void dispatch_and_combine_give_the_same_bits_with_their_collectives_inside(void **state) {
+    (void)state;
+    run_ranks(8, false, compare_exchanges, false);
+}
+
 /* ---- All-reduces within other kernels ---- */
 
 enum { RESULT_VALUES = 128 << 10, INPUT_VALUES = 4 << 20, ROUTED_SLOTS = 4 };
@@ -405,6 +481,7 @@ static void a_wait_ends_at_its_deadline_or_when_the_peer_is_lost(void **state) {
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(rows_go_only_to_the_ranks_that_need_them),
+        cmocka_unit_test(dispatch_and_combine_give_the_same_bits_with_their_collectives_inside),
         cmocka_unit_test(the_kernel_that_makes_the_values_also_sums_them),
         cmocka_unit_test(a_wait_ends_at_its_deadline_or_when_the_peer_is_lost),
         cmocka_unit_test(any_number_of_ranks_gets_it_for_larger_tensors),

@@ -160,6 +160,20 @@ void await(lt_group *group, lt_ticket ticket) {
     check(ctx, cudaStreamWaitEvent(ctx.stream, communicator_of(group).events[ticket - 1]), "awaiting a collective");
 }
 
+bool try_dispatch_and_gather(lt_group *group, const lt_dispatch_params *p, const lt_spread_rows *spread) {
+    if (!communicator_of(group).takes_peers(LT_ALL_GATHER, *spread))
+        return false;
+    dispatch_and_gather(enter(group->backend), *group, *p, *spread);
+    return true;
+}
+
+bool try_combine_and_scatter(lt_group *group, const lt_combine_params *p, const lt_spread_rows *spread, void *out) {
+    if (!communicator_of(group).takes_peers(LT_REDUCE_SCATTER, *spread))
+        return false;
+    combine_and_scatter(enter(group->backend), *group, *p, *spread, out);
+    return true;
+}
+
 int register_memory(lt_group *group, void *memory, size_t bytes, const lt_connect_log *log, lt_error *error) {
     Context &ctx = enter(group->backend);
     if (int code = communicator_of(group).transport->register_memory(memory, bytes, log, error))
@@ -173,8 +187,17 @@ void deregister_memory(lt_group *group) {
     communicator_of(group).transport->deregister_memory();
 }
 
-const lt_collectives kCollectives = {connect,        disconnect, all_reduce,      broadcast,        all_gather,
-                                     reduce_scatter, await,      register_memory, deregister_memory};
+const lt_collectives kCollectives = {connect,
+                                     disconnect,
+                                     all_reduce,
+                                     broadcast,
+                                     all_gather,
+                                     reduce_scatter,
+                                     await,
+                                     try_dispatch_and_gather,
+                                     try_combine_and_scatter,
+                                     register_memory,
+                                     deregister_memory};
 
 void interrupt(void *communicator) {
     auto &c = *static_cast<Communicator *>(communicator);

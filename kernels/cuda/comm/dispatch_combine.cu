@@ -2,6 +2,7 @@
 // These kernels run on either side of a collective. They move little, so each is one launch with all loads in flight.
 #include "kernels/cuda/comm/dispatch_combine.cuh"
 
+#include "kernels/cuda/comm/spread.cuh"
 #include "kernels/cuda/quant/nvfp4_layout_cublas.cuh"
 #include "kernels/cuda/runtime/context.cuh"
 #include "kernels/cuda/runtime/fusion.cuh"
@@ -91,14 +92,13 @@ __device__ void dequant_values(lt_packet packet, const uint8_t *values, bf16 *x)
 
 // ---- Experts ----
 
-// A block for each row (x) and copy (y).
-__global__ __launch_bounds__(kRowThreads) void dispatch_kernel(lt_dispatch_params p) {
-    pdl_trigger_and_wait();
+// Makes one copy of the packet of the block's row (x).
+__device__ __forceinline__ void pack_row(const lt_dispatch_params &p, int copy) {
     size_t row = blockIdx.x;
-    uint8_t *packet = static_cast<uint8_t *>(p.packets) + (blockIdx.y * p.rows + row) * lt_packet_bytes(p.packet);
+    uint8_t *packet = static_cast<uint8_t *>(p.packets) + (copy * p.rows + row) * lt_packet_bytes(p.packet);
     // The last warp has the fewest values.
     if (int j = kRowThreads - 1 - threadIdx.x; j < p.packet.top_k) {
-        int expert = p.routing.expert[row * p.packet.top_k + j], moved = blockIdx.y * p.routing.experts / p.copies;
+        int expert = p.routing.expert[row * p.packet.top_k + j], moved = copy * p.routing.experts / p.copies;
         float weight = p.routing.weight[row * p.packet.top_k + j];
         reinterpret_cast<int *>(packet + lt_packet_expert_offset(p.packet))[j] =
             expert < 0 ? -1 : (expert + moved) % p.routing.experts;
@@ -112,6 +112,25 @@ __global__ __launch_bounds__(kRowThreads) void dispatch_kernel(lt_dispatch_param
         pack_as_fp4(x, p.packet.dim, packet, scales);
     else
         copy_row(x, packet, p.packet.dim);
+}
+
+// A block for each row (x) and copy (y).
+__global__ __launch_bounds__(kRowThreads) void dispatch_kernel(lt_dispatch_params p) {
+    pdl_trigger_and_wait();
+    pack_row(p, blockIdx.y);
+}
+
+// The blocks of a row each make the whole packet, with the same bits, so that none waits for another to send its part.
+__global__ __launch_bounds__(kRowThreads) void dispatch_gather_kernel(lt_dispatch_params p,
+                                                                      const __grid_constant__ Spread spread) {
+    Mailbox mailbox(spread.round);
+    pdl_wait();
+    pdl_trigger();
+    for (int copy = 0; copy < p.copies && blockIdx.x < p.rows; copy++) {
+        pack_row(p, copy);
+        __syncthreads();
+    }
+    gather_word(spread, mailbox);
 }
 
 // The routed slots of all rows, in packets or not.
@@ -181,39 +200,93 @@ __global__ __launch_bounds__(kRowThreads) void receive_kernel(lt_receive_params 
                        static_cast<bf16 *>(p.x) + row * p.packet.dim);
 }
 
-// One row of a combine, and of the all-reduce that it takes in.
+// Where a combine's sums go. A type of these has the kernel's last parameter as `Exchange`, and gives the block's row.
+// With kWaits it waits for other ranks.
+
+// To the output, through an all-reduce unless kShots is kNone.
 template <Shots kShots>
-struct Sum {
-    const bf16 *results, *extra; // the second may be null
-    bf16 *out;
-    int first_piece;
+struct ToAllRanks {
+    using Exchange = Round;
+    static constexpr bool kWaits = kShots != Shots::kNone;
+    const lt_combine_params &p;
     Mailbox mailbox;
+    int row = blockIdx.x;
 
-    __device__ Sum(const lt_combine_params &p, const Round &round) : mailbox(round, kShots != Shots::kNone) {
-        size_t row = blockIdx.x, own = row - p.first_extra;
-        results = static_cast<const bf16 *>(p.results) + row * p.routing.top_k * p.dim;
-        extra = own < p.extra_rows ? static_cast<const bf16 *>(p.extra) + own * p.dim : nullptr;
-        out = static_cast<bf16 *>(p.out) + row * p.dim;
-        first_piece = row * (p.dim / 8);
-        // Kernels that wait for other ranks let only the next one start.
-        if (kShots == Shots::kNone)
-            pdl_trigger_and_wait();
-        else
-            pdl_wait(), pdl_trigger();
-    }
-
+    __device__ ToAllRanks(const lt_combine_params &params, const Round &round) : p(params), mailbox(round, kWaits) {}
+    __device__ void begin() {}
     __device__ void store(const Eight &sum, int column) const {
-        *reinterpret_cast<uint4 *>(out + column) = mailbox.sum<kShots>(sum.to_bf16(), first_piece + column / 8);
+        size_t at = size_t(row) * p.dim + column;
+        *reinterpret_cast<uint4 *>(static_cast<bf16 *>(p.out) + at) = mailbox.sum<kShots>(sum.to_bf16(), at / 8);
+    }
+};
+
+// Through a reduce-scatter to the rank that brought the row, whose output holds its own rows alone. Only the homes of a
+// row's experts send their part. The rank's own rows come last, so that no block waits in the way of one that sends.
+struct ToOwner {
+    using Exchange = Spread;
+    static constexpr bool kWaits = true;
+    const lt_combine_params &p;
+    const Spread &spread;
+    Mailbox mailbox;
+    int row, owner = 0;
+    unsigned senders = 0;
+
+    __device__ ToOwner(const lt_combine_params &params, const Spread &s)
+        : p(params), spread(s), mailbox(s.round), row((blockIdx.x + s.first_row[s.rank + 1]) % p.rows) {
+        while (row >= spread.first_row[owner + 1])
+            owner++;
+    }
+    __device__ void begin() {
+        senders = spread.homes_at(row) & spread.receivers & ~(1u << owner);
+        if (blockIdx.x == gridDim.x - 1 && blockIdx.y == gridDim.y - 1)
+            mailbox.meet();
+    }
+    __device__ void store(const Eight &sum, int column) const {
+        constexpr int kRanks = Spread::kMaxRanks;
+        int piece = ((row - spread.first_row[owner]) * p.dim + column) / 8;
+        uint4 bits = sum.to_bf16();
+        uint32_t own[2][2] = {{bits.x, bits.y}, {bits.z, bits.w}}, parts[2 * kRanks][2];
+        if (owner != spread.rank) {
+            for (int half = 0; half < 2 && senders >> spread.rank & 1; half++)
+                mailbox.send(owner, Mailbox::word_of(piece, half), own[half]);
+            return;
+        }
+        mailbox.receive(parts, senders * (1 + (1 << kRanks)),
+                        [&](int i) { return Mailbox::place(i % kRanks, Mailbox::word_of(piece, i / kRanks)); });
+        auto total = [&](int half, int pair) {
+            return Mailbox::rounded(Mailbox::add_pairs(
+                [&](int rank) { return rank == owner ? own[half][pair] : parts[half * kRanks + rank][pair]; }));
+        };
+        static_cast<uint4 *>(p.out)[piece] = {total(0, 0), total(0, 1), total(1, 0), total(1, 1)};
+    }
+};
+
+// One row of a combine.
+template <typename To>
+struct Sum : To {
+    const bf16 *results, *extra; // the second may be null
+
+    __device__ Sum(const lt_combine_params &params, const typename To::Exchange &exchange) : To(params, exchange) {
+        size_t index = To::row, own = index - params.first_extra;
+        results = static_cast<const bf16 *>(params.results) + index * params.routing.top_k * params.dim;
+        extra = own < params.extra_rows ? static_cast<const bf16 *>(params.extra) + own * params.dim : nullptr;
+        // Kernels that wait for other ranks let only the next one start.
+        if (To::kWaits)
+            pdl_wait(), pdl_trigger();
+        else
+            pdl_trigger_and_wait();
+        To::begin();
     }
 };
 
 // Without expert parallelism every slot is live, and a thread reads eight values of each. The routing has left the
 // cache by now, and waiting for it would take longer than all the rest.
-template <Shots kShots>
-__global__ __launch_bounds__(kCombineThreads) void combine_all_kernel(lt_combine_params p,
-                                                                      const __grid_constant__ Round round) {
+template <typename To>
+__global__ __launch_bounds__(kCombineThreads) void combine_all_kernel(const __grid_constant__ lt_combine_params p,
+                                                                      const __grid_constant__
+                                                                      typename To::Exchange exchange) {
     constexpr int kInFlight = 9;
-    Sum<kShots> row(p, round);
+    Sum<To> row(p, exchange);
     int column = (blockIdx.y * kCombineThreads + threadIdx.x) * 8, top_k = p.routing.top_k;
     if (column >= p.dim)
         return;
@@ -234,14 +307,15 @@ __global__ __launch_bounds__(kCombineThreads) void combine_all_kernel(lt_combine
 
 // With expert parallelism, a thread reads only this rank's slots, at several places of the row unless each has to
 // wait for the other ranks.
-template <Shots kShots>
-constexpr int kPlacesWith = kShots == Shots::kNone ? 4 : 1;
+template <typename To>
+constexpr int kPlacesWith = To::kWaits ? 1 : 4;
 
-template <Shots kShots>
-__global__ __launch_bounds__(kCombineThreads) void combine_few_kernel(lt_combine_params p,
-                                                                      const __grid_constant__ Round round) {
-    constexpr int kPlaces = kPlacesWith<kShots>;
-    Sum<kShots> row(p, round);
+template <typename To>
+__global__ __launch_bounds__(kCombineThreads) void combine_few_kernel(const __grid_constant__ lt_combine_params p,
+                                                                      const __grid_constant__
+                                                                      typename To::Exchange exchange) {
+    constexpr int kPlaces = kPlacesWith<To>;
+    Sum<To> row(p, exchange);
     auto column = [](int i) { return int((blockIdx.y * kPlaces + i) * kCombineThreads + threadIdx.x) * 8; };
     Eight sum[kPlaces] = {};
     auto add = [&](const bf16 *from) {
@@ -255,7 +329,7 @@ __global__ __launch_bounds__(kCombineThreads) void combine_few_kernel(lt_combine
             sum[i] += Eight::from_bf16(bits[i]);
     };
     int j = threadIdx.x % 32;
-    bool is_live = j < p.routing.top_k && p.routing.expert[blockIdx.x * p.routing.top_k + j] >= 0;
+    bool is_live = j < p.routing.top_k && p.routing.expert[row.row * p.routing.top_k + j] >= 0;
     for (unsigned live = __ballot_sync(kAllLanes, is_live); live; live &= live - 1)
         add(row.results + (__ffs(live) - 1) * p.dim);
     if (row.extra)
@@ -266,11 +340,11 @@ __global__ __launch_bounds__(kCombineThreads) void combine_few_kernel(lt_combine
             row.store(sum[i], column(i));
 }
 
-template <Shots kShots>
-void launch_combine(Context &ctx, const lt_combine_params &p) {
-    int blocks = LT_CEIL_DIV(p.dim, 8 * kCombineThreads * (p.routing.ep_size ? kPlacesWith<kShots> : 1));
-    launch(ctx, "combine", p.routing.ep_size ? combine_few_kernel<kShots> : combine_all_kernel<kShots>,
-           {dim3(p.rows, blocks), kCombineThreads}, p, kShots == Shots::kNone ? Round{} : ctx.peers->next_round());
+template <typename To>
+void launch_combine(Context &ctx, const lt_combine_params &p, const typename To::Exchange &exchange) {
+    int blocks = LT_CEIL_DIV(p.dim, 8 * kCombineThreads * (p.routing.ep_size ? kPlacesWith<To> : 1));
+    launch(ctx, "combine", p.routing.ep_size ? combine_few_kernel<To> : combine_all_kernel<To>,
+           {dim3(p.rows, blocks), kCombineThreads}, p, exchange);
 }
 
 // ---- The vocabulary ----
@@ -349,10 +423,25 @@ void repeat(lt_backend *backend, const lt_repeat_params *p) {
 bool combine(Context &ctx, const lt_combine_params &p, Shots shots) {
     if (shots == Shots::kTwo && p.dim % kTwoShotValues)
         return false;
-    (shots == Shots::kNone  ? launch_combine<Shots::kNone>
-     : shots == Shots::kOne ? launch_combine<Shots::kOne>
-                            : launch_combine<Shots::kTwo>)(ctx, p);
+    if (shots == Shots::kNone)
+        launch_combine<ToAllRanks<Shots::kNone>>(ctx, p, {});
+    else if (shots == Shots::kOne)
+        launch_combine<ToAllRanks<Shots::kOne>>(ctx, p, ctx.peers->next_round());
+    else
+        launch_combine<ToAllRanks<Shots::kTwo>>(ctx, p, ctx.peers->next_round());
     return true;
+}
+
+void dispatch_and_gather(Context &ctx, const lt_group &group, const lt_dispatch_params &p,
+                         const lt_spread_rows &spread) {
+    launch(ctx, "dispatch", dispatch_gather_kernel, shape_for(group, spread, kRowThreads), p,
+           describe(group, spread, ctx.peers->next_round()));
+}
+
+void combine_and_scatter(Context &ctx, const lt_group &group, lt_combine_params p, const lt_spread_rows &spread,
+                         void *out) {
+    p.out = out;
+    launch_combine<ToOwner>(ctx, p, describe(group, spread, ctx.peers->next_round()));
 }
 
 const lt_exchange_ops kExchangeOps = {dispatch, receive, record_combine, look_up, join_logits,
