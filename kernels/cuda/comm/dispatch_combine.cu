@@ -92,19 +92,32 @@ __device__ void dequant_values(lt_packet packet, const uint8_t *values, bf16 *x)
 
 // ---- Experts ----
 
-// Makes one copy of the packet of the block's row (x).
-__device__ __forceinline__ void pack_row(const lt_dispatch_params &p, int copy) {
+// One copy of the packet of the block's row (x).
+__device__ __forceinline__ uint8_t *packet_of_block(const lt_dispatch_params &p, size_t copy) {
+    return static_cast<uint8_t *>(p.packets) + (copy * p.rows + blockIdx.x) * lt_packet_bytes(p.packet);
+}
+
+// The block's last warps have the fewest values, so they take the routing.
+__device__ __forceinline__ int warps_after() {
+    return (kRowThreads - 1 - threadIdx.x) / 32;
+}
+
+// For one warp.
+__device__ __forceinline__ void pack_routing(const lt_dispatch_params &p, int copy) {
     size_t row = blockIdx.x;
-    uint8_t *packet = static_cast<uint8_t *>(p.packets) + (copy * p.rows + row) * lt_packet_bytes(p.packet);
-    // The last warp has the fewest values.
-    if (int j = kRowThreads - 1 - threadIdx.x; j < p.packet.top_k) {
+    uint8_t *packet = packet_of_block(p, copy);
+    if (int j = threadIdx.x % 32; j < p.packet.top_k) {
         int expert = p.routing.expert[row * p.packet.top_k + j], moved = copy * p.routing.experts / p.copies;
         float weight = p.routing.weight[row * p.packet.top_k + j];
         reinterpret_cast<int *>(packet + lt_packet_expert_offset(p.packet))[j] =
             expert < 0 ? -1 : (expert + moved) % p.routing.experts;
         reinterpret_cast<float *>(packet + lt_packet_weight_offset(p.packet))[j] = weight;
     }
-    const bf16 *x = static_cast<const bf16 *>(p.x) + row * p.packet.dim;
+}
+
+__device__ __forceinline__ void pack_values(const lt_dispatch_params &p, int copy) {
+    uint8_t *packet = packet_of_block(p, copy);
+    const bf16 *x = static_cast<const bf16 *>(p.x) + size_t{blockIdx.x} * p.packet.dim;
     auto scales = reinterpret_cast<float *>(packet + lt_packet_scale_offset(p.packet));
     if (p.packet.dtype == LT_FP8)
         pack_as_fp8(x, p.packet, packet, scales);
@@ -117,18 +130,28 @@ __device__ __forceinline__ void pack_row(const lt_dispatch_params &p, int copy) 
 // A block for each row (x) and copy (y).
 __global__ __launch_bounds__(kRowThreads) void dispatch_kernel(lt_dispatch_params p) {
     pdl_trigger_and_wait();
-    pack_row(p, blockIdx.y);
+    if (warps_after() == 0)
+        pack_routing(p, blockIdx.y);
+    pack_values(p, blockIdx.y);
 }
 
 // The blocks of a row each make the whole packet, with the same bits, so that none waits for another to send its part.
+// Further copies get their values from the first.
 __global__ __launch_bounds__(kRowThreads) void dispatch_gather_kernel(lt_dispatch_params p,
                                                                       const __grid_constant__ Spread spread) {
     Mailbox mailbox(spread.round);
     pdl_wait();
     pdl_trigger();
-    for (int copy = 0; copy < p.copies && blockIdx.x < p.rows; copy++) {
-        pack_row(p, copy);
+    if (blockIdx.x < p.rows) {
+        if (int copy = warps_after(); copy < p.copies)
+            pack_routing(p, copy);
+        pack_values(p, 0);
         __syncthreads();
+    }
+    if (p.copies > 1 && spread.word() >= 0 && 4 * spread.word() < lt_packet_expert_offset(p.packet)) {
+        uint32_t word = spread.at(0);
+        for (int copy = 1; copy < p.copies; copy++)
+            spread.at(copy) = word;
     }
     gather_word(spread, mailbox);
 }
@@ -159,18 +182,14 @@ __device__ void list_slots(const lt_receive_params &p, int own) {
     auto scan = [&](auto index_of) {
         constexpr int kInFlight = 8;
         for (int first = threadIdx.x, slots = p.rows * p.held.top_k; first < slots; first += kInFlight * kRowThreads) {
-            int expert[kInFlight];
+            unsigned matches = 0;
 #pragma unroll
             for (int i = 0, slot = first; i < kInFlight; i++, slot += kRowThreads)
-                expert[i] = slot < slots ? routed.expert[index_of(slot)] : -1;
-#pragma unroll
-            for (int i = 0; i < kInFlight; i++) {
-                if (expert[i] != p.first_expert + own)
-                    continue;
-                // What a failed exchange leaves may name an expert twice.
-                if (int place = atomicAdd(&count, 1); place < p.rows)
-                    p.held.slots[own * p.rows + place] = first + i * kRowThreads;
-            }
+                matches |= ((slot < slots ? routed.expert[index_of(slot)] : -1) == p.first_expert + own) << i;
+            // What a failed exchange leaves may name an expert twice.
+            for (int place = matches ? atomicAdd(&count, __popc(matches)) : 0; matches && place < p.rows;
+                 matches &= matches - 1)
+                p.held.slots[own * p.rows + place++] = first + (__ffs(matches) - 1) * kRowThreads;
         }
     };
     if (p.packets)

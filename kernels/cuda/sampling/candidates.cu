@@ -36,17 +36,18 @@ struct Contender {
     }
 };
 
-// Lists a block's candidates: the best draw, then the best among the tokens above that one, and so on. offer_all gives
-// a Contender the calling thread's tokens. Returns their number, which `out` also gets.
-template <typename OfferAll>
-__device__ int list_candidates(const lt_sampling &sampling, lt_proposal &out, OfferAll offer_all) {
+// Lists the candidates of a block or of its first warp: the best draw, then the best among the tokens above that one,
+// and so on. offer_all gives a Contender the calling thread's tokens.
+template <bool kWholeBlock, typename OfferAll>
+__device__ void list_candidates(const lt_sampling &sampling, lt_proposal &out, OfferAll offer_all) {
     float inverse_t = sampling.temperature > 0 ? inverse_temperature(sampling) : 1;
     int count = 0;
     Leader leader;
     do {
         Contender own{leader.adjusted, inverse_t};
         offer_all(own);
-        leader = across_block(Leader{own.best, own.candidate.adjusted});
+        leader = {own.best, own.candidate.adjusted};
+        leader = kWholeBlock ? across_block(leader) : leader.across_warp();
         if (leader.best.entry == 0)
             break;
         count = min(count + 1, LT_MAX_CANDIDATES);
@@ -55,7 +56,6 @@ __device__ int list_candidates(const lt_sampling &sampling, lt_proposal &out, Of
     } while (lt_sampling_has_filters(&sampling));
     if (threadIdx.x == 0)
         out.count = count;
-    return count;
 }
 
 __device__ lt_token_logprob as_listed(Ranked entry) {
@@ -67,13 +67,22 @@ struct Proposals {
     const lt_proposal *first;
     int count, stride;
 
-    __device__ int merge_candidates(const lt_sampling &sampling, lt_proposal &out) const {
-        return list_candidates(sampling, out, [&](Contender &own) {
-            // A warp for each proposal. The first load is in bounds whatever the count is, and need not wait for it.
-            for (int i = threadIdx.x / 32; i < count; i += kWarps)
-                for (int j = threadIdx.x % 32; j < LT_MAX_CANDIDATES; j += 32)
-                    if (lt_candidate candidate = first[i * stride].candidate[j]; j < first[i * stride].count)
-                        own.offer(candidate);
+    // The first warp does it, with a lane for each proposal. Those are sorted, so a lane's best is its first above the
+    // floor.
+    __device__ void merge_candidates(const lt_sampling &sampling, lt_proposal &out) const {
+        if (threadIdx.x >= 32)
+            return;
+        int passed = 0; // of the lane's first proposal
+        list_candidates<false>(sampling, out, [&](Contender &own) {
+            for (int i = threadIdx.x; i < count; i += 32) {
+                const lt_proposal &proposal = first[i * stride];
+                int at = i < 32 ? passed : 0;
+                while (at < proposal.count && proposal.candidate[at].adjusted <= own.floor)
+                    at++;
+                if (at < proposal.count)
+                    own.offer(proposal.candidate[at]);
+                passed = i < 32 ? at : passed;
+            }
         });
     }
 
@@ -125,7 +134,7 @@ __global__ void __launch_bounds__(kThreads, 2)
         for (int i = 0; i < kPerThread; i++)
             noise.v[i] = row.noise(row.token(i));
     }
-    list_candidates(row.sampling, of_slice, [&](Contender &own) {
+    list_candidates<true>(row.sampling, of_slice, [&](Contender &own) {
 #pragma unroll
         for (int i = 0; i < kPerThread; i++)
             own.offer({row.token(i), logits.v[i], adjusted.v[i], noise.v[i]});
@@ -153,11 +162,12 @@ __global__ void __launch_bounds__(kThreads, 2) weigh_kernel(const __grid_constan
         return;
     Part part = load_shard(p);
     Row row(p.sample, blockIdx.y, request, p.first_token, p.tokens);
-    int count = of_shards(p, blockIdx.y).merge_candidates(row.sampling, all);
-    if (count < 2)
-        return;
+    of_shards(p, blockIdx.y).merge_candidates(row.sampling, all);
     row.adjust(part);
     __syncthreads();
+    int count = all.count;
+    if (count < 2)
+        return;
     const Ruler ruler({-FLT_MAX, all.candidate[count - 1].adjusted}, row.sampling);
     uint32_t weight[kPerThread];
 #pragma unroll
@@ -189,14 +199,14 @@ __global__ void __launch_bounds__(kThreads) choose_kernel(const __grid_constant_
     Denominator denominator = shards.denominator();
     if (request.slot < 0)
         return;
-    int count = shards.merge_candidates(request.sampling, all);
+    shards.merge_candidates(request.sampling, all);
     shards.rank_likeliest(min(request.sampling.top_logprobs, LT_MAX_TOP_LOGPROBS), [&](int rank, Ranked entry) {
         p.sample.out[blockIdx.x].top[rank] = as_reported(entry, denominator);
     });
     __syncthreads();
     if (threadIdx.x >= 32)
         return;
-    int kept = threadIdx.x;
+    int kept = threadIdx.x, count = all.count;
     while (kept < count && !lt_keeps_candidate(&p, blockIdx.x, kept, count))
         kept += 32;
     kept = __reduce_min_sync(kAllLanes, kept);
