@@ -365,9 +365,10 @@ static void compare_exchanges(thread_rank *rank) {
     release(&m);
 }
 
+/* Without PDL, since the blocks that would wait for their turn leave no room for those of all eight ranks. */
 static void dispatch_and_combine_give_the_same_bits_with_their_collectives_inside(void **state) {
     (void)state;
-    run_ranks(8, false, compare_exchanges, false);
+    run_ranks(8, true, compare_exchanges, false);
 }
 
 /* ---- All-reduces within other kernels ---- */
