@@ -194,7 +194,7 @@ def test_a_value_that_is_not_finite_is_found_among_ranks(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "left_out"),
     [
-        ("tp", {"all-reduce": 5, "all-gather": 1, "broadcast": 1}),
+        ("tp", {"all-reduce": 5, "all-gather": 2}),
         ("ep dp", {"all-gather": 1, "reduce-scatter": 1}),
     ],
 )
