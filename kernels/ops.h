@@ -19,9 +19,8 @@
 
 typedef struct lt_backend lt_backend;
 
-/* Defined in expanded.h, solo.h and mhc.h. */
+/* Defined in expanded.h and mhc.h. */
 struct lt_mla_expanded_params;
-struct lt_solo_params;
 struct lt_mhc_start_params;
 struct lt_mhc_mix_params;
 struct lt_mhc_head_params;
@@ -87,8 +86,6 @@ typedef struct lt_ops {
     void (*engram_gate)(lt_backend *, const struct lt_engram_gate_params *);
     void (*engram_await)(lt_backend *); /* later operations wait for every engram_gather so far */
 
-    /* Optional fused operations, NULL in a back end without them. `solo` (the megakernel) queues nothing and returns
-     * false for a model that it does not support. */
+    /* NULL in a back end without it. */
     void (*mla_expanded)(lt_backend *, const struct lt_mla_expanded_params *);
-    bool (*solo)(lt_backend *, const struct lt_solo_params *);
 } lt_ops;

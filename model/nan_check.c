@@ -205,7 +205,6 @@ lt_finite_check *lt_finite_check_start(const lt_model *model, lt_reporter report
     check->ops.route = route;
     check->ops.experts = experts;
     check->ops.mla_expanded = NULL;
-    check->ops.solo = NULL;
     model->backend->ops = &check->ops;
     return check;
 }

@@ -84,8 +84,8 @@ static lt_attention_plan select_shared_key(lt_gpu gpu, lt_attention_shape s) {
     if (!gpu.sm90)
         return plan;
     plan.kernel = LT_ATTENTION_SM90_ABSORBED;
-    /* The small kernel lets the next GEMM start early. In V4 that makes up for its own time only for a row or two. */
-    plan.is_small_batch = plan.tiling.tile_rows == 16 && s.batch_rows <= (s.kind == LT_MQA_WINDOWED ? 2 : 8);
+    /* The small kernel lets the next GEMM start early. */
+    plan.is_small_batch = plan.tiling.tile_rows == 16 && s.batch_rows <= 8;
     /* V4 keeps its queries in BF16, and rounding them to FP8 would move its results by some percent. */
     plan.rounds_queries = s.kind == LT_MLA && gpu.activations != LT_ACTIVATIONS_BF16;
     if (s.may_expand && s.kind == LT_MLA && (s.top_k == 0 || masking_pays(s)))

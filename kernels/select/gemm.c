@@ -96,19 +96,11 @@ static void splitk_configure(const lt_gpu *gpu, const lt_gemm_shape *s, lt_gemm_
     plan->k_splits = LT_MAX(splits, LT_CEIL_DIV(steps, LT_SPLITK_MAX_STEPS));
 }
 
-/* ---- router_gemv: a router is too small for a tiled GEMM to fill the card, so a block takes two experts ---- */
+/* ---- router_gemv: a router is too small for a tiled GEMM to fill the card, so a block takes eight experts ---- */
 
 static bool router_gemv_applies(const lt_gpu *gpu, const lt_gemm_shape *s) {
-    if (s->layout != LT_GEMM_ROUTER || s->k > LT_ROUTER_GEMV_MAX_K)
-        return false;
-    int64_t multiply_adds = (int64_t)s->m * s->n * s->k;
-    return splitk_applies(gpu, s) ? s->m <= 32 && multiply_adds <= 8 << 20 : multiply_adds <= 16 << 20;
-}
-
-static void router_gemv_configure(const lt_gpu *gpu, const lt_gemm_shape *s, lt_gemm_plan *plan) {
-    (void)gpu, (void)s;
-    plan->tile_m = LT_ROUTER_GEMV_TILE_M;
-    plan->tile_n = 2;
+    (void)gpu;
+    return s->layout == LT_GEMM_ROUTER && s->m <= LT_ROUTER_GEMV_MAX_M && s->k <= LT_ROUTER_GEMV_MAX_K;
 }
 
 /* ---- sm90_cooperative: BF16 or FP8 weights, and enough tokens for tiles of 128 x 256 ---- */
@@ -300,7 +292,7 @@ typedef struct rule {
 } rule;
 
 static const rule rules[] = {
-    {LT_GEMM_ROUTER_GEMV, router_gemv_applies, router_gemv_configure},
+    {LT_GEMM_ROUTER_GEMV, router_gemv_applies, NULL},
     {LT_GEMM_SM90_COOPERATIVE, cooperative_applies, cooperative_configure},
     {LT_GEMM_CUBLASLT, cublaslt_applies, cublaslt_configure},
     {LT_GEMM_SM100_CUBLASLT, sm100_cublaslt_applies, NULL},

@@ -72,7 +72,8 @@ int32_t lt_gemm_max_m_tiles(lt_gemm_shape shape, int32_t tile_m);
 
 /* Sizes that are compiled into the kernels, and that their rules respect. */
 enum {
-    LT_ROUTER_GEMV_TILE_M = 4,
+    LT_ROUTER_GEMV_TILE = 8, /* tokens, and experts */
+    LT_ROUTER_GEMV_MAX_M = 32,
     LT_ROUTER_GEMV_MAX_K = 8192,
     LT_DEQUANT_MIN_M = 257,
     LT_DEQUANT_SLAB_BYTES = 32 << 20,

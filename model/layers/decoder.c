@@ -135,11 +135,8 @@ static void normalise_residual(const lt_pass *p, const int32_t *gather, int32_t 
 }
 
 void lt_run_decoder(const lt_model *model, const lt_step *step) {
-    const lt_attention_sublayer *attention = model->config.arch->attention;
     lt_pass p = lt_begin_main_pass(model, step);
-    if (!attention->run_fused || !attention->run_fused(&p)) {
-        lt_plan_attention(&p);
-        lt_run_layers(&p, 0, model->config.num_hidden_layers);
-    }
+    lt_plan_attention(&p);
+    lt_run_layers(&p, 0, model->config.num_hidden_layers);
     lt_answer(&p, step, normalise_residual);
 }

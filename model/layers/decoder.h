@@ -11,8 +11,6 @@ typedef struct lt_attention_sublayer {
     void (*plan)(const lt_pass *p);
     /* From buffers->qkv to the cache, and with `attends` on to buffers->heads. */
     void (*run)(const lt_pass *p, const lt_layer_weights *w, int32_t layer, bool attends);
-    /* Runs all the layers at once instead, if the back end can. May be NULL. */
-    bool (*run_fused)(const lt_pass *p);
 } lt_attention_sublayer;
 
 extern const lt_attention_sublayer lt_mla_sublayer, lt_gqa_sublayer;
@@ -49,4 +47,3 @@ lt_mla_cache lt_latent_cache(const lt_model *model, int32_t layer);
 void lt_weigh_index_heads(const lt_pass *p, const lt_layer_weights *w);
 void lt_store_index(const lt_pass *p, int32_t layer);
 void lt_choose_positions(const lt_pass *p, int32_t layer);
-bool lt_run_solo(const lt_pass *p);

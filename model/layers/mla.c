@@ -195,7 +195,7 @@ static void run(const lt_pass *p, const lt_layer_weights *w, int32_t layer, bool
         attend(p, w, layer);
 }
 
-const lt_attention_sublayer lt_mla_sublayer = {plan, run, lt_run_solo};
+const lt_attention_sublayer lt_mla_sublayer = {plan, run};
 
 /* The cost of prefill goes by multiplications in a layer: a token's own, over those for each token before it. */
 void lt_assess_mla(const lt_model *model, lt_runner_info *info) {

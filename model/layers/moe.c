@@ -71,7 +71,7 @@ static lt_routing routing_of(const lt_pass *p, const lt_layer_weights *w) {
     return routing;
 }
 
-lt_route_params lt_route_of(const lt_pass *p, const lt_layer_weights *w) {
+static lt_route_params route_of(const lt_pass *p, const lt_layer_weights *w) {
     const lt_model_config *c = p->config;
     const lt_buffers *b = p->buffers;
     return (lt_route_params){.rows = p->batch.rows,
@@ -91,7 +91,7 @@ lt_route_params lt_route_of(const lt_pass *p, const lt_layer_weights *w) {
 }
 
 lt_row_tensors lt_route(const lt_pass *p, const lt_layer_weights *w) {
-    const lt_route_params params = lt_route_of(p, w);
+    const lt_route_params params = route_of(p, w);
     const lt_routing *routing = &params.routing;
     p->ops->route(p->backend, &params);
     return (lt_row_tensors){{{routing->expert, sizeof *routing->expert * routing->top_k},

@@ -107,7 +107,5 @@ void lt_project_gated(const lt_pass *p, lt_matrix gate_up, lt_matrix down);
 /* From buffers->normed to the pass's addends. A micro-batch's rows have been routed already. */
 void lt_run_experts(lt_pass *p, const lt_layer_weights *w);
 
-lt_route_params lt_route_of(const lt_pass *p, const lt_layer_weights *w);
-
 /* The multiplications of a token's FFN in one layer, on one rank. */
 int64_t lt_ffn_multiplications(const lt_model *model);

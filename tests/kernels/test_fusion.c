@@ -1,9 +1,9 @@
-/* A layer's operations in a row on a few tokens. For one token Hopper fuses them into six GEMVs. Each result is held to
- * a formula of the results before it, so an error names its operation. */
+/* A layer's operations in a row on a few tokens. For up to four Hopper fuses them into six GEMVs. Each result is held
+ * to a formula of the results before it, so an error names its operation. */
 #include <math.h>
 
 #include "kernels/comm/group.h"
-#include "kernels/select/gpu.h"
+#include "kernels/select/gemv.h"
 #include "tests/kernels/values.h"
 
 enum { MAX_DIM = 7168, MAX_WIDTH = 1408, MAX_ROWS = 9, MAX_ROUTED = 384, MAX_TOP_K = 9, HEAD_WEIGHTS = 6, FINE = 100 };
@@ -205,7 +205,7 @@ static void check(const void *context, const lt_backend *backend) {
     if (c->padding_row >= 0)
         kt_expect(((const int32_t *)c->expert->got)[(size_t)c->padding_row * c->top_k] == -1,
                   "a padding row was routed");
-    if (backend->device->describe(backend).sm90 && c->rows == 1)
+    if (backend->device->describe(backend).sm90 && c->rows <= LT_GEMV_MAX_DENSE_M)
         kt_expect(kernels_launched == GEMVS, "it took %d kernels", (int)kernels_launched);
 }
 
@@ -274,8 +274,9 @@ static void every_type(void) {
                                          {FINE, LT_MXFP4, 256, 256, 128, 128, 260, 6, 1, false},
                                          {LT_BF16, LT_NVFP4, 256, 128, 128, 128, 8, 2, 1, true}};
     for (size_t i = 0; i < LT_COUNT(shapes); i++) {
-        for (int32_t rows = 1; rows <= MAX_ROWS; rows += rows < 3 ? 1 : 3)
+        for (int32_t rows = 1; rows <= MAX_ROWS; rows += rows < 5 ? 1 : 4)
             run_case(shapes[i], rows, false);
+        run_case(shapes[i], 4, true);
         run_case(shapes[i], 8, true);
     }
 }

@@ -4,9 +4,11 @@
 #include <string.h>
 
 #include "kernels/mhc.h"
+#include "kernels/select/gemv.h"
 #include "tests/kernels/values.h"
 
 enum { MAX_ROWS = 4096, MAX_DIM = 7168, UPDATE_FLOATS = sizeof(lt_mhc_update) / sizeof(float) };
+enum { GEMM_WIDTH = 64 };
 
 /* Large enough to show where they are added. */
 static const float eps = 1e-2F, mhc_eps = 1e-3F;
@@ -22,7 +24,13 @@ typedef struct mhc_case {
     kt_buffer *fn, *base, *scale, *norm, *hidden_norm;
     kt_buffer *next, *out, *collapsed, *streams_out;
     kt_buffer *pre, *next_pre;
+    /* The addend may be a GEMM's result, which repeats the addend's first columns. `out` then goes into another. */
+    bool is_between_gemms;
+    kt_matrix before, after;
+    kt_buffer *repeated, *projected;
 } mhc_case;
+
+static uint64_t kernels_launched;
 
 static const float *floats(const kt_buffer *buffer, size_t first) {
     return (const float *)buffer->initial + first;
@@ -74,9 +82,31 @@ static void make_inputs(mhc_case *c) {
     }
 }
 
+static void make_gemms(mhc_case *c) {
+    c->before = kt_random_matrix(LT_BF16, 1, c->dim, GEMM_WIDTH);
+    c->after = kt_random_matrix(LT_BF16, 1, GEMM_WIDTH, c->dim);
+    for (size_t i = 0; i < (size_t)c->dim * GEMM_WIDTH; i++)
+        kt_store_bf16(c->before.data->initial, i, i / GEMM_WIDTH % GEMM_WIDTH == i % GEMM_WIDTH);
+    float *addends = c->addends->initial;
+    for (size_t i = 0; i < c->addends->count; i++)
+        addends[i] = addends[i - i % c->dim + i % GEMM_WIDTH];
+    c->repeated = kt_output(c->addends->count, KT_ACT);
+    c->projected = kt_output((size_t)c->rows * GEMM_WIDTH, KT_ACT);
+}
+
+static void project(const mhc_case *c, lt_backend *backend, const kt_matrix *m, const kt_buffer *x,
+                    const kt_buffer *out) {
+    backend->ops->linear(backend, &(lt_linear_params){.rows = c->rows,
+                                                      .weight = kt_device_matrix(m),
+                                                      .x = kt_at(x, 0),
+                                                      .x_stride = c->dim,
+                                                      .out = kt_at(out, 0),
+                                                      .out_stride = m->shape.rows});
+}
+
 static void queue(const void *context, lt_backend *backend) {
     const mhc_case *c = context;
-    const lt_mhc_state state = {c->dim,          kt_at(c->streams, 0), kt_at(c->addends, 0),
+    const lt_mhc_state state = {c->dim,          kt_at(c->streams, 0), kt_at(c->repeated ? c->repeated : c->addends, 0),
                                 c->addend_count, kt_at(c->update, 0),  c->lags,
                                 kt_at(c->pre, 0)};
     const lt_mhc_weights weights = {kt_at(c->fn, 0), kt_at(c->base, 0), kt_at(c->scale, 0)};
@@ -94,6 +124,16 @@ static void queue(const void *context, lt_backend *backend) {
         backend->ops->mhc_draft(backend,
                                 &(lt_mhc_draft_params){c->rows, state, source, kt_at(c->embedding, 0), norm,
                                                        kt_at(c->hidden_norm, 0), eps, out, kt_at(c->streams_out, 0)});
+}
+
+static void queue_between_gemms(const void *context, lt_backend *backend) {
+    const mhc_case *c = context;
+    uint64_t before = backend->kernels_launched;
+    project(c, backend, &c->before, c->addends, c->repeated);
+    queue(c, backend);
+    project(c, backend, &c->after, c->out, c->projected);
+    backend->device->fill(backend, kt_at(c->out, 0), 0, 0); /* ends the record */
+    kernels_launched = backend->kernels_launched - before;
 }
 
 /* ---- Formulas ---- */
@@ -177,6 +217,13 @@ static void out_formula(const void *context, const lt_backend *backend, int32_t 
     kt_normalise(want, c->dim, c->norm->initial, eps);
 }
 
+static void projected_formula(const void *context, const lt_backend *backend, int32_t row, int32_t part, double *want) {
+    const mhc_case *c = context;
+    static double x[MAX_DIM];
+    out_formula(c, backend, row, part, x);
+    kt_multiply(&c->after, 0, false, false, x, want);
+}
+
 static void divide_lines(double *carry, bool columns, double added) {
     double sum[LT_STREAMS] = {0};
     for (int32_t i = 0; i < LT_STREAMS * LT_STREAMS; i++)
@@ -222,6 +269,16 @@ static void check(const void *context, const lt_backend *backend) {
                     .bound = backend->is_gpu ? KT_BF16_BOUND : KT_FLOAT_BOUND};
     if (c->operation != MEAN)
         kt_check_rows(c, backend, &rows);
+    if (c->is_between_gemms) {
+        kt_rows projected = rows;
+        projected.what = "the GEMM after the mix";
+        projected.buffer = c->projected;
+        projected.formula = projected_formula;
+        projected.stride = projected.width = GEMM_WIDTH;
+        kt_check_rows(c, backend, &projected);
+        if (backend->device->describe(backend).sm90 && c->rows <= LT_GEMV_MAX_DENSE_M)
+            kt_expect(kernels_launched == 3, "it took %d kernels", (int)kernels_launched);
+    }
     if (c->collapsed) {
         rows.what = "collapsed";
         rows.buffer = c->collapsed;
@@ -265,13 +322,15 @@ static void check(const void *context, const lt_backend *backend) {
 
 static void run(mhc_case c) {
     static const char *const names[] = {"mix", "head", "mean", "draft"};
-    if (!kt_begin(c.rows * c.dim > 130000 ? KT_LARGE : 0, "%s rows=%d dim=%d addends=%d%s%s%s", names[c.operation],
+    if (!kt_begin(c.rows * c.dim > 130000 ? KT_LARGE : 0, "%s rows=%d dim=%d addends=%d%s%s%s%s", names[c.operation],
                   c.rows, c.dim, c.addend_count, c.has_update ? "" : " plain", c.gathers ? " gathered" : "",
-                  c.lags ? " lagging" : ""))
+                  c.lags ? " lagging" : "", c.is_between_gemms ? " between GEMMs" : ""))
         return;
     c.iterations = c.iterations ? c.iterations : 20;
     make_inputs(&c);
-    kt_run(queue, check, &c);
+    if (c.is_between_gemms)
+        make_gemms(&c);
+    kt_run(c.is_between_gemms ? queue_between_gemms : queue, check, &c);
 }
 
 static void mix(void) {
@@ -289,6 +348,12 @@ static void mix(void) {
     run((mhc_case){MIX, 1301, 96, 1, true, .junk_rows = 13});
     run((mhc_case){MIX, 5, 1040, .addend_count = 1});
     run((mhc_case){MIX, 70, 4096, LT_MAX_TOP_K_EXPERTS, .has_update = true});
+}
+
+static void between_gemms(void) {
+    static const int32_t sizes[][2] = {{1, 64}, {1, 4096}, {3, 7168}, {2, 5120}, {4, 1088}, {5, 1088}};
+    for (size_t i = 0; i < 2 * LT_COUNT(sizes); i++)
+        run((mhc_case){MIX, sizes[i / 2][0], sizes[i / 2][1], 1, true, .lags = i % 2, .is_between_gemms = true});
 }
 
 static void head_and_draft(void) {
@@ -343,7 +408,8 @@ static void start(void) {
 }
 
 int main(int argc, char **argv) {
-    kt_start(argc, argv, (lt_op_limits){.rows = MAX_ROWS, .hidden_dim = MAX_DIM});
-    const struct CMUnitTest tests[] = {KT_TESTS(start), KT_TESTS(mix), KT_TESTS(lagging), KT_TESTS(head_and_draft)};
+    kt_start(argc, argv, (lt_op_limits){.rows = MAX_ROWS, .matrix_cols = MAX_DIM, .hidden_dim = MAX_DIM});
+    const struct CMUnitTest tests[] = {KT_TESTS(start), KT_TESTS(mix), KT_TESTS(lagging), KT_TESTS(between_gemms),
+                                       KT_TESTS(head_and_draft)};
     return cmocka_run_group_tests(tests, NULL, kt_finish);
 }

@@ -404,11 +404,11 @@ static void queue_producer(const memory *m, const producer *p) {
 
 static void run_producers(thread_rank *rank) {
     static const producer producers[] = {
-        {LINEAR, 1, 128, true},       {LINEAR, 1, 200, true},     {LINEAR, 2, 256, true},
-        {LINEAR, 3, 1024, true},      {LINEAR, 8, 512, true},     {LINEAR, 4, 200, false},
-        {LINEAR, 9, 256, false},      {COMBINE, 1, 1032, true},   {COMBINE, 20, 1024, true},
-        {COMBINE, 36, 2304, true},    {COMBINE, 32, 2568, false}, {COMBINE_FEW, 3, 2048, true},
-        {COMBINE_FEW, 36, 2304, true}};
+        {LINEAR, 1, 128, true},     {LINEAR, 1, 200, true},       {LINEAR, 2, 256, true},
+        {LINEAR, 3, 1024, true},    {LINEAR, 8, 512, true},       {LINEAR, 4, 200, true},
+        {LINEAR, 5, 200, false},    {LINEAR, 5, 256, true},       {LINEAR, 9, 256, false},
+        {COMBINE, 1, 1032, true},   {COMBINE, 20, 1024, true},    {COMBINE, 36, 2304, true},
+        {COMBINE, 32, 2568, false}, {COMBINE_FEW, 3, 2048, true}, {COMBINE_FEW, 36, 2304, true}};
     const memory m = connect_rank(rank);
     int32_t own = m.group->rank;
     for (size_t i = 0; i < INPUT_VALUES; i++)

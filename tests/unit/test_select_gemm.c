@@ -144,12 +144,11 @@ static void absorbed_projections_never_quantise(void **state) {
 
 static void routers(void **state) {
     (void)state;
-    assert_kernel(h200, r1_router(4), LT_GEMM_ROUTER_GEMV);
-    assert_kernel(h200, r1_router(5), LT_GEMM_SM90_SPLITK);
+    assert_kernel(h200, r1_router(32), LT_GEMM_ROUTER_GEMV);
+    assert_kernel(h200, r1_router(33), LT_GEMM_SM90_SPLITK);
     assert_kernel(h200, r1_router(257), LT_GEMM_CUBLASLT);
     assert_kernel(a100, r1_router(9), LT_GEMM_ROUTER_GEMV);
-    assert_kernel(a100, r1_router(10), LT_GEMM_SM80_MMA);
-    assert_kernel(a100, r1_router(16), LT_GEMM_CUBLASLT);
+    assert_kernel(a100, r1_router(33), LT_GEMM_CUBLASLT);
 }
 
 static void decode_takes_the_fused_kernel(void **state) {

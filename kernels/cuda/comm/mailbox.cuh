@@ -163,24 +163,35 @@ class Mailbox {
             pairs[i / 2][i % 2] = rounded(add_pairs([&](int rank) { return parts[i / 2 * kMaxRanks + rank][i % 2]; }));
     }
 
-    // The same for a whole warp, whose lanes 16 apart have the same four values and take half of the ranks each. That
-    // halves the registers and the instructions.
-    __device__ __forceinline__ uint2 sum_in_half_warps(uint2 own, int at, bool has_values) const {
+    // The same for a whole warp, four ranks at a time, which halves the registers. With `are_twins`, lanes 16 apart
+    // have the same four values, and take four ranks each.
+    __device__ __forceinline__ uint2 sum_in_half_warps(uint2 own, int at, bool has_values, bool are_twins) const {
         constexpr int kEach = kMaxRanks / 2;
-        int first = threadIdx.x % 32 / 16 * kEach;
-        unsigned wanted = has_values ? all_ranks() >> first : 0;
-        uint32_t parts[kEach][2];
+        int begin = are_twins ? threadIdx.x % 32 / 16 * kEach : 0, end = are_twins ? begin + kEach : round.ranks;
+        unsigned wanted = has_values ? all_ranks() : 0;
+#pragma unroll 1
+        for (int first = begin; first < end; first += kEach)
 #pragma unroll
-        for (int i = 0; i < kEach; i++)
-            if (wanted >> i & 1)
-                send(first + i, at, {own.x, own.y});
-        receive(parts, wanted, [&](int i) { return place(first + i, at); });
-        auto with_other_half = [](float2 sum) {
-            return rounded(
-                {sum.x + __shfl_xor_sync(kAllLanes, sum.x, 16), sum.y + __shfl_xor_sync(kAllLanes, sum.y, 16)});
-        };
-        return {with_other_half(add_pairs<kEach>([&](int rank) { return parts[rank][0]; })),
-                with_other_half(add_pairs<kEach>([&](int rank) { return parts[rank][1]; }))};
+            for (int i = 0; i < kEach; i++)
+                if (wanted >> first >> i & 1)
+                    send(first + i, at, {own.x, own.y});
+        float2 sum[2] = {unpack_bf16(kNothing), unpack_bf16(kNothing)};
+#pragma unroll 1
+        for (int first = begin; first < end; first += kEach) {
+            uint32_t parts[kEach][2];
+            receive(parts, wanted >> first, [&](int i) { return place(first + i, at); });
+#pragma unroll
+            for (int j = 0; j < 2; j++) {
+                float2 more = add_pairs<kEach>([&](int rank) { return parts[rank][j]; });
+                sum[j].x += more.x, sum[j].y += more.y;
+            }
+        }
+        if (are_twins)
+#pragma unroll
+            for (float2 &half : sum)
+                half = {half.x + __shfl_xor_sync(kAllLanes, half.x, 16),
+                        half.y + __shfl_xor_sync(kAllLanes, half.y, 16)};
+        return {rounded(sum[0]), rounded(sum[1])};
     }
 
     // The sum over the ranks of a tensor's piece-th eight values. With two shots the number of ranks is a power of

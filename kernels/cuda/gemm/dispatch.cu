@@ -84,8 +84,6 @@ void launch_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &p
     if (problem.p.rows == 0)
         return;
     switch (plan.kernel) {
-    case LT_GEMM_ROUTER_GEMV:
-        return router_gemv(ctx, problem);
     case LT_GEMM_SM90_COOPERATIVE:
         return cooperative_gemm(ctx, problem, plan);
     case LT_GEMM_DEQUANT:

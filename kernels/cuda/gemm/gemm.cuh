@@ -3,7 +3,6 @@
 
 #include "kernels/cuda/comm/mailbox.cuh"
 #include "kernels/cuda/gemm/problem.cuh"
-#include "kernels/cuda/norm/split_norm.cuh"
 #include "kernels/cuda/quant/activations.cuh"
 
 namespace lt {
@@ -40,7 +39,6 @@ constexpr int kNvfp4BatchRows = 2048;
 // ---- Kernels that read BF16 activations ----
 
 void dequant_gemm(Context &ctx, const GemmProblem &problem);
-void router_gemv(Context &ctx, const GemmProblem &problem, const SplitNorm &norm_before = {});
 // With a round, and up to kMaxPairedRows, the result is that of the all-reduce in the order of paired_word.
 void splitk_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan, const Round &round = {});
 // With K splits, which only `linear` has, it uses the last LT_PERSISTENT_PARTIAL_BYTES of the scratch.

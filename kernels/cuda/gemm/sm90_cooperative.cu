@@ -441,8 +441,9 @@ void cooperative_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_pl
         return;
     auto kernel = fp8 ? (p.gated ? cooperative_gemm_kernel<true, true> : cooperative_gemm_kernel<true, false>)
                       : (p.gated ? cooperative_gemm_kernel<false, true> : cooperative_gemm_kernel<false, false>);
-    // Experts' last tiles differ in cost, so clusters draw their work from a counter if tiles last long enough.
-    job.tickets = routed && job.steps >= 8 ? reinterpret_cast<unsigned *>(ctx.workspace.counters) : nullptr;
+    // Experts' last tiles differ in cost, and a collective may hold a multiprocessor. So clusters draw their work from
+    // a counter if tiles last long enough.
+    job.tickets = job.steps >= 8 ? reinterpret_cast<unsigned *>(ctx.workspace.counters) : nullptr;
     job.ping_pong =
         fp8 && job.steps >= 8; // with a short K, one warpgroup's epilogue had better overlap the other's wgmmas
     unsigned cluster = job.cluster;

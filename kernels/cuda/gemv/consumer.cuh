@@ -1,10 +1,9 @@
-// The GEMV's consumer warps. They divide each tile among themselves along N and K, and leave their sums in shared
+// The GEMV's consumer warps. A team divides a stage among its warps along N and K, and they leave their sums in shared
 // memory for the epilogue. Every instruction after the wait for x is on the step's critical path, so all else comes
 // before it.
 #pragma once
 
 #include "kernels/cuda/gemv/mma.cuh"
-#include "kernels/cuda/gemv/wgmma.cuh"
 
 #if LT_HOPPER
 
@@ -18,158 +17,138 @@ class Consumer {
     __device__ __forceinline__ void run() {
 #pragma unroll 1
         for (int i = 0; i < 2; i++) {
-            switch (job.part[i].format) {
-            case Format::kFp8OneToken:
-                run_one_token(i);
-                break;
-            case Format::kFp8:
-                run_part<LT_FP8>(i);
-                break;
-            case Format::kBf16:
-                run_part<LT_BF16>(i);
-                break;
-            case Format::kMxfp4:
-                run_part<LT_MXFP4>(i);
-                break;
-            case Format::kNvfp4:
-                run_part<LT_NVFP4>(i);
-                break;
-            case Format::kFineFp8:
-                run_part<LT_FP8, true>(i);
-                break;
-            case Format::kAbsent:
-                break;
+            Format format = job.part[i].format;
+            if (job.part[i].matrices == 0 || (kMode == Mode::kDown && i == 0 && job.are_parts_alike))
+                continue;
+            if (int tiles = job.part[i].matrices * job.part[i].tiles; kMode == Mode::kDense && index >= tiles) {
+                index -= tiles;
+                continue;
             }
+            if (format == Format::kFp8)
+                run_part<Mma<Format::kFp8>>(i);
+            else if (format == Format::kBf16)
+                run_part<Mma<Format::kBf16>>(i);
+            else if (format == Format::kMxfp4)
+                run_part<Mma<Format::kMxfp4>>(i);
+            else if (format == Format::kNvfp4)
+                run_part<Mma<Format::kNvfp4>>(i);
+            else
+                run_part<Mma<Format::kFineFp8>>(i);
         }
         if (kMode == Mode::kDown)
-            has_terms ? hand_over<true>() : hand_over();
+            hand_over();
     }
 
   private:
     const Job &job;
-    int warp, lane = threadIdx.x % 32, tiles_done = 0;
-    unsigned index = blockIdx.x;
-    uint32_t sums[2]; // where the two halves' sums go
-    bool has_terms = false;
-    Turn turn;
+    int warp, lane = threadIdx.x % 32, tiles_done = 0, index = blockIdx.x;
+    int stage = warp / kTeamWarps; // the team's next, counted from the start of the tile, or in kDown of the part
+    Turn turn{stage};
+    uint32_t sums = hoisted(shared_base() + job.sums_at + (lane % 4 * 2 * kSumStride + 16 * warp + lane / 4) * 4);
     float sum[4] = {};
 
-    template <lt_dtype kType, bool kFine = false>
+    // A warp's way through any stage of a part.
+    template <typename M>
+    struct Share {
+        LaneOffsets own;
+        int steps, last_steps; // the latter in a tile's last stage
+        int step_rows, step_x_bytes, stage_x_bytes, scale_offset;
+
+        __device__ __forceinline__ Share(const Job &job, const Part &part, int member) {
+            constexpr int kXBytes = M::kColumns * sizeof(bf16);
+            int warp_n = member & ((1 << part.warp_shift) - 1), warp_k = member >> part.warp_shift;
+            int k_shift = kTeamShift - part.warp_shift, rows = part.tile_n << part.gated;
+            auto steps_in = [&](int blocks) {
+                bool has_rows = (16 * warp_n >> part.gated) < part.tile_n;
+                return hoisted(has_rows ? (blocks - warp_k + (1 << k_shift) - 1) >> k_shift : 0);
+            };
+            steps = steps_in(part.stage_blocks);
+            last_steps = steps_in(part.k_blocks - (part.tile_stages - 1) * part.stage_blocks);
+            step_rows = hoisted(rows << k_shift), step_x_bytes = hoisted(kXBytes << k_shift);
+            stage_x_bytes = hoisted(part.stage_blocks * kXBytes), scale_offset = hoisted(2 * member * job.scale_bytes);
+            own = M::offsets(part, warp_n);
+#pragma unroll
+            for (int half = 0; half < 2; half++) {
+                own.values[half] = hoisted(own.values[half] + warp_k * rows * M::kRowBytes);
+                own.scales[half] += warp_k * rows * M::kGroupScaleBytes;
+            }
+            own.x = hoisted(own.x + shared_base() + job.x_at + warp_k * kXBytes +
+                            (kMode == Mode::kDown ? 0 : min(own.token, job.tokens - 1) * job.x_row_bytes));
+        }
+    };
+
+    template <typename M>
     __device__ __forceinline__ void run_part(int part_index) {
-        using Step = Mma<kType, kFine>;
-        constexpr int kXBlockBytes = sizeof(bf16) * (kType == LT_BF16 ? 64 : LT_SCALE_BLOCK);
         const Part &part = job.part[part_index];
-        int warp_n = warp & (part.warps_n - 1), warp_k = warp >> part.warp_shift;
-        const Step step(part, warp_n);
-        sums[0] = hoisted(shared_base() + job.sums_at + (lane % 4 * 2 * kSumStride + 16 * warp + lane / 4) * 4),
-        sums[1] = sums[0] + 8 * 4;
-        bool has_rows = (16 * warp_n >> part.p.gated) < part.tile_n;
-        int first = hoisted(has_rows ? warp_k : part.stage_blocks);
-        int warps_k = hoisted(kWarps >> part.warp_shift), tile_n = hoisted(part.tile_n << part.p.gated);
-        int k_blocks = hoisted(part.k_blocks), stage_blocks = hoisted(part.stage_blocks);
-        int scales = hoisted(int(sizeof(StageControl)) + 2 * warp * job.scale_bytes);
-        uint32_t x_start = hoisted(shared_base() + job.x_at + Step::x_offset() +
-                                   (kMode == Mode::kDown ? 0 : min(Step::token(), job.tokens - 1) * job.x_row_bytes));
-        int matrices = matrices_of<kMode>(job, part_index), place = part_index * job.part[0].count;
-        unsigned end = hoisted(matrices * part.tiles),
-                 index_step = hoisted(kMode == Mode::kDown ? part.tiles : job.blocks);
+        const Share<M> share(job, part, warp % kTeamWarps);
+        int tile_stages = hoisted(part.tile_stages), matrices = matrices_of<kMode>(job, part_index);
+        int first_place = part_index * job.part[0].matrices; // in Routes
+        if (kMode == Mode::kDown && job.are_parts_alike)
+            matrices += first_place, first_place = 0;
+        int end = hoisted(matrices * (kMode == Mode::kDown ? tile_stages : part.tiles));
         if (kMode == Mode::kDown)
-            control(job).routed.wait(0);
-        pdl_wait(); // unlike a wait for a barrier, it takes no issue slots from the kernel that is still running
-        control(job).x_full.wait(0);
-
+            control().routed.wait(0);
+        if ((kMode == Mode::kDown ? stage : index) < end) {
+            pdl_wait(); // unlike a wait for a barrier, it takes no issue slots from the kernel that is still running
+            control().x_full.wait(0);
+        }
+        if constexpr (kMode == Mode::kDown) {
+            // A token takes only the sums of its own experts, so a NaN in another token's stays there.
+            const auto *slots = routes(job).slot + first_place;
 #pragma unroll 1
-        for (; index < end; index += index_step) {
-            // In kDown a token takes only the sums of its own experts, so a NaN in another token's stays there.
-            uint32_t x = x_start, takes = ~0u;
-            if (kMode == Mode::kDown) {
-                const uint8_t *slots = routes(job).slot[place++];
-                x += max(slots[Step::token()] - 1, 0) * job.x_row_bytes;
-                takes = reinterpret_cast<const uint16_t *>(slots)[lane % 4];
+            for (; stage < end; stage += job.teams) {
+                int matrix = stage * part.inverse_tile_stages >> 20, own = stage - matrix * tile_stages;
+                take_stage(share,
+                           max(slots[matrix][share.own.token] - 1, 0) * job.x_row_bytes + own * share.stage_x_bytes,
+                           own == tile_stages - 1, reinterpret_cast<const uint16_t *>(slots[matrix])[lane % 4]);
             }
+            stage -= end;
+        } else {
 #pragma unroll 1
-            for (int block = 0; block < k_blocks; block += stage_blocks, turn.advance(job)) {
-                uint32_t controls = turn.control(job);
-                at<StageControl>(controls).full.wait(turn.round);
-                // Only the 4-bit types come round twice, and their factor is the same in all K blocks.
+            for (; index < end; index += job.blocks, stage -= tile_stages) {
 #pragma unroll 1
-                for (int j = first; j < min(stage_blocks, k_blocks - block); j += warps_k) {
-                    const uint32_t entries[2] = {controls + scales, controls + scales + job.scale_bytes};
-                    float factor[2] = {Step::factor(entries[0]), Step::factor(entries[1])}, own[2][4] = {};
-                    step.multiply(own, turn.data(job), j * tile_n, x + (block + j) * kXBlockBytes, entries);
-#pragma unroll
-                    for (int i = 0; i < 4; i++)
-                        if (takes & 0xFF << i % 2 * 8)
-                            sum[i] = fmaf(own[0][i] + own[1][i], factor[i / 2], sum[i]);
-                }
-                at<StageControl>(controls).empty.arrive_warp();
-            }
-            if (kMode != Mode::kDown)
+                for (; stage < tile_stages; stage += job.teams)
+                    take_stage(share, stage * share.stage_x_bytes, stage == tile_stages - 1, ~0u);
                 hand_over();
-        }
-        index -= end;
-    }
-
-    __device__ __forceinline__ void run_one_token(int part_index) {
-        const Part &part = job.part[part_index];
-        const WgmmaRows rows(part, warp);
-        uint32_t weights = hoisted(rows.first_block * (part.tile_n << part.p.gated) * LT_TILE_ROW_BYTES);
-#pragma unroll
-        for (int i = 0; i < 2; i++) // spare rows go to the padding
-            sums[i] = hoisted(shared_base() + job.sums_at +
-                              (rows.entry[i] < 0 ? 16 * kWarps : 8 * rows.entry[i] + lane / 4) * 4);
-        // One token's routed slots are in the order of the matrices, but for the shared experts' at the end.
-        int operands = kMode == Mode::kDown && part_index == 0 ? (job.x_rows - part.count) * job.row_operands : 0;
-        if (!has_terms)
-            prepare_terms(job, warp, kMode == Mode::kDense && part.count > 1 ? Tile(part, index).matrix : 0);
-        has_terms = true;
-        unsigned end = matrices_of<kMode>(job, part_index) * part.tiles;
-#pragma unroll 1
-        for (; index < end; index += kMode == Mode::kDown ? part.tiles : job.blocks) {
-            float own[2] = {};
-#pragma unroll 1
-            for (int block = 0; block < part.k_blocks; block += part.stage_blocks, turn.advance(job)) {
-                uint32_t controls = turn.control(job), operand = operands + unsigned(block + rows.first_block) / 4;
-                at<StageControl>(controls).full.wait(turn.round);
-                if (block + rows.first_block < part.k_blocks) {
-                    float products[4], factor[2];
-                    multiply_terms(products, turn.data(job) + weights,
-                                   shared_base() + job.terms_at + operand * kOperandBytes);
-#pragma unroll
-                    for (int i = 0; i < 2; i++)
-                        factor[i] = at<float>(controls + sizeof(StageControl) + rows.entry[i] * job.scale_bytes) *
-                                    at<float>(shared_base() + job.term_scales_at + 4 * operand);
-                    wgmma_wait<0>();
-                    pin(products);
-#pragma unroll
-                    for (int i = 0; i < 2; i++)
-                        if (int k = block + rows.block[i]; k < part.k_blocks && ((k ^ lane) & 3) == 0)
-                            own[i] = fmaf(products[2 * i] + products[2 * i + 1], factor[i], own[i]);
-                }
-                at<StageControl>(controls).empty.arrive_warp();
             }
-            sum[0] += own[0], sum[2] += own[1];
-            if (kMode == Mode::kDown)
-                operands += job.row_operands;
-            else
-                hand_over<true>();
+            index -= end;
         }
-        index -= end;
     }
 
-    // After wgmma, a row's sum is spread over its four lanes.
-    template <bool kSpread = false>
+    // `takes` has a byte for each of the lane's two tokens.
+    template <typename M>
+    __device__ __forceinline__ void take_stage(const Share<M> &share, int x_offset, bool is_last, uint32_t takes) {
+        uint32_t scales = turn.scales(job) + share.scale_offset;
+        Step step{turn.weights(job), turn.weights(job), share.own.x + x_offset, {scales, scales + job.scale_bytes}};
+        control().full[turn.set].wait(turn.round);
+#pragma unroll 1
+        for (int left = is_last ? share.last_steps : share.steps; left > 0; left--) {
+            float factor[2] = {M::factor(step.scales[0]), M::factor(step.scales[1])}, products[2][4] = {};
+            M::multiply(products, share.own, step);
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                if (takes & 0xFF << i % 2 * 8)
+                    sum[i] = fmaf(products[0][i] + products[1][i], factor[i / 2], sum[i]);
+            step.weights += share.step_rows * M::kRowBytes, step.group_scales += share.step_rows * M::kGroupScaleBytes;
+            step.x += share.step_x_bytes;
+            if (M::kGroupScaleBytes == 0) // a 4-bit type's factor is the same in all K blocks
+                step.scales[0] += 2 * kTeamWarps * job.scale_bytes, step.scales[1] += 2 * kTeamWarps * job.scale_bytes;
+        }
+        control().empty[turn.set].arrive_warp();
+        turn.advance(job, job.teams);
+    }
+
     __device__ __forceinline__ void hand_over() {
-        if (kSpread)
-            sum[0] = warp_sum<4>(sum[0]), sum[2] = warp_sum<4>(sum[2]);
-        control(job).collected.wait(tiles_done++ - 1);
+        if (kMode != Mode::kDown && tiles_done > 0)
+            control().collected.wait(tiles_done - 1);
+        tiles_done++;
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             if (lane % 4 * 2 + i % 2 < job.tokens)
-                at<float>(sums[i / 2] + i % 2 * kSumStride * 4) = sum[i];
+                at<float>(sums + (i % 2 * kSumStride + i / 2 * 8) * 4) = sum[i];
             sum[i] = 0;
         }
-        control(job).summed.arrive_warp();
+        control().summed.arrive_warp();
     }
 };
 

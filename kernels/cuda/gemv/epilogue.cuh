@@ -4,28 +4,28 @@
 #pragma once
 
 #include "kernels/cuda/gemv/routes.cuh"
+#include "kernels/cuda/gemv/streams.cuh"
 
 #if LT_HOPPER
 
 namespace lt::gemv {
 
-// With kMaySum and a round, the results go through an all-reduce before the norm that follows.
-template <Mode kMode, bool kMaySum>
+// With a round, the results go through an all-reduce before the norm that follows.
+template <typename Variant>
 class Epilogue {
+    static constexpr Mode kMode = Variant::kMode;
+    static constexpr bool kMaySum = Variant::kMaySum;
+
   public:
     __device__ __forceinline__ explicit Epilogue(const Job &j) : job(j), mailbox(j.round, sums_over_ranks()) {}
 
-    // kRouterEach is as in route_token.
-    template <int kRouterEach>
-    __device__ __forceinline__ void run() {
-        int warp = __shfl_sync(kAllLanes, (threadIdx.x - kFirstEpilogueThread) / 32, 0);
+    __device__ __forceinline__ void run(int warp) {
         if constexpr (kMode == Mode::kGateUp) {
-            route_token<kRouterEach>(job, warp, [&] { request_input(0); });
-            if (warp == job.tokens - 1 && blockIdx.x == job.blocks - 1)
-                publish_routes(job);
+            route_token<Variant::kRouterEach>(job, warp);
             if (2 * warp >= job.tokens)
                 return;
             complete_norm();
+            control().weighed.wait(0);
         }
         if (kMode == Mode::kDown)
             return finish(1, {job.part[1], blockIdx.x}, true);
@@ -45,38 +45,15 @@ class Epilogue {
     const Mailbox mailbox;
     int place = threadIdx.x % 16, own_token = (threadIdx.x - kFirstEpilogueThread) / 16;
     int token = min(own_token, job.tokens - 1), tiles_done = 0;
-    float factor = 1, squares = 0;
+    float factor = 1;
 
     __device__ __forceinline__ bool sums_over_ranks() const {
         return kMaySum && job.round.ranks;
     }
 
-    __device__ __forceinline__ void request_input(int matrix) const {
-        const lt_linear_params &p = job.part[1].p;
-        auto from = hoisted(static_cast<const bf16 *>(p.x) + matrix * p.x_matrix_stride + own_token * p.x_stride);
-        uint32_t to = hoisted(shared_base() + job.x_at + own_token * job.x_row_bytes);
-        Barrier &full = control(job).x_full;
-        bool copies = place == 0 && own_token < job.x_copies;
-        if (threadIdx.x == kFirstEpilogueThread)
-            full.arrive_expect_tx(job.x_copies * job.x_copy_bytes);
-        pdl_wait();
-        if (copies)
-            tma_load_1d(&at<char>(to), from, job.x_copy_bytes, full);
-        __syncwarp();
-    }
-
     __device__ __forceinline__ void complete_norm() {
-        if (kMode == Mode::kDown || !job.norm_before.dim)
-            return;
-
-        // The blocks share the writing of the norm's own result.
-        const SplitNorm &norm = job.norm_before;
-        factor = norm.factor(token);
-#pragma unroll 1
-        for (int column = 8 * (16 * blockIdx.x + place); column < norm.dim && own_token == token;
-             column += 128 * job.blocks)
-            (Eight::load(norm.weighted + token * norm.stride + column) * factor)
-                .store(static_cast<bf16 *>(norm.out) + token * norm.out_stride + column);
+        if (kMode != Mode::kDown && job.norm_before.dim)
+            factor = job.norm_before.factor(token);
     }
 
     __device__ __forceinline__ static void add_lane(float (&value)[4], int step) {
@@ -85,17 +62,23 @@ class Epilogue {
             v += __shfl_xor_sync(kAllLanes, v, step);
     }
 
-    // Thread `place` gets rows 4 (place % 4) and on of warp place / 4 along N, summed over the warps along K.
-    __device__ __forceinline__ void collect(int warps_n, float (&value)[4]) {
+    // Thread `place` gets rows 4 (place % 4) and on of warp place / 4 along N, summed over the teams and along K.
+    __device__ __forceinline__ void collect(int warp_shift, float (&value)[4]) {
         uint32_t sums = hoisted(shared_base() + job.sums_at + (token * kSumStride + 4 * place) * 4);
-        control(job).summed.wait(tiles_done++);
-        float4 a = at<float4>(sums), b = at<float4>(sums + 16 * sizeof(float4));
-        value[0] = a.x + b.x, value[1] = a.y + b.y, value[2] = a.z + b.z, value[3] = a.w + b.w;
+        control().summed.wait(tiles_done++);
+        float4 of[kTeams];
+#pragma unroll
+        for (int team = 0; team < kTeams; team++)
+            of[team] = team == 0 || team < job.teams ? at<float4>(sums + team * 16 * sizeof(float4)) : float4{};
+        value[0] = of[0].x, value[1] = of[0].y, value[2] = of[0].z, value[3] = of[0].w;
+#pragma unroll
+        for (int team = 1; team < kTeams; team++)
+            value[0] += of[team].x, value[1] += of[team].y, value[2] += of[team].z, value[3] += of[team].w;
         if (kMode != Mode::kDown)
-            control(job).collected.arrive_warp();
-        if (warps_n < 4)
+            control().collected.arrive_warp();
+        if (warp_shift < 2)
             add_lane(value, 8);
-        if (warps_n < 2)
+        if (warp_shift < 1)
             add_lane(value, 4);
     }
 
@@ -106,81 +89,85 @@ class Epilogue {
     // What the outputs need besides the sums is read first, and the first tile's weights even before the input.
     __device__ __forceinline__ void finish(int part_index, const Tile &tile, bool takes_input) {
         const Part &part = job.part[part_index];
-        const lt_linear_params &p = part.p;
         const SplitNorm &norm = job.norm_after;
-        bool gated = kMode == Mode::kGateUp || (kMode == Mode::kDense && p.gated);
+        bool gated = kMode == Mode::kGateUp || (kMode == Mode::kDense && part.gated);
         int row = gated ? place / 4 * 8 + place % 4 * 4 : 4 * place, column = tile.first_row + row;
-        int columns_left = (p.weight.rows >> gated) - column;
+        int columns_left = (part.rows >> gated) - column;
         bool is_inside = row < part.tile_n && columns_left > 0 && !(gated && place & 2),
              exists = is_inside && own_token == token;
-        bool is_normed =
-            kMode != Mode::kGateUp && exists && (kMode == Mode::kDown || part_index == 0) && column < norm.dim;
+        bool has_norm = kMode != Mode::kGateUp && takes_input && blockIdx.x < norm.parts;
+        bool is_normed = has_norm && exists && column < norm.dim;
+        bool updates_streams = kMode != Mode::kGateUp && Variant::kMayMix && job.streams.dim;
         float bias[4] = {}, scale = 1, value[4];
         float4 norm_weight{}, residual{};
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            if (kMode == Mode::kDense && p.bias && is_inside && i < columns_left)
-                bias[i] = p.bias[column + i];
+            if (kMode == Mode::kDense && part.bias && is_inside && i < columns_left)
+                bias[i] = part.bias[column + i];
         if (is_normed)
             norm_weight = *reinterpret_cast<const float4 *>(norm.weight + column);
         if (takes_input)
-            request_input(kMode == Mode::kDense ? tile.matrix : 0);
+            request_input(job, kMode == Mode::kDense ? tile.matrix : 0, place == 0 ? own_token : kTokens);
         float4 *residual_at = is_normed && norm.residual
                                   ? reinterpret_cast<float4 *>(norm.residual + token * norm.dim + column)
                                   : nullptr;
         if (residual_at)
             residual = *residual_at;
+        NextStreams streams;
         if (takes_input)
             complete_norm();
+        if (updates_streams)
+            streams.carry(job, token, column, exists);
         int out_row = token;
         if (kMode == Mode::kGateUp) {
-            control(job).routed.wait(0);
-            out_row = routes(job).slot[part_index * job.part[0].count + tile.matrix][token] - 1;
+            out_row = routes(job).slot[part_index * job.part[0].matrices + tile.matrix][token] - 1;
             exists &= out_row >= 0;
             scale = routes(job).weight[max(out_row, 0)];
         }
-        int64_t offset =
-            hoisted(out_row * p.out_stride + (kMode == Mode::kDense ? tile.matrix * p.out_matrix_stride : 0) + column);
-        bf16 *out = static_cast<bf16 *>(p.out) + offset;
-#pragma unroll 1
-        for (int slot = 1; kMode == Mode::kDown && exists && slot < job.route.routing.top_k; slot++)
-            store(out + slot * p.weight.rows, {});
+        int offset = hoisted(out_row * part.out_stride +
+                             (kMode == Mode::kDense ? tile.matrix * part.out_matrix_stride : 0) + column);
+        bf16 *out = static_cast<bf16 *>(part.out) + offset;
 
-        collect(part.warps_n, value);
+        collect(part.warp_shift, value);
 #pragma unroll
         for (int i = 0; i < 4; i++)
             value[i] = fmaf(value[i], factor, bias[i]);
         if (gated) {
 #pragma unroll
             for (float &v : value)
-                v = swiglu(v, __shfl_xor_sync(kAllLanes, v, 2), p.weight.limit) * scale;
+                v = swiglu(v, __shfl_xor_sync(kAllLanes, v, 2), part.limit) * scale;
         }
-        if (kMode == Mode::kDense && p.out_f32) {
+        if (kMode == Mode::kDense && part.out_f32) {
 #pragma unroll
             for (int i = 0; i < 4; i++)
                 if (exists && i < columns_left)
-                    static_cast<float *>(p.out)[offset + i] = value[i];
+                    static_cast<float *>(part.out)[offset + i] = value[i];
         } else if (exists) {
             store(out, value);
         }
         uint2 pairs{pack_bf16(value[0], value[1]), pack_bf16(value[2], value[3])};
-        if (sums_over_ranks())
-            pairs = mailbox.sum_in_half_warps(pairs, Mailbox::word_of(column >> 3, column >> 2 & 1), is_inside);
-        if (is_normed) {
-            float2 low = unpack_bf16(pairs.x), high = unpack_bf16(pairs.y);
-            float4 h{residual.x + low.x, residual.y + low.y, residual.z + high.x, residual.w + high.y}, w = norm_weight;
+        if (sums_over_ranks()) {
+            int element = token * part.rows + column;
+            pairs = mailbox.sum_in_half_warps(pairs, Mailbox::word_of(element >> 3, element >> 2 & 1),
+                                              job.tokens == 1 ? is_inside : exists, job.tokens == 1);
+        }
+        float2 low = unpack_bf16(pairs.x), high = unpack_bf16(pairs.y);
+        if (updates_streams) {
+            streams.finish(job, token, row, column, exists, {low.x, low.y, high.x, high.y});
+        } else if (has_norm) {
             constexpr float kLift = SplitNorm::kLift;
-            store(norm.weighted + token * norm.stride + column,
-                  {h.x * (w.x * kLift), h.y * (w.y * kLift), h.z * (w.z * kLift), h.w * (w.w * kLift)});
+            float4 h{residual.x + low.x, residual.y + low.y, residual.z + high.x, residual.w + high.y}, w = norm_weight;
+            if (is_normed)
+                store(norm.weighted + token * norm.stride + column,
+                      {h.x * (w.x * kLift), h.y * (w.y * kLift), h.z * (w.z * kLift), h.w * (w.w * kLift)});
             if (residual_at)
                 *residual_at = h;
-            squares += h.x * h.x + h.y * h.y + h.z * h.z + h.w * h.w;
+            float squares = warp_sum<16>(is_normed ? h.x * h.x + h.y * h.y + h.z * h.z + h.w * h.w : 0);
+            if (own_token == token)
+                norm.squares[token].of[blockIdx.x] = squares;
         }
         if ((kMode == Mode::kDown || kMaySum) && exists && job.combined)
-            *reinterpret_cast<uint2 *>(job.combined + token * p.weight.rows + column) = pairs;
-        if (kMode != Mode::kGateUp && norm.dim)
-            if (float total = warp_sum<16>(squares); place == 0 && own_token == token)
-                norm.squares[token * SplitNorm::kMostBlocks + blockIdx.x] = total;
+            *reinterpret_cast<uint2 *>(job.combined + token * part.rows + column) = pairs;
     }
 };
 

@@ -3,9 +3,8 @@
 #pragma once
 
 #include "kernels/cuda/comm/mailbox.cuh"
-#include "kernels/cuda/norm/split_norm.cuh"
-#include "kernels/cuda/runtime/context.cuh"
-#include "kernels/select/gemv.h"
+#include "kernels/cuda/moe/router_gemv.cuh"
+#include "kernels/cuda/norm/mhc_split.cuh"
 
 namespace lt::gemv {
 
@@ -32,19 +31,25 @@ struct Call {
     // and the rows of gate_up's result and of down's x are routed slots.
     Operand operands[2];
     SplitNorm norm_before, norm_after;
+    StreamUpdate streams_after; // instead of norm_after
 
-    lt_route_params route; // of the experts' modes
-    const float *logits;   // of kGateUp
+    lt_route_params route;    // of the experts' modes
+    const SplitLogit *logits; // of kGateUp
 
     // Null, or [tokens][weight.rows]: the results again, after the all-reduce if there is a round. That
-    // goes in one shot, and needs one token and one GEMM.
+    // goes in one shot, and needs one GEMM.
     bf16 *combined;
     Round round;
 
-    lt_mla_store_params store; // of kDense: runs side by side with it, unless batch.rows is 0
+    // These run beside the GEMV.
+    lt_mla_store_params store; // of kDense, unless batch.rows is 0
+    SinkhornWork sinkhorn;
+
+    // Lets the next kernel read the results of earlier ones before its pdl_wait().
+    bool triggers_after_wait;
 };
 
-// Returns the number of blocks, for SplitNorm.
+// Returns the number of parts in the sums of norm_after or streams_after.
 int launch_gemv(Context &ctx, const Call &call);
 
 } // namespace lt::gemv

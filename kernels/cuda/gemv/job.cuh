@@ -8,29 +8,54 @@
 
 namespace lt::gemv {
 
-// The consumer warps come first, then the producer, then an epilogue warp for every two tokens. In kGateUp there is one
-// for each token, which takes its top-k.
-constexpr int kWarps = LT_GEMV_WARPS, kTokens = LT_GEMV_MAX_M, kFirstEpilogueThread = 32 * (kWarps + 1);
+// There is an epilogue warp for every two tokens, or in kGateUp one for each, which takes its top-k. The consumer warps
+// follow them, in teams that take the stages in turn.
+enum { kProducerWarp, kSideWarp, kFirstEpilogueWarp };
+constexpr int kTeams = 3, kTeamWarps = LT_GEMV_TEAM_WARPS, kConsumerWarps = kTeams * kTeamWarps;
+constexpr int kTeamShift = 2;
+static_assert(1 << kTeamShift == kTeamWarps);
+constexpr int kTokens = LT_GEMV_MAX_M, kFirstEpilogueThread = 32 * kFirstEpilogueWarp;
 
 // The consumers' sums meet as [token][warp][half][row].
-constexpr int kSumStride = 16 * kWarps + 4;
+constexpr int kSumStride = 16 * kConsumerWarps + 4;
 
-// One B operand of wgmma.cuh.
-constexpr int kOperandColumns = 4 * LT_SCALE_BLOCK, kOperandBytes = 2 * kOperandColumns;
+enum class Format { kFp8, kBf16, kMxfp4, kNvfp4, kFineFp8 };
 
-enum class Format { kAbsent, kFp8OneToken, kFp8, kBf16, kMxfp4, kNvfp4, kFineFp8 };
-
-// A stage holds one TMA box: [K block][half of a gated matrix][row]. In the 4-bit types a second box follows, with the
-// groups' scales in the same order.
-struct Part : Operand, lt_gemv_tiling {
-    Format format;
-    int k_blocks, tile_stages;
-    int warp_shift;               // log2 of warps_n
-    int value_bytes, stage_bytes; // of the first box, and of both
-    int scale_rows, scale_stride; // of weight.scales
-    int scale_shift, scale_step;  // a row of them serves 2^scale_shift weight rows, and a K block takes scale_step
-    uint64_t inverse_tiles;       // 2^32 / tiles, rounded up
+// What a kernel is compiled for. kRouterEach is as in route_token. kMaySum allows an all-reduce, and kMayMix the parts
+// of mhc_mix.
+template <Mode kMode_, bool kMaySum_, bool kMayMix_, int kRouterEach_ = 0>
+struct Variant {
+    static constexpr Mode kMode = kMode_;
+    static constexpr bool kMaySum = kMaySum_, kMayMix = kMayMix_;
+    static constexpr int kRouterEach = kRouterEach_;
 };
+
+// One operand. A stage has one TMA box of its weights: [K block][half of a gated matrix][row]. In the 4-bit types a
+// second box follows, with the groups' scales in the same order.
+struct Part {
+    int matrices;                         // of routed experts, the most that there can be
+    int tiles, tile_n, warp_shift, gated; // warp_shift is log2 of lt_gemv_tiling.warps_n
+    int k_blocks, stage_blocks, tile_stages;
+    uint32_t inverse_tile_stages; // 2^20 / tile_stages, rounded up
+    uint64_t inverse_tiles;       // 2^32 / tiles, rounded up
+    Format format;
+    int value_bytes, stage_bytes; // of the first box, and of both
+
+    int first_matrix, rows;
+    int scale_rows, scale_stride; // of `scales`
+    int scale_shift, scale_step;  // a row of them serves 2^scale_shift weight rows, and a K block takes scale_step
+    const float *scales;
+
+    void *out;
+    const float *bias;
+    int out_stride, out_matrix_stride;
+    float limit;
+    bool out_f32;
+};
+
+// The barriers go round a ring of their own. Its length is a multiple of the teams, so a team sees every phase of its
+// barriers, however many stages there are.
+constexpr int kBarrierSets = 4 * kTeams, kMaxStages = kBarrierSets;
 
 // The experts that have tokens: the shared ones, and then the routed ones.
 struct alignas(16) Routes {
@@ -42,32 +67,35 @@ struct alignas(16) Routes {
     int routed_count;
 };
 
-struct alignas(16) Control {
-    Barrier x_full, routed, summed, collected;
+// The start of shared memory, before the stages' weights.
+struct alignas(1024) Control {
+    Barrier full[kBarrierSets], empty[kBarrierSets];
+    Barrier x_full, routed, weighed, summed, collected;
 };
 
-// One for each stage of the ring. 32 scales of Job.scale_bytes follow it.
-struct StageControl {
-    Barrier full, empty;
-};
-
+// What the kernel reads first comes first, and so lies in few lines of the constant cache.
 struct Job {
-    CUtensorMap values[2], group_scales[2];
+    int tokens, blocks, first_consumer, teams;
+    int stages, stage_stride, scale_bytes;                      // a stage has 32 scales
+    int scales_at, x_at, sums_at, routes_at, streams_at, fn_at; // in shared memory
+    int window;                                                 // the most stages in flight
+    // The next kernel may start at once, or once the previous one has ended. Otherwise it waits for this stage of a
+    // block's last so many tiles.
+    int triggers_at_once, triggers_after_wait, trigger_stage, trigger_tiles;
+    int are_parts_alike; // in kDown: the consumers take both as one
+    int x_copies, x_copy_bytes, x_row_bytes, x_stride, x_matrix_stride;
+    const bf16 *x;
     Part part[2];
-    SplitNorm norm_before, norm_after;
-    int tokens, blocks;
-    int x_rows, x_cols, row_operands;
-    int x_copies, x_copy_bytes, x_row_bytes; // no copies if only wgmma reads x
-    int stages, stage_stride, control_stride, scale_bytes;
-    int window, lead; // the most stages in flight, and how many are left when the next kernel may start
-    int terms_at, term_scales_at, x_at, stage_controls_at, sums_at, control_at,
-        routes_at; // in shared memory, after the stages
 
-    lt_route_params route;
-    const float *logits;
+    SplitNorm norm_before, norm_after;
+    StreamUpdate streams;
     bf16 *combined;
+    SinkhornWork sinkhorn;
+    const SplitLogit *logits;
+    lt_route_params route;
     Round round;
     lt_mla_store_params store;
+    CUtensorMap values[2], group_scales[2];
 };
 
 #if LT_HOPPER
@@ -83,8 +111,8 @@ __device__ __forceinline__ T &at(uint32_t address) {
     return *static_cast<T *>(__cvta_shared_to_generic(address));
 }
 
-__device__ __forceinline__ Control &control(const Job &job) {
-    return at<Control>(shared_base() + job.control_at);
+__device__ __forceinline__ Control &control() {
+    return at<Control>(shared_base());
 }
 
 __device__ __forceinline__ Routes &routes(const Job &job) {
@@ -101,31 +129,59 @@ __device__ __forceinline__ T hoisted(T value) {
     return value;
 }
 
-// A place in the ring.
-struct Turn {
-    int stage = 0, round = 0;
+// A stage's barriers, and their phase. Those of the stages before the first are over from the start.
+struct Phase {
+    int set, round;
 
-    __device__ __forceinline__ uint32_t data(const Job &job) const { return shared_base() + stage * job.stage_stride; }
-    __device__ __forceinline__ uint32_t control(const Job &job) const {
-        return shared_base() + job.stage_controls_at + stage * job.control_stride;
-    }
-    __device__ __forceinline__ void advance(const Job &job) {
-        if (++stage == job.stages)
-            stage = 0, round ^= 1;
+    __device__ __forceinline__ explicit Phase(int stage)
+        : set(stage < 0 ? stage + kBarrierSets : stage), round(stage < 0) {}
+    __device__ __forceinline__ void advance(int by = 1) {
+        if ((set += by) >= kBarrierSets)
+            set -= kBarrierSets, round ^= 1;
     }
 };
+
+// A stage and its place in the ring.
+struct Turn : Phase {
+    int place;
+
+    __device__ __forceinline__ explicit Turn(int stage) : Phase(stage), place(stage) {}
+    __device__ __forceinline__ uint32_t weights(const Job &job) const {
+        return shared_base() + sizeof(Control) + place * job.stage_stride;
+    }
+    __device__ __forceinline__ uint32_t scales(const Job &job) const {
+        return shared_base() + job.scales_at + place * 32 * job.scale_bytes;
+    }
+    __device__ __forceinline__ void advance(const Job &job, int by = 1) {
+        Phase::advance(by);
+        if ((place += by) >= job.stages)
+            place -= job.stages;
+    }
+};
+
+// Waits for the previous kernel, and starts the copy of x that has this thread's number, if there is one.
+__device__ __forceinline__ void request_input(const Job &job, int matrix, int copy) {
+    auto from = hoisted(job.x + matrix * job.x_matrix_stride + copy * job.x_stride);
+    uint32_t to = hoisted(shared_base() + job.x_at + copy * job.x_row_bytes);
+    if (copy == 0)
+        control().x_full.arrive_expect_tx(job.x_copies * job.x_copy_bytes);
+    pdl_wait();
+    if (copy < job.x_copies)
+        tma_load_1d(&at<char>(to), from, job.x_copy_bytes, control().x_full);
+    __syncwarp();
+}
 
 // How many matrices a part has. For the routed experts, that waits for the top-k.
 template <Mode kMode>
 __device__ __forceinline__ int matrices_of(const Job &job, int part) {
     if (kMode == Mode::kDense || part == 0)
-        return job.part[part].count;
-    control(job).routed.wait(0);
+        return job.part[part].matrices;
+    control().routed.wait(0);
     return routes(job).routed_count;
 }
 
-// The tiles of both parts' matrices are numbered in a row, and dealt to the blocks in turn. In kDown a block has one
-// tile, of all the matrices.
+// The tiles of both parts' matrices are numbered in a row, and dealt to the blocks in turn. In kDown there is a block
+// for each tile of one matrix, so it has the same rows in all of them.
 struct Tile {
     int matrix, first_row;
 

@@ -12,7 +12,7 @@ namespace lt::gemv {
 // Fills in Routes. Lane j has the token's j-th expert, which is -1 in a padding row.
 __device__ __forceinline__ void list_routes(const Job &job, int token, int expert) {
     Routes &r = routes(job);
-    int lane = threadIdx.x % 32, top_k = job.route.routing.top_k, shared = job.part[0].count;
+    int lane = threadIdx.x % 32, top_k = job.route.routing.top_k, shared = job.part[0].matrices;
     bool is_real = lane < top_k && expert >= 0, is_routed = is_real && lane < top_k - shared;
     int place = lane + shared, routed_count = top_k - shared; // one token's experts can stay in their order
     if (job.tokens > 1) {
@@ -31,46 +31,58 @@ __device__ __forceinline__ void list_routes(const Job &job, int token, int exper
         r.slot[is_routed ? place : lane - (top_k - shared)][token] = token * top_k + lane + 1;
     if (token == 0 && lane == 0)
         r.routed_count = job.tokens > 1 || is_real ? routed_count : 0;
-    control(job).routed.arrive_warp();
+    control().routed.arrive_warp();
 }
 
 // kEach is the router's experts over 32, rounded up.
-template <int kEach, typename Wait>
-__device__ __forceinline__ void route_token(const Job &job, int token, Wait wait_for_logits) {
+template <int kEach>
+__device__ __forceinline__ void route_token(const Job &job, int token) {
     const lt_route_params &p = job.route;
-    float bias[kEach], weight = 0;
+    float bias[kEach], logits[kEach];
 #pragma unroll
     for (int i = 0; i < kEach; i++)
         bias[i] = p.bias && Candidates<kEach>::expert(i) < p.router.rows ? p.bias[Candidates<kEach>::expert(i)] : 0;
-    wait_for_logits();
-    bool is_real = p.cache_row[token] >= 0;
-    int expert = select_top_k(p, token, Candidates<kEach>(p, job.logits + token * p.router.rows, bias), weight);
-    expert = is_real ? expert : -1;
+    pdl_wait();
+    int cache_row = ld_relaxed(p.cache_row + token);
+    Candidates<kEach>::load(p, logits, job.logits + token * p.router.rows);
+    const TopK<kEach> top_k(p, token, {p, logits, bias});
+    bool is_real = cache_row >= 0;
+    int expert = is_real ? top_k.expert : -1;
+    list_routes(job, token, expert);
+    float weight = top_k.weight();
     if (int lane = threadIdx.x % 32, slot = token * p.routing.top_k + lane; lane < p.routing.top_k)
         routes(job).expert[slot] = expert, routes(job).weight[slot] = is_real ? weight : 0;
-    list_routes(job, token, expert);
+    control().weighed.arrive_warp();
 }
 
-// One warp of the grid writes the routing, and only then lets its block trigger the next kernel. That may therefore
-// read the routing before its pdl_wait(), and fetch its weights while this kernel still runs.
+constexpr int kNotRouted = -2;
+
+// One warp of the grid writes the routing. Its block triggers the next kernel once the last layer's is cleared. That
+// kernel may therefore poll for the routing before its pdl_wait(), and fetch its weights while this one still runs. The
+// fence comes before the weights flow, which would make it take microseconds.
 __device__ __forceinline__ void publish_routes(const Job &job) {
     const lt_routing &routing = job.route.routing;
-    control(job).routed.wait(0);
-    for (int slot = threadIdx.x % 32; slot < job.tokens * routing.top_k; slot += 32)
-        routing.expert[slot] = routes(job).expert[slot], routing.weight[slot] = routes(job).weight[slot];
+    auto store_experts = [&](auto expert_of) {
+        for (int slot = threadIdx.x % 32; slot < job.tokens * routing.top_k; slot += 32)
+            asm volatile("st.relaxed.gpu.global.s32 [%0], %1;" ::"l"(routing.expert + slot), "r"(int(expert_of(slot)))
+                         : "memory");
+    };
+    store_experts([](int) { return kNotRouted; });
     __threadfence();
     __syncwarp();
     pdl_trigger();
+    control().weighed.wait(0);
+    store_experts([&](int slot) { return routes(job).expert[slot]; });
+    for (int slot = threadIdx.x % 32; slot < job.tokens * routing.top_k; slot += 32)
+        routing.weight[slot] = routes(job).weight[slot];
 }
 
 __device__ __forceinline__ void read_published_routes(const Job &job, int token) {
     const lt_routing &routing = job.route.routing;
-    int lane = threadIdx.x % 32, expert = -1;
-    if (lane < routing.top_k)
-        asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];"
-                     : "=r"(expert)
-                     : "l"(routing.expert + token * routing.top_k + lane)
-                     : "memory");
+    int lane = threadIdx.x % 32, expert = lane < routing.top_k ? kNotRouted : -1;
+    while (expert == kNotRouted)
+        expert = ld_relaxed(routing.expert + token * routing.top_k + lane);
+    __syncwarp();
     list_routes(job, token, expert);
 }
 

@@ -10,20 +10,26 @@ namespace {
 
 constexpr int kMaxWarps = 16;
 
-void compute_logits(Context &ctx, const lt_route_params &p, float *logits) {
+// Returns whether the logits are SplitLogit.
+bool compute_logits(Context &ctx, const lt_route_params &p, void *logits) {
     int experts = p.router.rows, cols = p.router.cols;
     GemmProblem problem = dense_problem({p.rows, p.router, nullptr, false, p.x, cols, 0, logits, experts, 0, true});
     lt_gemm_shape shape = shape_of(problem);
     shape.layout = LT_GEMM_ROUTER;
-    if (lt_select_gemm(gpu_of(ctx), shape).kernel == LT_GEMM_CUBLASLT &&
-        cublas_gemm(ctx, {p.rows, p.router, p.x, cols, nullptr, logits, experts, true}))
-        return;
-    shape.excluded = 1u << LT_GEMM_CUBLASLT;
-    launch_gemm(ctx, problem, lt_select_gemm(gpu_of(ctx), shape));
+    lt_gemm_kernel kernel = lt_select_gemm(gpu_of(ctx), shape).kernel;
+    if (kernel == LT_GEMM_ROUTER_GEMV) {
+        router_gemv(ctx, p.rows, p.router, p.x, static_cast<SplitLogit *>(logits));
+    } else if (kernel != LT_GEMM_CUBLASLT ||
+               !cublas_gemm(ctx, {p.rows, p.router, p.x, cols, nullptr, logits, experts, true})) {
+        shape.excluded = 1u << LT_GEMM_CUBLASLT;
+        launch_gemm(ctx, problem, lt_select_gemm(gpu_of(ctx), shape));
+    }
+    return kernel == LT_GEMM_ROUTER_GEMV;
 }
 
 struct Job : lt_route_params {
-    const float *logits;
+    const void *logits;
+    bool are_split;
     // A lone block or cluster counts in its first block's shared memory, and this is null. Otherwise the blocks count
     // here, and the last to finish hands the counts over and zeroes them.
     int *counters;
@@ -62,8 +68,15 @@ __global__ __launch_bounds__(32 * kMaxWarps, kEach <= 8 ? 2 : 1) void topk_kerne
         if (row >= p.rows)
             continue;
         real = left == 0 && p.cache_row[row] >= 0;
-        auto logits = left ? static_cast<const float *>(p.router.data) : p.logits + row * p.router.rows;
-        expert = select_top_k(p, row, Candidates<kEach>(p, logits, bias), weight);
+        const void *from = left ? p.router.data : p.logits;
+        int first = left ? 0 : row * p.router.rows;
+        float logits[kEach];
+        if (p.are_split)
+            Candidates<kEach>::load(p, logits, static_cast<const SplitLogit *>(from) + first);
+        else
+            Candidates<kEach>::load(p, logits, static_cast<const float *>(from) + first);
+        const TopK<kEach> top_k(p, row, {p, logits, bias});
+        expert = top_k.expert, weight = top_k.weight();
     }
 
     int *tally = p.counters ? p.counters : own_tally;
@@ -95,16 +108,16 @@ __global__ __launch_bounds__(32 * kMaxWarps, kEach <= 8 ? 2 : 1) void topk_kerne
 } // namespace
 
 size_t route_scratch_bytes(const Context &, const lt_op_limits &limits) {
-    size_t logits = (size_t)limits.rows * limits.experts * sizeof(float);
+    size_t logits = limits.experts * LT_MAX(limits.rows * sizeof(float), LT_ROUTER_GEMV_MAX_M * sizeof(SplitLogit));
     return logits ? fp8_rows_bytes(limits.rows, limits.hidden_dim) + logits : 0;
 }
 
 void route(lt_backend *backend, const lt_route_params *p) {
     Context &ctx = context(backend);
     ScratchLease kept(ctx, fp8_rows_bytes(ctx.workspace.quantised.rows, ctx.workspace.quantised.cols));
-    auto logits = static_cast<float *>(ctx.workspace.scratch);
+    void *logits = ctx.workspace.scratch;
     int experts = p->router.rows;
-    compute_logits(ctx, *p, logits);
+    bool are_split = compute_logits(ctx, *p, logits);
 
     auto kernel = experts <= 64    ? topk_kernel<2>
                   : experts <= 256 ? topk_kernel<8>
@@ -117,7 +130,8 @@ void route(lt_backend *backend, const lt_route_params *p) {
     if (is_cluster)
         warps = LT_MAX(warps, LT_CEIL_DIV(p->rows, LT_MAX_CLUSTER_BLOCKS));
     unsigned blocks = LT_CEIL_DIV(p->rows, warps);
-    Job job{*p, logits, is_cluster || blocks == 1 ? nullptr : ctx.workspace.counters, is_cluster && !p->table};
+    Job job{*p, logits, are_split, is_cluster || blocks == 1 ? nullptr : ctx.workspace.counters,
+            is_cluster && !p->table};
     launch(ctx, "route", kernel, {dim3(blocks), dim3(32 * warps), 0, is_cluster ? blocks : 1}, job);
 }
 

@@ -81,13 +81,6 @@ __device__ __forceinline__ QueueEntry::Tile find_tile(const Job &job, const Cont
     return {};
 }
 
-__device__ __forceinline__ void tma_load_4d(void *to, const CUtensorMap &map, int4 at, Barrier &full, uint64_t policy) {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-                 "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
-                 "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&full)), "l"(policy)
-                 : "memory");
-}
-
 // This warp shares its scheduler with four busy ones, so everything in its loop is uniform.
 __device__ __forceinline__ void load_weights(const Job &job, Pipeline pipe, int ticket) {
     uint64_t policy = cache_policy(true);
@@ -111,10 +104,10 @@ __device__ __forceinline__ void load_weights(const Job &job, Pipeline pipe, int 
             for (int half = 0; half < 2; half++) {
                 uint8_t *to = pipe.weights() + half * part.half_bytes();
                 int block_row = row[half] / LT_SCALE_BLOCK, within = row[half] % LT_SCALE_BLOCK;
-                tma_load_4d(to, part.values, {0, part.scale_bytes ? within / 8 : within, block, block_row}, pipe.full(),
-                            policy);
+                tma_load_4d(to, &part.values, {0, part.scale_bytes ? within / 8 : within, block, block_row},
+                            pipe.full(), policy);
                 if (part.scale_bytes)
-                    tma_load_4d(to + part.stage_blocks * part.value_bytes, part.scales,
+                    tma_load_4d(to + part.stage_blocks * part.value_bytes, &part.scales,
                                 {within * row_scale_bytes(part.weight.dtype) / 4, 0, block, block_row}, pipe.full(),
                                 policy);
             }

@@ -1,7 +1,7 @@
 // MoE top-k by one warp for each row: softmax, sigmoid or sqrt-softplus scores, grouped top-k and hash routing.
 #pragma once
 
-#include "kernels/cuda/ptx/common.cuh"
+#include "kernels/cuda/moe/router_gemv.cuh"
 #include "kernels/ops.h"
 
 namespace lt {
@@ -41,10 +41,34 @@ struct Candidates {
 
     __device__ __forceinline__ static int expert(int i) { return 32 * i + threadIdx.x % 32; }
 
-    __device__ __forceinline__ Candidates(const lt_route_params &p, const float *logits, const float (&bias)[kEach]) {
+    // One row's logits. Entries past the last expert repeat it.
+    __device__ __forceinline__ static void load(const lt_route_params &p, float (&logits)[kEach], const float *from) {
 #pragma unroll
         for (int i = 0; i < kEach; i++)
-            score[i] = expert(i) < p.router.rows ? logits[expert(i)] : -INFINITY;
+            logits[i] = from[min(expert(i), p.router.rows - 1)];
+    }
+
+    __device__ __forceinline__ static void load(const lt_route_params &p, float (&logits)[kEach],
+                                                const SplitLogit *from) {
+        constexpr int kInFlight = kEach <= 8 ? kEach : kEach / 2;
+#pragma unroll
+        for (int first = 0; first < kEach; first += kInFlight) {
+            float4 splits[kInFlight];
+#pragma unroll
+            for (int i = 0; i < kInFlight; i++)
+                splits[i] = ld_relaxed_v4(from + min(expert(first + i), p.router.rows - 1));
+            float zero = zero_after(splits[kInFlight - 1].x);
+#pragma unroll
+            for (int i = 0; i < kInFlight; i++)
+                logits[first + i] = zero + splits[i].x + splits[i].y + splits[i].z + splits[i].w;
+        }
+    }
+
+    __device__ __forceinline__ Candidates(const lt_route_params &p, const float (&logits)[kEach],
+                                          const float (&bias)[kEach]) {
+#pragma unroll
+        for (int i = 0; i < kEach; i++)
+            score[i] = expert(i) < p.router.rows ? logits[i] : -INFINITY;
         if (p.sqrt_softplus)
             change_scores([](float z) { return sqrt_softplus(z); });
         else if (p.sigmoid)
@@ -123,21 +147,25 @@ struct Candidates {
         return add_ranks(first, second);
     }
 
-    __device__ __forceinline__ void keep_best_groups(const lt_route_params &p) {
+    // A bit for each of the best groups. Lane g has the rank of group g, for g below `groups`.
+    __device__ __forceinline__ static uint32_t best_groups(uint32_t own, int groups, int wanted) {
         int lane = threadIdx.x % 32, beaten_by = 0;
-        bool of_32 = p.router.rows == 32 * p.groups && p.bias;
-        int size = of_32 ? 32 : p.router.rows / p.groups;
-        uint32_t own = of_32 ? rank_groups_of_32() : rank_groups(p, size);
-#pragma unroll 8
-        for (int g = 0; g < p.groups; g++) {
+#pragma unroll kEach
+        for (int g = 0; g < groups; g++) {
             uint32_t other = __shfl_sync(kAllLanes, own, g);
             beaten_by += other > own || (other == own && g < lane);
         }
-        uint32_t kept = __ballot_sync(kAllLanes, beaten_by < p.top_groups);
-        if (!of_32) {
-            uint32_t groups = kept;
+        return __ballot_sync(kAllLanes, beaten_by < wanted);
+    }
+
+    __device__ __forceinline__ void keep_best_groups(const lt_route_params &p) {
+        uint32_t kept = 0;
+        if (p.router.rows == 32 * p.groups && p.bias) {
+            kept = best_groups(rank_groups_of_32(), kEach, p.top_groups);
+        } else {
+            int size = p.router.rows / p.groups;
+            uint32_t groups = best_groups(rank_groups(p, size), p.groups, p.top_groups);
             float inverse = reciprocal(size);
-            kept = 0;
 #pragma unroll
             for (int i = 0; i < kEach; i++)
                 kept |= (groups >> (int((expert(i) + 0.5f) * inverse) % 32) & 1) << i;
@@ -195,44 +223,55 @@ struct Candidates {
     }
 };
 
-// An expert's list has room for one slot from each row. Fewer than 32 experts are in use when one is wanted.
-__device__ __forceinline__ void merge_repeats(int routed, int &expert, float &weight) {
-    int lane = threadIdx.x % 32, first = __ffs(__match_any_sync(kAllLanes, expert)) - 1;
-    uint32_t used = __reduce_or_sync(kAllLanes, lane < routed && expert < 32 ? 1u << expert : 0);
-    for (uint32_t repeats = __ballot_sync(kAllLanes, first != lane); repeats; repeats &= repeats - 1) {
-        int j = __ffs(repeats) - 1, unused = __ffs(~used) - 1;
-        float moved = __shfl_sync(kAllLanes, weight, j);
-        if (lane == __shfl_sync(kAllLanes, first, j))
-            weight += moved;
-        if (lane == j)
-            expert = unused, weight = 0;
-        used |= 1u << unused;
-    }
-}
-
-// Lane j returns the row's j-th expert.
+// One row's top-k, of which lane j has the j-th. The experts are known before their weights.
 template <int kEach>
-__device__ __forceinline__ int select_top_k(const lt_route_params &p, int row, Candidates<kEach> candidates,
-                                            float &weight) {
-    int lane = threadIdx.x % 32, routed = p.routing.top_k - (p.routing.experts - p.router.rows);
-    int expert = p.router.rows + lane - routed;
-    if (p.table && lane < routed)
-        expert = p.cache_row[row] >= 0 ? p.table[p.token[row] * routed + lane] : 0;
-    if (p.groups > 1)
-        candidates.keep_best_groups(p);
-    bool is_done = p.table || candidates.find_untied(routed, expert);
+class TopK {
+  public:
+    int expert;
+
+    __device__ __forceinline__ TopK(const lt_route_params &params, int row, const Candidates<kEach> &all)
+        : p(params), candidates(all) {
+        expert = p.router.rows + lane - routed;
+        if (p.table) {
+            if (lane < routed)
+                expert = p.cache_row[row] >= 0 ? p.table[p.token[row] * routed + lane] : 0;
+            replace_repeats();
+            return;
+        }
+        if (p.groups > 1)
+            candidates.keep_best_groups(p);
+        if (!candidates.find_untied(routed, expert)) {
 #pragma unroll 1
-    for (int j = 0; j < routed && !is_done; j++) {
-        int chosen = candidates.take();
-        expert = lane == j ? chosen : expert;
+            for (int j = 0; j < routed; j++) {
+                int chosen = candidates.take();
+                expert = lane == j ? chosen : expert;
+            }
+        }
     }
-    weight = candidates.score_of(expert);
-    if (p.normalise)
-        weight *= reciprocal(warp_sum(lane < routed ? weight : 0) + 1e-20f);
-    weight = lane < routed ? p.scale * weight : 1;
-    if (p.table)
-        merge_repeats(routed, expert, weight);
-    return expert;
-}
+
+    __device__ __forceinline__ float weight() const {
+        float own = candidates.score_of(expert) * times_named;
+        if (p.normalise)
+            own *= reciprocal(warp_sum(lane < routed ? own : 0) + 1e-20f);
+        return lane < routed ? p.scale * own : 1;
+    }
+
+  private:
+    const lt_route_params &p;
+    Candidates<kEach> candidates;
+    int lane = threadIdx.x % 32, routed = p.routing.top_k - (p.routing.experts - p.router.rows), times_named = 1;
+
+    // An expert's list has room for one slot from each row. Fewer than 32 experts are in use when one is wanted.
+    __device__ __forceinline__ void replace_repeats() {
+        uint32_t same = __match_any_sync(kAllLanes, expert);
+        uint32_t used = __reduce_or_sync(kAllLanes, lane < routed && expert < 32 ? 1u << expert : 0);
+        times_named = __ffs(same) - 1 == lane ? __popc(same) : 0;
+        for (uint32_t repeats = __ballot_sync(kAllLanes, times_named == 0); repeats; repeats &= repeats - 1) {
+            int unused = __ffs(~used) - 1;
+            expert = lane == __ffs(repeats) - 1 ? unused : expert;
+            used |= 1u << unused;
+        }
+    }
+};
 
 } // namespace lt

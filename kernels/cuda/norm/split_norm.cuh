@@ -3,37 +3,58 @@
 #pragma once
 
 #include "kernels/cuda/ptx/common.cuh"
+#include "kernels/select/gemv.h"
 
 namespace lt {
 
+// A sum that the blocks of a kernel leave in parts, one each.
+struct alignas(16) PartialSums {
+    float of[LT_GEMV_MAX_NORM_TILES];
+};
+
+// A lane's share of them, among kLanes neighbours.
+template <int kLanes>
+struct LaneShare {
+    static constexpr int kLoads = LT_GEMV_MAX_NORM_TILES / (4 * kLanes);
+    float4 four[kLoads];
+
+    __device__ __forceinline__ explicit LaneShare(const PartialSums &sums) {
+#pragma unroll
+        for (int i = 0; i < kLoads; i++)
+            four[i] = ld_relaxed_v4(sums.of + 4 * (kLanes * i + threadIdx.x % kLanes));
+    }
+
+    // Of the first `parts`, over all the lanes.
+    __device__ __forceinline__ float total(int parts) const {
+        float zero = zero_after(four[kLoads - 1].x), sum = 0;
+#pragma unroll
+        for (int i = 0; i < kLoads; i++) {
+            int left = parts - 4 * (kLanes * i + int(threadIdx.x % kLanes));
+            sum += (left > 0 ? four[i].x : zero) + (left > 1 ? four[i].y : zero) +
+                   ((left > 2 ? four[i].z : zero) + (left > 3 ? four[i].w : zero));
+        }
+        return warp_sum<kLanes>(sum);
+    }
+};
+
 struct SplitNorm {
-    static constexpr int kMostBlocks = 192;
     // `weighted` is lifted by this, since products with dequantised FP8 lie near the bottom of float's range.
     static constexpr float kLift = 0x1p16f;
 
-    int dim;         // of the first GEMV's first outputs; 0 for no norm
-    float *residual; // [tokens][dim], updated in place, or null
-    const float *weight;
+    int dim;   // of the first GEMV's first outputs; 0 for no norm
+    int parts; // of `squares`
     float eps;
+    int stride;
+    bf16 *weighted;       // [tokens][stride]
+    PartialSums *squares; // [tokens]
+    float *residual;      // [tokens][dim], updated in place, or null
+    const float *weight;
     void *out; // where the second GEMV leaves the norm's own result
     int64_t out_stride;
 
-    bf16 *weighted; // [tokens][stride]
-    int stride;
-    float *squares; // [tokens][kMostBlocks]
-    int blocks;     // of the first GEMV
-
     // What products with a token's row of `weighted` must be multiplied by. Half a warp takes a token.
     __device__ __forceinline__ float factor(int token) const {
-        float total = 0;
-#pragma unroll
-        for (int i = 0; i < kMostBlocks / 64; i++) {
-            int first = 64 * i + threadIdx.x % 16 * 4;
-            float4 four = *reinterpret_cast<const float4 *>(squares + token * kMostBlocks + first);
-            total += (first < blocks ? four.x : 0) + (first + 1 < blocks ? four.y : 0) +
-                     ((first + 2 < blocks ? four.z : 0) + (first + 3 < blocks ? four.w : 0));
-        }
-        return rsqrtf(__fdividef(warp_sum<16>(total), dim) + eps) * (1 / kLift);
+        return rsqrtf(__fdividef(LaneShare<16>(squares[token]).total(parts), dim) + eps) * (1 / kLift);
     }
 };
 

@@ -195,6 +195,29 @@ __device__ __forceinline__ uint32_t shared_address(const void *pointer) {
     return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// Zero, by a way that the compiler cannot fold (blockDim.z must be 1). To save registers it may wait for each of
+// several loads in turn. They are in flight together if they are ld_relaxed_v4's, and their uses depend on this of the
+// last.
+__device__ __forceinline__ float zero_after(float value) {
+    return __uint_as_float(__float_as_uint(value) & (blockDim.z - 1));
+}
+
+// Loads that keep their order, and see other blocks' stores.
+__device__ __forceinline__ int ld_relaxed(const int *from) {
+    int value;
+    asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+    return value;
+}
+
+__device__ __forceinline__ float4 ld_relaxed_v4(const void *from) {
+    float4 v;
+    asm volatile("ld.relaxed.gpu.global.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+                 : "l"(from)
+                 : "memory");
+    return v;
+}
+
 // Copies 16 bytes to shared memory asynchronously, or zeroes them if `valid` is false.
 __device__ __forceinline__ void cp_async(uint32_t to, const void *from, bool valid = true) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");

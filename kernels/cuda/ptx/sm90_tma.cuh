@@ -46,6 +46,14 @@ struct Barrier {
     __device__ __forceinline__ void arrive_after_cp_async() {
         asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
     }
+    __device__ __forceinline__ bool is_over(int round) {
+        uint32_t over;
+        asm volatile(
+            "{\n.reg .pred p;\nmbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;\nselp.u32 %0, 1, 0, p;\n}"
+            : "=r"(over)
+            : "r"(shared_address(this)), "r"(round & 1));
+        return over;
+    }
     // Waits for the end of phase `round`, counted from 0. Round -1 is over from the start.
     __device__ __forceinline__ void wait(int round) {
         asm volatile("{\n.reg .pred over;\nagain:\n"
@@ -113,6 +121,13 @@ __device__ __forceinline__ void tma_load_2d(void *to, const void *tensor_map, in
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
                  "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),
                  "l"(tensor_map), "r"(column), "r"(row), "r"(shared_address(&full)), "l"(policy)
+                 : "memory");
+}
+
+__device__ __forceinline__ void tma_load_4d(void *to, const void *tensor_map, int4 at, Barrier &full, uint64_t policy) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                 "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
+                 "l"(tensor_map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&full)), "l"(policy)
                  : "memory");
 }
 

@@ -182,7 +182,8 @@ void recorded(lt_backend *backend, const Params *params) {
     record_or_run(backend, *params, params->rows);
 }
 
-void recorded_store(lt_backend *backend, const lt_mla_store_params *params) {
+template <typename Params>
+void recorded_store(lt_backend *backend, const Params *params) {
     record_or_run(backend, *params, params->batch.rows);
 }
 
@@ -215,11 +216,11 @@ const lt_ops kOps = {
     .quantise = entered<quantise>,
     .pack_fp4 = entered<pack_fp4>,
     .mhc_start = entered<mhc_start>,
-    .mhc_mix = entered<mhc_mix>,
+    .mhc_mix = recorded,
     .mhc_head = entered<mhc_head>,
     .mhc_draft = entered<mhc_draft>,
     .v4_plan = entered<v4_plan>,
-    .v4_store = entered<v4_store>,
+    .v4_store = recorded_store,
     .v4_attention = entered<v4_attention>,
     .v4_snapshots = entered<v4_snapshots>,
     .v41_compress = entered<v41_compress>,
@@ -231,7 +232,6 @@ const lt_ops kOps = {
     .engram_gate = entered<engram_gate>,
     .engram_await = engram_await,
     .mla_expanded = entered<mla_expanded>,
-    .solo = run_solo,
 };
 
 const lt_device_calls kDeviceCalls = {

@@ -48,6 +48,10 @@ struct Context : lt_backend {
     Regions *regions;
     Peers *peers;   // the group's, while it uses peer memory
     Record *record; // operations that wait to be fused; see fusion.cuh
+    struct {
+        bool has_streams;            // a GEMV has updated mHC's streams
+        uint64_t holds_memory_until; // kernels_launched after the last one that took most of the shared memory
+    } gemv;
     std::unordered_set<const void *> configured_kernels;
     lt_error failure; // the first one; empty while all is well
 };
@@ -93,6 +97,10 @@ struct Carver {
 // Opts a kernel in to the most shared memory, once. Under PDL two kernels share an SM only if they have the same
 // shared memory carveout, so the small ones ask for it too.
 void configure_kernel(Context &ctx, const char *name, const void *kernel);
+
+// Two kernels that take these shares of a Hopper multiprocessor's shared memory fit side by side, with a few small
+// ones.
+constexpr int kLargerShare = 121 << 10, kSmallerShare = 95 << 10;
 
 struct Shape {
     dim3 grid, block;

@@ -1,15 +1,17 @@
 // Matches the recorded operations against what the GEMV kernel can fuse:
 //  - one `linear`, or two of the same input;
 //  - mla_store beside the batched `linear` that follows it;
+//  - v4_store beside the `linear` before it;
 //  - route, experts and combine, as three GEMVs;
 //  - an all-reduce over peer memory, in the epilogue of any of those, of a split-K GEMM or of `combine`;
-//  - a norm between any two of those, split between the first one's epilogue and the second one's.
+//  - a norm or an mhc_mix between any two of those, split between the first one's epilogue and the second one's.
 // Every fused operation still leaves its own result, so it does not matter what reads that later. Whatever does not
 // match runs as its own kernel.
 #include "kernels/cuda/runtime/fusion.cuh"
 
 #include <utility>
 
+#include "kernels/cuda/attention/v4/v4.cuh"
 #include "kernels/cuda/comm/dispatch_combine.cuh"
 #include "kernels/cuda/gemm/gemm.cuh"
 #include "kernels/cuda/gemv/gemv.cuh"
@@ -24,16 +26,19 @@ using gemv::Mode;
 // What passes between fused kernels. Norms take their two sets in turn, since a GEMV may end one and start the next.
 struct Buffers {
     bf16 *weighted[2], *hidden;
-    float *squares[2], *logits;
+    PartialSums *squares[2];
+    StreamSums *stream_sums;
+    SplitLogit *logits;
 
     explicit Buffers(Carver &carver) {
         constexpr size_t kValues = LT_GEMV_MAX_X_BYTES / sizeof(bf16) + LT_GEMV_MAX_SLOTS * gemv::padded_stride(0);
         for (int i = 0; i < 2; i++) {
             weighted[i] = carver.take<bf16>(kValues);
-            squares[i] = carver.take<float>(LT_GEMV_MAX_M * SplitNorm::kMostBlocks);
+            squares[i] = carver.take<PartialSums>(LT_GEMV_MAX_M);
         }
         hidden = carver.take<bf16>(kValues);
-        logits = carver.take<float>(LT_GEMV_MAX_M * LT_MAX_EXPERTS);
+        stream_sums = carver.take<StreamSums>(LT_GEMV_MAX_M);
+        logits = carver.take<SplitLogit>(LT_GEMV_MAX_M * LT_MAX_EXPERTS);
     }
 };
 
@@ -47,9 +52,8 @@ struct Match {
     int64_t result_stride = 0;
     int width = 0, addends = 0;
 
-    lt_linear_params router{}; // runs before the experts' calls
-
     const lt_linear_params &first() const { return calls[0].operands[0].p; }
+    bool has_two_results() const { return calls[0].mode == Mode::kDense && calls[0].operands[1].count > 0; }
 };
 
 Call dense_call(const lt_linear_params &p) {
@@ -67,7 +71,6 @@ class Fuser {
     Fuser(Context &c, Record r) : ctx(c), record(std::move(r)), carver(c.workspace.fusion), buffers(carver) {}
 
     void run() {
-        SplitNorm norm{};
         for (size_t at = 0; at < record.size();) {
             Match match = match_at(at);
             if (match.calls.empty()) {
@@ -76,13 +79,13 @@ class Fuser {
             }
             at += match.operations;
             at += take_in_sum(at, match);
-            if (match.router.rows)
-                router_gemv(ctx, dense_problem(match.router), norm);
-            match.calls[0].norm_before = norm;
-            norm = match.calls.back().norm_after = norm_at(at, match, norm.weighted == buffers.weighted[0]);
-            at += norm.dim > 0;
-            for (const Call &call : match.calls)
-                norm.blocks = gemv::launch_gemv(ctx, call);
+            SplitNorm norm = norm_at(at, match);
+            const lt_v4_store_params *store = store_beside(at, match);
+            match.calls.back().triggers_after_wait = store;
+            run_match(match, norm, norm.dim ? get<lt_mhc_mix_params>(at) : nullptr);
+            if (store)
+                v4_store(ctx, *store, true);
+            at += norm.dim > 0 || store;
         }
     }
 
@@ -93,6 +96,8 @@ class Fuser {
             void operator()(const lt_add_norm_params &p) { add_norm(&ctx, &p); }
             void operator()(const lt_norm_params &p) { lt::norm(&ctx, &p); }
             void operator()(const lt_mla_store_params &p) { mla_store(&ctx, &p); }
+            void operator()(const lt_v4_store_params &p) { v4_store(ctx, p); }
+            void operator()(const lt_mhc_mix_params &p) { mhc_mix(&ctx, &p); }
             void operator()(const lt_route_params &p) { route(&ctx, &p); }
             void operator()(const lt_experts_params &p) { experts(&ctx, &p); }
             void operator()(const lt_combine_params &p) { combine(ctx, p); }
@@ -106,6 +111,28 @@ class Fuser {
     const Record record;
     Carver carver;
     const Buffers buffers;
+    // What the last match left for the next to complete.
+    SplitNorm open_norm{};
+    SinkhornWork open_sinkhorn{};
+
+    // `norm` follows the match, and is that of `mix` if there is one.
+    void run_match(Match &match, SplitNorm norm, const lt_mhc_mix_params *mix) {
+        Call &first = match.calls[0], &last = match.calls.back();
+        first.norm_before = open_norm, first.sinkhorn = open_sinkhorn;
+        if (mix)
+            last.streams_after = {norm.dim, static_cast<bf16 *>(mix->state.streams), mix->state.update, mix->weights.fn,
+                                  buffers.stream_sums};
+        else
+            last.norm_after = norm;
+        if (const lt_route_params &p = first.route; first.mode == Mode::kGateUp)
+            router_gemv(ctx, p.rows, p.router, p.x, buffers.logits, open_norm);
+        for (const Call &call : match.calls)
+            norm.parts = gemv::launch_gemv(ctx, call);
+        if (mix)
+            norm.parts = collapse_streams(ctx, *mix, buffers.stream_sums, norm.parts, norm);
+        open_norm = norm;
+        open_sinkhorn = mix ? SinkhornWork{mix->next, mix->mhc_eps, mix->iterations} : SinkhornWork{};
+    }
 
     template <typename Params>
     const Params *get(size_t at) const {
@@ -150,10 +177,21 @@ class Fuser {
         return match;
     }
 
+    // The v4_store at `at`, if its keys and its compressors' inputs come from before the match. The latter are floats.
+    // The keys may lie in the same rows as the result of a norm that the match completes, but after it.
+    const lt_v4_store_params *store_beside(size_t at, const Match &match) const {
+        auto store = get<lt_v4_store_params>(at);
+        const lt_linear_params &p = match.first();
+        bool is_independent =
+            store && match.calls[0].mode == Mode::kDense && match.operations == 1 && !p.out_f32 &&
+            p.rows == store->batch.rows && lie_apart(p.rows, p.out, p.out_stride, store->key, store->key_stride) &&
+            (!open_norm.dim || (static_cast<const bf16 *>(open_norm.out) + open_norm.dim <= store->key &&
+                                open_norm.out_stride == store->key_stride));
+        return is_independent ? store : nullptr;
+    }
+
     Match match_experts(const lt_route_params &route, const lt_experts_params *p, const lt_combine_params *sum) const {
         int rows = route.rows, dim = route.router.cols, routed = route.router.rows, top_k = route.routing.top_k;
-        const lt_linear_params router{rows, route.router,   nullptr, false, route.x, dim,
-                                      0,    buffers.logits, routed,  0,     true};
         if (!p || p->rows != rows || p->x != route.x || p->routing.expert != route.routing.expert ||
             !lt_gemv_takes_experts(gpu_of(ctx), moe_shape(*p)))
             return {};
@@ -175,8 +213,7 @@ class Fuser {
                     p->out,
                     top_k * dim,
                     dim,
-                    top_k,
-                    router};
+                    top_k};
         if (sum && sum->results == p->out && sum->rows == rows && sum->dim == dim && sum->extra_rows == 0 &&
             sum->routing.expert == route.routing.expert) {
             match.result = match.calls.back().combined = static_cast<bf16 *>(sum->out);
@@ -195,7 +232,7 @@ class Fuser {
     // Gives the all-reduce at `at` to the match's last GEMV, if it can.
     bool take_in_sum(size_t at, Match &match) const {
         Call &last = match.calls.back();
-        if (match.addends != 1 || match.first().rows != 1 || (last.mode == Mode::kDense && last.operands[1].count) ||
+        if (match.addends != 1 || match.has_two_results() ||
             shots_at(at, match.result, match.first().rows, match.width, match.result_stride) != Shots::kOne)
             return false;
         last.round = ctx.peers->next_round();
@@ -211,7 +248,7 @@ class Fuser {
             return shots != Shots::kNone && combine(ctx, *p, shots);
         }
         auto p = get<lt_linear_params>(at);
-        if (!p || p->rows < 2 || p->weight.rows % kPairedColumns || p->gated || p->out_f32 ||
+        if (!p || p->rows <= LT_GEMV_MAX_DENSE_M || p->weight.rows % kPairedColumns || p->gated || p->out_f32 ||
             shots_at(at + 1, p->out, p->rows, p->weight.rows, p->out_stride) != Shots::kOne)
             return false;
         static_assert(LT_GEMV_MAX_M <= kMaxPairedRows);
@@ -225,26 +262,45 @@ class Fuser {
         return true;
     }
 
-    // The norm at `at`, if it lies between the result of `before` and the input of another match.
-    SplitNorm norm_at(size_t at, const Match &before, int set) const {
-        SplitNorm norm{};
+    // The norm of the operation at `at`, if that takes the result of `before`.
+    SplitNorm norm_of_result(size_t at, const Match &before) const {
         int rows = before.first().rows;
+        auto adds_result = [&](const void *addends, int count, int dim) {
+            return addends == before.result && count > 0 && count == before.addends && dim == before.width &&
+                   before.result_stride == count * dim;
+        };
         if (auto p = get<lt_add_norm_params>(at))
-            if (p->rows == rows && !p->gather && p->addends == before.result && p->addend_count == before.addends &&
-                p->dim == before.width && before.result_stride == p->addend_count * p->dim)
-                norm = {p->dim, p->residual, p->weight, p->eps, p->out, p->dim};
+            if (p->rows == rows && !p->gather && adds_result(p->addends, p->addend_count, p->dim))
+                return {.dim = p->dim,
+                        .eps = p->eps,
+                        .residual = p->residual,
+                        .weight = p->weight,
+                        .out = p->out,
+                        .out_stride = p->dim};
+        if (auto p = get<lt_mhc_mix_params>(at))
+            if (const lt_mhc_state &s = p->state; p->rows == rows && s.update &&
+                                                  adds_result(s.addends, s.addend_count, s.dim) &&
+                                                  !before.has_two_results())
+                return {.dim = s.dim, .eps = p->eps, .weight = p->norm_weight, .out = p->out, .out_stride = s.dim};
         if (auto p = get<lt_norm_params>(at))
             if (p->rows == rows && p->x == before.result && before.addends == 1 && p->dim <= before.width &&
                 p->x_stride == before.result_stride)
-                norm = {p->dim, nullptr, p->weight, p->eps, p->x, p->x_stride};
-        Match after = norm.dim ? match_at(at + 1) : Match{};
+                return {.dim = p->dim, .eps = p->eps, .weight = p->weight, .out = p->x, .out_stride = p->x_stride};
+        return {};
+    }
+
+    // That norm, if another match takes it as its input.
+    SplitNorm norm_at(size_t at, const Match &before) const {
+        SplitNorm norm = norm_of_result(at, before);
+        Match after = norm.dim > 0 && norm.dim <= LT_GEMV_MAX_NORM_DIM ? match_at(at + 1) : Match{};
         if (after.calls.empty())
             return {};
         const lt_linear_params &p = after.first();
-        if (p.rows != rows || p.x != norm.out || p.x_stride != norm.out_stride || p.weight.cols != norm.dim ||
-            (after.calls[0].mode == Mode::kDense && p.weight.count > 1))
+        if (p.rows != before.first().rows || p.x != norm.out || p.x_stride != norm.out_stride ||
+            p.weight.cols != norm.dim || (after.calls[0].mode == Mode::kDense && p.weight.count > 1))
             return {};
         norm.stride = gemv::padded_stride(norm.dim);
+        int set = open_norm.weighted == buffers.weighted[0];
         norm.weighted = buffers.weighted[set], norm.squares = buffers.squares[set];
         return norm;
     }

@@ -6,11 +6,14 @@
 #include <vector>
 
 #include "kernels/cuda/comm/peers.cuh"
+#include "kernels/mhc.h"
+#include "kernels/v4_attention.h"
 
 namespace lt {
 
-using Recorded = std::variant<lt_linear_params, lt_add_norm_params, lt_norm_params, lt_mla_store_params,
-                              lt_route_params, lt_experts_params, lt_combine_params, PeerSum>;
+using Recorded =
+    std::variant<lt_linear_params, lt_add_norm_params, lt_norm_params, lt_mla_store_params, lt_v4_store_params,
+                 lt_mhc_mix_params, lt_route_params, lt_experts_params, lt_combine_params, PeerSum>;
 
 struct Record : std::vector<Recorded> {};
 

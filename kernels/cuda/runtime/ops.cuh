@@ -35,7 +35,6 @@ void quantise(lt_backend *, const lt_quantise_params *);
 void pack_fp4(lt_backend *, const lt_pack_fp4_params *);
 
 void mla_expanded(lt_backend *, const lt_mla_expanded_params *);
-bool run_solo(lt_backend *, const lt_solo_params *);
 
 bool mla_store_fits(const lt_mla_store_params &);
 lt_moe_shape moe_shape(const lt_experts_params &);

@@ -51,7 +51,7 @@ struct Shared {
     using Kind = Kind_;
     using Job = latent::Job<typename Kind::Params>;
     static constexpr int kRows = kRows_, kQueryTileBytes = kRows * LT_TILE_ROW_BYTES;
-    static constexpr bool kPrecise = kPrecise_;
+    static constexpr bool kPrecise = kPrecise_, kIsSmall = false;
     static constexpr int kRopeTile = kLatentDim / LT_TILE_ROW_BYTES, kRestTile = kRopeTile + 1;
     static constexpr int kQueryTiles = kRestTile + (kPrecise ? kRopeTile : 0),
                          kStageBytes = LT_ROUND_UP(kMlaPageBytes, 1024);

@@ -5,8 +5,13 @@
 namespace lt {
 namespace {
 
-__global__ __launch_bounds__(kMlaStoreThreads) void store_kernel(lt_mla_store_params p) {
-    store_mla_row(p, blockIdx.x);
+constexpr int kWarps = 5;
+
+__global__ __launch_bounds__(32 * kWarps) void store_kernel(const __grid_constant__ lt_mla_store_params p) {
+    pdl_trigger();
+#pragma unroll 1
+    for (int piece = threadIdx.x / 32; piece < mla_store_pieces(p); piece += kWarps)
+        store_mla_piece(p, blockIdx.x, piece);
 }
 
 } // namespace
@@ -19,7 +24,7 @@ void mla_store(lt_backend *backend, const lt_mla_store_params *p) {
     Context &ctx = context(backend);
     if (!mla_store_fits(*p))
         return fail(ctx, "mla_store", "the latent may have at most 512 values and the rotated key 256");
-    launch(ctx, "mla_store", store_kernel, {dim3(p->batch.rows), kMlaStoreThreads}, *p);
+    launch(ctx, "mla_store", store_kernel, {dim3(p->batch.rows), 32 * kWarps}, *p);
 }
 
 } // namespace lt

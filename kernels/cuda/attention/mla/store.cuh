@@ -1,5 +1,5 @@
-// The work of mla_store for one row, by one block: its first warp makes the cache entry (the latent's RMS norm, RoPE
-// and FP8 quantisation), and the others rotate the queries. The blocks may be part of another kernel's grid.
+// The work of mla_store for one row, in pieces for a warp each. The first makes the cache entry (the latent's RMS norm,
+// RoPE and FP8 quantisation), and the others rotate the queries. The warps may be part of another kernel.
 #pragma once
 
 #include "kernels/cuda/attention/rope.cuh"
@@ -13,6 +13,13 @@ __device__ __forceinline__ Eight rotated(const bf16 *vector, int column, int dim
     Eight own = Eight::load(vector + column);
     Eight partner = interleaved ? own : Eight::load(vector + partner_column(column, dim));
     return rotate(own, partner, column, dim, interleaved, angles);
+}
+
+// Draws what rotated() reads into L1, since its loads wait for each other.
+__device__ __forceinline__ void prefetch_rope(const bf16 *vector, const float *angles, int dim) {
+    int column = min(8 * int(threadIdx.x % 32), dim - 8);
+    asm volatile("prefetch.global.L1 [%0];\nprefetch.global.L1 [%1];" ::"l"(vector + column), "l"(angles + column)
+                 : "memory");
 }
 
 class MlaEntry {
@@ -41,8 +48,9 @@ class MlaEntry {
             latent[i] = value[i] * latent[i];
             largest = fmaxf(largest, latent[i].largest_magnitude());
         }
+        largest = __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(largest)));
         float inverse_rms = rsqrtf(__fdividef(warp_sum(squares), cache.latent_dim) + eps);
-        scale = cache.dtype == LT_FP8 ? lt_fp8_scale(warp_max(largest) * inverse_rms) : 1;
+        scale = cache.dtype == LT_FP8 ? lt_fp8_scale(largest * inverse_rms) : 1;
 #pragma unroll
         for (Eight &eight : latent)
             eight = eight * (inverse_rms * reciprocal(scale));
@@ -87,34 +95,40 @@ class MlaEntry {
     }
 };
 
-constexpr int kMlaStoreThreads = 32 + 128;
-
-// A head stays within a warp, which reads all of it before writing any.
-__device__ __forceinline__ void rotate_mla_queries(const lt_mla_store_params &p, int row, const float *angles) {
-    int lanes_each = p.cache.rope_dim / 8, heads_each = 32 / lanes_each, lane = threadIdx.x % 32;
-    int column = lane % lanes_each * 8;
-    pdl_wait();
-    for (int first = (threadIdx.x / 32 - 1) * heads_each; first < p.heads;
-         first += (kMlaStoreThreads / 32 - 1) * heads_each) {
-        int head = first + lane / lanes_each;
-        bool active = head < min(p.heads, first + heads_each);
-        bf16 *query = static_cast<bf16 *>(p.q_rope) + row * p.q_stride + head * p.q_head_stride;
-        Eight turned = active ? rotated(query, column, p.cache.rope_dim, p.interleaved, angles) : Eight{};
-        __syncwarp();
-        if (active)
-            turned.store(query + column);
-    }
+__host__ __device__ inline int heads_in_piece(const lt_mla_store_params &p) {
+    return 32 / (p.cache.rope_dim / 8);
 }
 
-__device__ __forceinline__ void store_mla_row(const lt_mla_store_params &p, int row) {
-    pdl_trigger();
+__host__ __device__ inline int mla_store_pieces(const lt_mla_store_params &p) {
+    return 1 + LT_CEIL_DIV(p.heads, heads_in_piece(p));
+}
+
+// A head stays within a warp, which reads all of it before writing any.
+__device__ __forceinline__ void rotate_mla_queries(const lt_mla_store_params &p, int row, int first_head,
+                                                   const float *angles) {
+    int lanes_each = p.cache.rope_dim / 8, lane = threadIdx.x % 32;
+    int head = first_head + lane / lanes_each, column = lane % lanes_each * 8;
+    bool active = head < min(p.heads, first_head + heads_in_piece(p));
+    bf16 *query = static_cast<bf16 *>(p.q_rope) + row * p.q_stride + min(head, p.heads - 1) * p.q_head_stride;
+    pdl_wait();
+    prefetch_rope(query, angles, p.cache.rope_dim);
+    Eight turned = active ? rotated(query, column, p.cache.rope_dim, p.interleaved, angles) : Eight{};
+    __syncwarp();
+    if (active)
+        turned.store(query + column);
+}
+
+// It waits for the previous kernel.
+__device__ __forceinline__ void store_mla_piece(const lt_mla_store_params &p, int row, int piece) {
     const float *angles = p.angles + (size_t)row * p.cache.rope_dim;
-    if (threadIdx.x >= 32)
-        return rotate_mla_queries(p, row, angles);
+    if (piece > 0)
+        return rotate_mla_queries(p, row, (piece - 1) * heads_in_piece(p), angles);
     MlaEntry entry(p.cache, p.norm_weight);
     pdl_wait();
+    auto kv = static_cast<const bf16 *>(p.kv) + row * p.kv_stride;
+    prefetch_rope(kv + p.cache.latent_dim, angles, p.cache.rope_dim);
     int cache_row = p.batch.cache_row[row];
-    entry.compute(static_cast<const bf16 *>(p.kv) + row * p.kv_stride, p.eps, p.interleaved, angles);
+    entry.compute(kv, p.eps, p.interleaved, angles);
     entry.store(cache_row);
 }
 

@@ -63,16 +63,26 @@ struct V4 {
             copy_pieces<kTile + 1>(to, from, byte);
     }
 
-    // A warp copies 16 keys, one named by each lane of either half, eight lanes to a piece of 128 bytes.
-    __device__ __forceinline__ static void gather(const char *own, uint32_t stage) {
+    // Whether this lane's key was in place before the step's plan was made.
+    __device__ __forceinline__ static bool is_settled(const Params &p, const KvUnit &unit, int page, int position) {
+        lt_sequence sequence = p.sequence_of[unit.first_row];
+        int key = own_key(p, unit, page, position);
+        return key < 0 ? sequence.rows <= LT_V4_SLACK && position + 1 + key < sequence.position
+                       : (key + 1) * p.cache.ratio <= sequence.position;
+    }
+
+    // A warp copies those of 16 keys that are `wanted`, one named by each lane of either half, eight lanes to a piece
+    // of 128 bytes.
+    __device__ __forceinline__ static void gather(const char *own, uint32_t stage, uint32_t wanted) {
 #pragma unroll 1
         for (int i = 0; i < 16; i += 4) {
             unsigned thread = fresh_thread_index(), place = i + thread % 32 / 8, byte = thread % 8 * 16;
             auto key = reinterpret_cast<const char *>(__shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own), place));
-            copy_pieces(stage + lt_plane_offset(thread / 32 * 16 + place, byte), key + byte, byte);
+            if (wanted == kAllLanes || wanted >> place & 1)
+                copy_pieces(stage + lt_plane_offset(thread / 32 * 16 + place, byte), key + byte, byte);
         }
         unsigned thread = fresh_thread_index();
-        if (thread % 32 < 16)
+        if (thread % 32 < 16 && (wanted == kAllLanes || wanted >> thread % 32 & 1))
             copy_scale(stage, thread / 32 * 16 + thread % 32, own + kScaleByte);
     }
 
@@ -86,20 +96,29 @@ struct V4 {
             if (turn > 0 && threadIdx.x == 0)
                 tma_prefetch_l2(queries(job, segment), segment.rows(job) * kLatentDim * sizeof(bf16));
             int position = p.batch.position[unit.first_row];
-            if (unit.first_page == kFromList &&
-                (segment.begin + 1) * LT_PAGE_TOKENS > min(position + 1, p.cache.window))
+            bool is_listed = unit.first_page == kFromList &&
+                             (segment.begin + 1) * LT_PAGE_TOKENS > min(position + 1, p.cache.window);
+            if (is_listed)
                 pdl_wait();
             const char *key = locate(p, unit, segment.begin, position, look_up(p, unit, segment.begin, position));
-            if (turn == 0 && threadIdx.x % 32 < 16)
+            uint32_t missing = kAllLanes;
+            if (S::kIsSmall && turn == 0 && !is_listed) {
+                missing = __ballot_sync(kAllLanes, !is_settled(p, unit, segment.begin, position));
+                gather(key, shared_address(shared.page[0]), ~missing);
+            } else if (turn == 0 && threadIdx.x % 32 < 16) {
                 tma_prefetch_l2(key, kKeyBytes); // it may not be written yet, but L2 stays coherent
+            }
             pdl_wait();
 #pragma unroll 1
             for (int at = segment.begin; at < segment.end; at++, turn++) {
-                int stage = turn % S::kStages, found = look_up(p, unit, at + 1, position);
+                int stage = turn % S::kStages, found = at + 1 < segment.end ? look_up(p, unit, at + 1, position) : 0;
                 shared.empty[stage].wait(turn / S::kStages - 1);
-                gather(key, shared_address(shared.page[stage]));
+                if (missing)
+                    gather(key, shared_address(shared.page[stage]), missing);
+                missing = kAllLanes;
                 shared.full[stage].arrive_after_cp_async();
-                key = locate(p, unit, at + 1, position, found);
+                if (at + 1 < segment.end)
+                    key = locate(p, unit, at + 1, position, found);
             }
         }
         // A thread must outlast the arrivals that follow its copies.

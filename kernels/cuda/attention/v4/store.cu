@@ -21,7 +21,13 @@ struct Job {
     lt_v4_store_params p;
     const lt_sequence *sequence_of;
     int sequence_blocks, entry_blocks, key_blocks; // the rest make queries
+    bool is_early;
 };
+
+__device__ __forceinline__ void wait_for_keys(const Job &job) {
+    if (!job.is_early)
+        pdl_wait();
+}
 
 __device__ __forceinline__ void prefetch(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
@@ -76,13 +82,13 @@ __device__ __forceinline__ void store_window_key(const Job &job, int row) {
     const lt_v4_store_params &p = job.p;
     const lt_v4_cache &cache = p.cache;
     if (row >= p.batch.rows || p.batch.cache_row[row] < 0)
-        return pdl_wait();
+        return;
     lt_sequence sequence = job.sequence_of[row];
     char *spilled = static_cast<char *>(p.spilled) + (size_t)row * lt_v4_key_bytes(cache);
     char *ring = lt_v4_ring_key(cache, sequence.slot, sequence.position + row - sequence.first_row);
     bool has_room = sequence.first_row + sequence.rows - row <= lt_v4_ring_keys(cache);
     Vector weight = Vector::load(p.norm_weight, cache.head_dim);
-    pdl_wait();
+    wait_for_keys(job);
 
     Vector x = Vector::load(static_cast<const bf16 *>(p.key) + row * p.key_stride, cache.head_dim);
     if (has_room && sequence.rows > LT_V4_SLACK)
@@ -257,7 +263,7 @@ struct Compressor {
     }
 
     // Goes on from the slot's state, skips what other blocks finish, and leaves the chunk's last states.
-    __device__ __forceinline__ void continue_sequence() {
+    __device__ __forceinline__ void continue_sequence(const Job &job) {
         int start = sequence.position, end = start + sequence.rows, first_kept = end - LT_V4_RING_STATES;
         if (sequence.rows > 0 && has_channel()) {
 #pragma unroll
@@ -266,7 +272,7 @@ struct Compressor {
         }
         if (int last = start | (kRatio - 1); last < end)
             prepare(last);
-        pdl_wait();
+        wait_for_keys(job);
         clear();
 #pragma unroll
         for (int i = 0; i < kOpen; i++)
@@ -297,7 +303,7 @@ __device__ __forceinline__ void compress_within_chunk(const Job &job, bool for_i
     if (ends)
         last_row = row;
     ends = __syncthreads_or(ends);
-    pdl_wait();
+    wait_for_keys(job);
     if (!ends)
         return;
     Compressor<kRatio> compressor{job.p, for_indexer, job.sequence_of[last_row], {}};
@@ -316,7 +322,7 @@ __global__ __launch_bounds__(kThreads, 2) void v4_store_kernel(const __grid_cons
         bool for_indexer = block % kCompressors == 1;
         if (block < job.sequence_blocks)
             return Compressor<kRatio>{job.p, for_indexer, job.p.batch.sequence[block / kCompressors], {}}
-                .continue_sequence();
+                .continue_sequence(job);
         block -= job.sequence_blocks;
         if (block < job.entry_blocks)
             return compress_within_chunk<kRatio>(job, for_indexer, block / kCompressors * kRatio);
@@ -326,19 +332,22 @@ __global__ __launch_bounds__(kThreads, 2) void v4_store_kernel(const __grid_cons
         store_window_key(job, block * kWarps + threadIdx.x / 32);
     else if (kRatio == LT_V4_INDEXED_RATIO)
         store_queries<kQueryRounds>(job.p, block - job.key_blocks);
+    pdl_wait();
 }
 
 } // namespace
 
-void v4_store(lt_backend *backend, const lt_v4_store_params *p) {
-    Context &ctx = context(backend);
-    const lt_batch &batch = p->batch;
-    int ratio = p->cache.shares_entries ? 0 : p->cache.ratio,
-        compressors = (ratio > 0) + (ratio == LT_V4_INDEXED_RATIO);
+void v4_store(Context &ctx, const lt_v4_store_params &p, bool is_early) {
+    const lt_batch &batch = p.batch;
+    int ratio = p.cache.shares_entries ? 0 : p.cache.ratio, compressors = (ratio > 0) + (ratio == LT_V4_INDEXED_RATIO);
     int entries = ratio > 0 && batch.max_sequence_rows >= ratio ? LT_CEIL_DIV(batch.rows, ratio) : 0;
-    int query_threads = compressors == 2 && p->indexer.queries ? p->indexer.heads * p->cache.index_dim / 8 : 0;
-    Job job{*p, V4Plan::of(ctx).sequence_of, batch.sequences * compressors, entries * compressors,
-            LT_CEIL_DIV(batch.rows, kWarps)};
+    int query_threads = compressors == 2 && p.indexer.queries ? p.indexer.heads * p.cache.index_dim / 8 : 0;
+    Job job{p,
+            V4Plan::of(ctx).sequence_of,
+            batch.sequences * compressors,
+            entries * compressors,
+            LT_CEIL_DIV(batch.rows, kWarps),
+            is_early};
     // With several rounds a thread has more loads in flight, but a few rows finish later.
     constexpr int kManyRounds = 4;
     int rounds = batch.rows > ctx.multiprocessors ? kManyRounds : 1;

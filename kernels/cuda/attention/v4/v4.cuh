@@ -7,9 +7,11 @@
 namespace lt {
 
 void v4_plan(lt_backend *, const lt_v4_plan_params *);
-void v4_store(lt_backend *, const lt_v4_store_params *);
 void v4_attention(lt_backend *, const lt_v4_attention_params *);
 void v4_snapshots(lt_backend *, const lt_v4_snapshots_params *);
+
+// With `is_early`, only the indexer's queries depend on the previous kernel, which triggers after its pdl_wait().
+void v4_store(Context &, const lt_v4_store_params &, bool is_early = false);
 
 void portable_v4_attention(Context &, const lt_v4_attention_params &);
 void sparse_prefill_v4_attention(Context &, const lt_v4_attention_params &);

@@ -1,4 +1,4 @@
-"""A lone stream of a small FP8 model runs all its layers in one kernel on Hopper. Prefill never does."""
+"""On Hopper a few streams take the fused GEMVs and the small-batch attention. Prefill never does."""
 
 import random
 from statistics import median
@@ -7,7 +7,7 @@ import checkpoints
 import pytest
 from harness import DEVICE, gaps_from_prefill, greedy, logprobs_from_prefill, serve
 
-pytestmark = pytest.mark.skipif(DEVICE == "cpu", reason="the kernel needs a GPU")
+pytestmark = pytest.mark.skipif(DEVICE == "cpu", reason="the kernels need a GPU")
 
 PUBLISHED_HEADS = {
     "quantization_config": checkpoints.FP8,
@@ -33,17 +33,19 @@ PROMPT_LENGTHS = (1, 40, 2200, 18000)
 FLAGS = ("--activations", "bf16", "--kv-tokens", 32768)
 
 
+@pytest.mark.parametrize("streams", [1, 4])
 @pytest.mark.parametrize("shape", SHAPES)
-def test_a_lone_stream_is_as_accurate_as_prefill(tmp_path, shape):
+def test_a_few_streams_are_as_accurate_as_prefill(tmp_path, shape, streams):
     family, sizes = SHAPES[shape]
     model = checkpoints.write(tmp_path / "model", family, **PUBLISHED_HEADS, **sizes)
     draw = random.Random(1)
     prompts = [draw.choices(range(checkpoints.VOCAB_SIZE), k=length) for length in PROMPT_LENGTHS]
     with serve(model, *FLAGS) as daemon:
-        replies = daemon.batch([greedy(prompt, 128, temperature=1, seed=1) for prompt in prompts], concurrency=1)
+        requests = [greedy(prompt, 128, temperature=1, seed=1) for prompt in prompts]
+        replies = daemon.batch(requests, concurrency=streams)
         prefilled = [{**reply, "logprobs": logprobs_from_prefill(daemon, reply)} for reply in replies]
     # The FP8 cache is the largest error of both, and rounds differently in each. The median passes over the tokens at
     # which a near tie between experts fell the other way.
     with serve(model, *FLAGS, "--kv-dtype", "bf16") as daemon:
-        for alone, together in zip(replies, prefilled, strict=True):
-            assert median(gaps_from_prefill(daemon, alone)) < 1.6 * median(gaps_from_prefill(daemon, together))
+        for decoded, together in zip(replies, prefilled, strict=True):
+            assert median(gaps_from_prefill(daemon, decoded)) < 1.6 * median(gaps_from_prefill(daemon, together))
