@@ -8,6 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "kernels/mhc.h"
 #include "kernels/numbers.h"
 #include "kernels/select/gpu.h"
 #include "tests/unit/thread_ranks.h"
@@ -72,7 +73,7 @@ static bool meet(const memory *m) {
 
 static memory connect_rank(const thread_rank *rank) {
     lt_backend *backend = rank->backend;
-    const lt_op_limits limits = {.rows = 64, .matrix_cols = 1024};
+    const lt_op_limits limits = {.rows = 64, .matrix_cols = 1024, .hidden_dim = 4096};
     rank->group->collectives->connect(rank->group, &(lt_connect_log){0}, NULL);
     backend->device->bind_workspace(
         backend, &limits, backend->device->allocate(backend, backend->device->workspace_bytes(backend, &limits)));
@@ -381,7 +382,7 @@ typedef struct producer {
     bool is_fused;
 } producer;
 
-/* Rank 1's K is one that the GEMV and the split-K GEMM refuse, so it meets the others from a kernel of its own. */
+/* Rank 1's K is one that the GEMV refuses, so it meets the others from a kernel of its own. */
 static void queue_producer(const memory *m, const producer *p) {
     uint16_t *x = m->device + RESULT_VALUES;
     int32_t k = m->group->rank == 1 ? 80 : 512;
@@ -405,8 +406,7 @@ static void queue_producer(const memory *m, const producer *p) {
 static void run_producers(thread_rank *rank) {
     static const producer producers[] = {
         {LINEAR, 1, 128, true},     {LINEAR, 1, 200, true},       {LINEAR, 2, 256, true},
-        {LINEAR, 3, 1024, true},    {LINEAR, 8, 512, true},       {LINEAR, 4, 200, true},
-        {LINEAR, 5, 200, false},    {LINEAR, 5, 256, true},       {LINEAR, 9, 256, false},
+        {LINEAR, 3, 1024, true},    {LINEAR, 4, 200, true},       {LINEAR, 5, 256, false},
         {COMBINE, 1, 1032, true},   {COMBINE, 20, 1024, true},    {COMBINE, 36, 2304, true},
         {COMBINE, 32, 2568, false}, {COMBINE_FEW, 3, 2048, true}, {COMBINE_FEW, 36, 2304, true}};
     const memory m = connect_rank(rank);
@@ -448,6 +448,90 @@ static void the_kernel_that_makes_the_values_also_sums_them(void **state) {
     run_ranks(4, false, run_producers, false);
 }
 
+typedef struct consumer {
+    int32_t rows, width;
+    bool is_mhc, is_fused;
+} consumer;
+
+/* The tensors lie NORM_PLACE values apart: the addend, the residual, two results, and the weights. */
+enum { NORM_PLACE = 384 << 10, NORM_RESULTS = 4 * NORM_PLACE };
+
+static void queue_consumer(const memory *m, const consumer *c) {
+    uint16_t *residual = m->device + NORM_PLACE, *out = residual + NORM_PLACE, *next = out + NORM_PLACE;
+    float *weights = (float *)(m->device + NORM_RESULTS);
+    const lt_mhc_mix_params mix = {.rows = c->rows,
+                                   .state = {c->width, residual, m->device, .addend_count = 1},
+                                   .weights = {weights, weights, weights},
+                                   .norm_weight = weights,
+                                   .eps = 1e-6F,
+                                   .mhc_eps = 1e-6F,
+                                   .iterations = 20,
+                                   .next = (lt_mhc_update *)next,
+                                   .out = out};
+    if (c->is_mhc)
+        m->backend->ops->mhc_mix(m->backend, &mix);
+    else
+        m->backend->ops->add_norm(m->backend, &(lt_add_norm_params){.rows = c->rows,
+                                                                    .dim = c->width,
+                                                                    .residual = (float *)residual,
+                                                                    .addends = m->device,
+                                                                    .addend_count = 1,
+                                                                    .weight = weights,
+                                                                    .eps = 1e-6F,
+                                                                    .out = out});
+    m->backend->device->fill(m->backend, m->device, 0, 0); /* ends the record */
+}
+
+/* The addend and the residual must be the same bits. The norm's sums are taken in another order. */
+static bool are_norms_alike(const uint16_t *a, const uint16_t *b, size_t count) {
+    bool is_right = memcmp(a, b, sizeof *a * 2 * NORM_PLACE) == 0;
+    for (size_t i = 2 * (size_t)NORM_PLACE; count > 0; i++, count--)
+        is_right &= fabsf(lt_from_bf16(a[i]) - lt_from_bf16(b[i])) <= fabsf(lt_from_bf16(a[i])) / 64 + 1e-3F;
+    return is_right;
+}
+
+/* Rank 1 keeps its all-reduce apart, as the others do in the first turn. */
+static void run_consumers(thread_rank *rank) {
+    static const consumer consumers[] = {{1, 128, false, true},   {9, 200, false, true},    {9, 7168, false, true},
+                                         {33, 2560, false, true}, {32, 2568, false, false}, {5, 200, true, true},
+                                         {13, 1024, true, true},  {35, 2560, true, true},   {32, 2568, true, false}};
+    const memory m = connect_rank(rank);
+    uint16_t *apart = m.host + INPUT_VALUES;
+    bool is_hopper = m.backend->device->describe(m.backend).sm90;
+    rank->is_right = true;
+    for (const consumer *c = consumers; c < consumers + LT_COUNT(consumers); c++) {
+        if (is_hopper && c->is_mhc && c->rows > 16) /* under PDL the ranks' blocks would not all fit on one GPU */
+            continue;
+        size_t count = (size_t)c->rows * c->width;
+        uint64_t launches[2];
+        for (int32_t turn = 0; turn < 2; turn++) {
+            memcpy(apart, m.host, sizeof *apart * NORM_RESULTS);
+            for (size_t i = 0; i < NORM_RESULTS + 2 * NORM_PLACE; i++)
+                m.host[i] = (uint16_t)(0x3C00 | (lt_mix64(i * MOST_RANKS + m.group->rank) & 0x83FF));
+            put(&m, m.host, NORM_RESULTS + 2 * NORM_PLACE);
+            launches[turn] = m.backend->kernels_launched;
+            m.group->collectives->all_reduce(m.group, m.device, count, false);
+            if (turn == 0 || m.group->rank == 1)
+                m.backend->device->fill(m.backend, m.device, 0, 0);
+            queue_consumer(&m, c);
+            launches[turn] = m.backend->kernels_launched - launches[turn];
+            get(&m, NORM_RESULTS);
+        }
+        bool is_fused = c->is_fused && m.group->rank != 1 && (is_hopper || c->is_mhc);
+        if (launches[1] + is_fused != launches[0] || !are_norms_alike(apart, m.host, count)) {
+            print_error("consumer %td on rank %d: %d kernels\n", c - consumers, m.group->rank, (int)launches[1]);
+            rank->is_right = false;
+        }
+    }
+    release(&m);
+}
+
+static void the_kernel_that_adds_them_to_the_residual_sums_them_otherwise(void **state) {
+    (void)state;
+    run_ranks(4, false, run_consumers, false);
+    run_ranks(4, true, run_consumers, false);
+}
+
 /* ---- Failures ---- */
 
 /* The last rank connects, and then does nothing. */
@@ -484,6 +568,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(rows_go_only_to_the_ranks_that_need_them),
         cmocka_unit_test(dispatch_and_combine_give_the_same_bits_with_their_collectives_inside),
         cmocka_unit_test(the_kernel_that_makes_the_values_also_sums_them),
+        cmocka_unit_test(the_kernel_that_adds_them_to_the_residual_sums_them_otherwise),
         cmocka_unit_test(a_wait_ends_at_its_deadline_or_when_the_peer_is_lost),
         cmocka_unit_test(any_number_of_ranks_gets_it_for_larger_tensors),
         cmocka_unit_test(eight_ranks_get_the_reference_over_a_million_rounds),

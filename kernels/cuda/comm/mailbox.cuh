@@ -148,23 +148,8 @@ class Mailbox {
         return (piece & ~7) * 4 + half * 16 + (piece & 7) * 2;
     }
 
-    // In one shot, for the four values at word `at`, and for the other half of their piece if kHalves is 2.
-    template <int kHalves>
-    __device__ __forceinline__ void sum_in_one_shot(uint32_t (&pairs)[kHalves][2], int at) const {
-        uint32_t parts[kHalves * kMaxRanks][2];
-#pragma unroll
-        for (int i = 0; i < kHalves * kMaxRanks; i++)
-            if (i % kMaxRanks < round.ranks)
-                send(i % kMaxRanks, at + word_of(0, i / kMaxRanks), pairs[i / kMaxRanks]);
-        receive(parts, all_ranks() * (1 + (1 << kMaxRanks)),
-                [&](int i) { return place(i % kMaxRanks, at + word_of(0, i / kMaxRanks)); });
-#pragma unroll
-        for (int i = 0; i < 2 * kHalves; i++)
-            pairs[i / 2][i % 2] = rounded(add_pairs([&](int rank) { return parts[i / 2 * kMaxRanks + rank][i % 2]; }));
-    }
-
-    // The same for a whole warp, four ranks at a time, which halves the registers. With `are_twins`, lanes 16 apart
-    // have the same four values, and take four ranks each.
+    // In one shot, for a whole warp whose lanes have four values at word `at`. It takes four ranks at a time, which
+    // halves the registers. With `are_twins`, lanes 16 apart have the same values, and take four ranks each.
     __device__ __forceinline__ uint2 sum_in_half_warps(uint2 own, int at, bool has_values, bool are_twins) const {
         constexpr int kEach = kMaxRanks / 2;
         int begin = are_twins ? threadIdx.x % 32 / 16 * kEach : 0, end = are_twins ? begin + kEach : round.ranks;
@@ -206,6 +191,13 @@ class Mailbox {
         return {pairs[0][0], pairs[0][1], pairs[1][0], pairs[1][1]};
     }
 
+    // Replaces that piece of a tensor with its sum.
+    template <Shots kShots>
+    __device__ __forceinline__ uint4 sum_in_place(const void *tensor, int piece) const {
+        uint4 &values = static_cast<uint4 *>(const_cast<void *>(tensor))[piece];
+        return values = sum<kShots>(values, piece);
+    }
+
   private:
     static constexpr unsigned kPollsPerCheck = 4096; // a millisecond or two
 
@@ -217,6 +209,20 @@ class Mailbox {
     }
     __device__ __forceinline__ int buffer_word() const {
         return number % 2 * kMaxRanks * Round::kStripeWords;
+    }
+
+    // For the piece whose first half is at word `at`.
+    __device__ __forceinline__ void sum_in_one_shot(uint32_t (&pairs)[2][2], int at) const {
+        uint32_t parts[2 * kMaxRanks][2];
+#pragma unroll
+        for (int i = 0; i < 2 * kMaxRanks; i++)
+            if (i % kMaxRanks < round.ranks)
+                send(i % kMaxRanks, at + word_of(0, i / kMaxRanks), pairs[i / kMaxRanks]);
+        receive(parts, all_ranks() * (1 + (1 << kMaxRanks)),
+                [&](int i) { return place(i % kMaxRanks, at + word_of(0, i / kMaxRanks)); });
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            pairs[i / 2][i % 2] = rounded(add_pairs([&](int rank) { return parts[i / 2 * kMaxRanks + rank][i % 2]; }));
     }
 
     // The warp's lanes are divided among the ranks in runs, which store whole sectors. A lane sends its piece to its
@@ -249,13 +255,5 @@ class Mailbox {
         return *failure;
     }
 };
-
-// A GEMM of a few rows has its results in fours of two rows and two columns that lie 64 apart. An all-reduce that
-// follows one sends them so, and this is the word for an even row and a column in the first half of its 128.
-constexpr int kPairedColumns = 128, kMaxPairedRows = 8;
-
-__device__ __forceinline__ int paired_word(int row, int column, int width) {
-    return row / 2 * width + column / kPairedColumns * kPairedColumns + 2 * (column % kPairedColumns);
-}
 
 } // namespace lt

@@ -15,24 +15,7 @@ __global__ __launch_bounds__(kThreads) void sum_kernel(const __grid_constant__ R
     pdl_wait();
     pdl_trigger();
     if (int piece = blockIdx.x * kThreads + threadIdx.x; piece < pieces)
-        values[piece] = mailbox.sum<kShots>(values[piece], piece);
-}
-
-// A block for each kPairedColumns (x) and two rows (y).
-__global__ void sum_paired_kernel(const __grid_constant__ Round round, uint16_t *values, int rows, int width) {
-    Mailbox mailbox(round);
-    pdl_trigger_and_wait();
-    int row = 2 * blockIdx.y, column = blockIdx.x * kPairedColumns + threadIdx.x, count = row + 1 < rows ? 4 : 2;
-    auto at = [&](int i) -> uint16_t & { return values[(row + i / 2) * width + column + i % 2 * blockDim.x]; };
-    uint32_t pairs[1][2] = {};
-#pragma unroll
-    for (int i = 0; i < 4; i++)
-        pairs[0][i % 2] |= i < count ? at(i) << i / 2 * 16 : 0;
-    mailbox.sum_in_one_shot(pairs, paired_word(row, column, width));
-#pragma unroll
-    for (int i = 0; i < 4; i++)
-        if (i < count)
-            at(i) = pairs[0][i % 2] >> i / 2 * 16;
+        mailbox.sum_in_place<kShots>(values, piece);
 }
 
 // ---- All-gather and reduce-scatter ----
@@ -79,12 +62,6 @@ void Peers::sum(const PeerSum &sum) {
     launch(ctx, "all-reduce", shots_for(sum.count) == Shots::kOne ? sum_kernel<Shots::kOne> : sum_kernel<Shots::kTwo>,
            {dim3(LT_CEIL_DIV(pieces, kThreads)), kThreads}, next_round(), reinterpret_cast<uint4 *>(sum.values),
            pieces);
-}
-
-void Peers::sum_paired(bf16 *values, int rows, int width) {
-    launch(ctx, "all-reduce", sum_paired_kernel,
-           {dim3(width / kPairedColumns, LT_CEIL_DIV(rows, 2)), kPairedColumns / 2}, next_round(),
-           reinterpret_cast<uint16_t *>(values), rows, width);
 }
 
 void Peers::all_gather(const lt_spread_rows &spread) {

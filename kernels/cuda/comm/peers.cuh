@@ -8,7 +8,7 @@
 
 namespace lt {
 
-// An all-reduce over peer memory, which runtime/fusion.cu may leave to the kernel that makes the values.
+// An all-reduce over peer memory, which runtime/fusion.cu may leave to the kernel that makes or takes the values.
 struct PeerSum {
     bf16 *values;
     size_t count;
@@ -38,8 +38,6 @@ class Peers {
     void settle();
 
     void sum(const PeerSum &sum);
-    // In one shot and in the order of paired_word.
-    void sum_paired(bf16 *values, int rows, int width);
     void all_gather(const lt_spread_rows &spread);
     void reduce_scatter(const lt_spread_rows &spread, void *out);
 

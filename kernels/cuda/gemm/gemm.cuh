@@ -1,7 +1,6 @@
 // The GEMM kernels' launchers, and the dispatch among them. kernels/select/gemm.c chooses the kernel and its tiling.
 #pragma once
 
-#include "kernels/cuda/comm/mailbox.cuh"
 #include "kernels/cuda/gemm/problem.cuh"
 #include "kernels/cuda/quant/activations.cuh"
 
@@ -39,8 +38,7 @@ constexpr int kNvfp4BatchRows = 2048;
 // ---- Kernels that read BF16 activations ----
 
 void dequant_gemm(Context &ctx, const GemmProblem &problem);
-// With a round, and up to kMaxPairedRows, the result is that of the all-reduce in the order of paired_word.
-void splitk_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan, const Round &round = {});
+void splitk_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan);
 // With K splits, which only `linear` has, it uses the last LT_PERSISTENT_PARTIAL_BYTES of the scratch.
 void persistent_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan);
 void mma_gemv(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan);

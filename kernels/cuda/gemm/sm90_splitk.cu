@@ -26,7 +26,6 @@ struct Job {
     lt_linear_params p;
     int splits, lines, stages; // a line is 128 bytes of each weight row
     int token_tiles;
-    Round round;
 };
 
 // Of a tile, for each step.
@@ -44,9 +43,9 @@ struct alignas(1024) ControlWith {
     Scales scales;
 };
 
-template <lt_dtype kType, int kTokens_, bool kSums_ = false>
+template <lt_dtype kType, int kTokens_>
 struct Tiling {
-    static constexpr bool kFp8 = kType != LT_BF16, kFine = kType == kFineFp8, kSums = kSums_;
+    static constexpr bool kFp8 = kType != LT_BF16, kFine = kType == kFineFp8;
     using Control = ControlWith<std::conditional_t<kFine, FineScales, BlockScales>>;
     static constexpr int kTokens = kTokens_;
     static constexpr int kPlanes = kFp8 ? 2 : 1, kPlaneBytes = kTokens * kLine; // of x
@@ -256,21 +255,6 @@ struct Epilogue {
         }
     }
 
-    // Stores the all-reduce of the first eight tokens' results.
-    __device__ __forceinline__ void store_summed(const lt_linear_params &p, const Mailbox &mailbox, int column,
-                                                 float4 own) const {
-        static_assert(kPairedColumns == kTileRows);
-        uint32_t pairs[1][2] = {
-            {pack_bf16(own.x + bias[0], own.y + bias[0]), pack_bf16(own.z + bias[1], own.w + bias[1])}};
-        if (tokens[0] <= 0)
-            return;
-        mailbox.sum_in_one_shot(pairs, paired_word(threadIdx.x % 4 * 2, column, p.weight.rows));
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            if (i % 2 < tokens[0])
-                static_cast<uint16_t *>(p.out)[at + i % 2 * stride + i / 2 * kHalfRows] = pairs[0][i / 2] >> i % 2 * 16;
-    }
-
     template <typename Out>
     __device__ __forceinline__ void store(const lt_linear_params &p, int first_token, float4 sum) const {
         if (p.gated)
@@ -319,9 +303,7 @@ __device__ __forceinline__ void run_consumer(const Job &job, const Work &work, t
     int warp = threadIdx.x / 32, splits = job.splits, peer = warp % splits;
     int first_own = work.split - peer + (work.split < peer ? splits : 0);
     load_scales<T>(job, work, control);
-    int column = work.first_row(job.p, 0) + row_in_half<T>(warp);
-    Epilogue epilogue(job.p, work, column);
-    Mailbox mailbox(job.round, T::kSums);
+    Epilogue epilogue(job.p, work, work.first_row(job.p, 0) + row_in_half<T>(warp));
     float4 *inbox = reinterpret_cast<float4 *>(stages) + warp * LT_ROUND_UP(kTiles, splits) * 32 + threadIdx.x % 32;
     if (threadIdx.x % 32 == 0)
         control.reduced.arrive_expect_tx(LT_CEIL_DIV(kTiles - first_own, splits) * splits * 32 * sizeof(float4));
@@ -331,7 +313,7 @@ __device__ __forceinline__ void run_consumer(const Job &job, const Work &work, t
     pin(sum);
     mainloop<T>(job, work.steps, control, stages, sum);
     auto tile_of = [&](int n) { return float4{sum[4 * n], sum[4 * n + 1], sum[4 * n + 2], sum[4 * n + 3]}; };
-    if (splits == 1 && !job.p.out_f32 && !T::kSums) {
+    if (splits == 1 && !job.p.out_f32) {
 #pragma unroll
         for (int n = 0; n < kTiles; n++)
             epilogue.store<bf16>(job.p, 8 * n, tile_of(n));
@@ -363,10 +345,7 @@ __device__ __forceinline__ void run_consumer(const Job &job, const Work &work, t
 #pragma unroll
         for (float4 more : part)
             total.x += more.x, total.y += more.y, total.z += more.z, total.w += more.w;
-        if (!T::kSums)
-            job.p.out_f32 ? epilogue.store<float>(job.p, 8 * n, total) : epilogue.store<bf16>(job.p, 8 * n, total);
-        else if (n == 0)
-            epilogue.store_summed(job.p, mailbox, column, total);
+        job.p.out_f32 ? epilogue.store<float>(job.p, 8 * n, total) : epilogue.store<bf16>(job.p, 8 * n, total);
     }
 }
 
@@ -397,12 +376,11 @@ __global__ __launch_bounds__(kThreads, 2) void splitk_gemm_kernel(const __grid_c
 }
 
 template <typename T>
-void launch_tiling(Context &ctx, const lt_linear_params &p, const lt_gemm_plan &plan, const Round &round) {
+void launch_tiling(Context &ctx, const lt_linear_params &p, const lt_gemm_plan &plan) {
     Job job{.p = p,
             .splits = plan.k_splits,
             .lines = lt_splitk_steps(p.weight.dtype, p.weight.cols),
-            .token_tiles = LT_CEIL_DIV(p.rows, T::kTokens),
-            .round = T::kSums ? round : Round{}};
+            .token_tiles = LT_CEIL_DIV(p.rows, T::kTokens)};
     size_t x_stride = p.x_stride * sizeof(bf16);
     size_t x_matrix_stride = p.weight.count > 1 ? p.x_matrix_stride * sizeof(bf16) : x_stride;
     if (!map_weights(ctx, p.weight, kHalfRows, job.weight_map) ||
@@ -420,10 +398,8 @@ void launch_tiling(Context &ctx, const lt_linear_params &p, const lt_gemm_plan &
 }
 
 template <lt_dtype kType>
-auto launcher_for(int tile_m, bool sums) {
-    constexpr int kFewest = kType == LT_BF16 ? 16 : 8;
-    return sums           ? launch_tiling<Tiling<kType, kFewest, true>>
-           : tile_m == 8  ? launch_tiling<Tiling<kType, kFewest>>
+auto launcher_for(int tile_m) {
+    return tile_m == 8    ? launch_tiling<Tiling<kType, kType == LT_BF16 ? 16 : 8>>
            : tile_m == 16 ? launch_tiling<Tiling<kType, 16>>
            : tile_m == 32 ? launch_tiling<Tiling<kType, 32>>
                           : launch_tiling<Tiling<kType, 64>>;
@@ -442,12 +418,12 @@ void query_splitk_occupancy(Context &ctx) {
     }
 }
 
-void splitk_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan, const Round &round) {
+void splitk_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan) {
     lt_dtype type = kernel_type(problem.p.weight);
-    auto launcher = type == LT_FP8     ? launcher_for<LT_FP8>(plan.tile_m, round.ranks)
-                    : type == kFineFp8 ? launcher_for<kFineFp8>(plan.tile_m, round.ranks)
-                                       : launcher_for<LT_BF16>(plan.tile_m, round.ranks);
-    launcher(ctx, problem.p, plan, round);
+    auto launcher = type == LT_FP8     ? launcher_for<LT_FP8>(plan.tile_m)
+                    : type == kFineFp8 ? launcher_for<kFineFp8>(plan.tile_m)
+                                       : launcher_for<LT_BF16>(plan.tile_m);
+    launcher(ctx, problem.p, plan);
 }
 
 } // namespace lt

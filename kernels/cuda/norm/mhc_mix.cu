@@ -9,6 +9,7 @@
 // A long chunk would have left L2 by then, so the second kernel then runs beside the first and follows it by counters.
 // It can start only once every block of the first has, and those wait for nobody, so this cannot deadlock.
 #include "kernels/cuda/norm/sinkhorn.cuh"
+#include "kernels/cuda/norm/summed.cuh"
 
 namespace lt {
 namespace {
@@ -166,17 +167,31 @@ struct Lane {
     }
 };
 
+// The all-reduce of the addend in a block's only tile, a row for each warp.
+template <Shots kShots>
+__device__ __forceinline__ void sum_tile(const Mix &p, const Mailbox &mailbox) {
+    static_assert(kMaxWarps == kTileRows && kMaxWarps * kWarpColumns == kTwoShotValues);
+    int row = blockIdx.y * kTileRows + threadIdx.x / 32, column = blockIdx.x * kTwoShotValues + threadIdx.x % 32 * 8;
+    if (row < p.rows && column < p.state.dim)
+        mailbox.sum_in_place<kShots>(p.state.addends, (row * p.state.dim + column) / 8);
+    __syncthreads();
+}
+
 // The grid is [slices][groups], and the groups take turns at runs of tiles. With kAddends 0, any number of addends is
 // read without staging. A third of the registers is left free for collapse_kernel.
-template <int kAddends>
-__global__ __maxnreg__(168) void update_kernel(const __grid_constant__ Mix p) {
+template <int kAddends, Shots kShots>
+__global__ __maxnreg__(kShots == Shots::kOne ? 224 : 168) void update_kernel(const __grid_constant__ Mix p,
+                                                                             const __grid_constant__ Round round) {
+    constexpr bool kSums = kShots != Shots::kNone;
+    static_assert(!kSums || kAddends == 0, "staging would fetch the addend before its sum");
+    const Mailbox mailbox(round, kSums);
     extern __shared__ uint4 staging[];
     __shared__ Sums of_warp[2][kMaxWarps][kTileRows];
     constexpr int kDepth = kStages<kAddends>;
     int warp = threadIdx.x / 32, warps = blockDim.x / 32, lane = threadIdx.x % 32;
     const Lane<kAddends> own{p, lane, int(blockIdx.x * warps + warp) * kWarpColumns + lane % 4 * 8};
     auto stage = reinterpret_cast<Stage<kAddends> *>(staging) + warp * kDepth;
-    if (!p.counters)
+    if (!p.counters && !kSums)
         pdl_trigger();
     MatrixColumns matrix;
     matrix.fetch(p.weights.fn, p.state.dim, own.column);
@@ -193,6 +208,8 @@ __global__ __maxnreg__(168) void update_kernel(const __grid_constant__ Mix p) {
     for (int step = 0; step < kDepth; step++)
         own.fetch(first_row(step), stage[step]);
     matrix.split();
+    if (kSums)
+        sum_tile<kShots>(p, mailbox);
     for (int step = 0, turn = 0, first; (first = first_row(step)) < p.rows;
          step++, turn = turn + 1 < kDepth ? turn + 1 : 0) {
         cp_async_wait<kDepth - 1>();
@@ -218,13 +235,14 @@ __global__ __maxnreg__(168) void update_kernel(const __grid_constant__ Mix p) {
     }
 }
 
-template <int kAddends>
+template <int kAddends, Shots kShots = Shots::kNone>
 bool launch_update(Context &ctx, const Mix &p, int groups, int warps) {
     size_t bytes = sizeof(Stage<kAddends>) * kStages<kAddends> * warps;
     if ((kAddends && p.state.addend_count != kAddends) ||
         bytes + sizeof(Sums[2][kMaxWarps][kTileRows]) > (size_t)ctx.max_shared_bytes)
         return false;
-    launch(ctx, "mhc_mix", update_kernel<kAddends>, {dim3(p.slices, groups), dim3(32 * warps), bytes}, p);
+    launch(ctx, "mhc_mix", update_kernel<kAddends, kShots>, {dim3(p.slices, groups), dim3(32 * warps), bytes}, p,
+           kShots == Shots::kNone ? Round{} : ctx.peers->next_round());
     return true;
 }
 
@@ -343,11 +361,11 @@ __global__ __maxnreg__(kRows == 1 ? 96 : 56) void collapse_kernel(Mix p) {
     }
 }
 
-template <int kRows>
 void launch_collapse(Context &ctx, const Mix &p) {
-    int parts = 1 + LT_CEIL_DIV(p.state.dim, kPartColumns);
-    launch(ctx, "mhc_mix", collapse_kernel<kRows>, {dim3(parts, LT_CEIL_DIV(p.rows, kRows)), dim3(kCollapseThreads)},
-           p);
+    constexpr int kManyRows = 4;
+    int parts = 1 + LT_CEIL_DIV(p.state.dim, kPartColumns), rows = p.rows > kSingleRows ? kManyRows : 1;
+    launch(ctx, "mhc_mix", rows == 1 ? collapse_kernel<1> : collapse_kernel<kManyRows>,
+           {dim3(parts, LT_CEIL_DIV(p.rows, rows)), dim3(kCollapseThreads)}, p);
 }
 
 int fewest_slices(int dim) {
@@ -380,7 +398,19 @@ void mhc_mix(lt_backend *backend, const lt_mhc_mix_params *params) {
     // Attention's output is one addend, and V4's experts' are seven.
     if (!launch_update<1>(ctx, p, groups, warps) && !launch_update<7>(ctx, p, groups, warps))
         launch_update<0>(ctx, p, groups, warps);
-    (p.rows > kSingleRows ? launch_collapse<4> : launch_collapse<1>)(ctx, p);
+    launch_collapse(ctx, p);
+}
+
+// Each tile needs blocks of its own that run at once, or they would wait for the other ranks several times.
+bool sum_and_mhc_mix(Context &ctx, const lt_mhc_mix_params &params, Shots shots) {
+    Mix p{params, fewest_slices(params.state.dim), 0, static_cast<Sums *>(ctx.workspace.scratch)};
+    int tiles = LT_CEIL_DIV(p.rows, kTileRows);
+    if (tiles * p.slices > ctx.multiprocessors || (shots == Shots::kTwo && p.state.dim % kTwoShotValues) ||
+        !(shots == Shots::kOne ? launch_update<0, Shots::kOne> : launch_update<0, Shots::kTwo>)(ctx, p, tiles,
+                                                                                                kMaxWarps))
+        return false;
+    launch_collapse(ctx, p);
+    return true;
 }
 
 } // namespace lt

@@ -1,5 +1,6 @@
 // RMSNorm, alone or fused with the residual add, with a block or a cluster for each row. Before an FP8 GEMM of many
 // rows it also quantises its result.
+#include "kernels/cuda/norm/summed.cuh"
 #include "kernels/cuda/ptx/sm90_cluster.cuh"
 #include "kernels/cuda/quant/activations.cuh"
 #include "kernels/cuda/runtime/ops.cuh"
@@ -70,8 +71,8 @@ struct RowSum {
     }
 };
 
-// load(values) provides the row, and zeros beyond it.
-template <typename T, typename Load>
+// load(values) provides the row, and zeros beyond it. If it waits for other ranks, only the next kernel may start.
+template <typename T, bool kWaitsForRanks = false, typename Load>
 __device__ __forceinline__ void normalise(int dim, const float *weight, float eps, bf16 *out, const Fp8Rows &fp8,
                                           Load load) {
     constexpr bool kEarlyWeights = !T::kManyRows;
@@ -82,11 +83,14 @@ __device__ __forceinline__ void normalise(int dim, const float *weight, float ep
         for (int i = 0; i < T::kEach; i++)
             factor[i] = T::column(i) < dim ? Eight::load(weight + T::column(i)) : Eight{};
     };
-    pdl_trigger();
+    if (!kWaitsForRanks)
+        pdl_trigger();
     if (kEarlyWeights)
         load_weights();
     row_sum.open();
     pdl_wait();
+    if (kWaitsForRanks)
+        pdl_trigger();
     load(value);
     if (!kEarlyWeights)
         load_weights();
@@ -163,11 +167,30 @@ __global__ __launch_bounds__(T::kBlockThreads, T::kBlocksPerMultiprocessor) void
     normalise<T>(p.dim, p.weight, p.eps, x, fp8, [&](Eight(&value)[T::kEach]) { load_row<T>(value, x, p.dim); });
 }
 
+template <typename T, Shots kShots>
+__global__ __launch_bounds__(T::kBlockThreads) void sum_and_norm_kernel(lt_add_norm_params p,
+                                                                        const __grid_constant__ Round round) {
+    static_assert(T::kEach == 1, "or a thread would wait for the other ranks several times");
+    const Mailbox mailbox(round);
+    int first = T::row() * p.dim, at = first + T::column(0);
+    normalise<T, true>(p.dim, p.weight, p.eps, static_cast<bf16 *>(p.out) + first, {}, [&](Eight(&sum)[1]) {
+        load_row<T>(sum, p.residual + first, p.dim);
+        if (T::column(0) < p.dim) {
+            sum[0] += Eight::from_bf16(mailbox.sum_in_place<kShots>(p.addends, at / 8));
+            sum[0].store(p.residual + at);
+        }
+    });
+}
+
+template <typename T>
+Shape shape_for(int rows, int dim) {
+    return {dim3(rows * T::kBlocks), dim3(LT_ROUND_UP(LT_CEIL_DIV(dim, 8 * T::kEach * T::kBlocks), 32)), 0, T::kBlocks};
+}
+
 template <typename T, typename Params>
 void launch_tiling(Context &ctx, const Params &p, const Fp8Rows &fp8 = {}) {
     void (*kernel)(Params, Fp8Rows) = norm_kernel<T>;
-    dim3 block(LT_ROUND_UP(LT_CEIL_DIV(p.dim, 8 * T::kEach * T::kBlocks), 32));
-    launch(ctx, "norm", kernel, {dim3(p.rows * T::kBlocks), block, 0, T::kBlocks}, p, fp8);
+    launch(ctx, "norm", kernel, shape_for<T>(p.rows, p.dim), p, fp8);
 }
 
 // The start of the scratch, where the GEMM would quantise the rows itself; or no memory, if it will not.
@@ -202,6 +225,18 @@ void launch_norm(Context &ctx, const Params &p, const void *out, int addends) {
 
 void add_norm(lt_backend *backend, const lt_add_norm_params *p) {
     launch_norm(context(backend), *p, p->out, p->addend_count);
+}
+
+bool sum_and_add_norm(Context &ctx, const lt_add_norm_params &p, Shots shots) {
+    using T = OneAddendInClusters;
+    if (!ctx.hopper || p.gather || p.dim > kMaxDim<T> || p.rows > 2 * ctx.multiprocessors ||
+        (shots == Shots::kTwo && p.dim % kTwoShotValues))
+        return false;
+    ctx.workspace.quantised = {};
+    launch(ctx, "norm",
+           shots == Shots::kOne ? sum_and_norm_kernel<T, Shots::kOne> : sum_and_norm_kernel<T, Shots::kTwo>,
+           shape_for<T>(p.rows, p.dim), p, ctx.peers->next_round());
+    return true;
 }
 
 void norm(lt_backend *backend, const lt_norm_params *p) {

@@ -3,7 +3,9 @@
 //  - mla_store beside the batched `linear` that follows it;
 //  - v4_store beside the `linear` before it;
 //  - route, experts and combine, as three GEMVs;
-//  - an all-reduce over peer memory, in the epilogue of any of those, of a split-K GEMM or of `combine`;
+//  - an all-reduce over peer memory, in the epilogue of any of those or of `combine`, or else in the add_norm or
+//  mhc_mix
+//    after it;
 //  - a norm or an mhc_mix between any two of those, split between the first one's epilogue and the second one's.
 // Every fused operation still leaves its own result, so it does not matter what reads that later. Whatever does not
 // match runs as its own kernel.
@@ -15,6 +17,7 @@
 #include "kernels/cuda/comm/dispatch_combine.cuh"
 #include "kernels/cuda/gemm/gemm.cuh"
 #include "kernels/cuda/gemv/gemv.cuh"
+#include "kernels/cuda/norm/summed.cuh"
 #include "kernels/cuda/runtime/ops.cuh"
 
 namespace lt {
@@ -74,7 +77,7 @@ class Fuser {
         for (size_t at = 0; at < record.size();) {
             Match match = match_at(at);
             if (match.calls.empty()) {
-                at += run_summed(at) ? 2 : (run_alone(ctx, record[at]), 1);
+                at += run_combine_and_sum(at) || run_sum_and_norm(at) ? 2 : (run_alone(ctx, record[at]), 1);
                 continue;
             }
             at += match.operations;
@@ -240,26 +243,25 @@ class Fuser {
         return true;
     }
 
-    // Runs the operation at `at` together with the all-reduce of its result, if that follows. Ranks may differ in the
-    // GEMM kernels that they take, so the order in which values travel must depend on the operations alone.
-    bool run_summed(size_t at) const {
-        if (auto p = get<lt_combine_params>(at)) {
-            Shots shots = shots_at(at + 1, p->out, p->rows, p->dim, p->dim);
-            return shots != Shots::kNone && combine(ctx, *p, shots);
-        }
-        auto p = get<lt_linear_params>(at);
-        if (!p || p->rows <= LT_GEMV_MAX_DENSE_M || p->weight.rows % kPairedColumns || p->gated || p->out_f32 ||
-            shots_at(at + 1, p->out, p->rows, p->weight.rows, p->out_stride) != Shots::kOne)
-            return false;
-        static_assert(LT_GEMV_MAX_M <= kMaxPairedRows);
-        lt_gemm_plan plan = select_gemm(ctx, dense_problem(*p));
-        if (plan.kernel == LT_GEMM_SM90_SPLITK && plan.act_quant == LT_ACT_BF16) {
-            splitk_gemm(ctx, dense_problem(*p), plan, ctx.peers->next_round());
-        } else {
-            linear(&ctx, p);
-            ctx.peers->sum_paired(static_cast<bf16 *>(p->out), p->rows, p->weight.rows);
-        }
-        return true;
+    // Runs a `combine` at `at` together with the all-reduce of its result, if that follows.
+    bool run_combine_and_sum(size_t at) const {
+        auto p = get<lt_combine_params>(at);
+        Shots shots = p ? shots_at(at + 1, p->out, p->rows, p->dim, p->dim) : Shots::kNone;
+        return shots != Shots::kNone && combine(ctx, *p, shots);
+    }
+
+    // Runs the all-reduce at `at` within the next operation, if that adds its result to the residual.
+    bool run_sum_and_norm(size_t at) const {
+        auto shots_of = [&](int rows, const auto &p) {
+            return p.addend_count == 1 ? shots_at(at, p.addends, rows, p.dim, p.dim) : Shots::kNone;
+        };
+        if (auto p = get<lt_add_norm_params>(at + 1))
+            if (Shots shots = shots_of(p->rows, *p); shots != Shots::kNone)
+                return sum_and_add_norm(ctx, *p, shots);
+        if (auto p = get<lt_mhc_mix_params>(at + 1))
+            if (Shots shots = shots_of(p->rows, p->state); shots != Shots::kNone)
+                return sum_and_mhc_mix(ctx, *p, shots);
+        return false;
     }
 
     // The norm of the operation at `at`, if that takes the result of `before`.
@@ -311,7 +313,8 @@ class Fuser {
 void record_or_run(lt_backend *backend, const Recorded &operation, int rows) {
     Context &ctx = context(backend);
     bool sums = std::holds_alternative<PeerSum>(operation) || std::holds_alternative<lt_combine_params>(operation);
-    if ((ctx.hopper && rows > 0 && rows <= LT_GEMV_MAX_M) || (ctx.peers && sums))
+    bool follows_sum = !ctx.record->empty() && std::holds_alternative<PeerSum>(ctx.record->back());
+    if ((ctx.hopper && rows > 0 && rows <= LT_GEMV_MAX_M) || (ctx.peers && sums) || follows_sum)
         ctx.record->push_back(operation);
     else
         Fuser::run_alone(enter(backend), operation);
