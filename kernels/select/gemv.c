@@ -101,7 +101,7 @@ static int64_t cost_of(const lt_gpu *gpu, const lt_gemm_shape shapes[2], const i
 
 void lt_select_gemv_tilings(lt_gpu gpu, const lt_gemm_shape shapes[2], int32_t norm_dim, lt_gemv_tiling tilings[2]) {
     int32_t least_first = LT_MAX(LT_CEIL_DIV(norm_dim, LT_GEMV_MAX_NORM_TILES), LEAST_TILE_N);
-    int32_t best[2] = {0};
+    int32_t best[2] = {LT_GEMV_MAX_TILE_N, LT_GEMV_MAX_TILE_N};
     int64_t least_cost = INT64_MAX;
     for (int32_t first = LT_GEMV_MAX_TILE_N; first >= least_first; first -= LEAST_TILE_N) {
         for (int32_t second = LT_GEMV_MAX_TILE_N; second > 0; second -= LEAST_TILE_N) {
