@@ -439,16 +439,13 @@ void repeat(lt_backend *backend, const lt_repeat_params *p) {
 
 } // namespace
 
-bool combine(Context &ctx, const lt_combine_params &p, Shots shots) {
-    if (shots == Shots::kTwo && p.dim % kTwoShotValues)
-        return false;
+void combine(Context &ctx, const lt_combine_params &p, Shots shots) {
     if (shots == Shots::kNone)
         launch_combine<ToAllRanks<Shots::kNone>>(ctx, p, {});
     else if (shots == Shots::kOne)
         launch_combine<ToAllRanks<Shots::kOne>>(ctx, p, ctx.peers->next_round());
     else
         launch_combine<ToAllRanks<Shots::kTwo>>(ctx, p, ctx.peers->next_round());
-    return true;
 }
 
 void dispatch_and_gather(Context &ctx, const lt_group &group, const lt_dispatch_params &p,

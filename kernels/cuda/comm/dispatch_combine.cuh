@@ -7,8 +7,8 @@ namespace lt {
 
 extern const lt_exchange_ops kExchangeOps;
 
-// With `shots` it also takes the all-reduce of its result. It returns false, and does nothing, if it cannot.
-bool combine(Context &ctx, const lt_combine_params &p, Shots shots = Shots::kNone);
+// With `shots` it also takes the all-reduce of its result. Two shots need rows of a multiple of kTwoShotValues.
+void combine(Context &ctx, const lt_combine_params &p, Shots shots = Shots::kNone);
 
 // As in lt_collectives, for tensors that take peer memory.
 void dispatch_and_gather(Context &ctx, const lt_group &group, const lt_dispatch_params &p,

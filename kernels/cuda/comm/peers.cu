@@ -56,7 +56,7 @@ const char *Peers::map() {
     static_assert(Round::kMaxRanks == 8);
     if (group.ranks > Round::kMaxRanks)
         return "there are more than 8 ranks";
-    // Ranks must agree on which all-reduces follow paired_word.
+    // Peer memory has never run between Hopper and another kind of card.
     if (bool all_hopper = lt_holds_everywhere(&group, ctx.hopper);
         !all_hopper && !lt_holds_everywhere(&group, !ctx.hopper))
         return "the GPUs are of different kinds";

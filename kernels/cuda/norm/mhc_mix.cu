@@ -405,9 +405,8 @@ void mhc_mix(lt_backend *backend, const lt_mhc_mix_params *params) {
 bool sum_and_mhc_mix(Context &ctx, const lt_mhc_mix_params &params, Shots shots) {
     Mix p{params, fewest_slices(params.state.dim), 0, static_cast<Sums *>(ctx.workspace.scratch)};
     int tiles = LT_CEIL_DIV(p.rows, kTileRows);
-    if (tiles * p.slices > ctx.multiprocessors || (shots == Shots::kTwo && p.state.dim % kTwoShotValues) ||
-        !(shots == Shots::kOne ? launch_update<0, Shots::kOne> : launch_update<0, Shots::kTwo>)(ctx, p, tiles,
-                                                                                                kMaxWarps))
+    auto launch_summed = shots == Shots::kOne ? launch_update<0, Shots::kOne> : launch_update<0, Shots::kTwo>;
+    if (tiles * p.slices > ctx.multiprocessors || !launch_summed(ctx, p, tiles, kMaxWarps))
         return false;
     launch_collapse(ctx, p);
     return true;

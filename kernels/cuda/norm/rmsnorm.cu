@@ -229,8 +229,7 @@ void add_norm(lt_backend *backend, const lt_add_norm_params *p) {
 
 bool sum_and_add_norm(Context &ctx, const lt_add_norm_params &p, Shots shots) {
     using T = OneAddendInClusters;
-    if (!ctx.hopper || p.gather || p.dim > kMaxDim<T> || p.rows > 2 * ctx.multiprocessors ||
-        (shots == Shots::kTwo && p.dim % kTwoShotValues))
+    if (!ctx.hopper || p.gather || p.dim > kMaxDim<T> || p.rows > 2 * ctx.multiprocessors)
         return false;
     ctx.workspace.quantised = {};
     launch(ctx, "norm",

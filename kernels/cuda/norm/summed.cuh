@@ -1,5 +1,6 @@
 // The norms between sublayers, with the all-reduce of their one addend. The values travel as in Peers::sum, so ranks
-// may differ in whether they take these. Each returns false, and does nothing, if it cannot.
+// may differ in whether they take these. Each returns false, and does nothing, if it cannot. Two shots need rows of a
+// multiple of kTwoShotValues.
 #pragma once
 
 #include "kernels/cuda/comm/peers.cuh"

@@ -195,9 +195,9 @@ __device__ __forceinline__ uint32_t shared_address(const void *pointer) {
     return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Zero, by a way that the compiler cannot fold (blockDim.z must be 1). To save registers it may wait for each of
-// several loads in turn. They are in flight together if they are ld_relaxed_v4's, and their uses depend on this of the
-// last.
+// Returns zero, with a dependency on `value` that the compiler cannot remove (blockDim.z must be 1). Mixing it into the
+// uses of several ld_relaxed_v4's, with `value` from the last, keeps all those loads in flight together. Otherwise the
+// compiler may save registers by waiting for each in turn.
 __device__ __forceinline__ float zero_after(float value) {
     return __uint_as_float(__float_as_uint(value) & (blockDim.z - 1));
 }

@@ -4,8 +4,7 @@
 //  - v4_store beside the `linear` before it;
 //  - route, experts and combine, as three GEMVs;
 //  - an all-reduce over peer memory, in the epilogue of any of those or of `combine`, or else in the add_norm or
-//  mhc_mix
-//    after it;
+//    mhc_mix after it;
 //  - a norm or an mhc_mix between any two of those, split between the first one's epilogue and the second one's.
 // Every fused operation still leaves its own result, so it does not matter what reads that later. Whatever does not
 // match runs as its own kernel.
@@ -225,11 +224,13 @@ class Fuser {
         return match;
     }
 
-    // How the operation at `at` goes, if it is the all-reduce of these values.
+    // How the operation at `at` goes, if it is the all-reduce of these values and a kernel that works by rows can take
+    // it. In two shots a warp must stay within a row.
     Shots shots_at(size_t at, const void *values, int rows, int width, int64_t stride) const {
         auto sum = get<PeerSum>(at);
         bool is_theirs = sum && sum->values == values && sum->count == (size_t)rows * width && stride == width;
-        return is_theirs ? ctx.peers->shots_for(sum->count) : Shots::kNone;
+        Shots shots = is_theirs ? ctx.peers->shots_for(sum->count) : Shots::kNone;
+        return shots == Shots::kTwo && width % kTwoShotValues ? Shots::kNone : shots;
     }
 
     // Gives the all-reduce at `at` to the match's last GEMV, if it can.
@@ -247,7 +248,9 @@ class Fuser {
     bool run_combine_and_sum(size_t at) const {
         auto p = get<lt_combine_params>(at);
         Shots shots = p ? shots_at(at + 1, p->out, p->rows, p->dim, p->dim) : Shots::kNone;
-        return shots != Shots::kNone && combine(ctx, *p, shots);
+        if (shots != Shots::kNone)
+            combine(ctx, *p, shots);
+        return shots != Shots::kNone;
     }
 
     // Runs the all-reduce at `at` within the next operation, if that adds its result to the residual.

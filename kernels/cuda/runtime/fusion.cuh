@@ -17,7 +17,7 @@ using Recorded =
 
 struct Record : std::vector<Recorded> {};
 
-// Records the operation if it has few enough rows, or is an all-reduce or may take one in; otherwise runs it.
+// Records the operation if it has few enough rows, or is an all-reduce, or may take one in; otherwise runs it.
 void record_or_run(lt_backend *backend, const Recorded &operation, int rows);
 
 void run_record(Context &ctx);
