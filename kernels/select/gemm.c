@@ -62,7 +62,7 @@ static int32_t splitk_most_m(const lt_gpu *gpu, const lt_gemm_shape *s) {
 
 static bool splitk_applies(const lt_gpu *gpu, const lt_gemm_shape *s) {
     /* With the short K of a batched GEMM only the tokens are worth splitting, and only among few heads. */
-    bool too_shallow = is_batched(s) && s->k <= 512 && (s->m <= 32 || s->matrices > 16);
+    bool too_shallow = is_batched(s) && s->k <= 512 && s->matrices > LT_SPLITK_MAX_HEADS;
     return gpu->sm90 && !is_grouped(s) && !too_shallow && s->m <= splitk_most_m(gpu, s) &&
            (s->dtype == LT_FP8 || s->dtype == LT_BF16) &&
            lt_splitk_steps(s->dtype, s->k) <= LT_SPLITK_MAX_SPLITS * LT_SPLITK_MAX_STEPS;
@@ -77,7 +77,7 @@ static void splitk_configure(const lt_gpu *gpu, const lt_gemm_shape *s, lt_gemm_
     int32_t m = s->m;
     for (int32_t blocks = n_tiles * s->matrices * splits; m > 16 && 2 * blocks <= gpu->multiprocessors; blocks *= 2)
         m = LT_CEIL_DIV(m, 2);
-    plan->tile_m = m <= 8 && s->dtype == LT_FP8 ? 8 : m <= 16 ? 16 : m <= 32 ? 32 : 64;
+    plan->tile_m = m <= 8 ? 8 : m <= 16 ? 16 : m <= 32 ? 32 : 64;
     plan->tile_n = LT_SPLITK_TILE_N;
 
     /* The splits of a tile form a cluster. Take as many as let all the clusters run in one wave. */
@@ -93,7 +93,18 @@ static void splitk_configure(const lt_gpu *gpu, const lt_gemm_shape *s, lt_gemm_
     plan->spreads = s->dtype == LT_FP8 && steps >= 4 * LT_SPLITK_MAX_SPLITS && 6 * tiles <= room;
     if (plan->spreads)
         splits = LT_MIN(splits, room / LT_MAX(tiles, 1));
+    /* Blocks that find no room beside the previous kernel start late, which costs more than a third step. */
+    while (plan->tile_m < 64 && splits > 1 && steps <= 3 * (splits - 1) && tiles * splits > gpu->multiprocessors)
+        splits--;
     plan->k_splits = LT_MAX(splits, LT_CEIL_DIV(steps, LT_SPLITK_MAX_STEPS));
+}
+
+lt_gemm_plan lt_select_gemm_pair(lt_gpu gpu, lt_gemm_shape first, lt_gemm_shape second) {
+    lt_gemm_shape both = weight_bytes(&first) >= weight_bytes(&second) ? first : second;
+    both.n = LT_ROUND_UP(first.n, LT_SPLITK_TILE_N) + LT_ROUND_UP(second.n, LT_SPLITK_TILE_N);
+    lt_gemm_plan plan = {LT_GEMM_SM90_SPLITK, LT_ACT_BF16, .multicast = 1};
+    splitk_configure(&gpu, &both, &plan);
+    return plan;
 }
 
 /* ---- router_gemv: a router is too small for a tiled GEMM to fill the card, so a block takes eight experts ---- */

@@ -61,6 +61,9 @@ typedef struct lt_gemm_plan {
 /* Every shape has a plan, since LT_GEMM_SM80_MMA cannot be excluded. */
 lt_gemm_plan lt_select_gemm(lt_gpu gpu, lt_gemm_shape shape);
 
+/* One split-K plan for two dense GEMMs of the same input, each of which would take that kernel alone. */
+lt_gemm_plan lt_select_gemm_pair(lt_gpu gpu, lt_gemm_shape first, lt_gemm_shape second);
+
 /* The rounding that `--activations` demands before weights of this type, whether or not it saves time. */
 lt_act_quant lt_forced_act_quant(lt_gpu gpu, lt_dtype weights);
 
@@ -72,6 +75,7 @@ int32_t lt_gemm_max_m_tiles(lt_gemm_shape shape, int32_t tile_m);
 
 /* Sizes that are compiled into the kernels, and that their rules respect. */
 enum {
+    LT_FUSION_MAX_M = 64,    /* of GEMMs that take in their neighbouring operations */
     LT_ROUTER_GEMV_TILE = 8, /* tokens, and experts */
     LT_ROUTER_GEMV_MAX_M = 32,
     LT_ROUTER_GEMV_MAX_K = 8192,
@@ -79,8 +83,9 @@ enum {
     LT_DEQUANT_SLAB_BYTES = 32 << 20,
     LT_W4A8_MAX_K = 32768,
     LT_SPLITK_TILE_N = 128,
+    LT_SPLITK_MAX_HEADS = 16, /* of MLA's absorbed GEMMs */
     LT_SPLITK_MAX_SPLITS = LT_MAX_CLUSTER_BLOCKS,
-    LT_SPLITK_MAX_STEPS = 120,              /* of one block; a step is 128 bytes of each weight row */
+    LT_SPLITK_MAX_STEPS = 112,              /* of one block; a step is 128 bytes of each weight row */
     LT_PERSISTENT_PARTIAL_BYTES = 32 << 20, /* scratch for the partial sums of the persistent kernel's K splits */
 };
 

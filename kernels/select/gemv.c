@@ -12,11 +12,11 @@ static bool holds_activations(int32_t rows, int32_t k) {
     return (int64_t)rows * k * lt_dtype_bytes(LT_BF16) <= LT_GEMV_MAX_X_BYTES;
 }
 
-/* Every block reads all of x, so with more tokens the split-K GEMM is as fast, except for the short rows of MLA's
- * absorbed projections. */
+/* Every block reads all of x, so with more tokens the split-K GEMM is faster. */
 bool lt_gemv_applies(lt_gpu gpu, lt_gemm_shape s) {
     bool is_batched = s.matrices > 1;
-    int32_t most_m = is_batched && s.k <= 512 ? LT_GEMV_MAX_M : LT_GEMV_MAX_DENSE_M;
+    /* Split-K leaves the short rows of MLA's absorbed projections to this kernel if the heads are many. */
+    int32_t most_m = is_batched && s.k <= 512 && s.matrices > LT_SPLITK_MAX_HEADS ? LT_GEMV_MAX_M : LT_GEMV_MAX_DENSE_M;
     /* Each tile of a batched GEMM takes a block of its own, which pays only while they all run at once. */
     bool is_too_wide = is_batched && s.matrices * LT_CEIL_DIV(s.n, LT_GEMV_MAX_TILE_N) > 4 * gpu.multiprocessors;
     bool stores_fours = s.out_f32 || (s.n >> s.gated) % 4 == 0;
@@ -110,9 +110,10 @@ void lt_select_gemv_tilings(lt_gpu gpu, const lt_gemm_shape shapes[2], int32_t n
                 least_cost = cost, best[0] = first, best[1] = second;
         }
     }
-    enum { STEPS = 2 }; /* which is up to 16 KB, or 9 in the 4-bit types */
-    tilings[1] = tiling_at(&shapes[1], best[1], STEPS);
-    /* Shared experts of a wider type have stages of the routed ones' size. */
+    /* Two steps are up to 16 KB, or half that in the 4-bit types, whose long gate_up rows take twice as many. */
+    int32_t steps = shapes[1].layout == LT_GEMM_ROUTED && shapes[1].gated && lt_is_4bit(shapes[1].dtype) ? 4 : 2;
+    tilings[1] = tiling_at(&shapes[1], best[1], steps);
+    /* Shared experts of a wider type have stages no larger than the routed ones'. */
     bool shrinks = shapes[1].layout == LT_GEMM_ROUTED && lt_is_4bit(shapes[1].dtype) && !lt_is_4bit(shapes[0].dtype);
-    tilings[0] = tiling_at(&shapes[0], best[0], STEPS >> shrinks);
+    tilings[0] = tiling_at(&shapes[0], best[0], shrinks ? 1 : steps);
 }

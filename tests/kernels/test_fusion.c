@@ -1,4 +1,4 @@
-/* A layer's operations in a row on a few tokens. For up to four Hopper fuses them into six GEMVs. Each result is held
+/* A layer's operations in a row on a few tokens. Hopper fuses them into six to eight kernels. Each result is held
  * to a formula of the results before it, so an error names its operation. */
 #include <math.h>
 
@@ -6,7 +6,7 @@
 #include "kernels/select/gemv.h"
 #include "tests/kernels/values.h"
 
-enum { MAX_DIM = 7168, MAX_WIDTH = 1408, MAX_ROWS = 9, MAX_ROUTED = 384, MAX_TOP_K = 9, HEAD_WEIGHTS = 6, FINE = 100 };
+enum { MAX_DIM = 7168, MAX_WIDTH = 1408, MAX_ROWS = 64, MAX_ROUTED = 384, MAX_TOP_K = 9, HEAD_WEIGHTS = 6, FINE = 100 };
 static const float EPS = 1e-6F, ROUTED_SCALE = 2.5F;
 
 typedef struct layer_shape {
@@ -196,8 +196,19 @@ static void check_row(const row_check *r) {
     expect_row(r, "the gated projection", c->out, x);
 }
 
+/* The most that Hopper may take. Split-K leaves the top-k, `combine` and the norm after the experts on their own. */
+static uint64_t most_kernels(const layer_case *c) {
+    enum { GEMVS = 6, WITH_FUSED_MOE = 7 };
+    if (c->rows <= LT_GEMV_MAX_DENSE_M)
+        return GEMVS;
+    if (c->s.dtype == LT_NVFP4) /* which split-K cannot read */
+        return UINT64_MAX;
+    bool has_fused_moe = c->s.expert_dtype != LT_BF16 && (c->s.dtype != LT_BF16 || !c->s.shared) &&
+                         c->rows * c->top_k <= 12 * (c->s.routed + c->s.shared);
+    return WITH_FUSED_MOE + c->s.combines + (has_fused_moe ? 0 : 3);
+}
+
 static void check(const void *context, const lt_backend *backend) {
-    enum { GEMVS = 6 };
     const layer_case *c = context;
     for (int32_t row = 0; row < c->rows; row++)
         if (row != c->nan_row && row != c->padding_row)
@@ -205,8 +216,8 @@ static void check(const void *context, const lt_backend *backend) {
     if (c->padding_row >= 0)
         kt_expect(((const int32_t *)c->expert->got)[(size_t)c->padding_row * c->top_k] == -1,
                   "a padding row was routed");
-    if (backend->device->describe(backend).sm90 && c->rows <= LT_GEMV_MAX_DENSE_M)
-        kt_expect(kernels_launched == GEMVS, "it took %d kernels", (int)kernels_launched);
+    if (backend->device->describe(backend).sm90)
+        kt_expect(kernels_launched <= most_kernels(c), "it took %d kernels", (int)kernels_launched);
 }
 
 /* ---- Cases ---- */
@@ -274,10 +285,11 @@ static void every_type(void) {
                                          {FINE, LT_MXFP4, 256, 256, 128, 128, 260, 6, 1, false},
                                          {LT_BF16, LT_NVFP4, 256, 128, 128, 128, 8, 2, 1, true}};
     for (size_t i = 0; i < LT_COUNT(shapes); i++) {
-        for (int32_t rows = 1; rows <= MAX_ROWS; rows += rows < 5 ? 1 : 4)
+        for (int32_t rows = 1; rows <= MAX_ROWS; rows += rows < 5 ? 1 : rows - 1)
             run_case(shapes[i], rows, false);
         run_case(shapes[i], 4, true);
         run_case(shapes[i], 8, true);
+        run_case(shapes[i], MAX_ROWS, true);
     }
 }
 
@@ -289,6 +301,7 @@ static void published_widths(void) {
     for (size_t i = 0; i < LT_COUNT(shapes); i++) {
         run_case(shapes[i], 1, false);
         run_case(shapes[i], 4, true);
+        run_case(shapes[i], 5, true);
     }
 }
 

@@ -90,7 +90,7 @@ static void dense_plans(void **state) {
         {a100, dense(LT_FP8, 8192, 2112, 7168), {LT_GEMM_DEQUANT, LT_ACT_BF16, 0, 0, 1, 1, false}},
         /* The 8B distill's down and gate_up. */
         {h200, dense(LT_BF16, 64, 4096, 14336), {LT_GEMM_SM90_SPLITK, LT_ACT_BF16, 64, 128, 6, 1, false}},
-        {h200, dense(LT_BF16, 1, 28672, 4096), {LT_GEMM_SM90_SPLITK, LT_ACT_BF16, 16, 128, 1, 1, false}},
+        {h200, dense(LT_BF16, 1, 28672, 4096), {LT_GEMM_SM90_SPLITK, LT_ACT_BF16, 8, 128, 1, 1, false}},
         {h200, dense(LT_BF16, 8192, 28672, 4096), {LT_GEMM_CUBLASLT, LT_ACT_BF16, 0, 0, 1, 1, false}},
         {a100, dense(LT_BF16, 16, 28672, 4096), {LT_GEMM_SM80_MMA, LT_ACT_BF16, 16, 64, 1, 1, false}},
         {a100, dense(LT_BF16, 17, 28672, 4096), {LT_GEMM_CUBLASLT, LT_ACT_BF16, 0, 0, 1, 1, false}},
@@ -131,9 +131,18 @@ static void fine_scales_stay_off_the_fp8_tensor_cores(void **state) {
     assert_int_equal(plan.fused.gate_up.tile_n, 128);
 }
 
+/* V4-Flash's qkv and compressors: the larger matrix chooses the splits, and both must fit one wave. */
+static void two_gemms_of_one_input_share_a_plan(void **state) {
+    (void)state;
+    lt_gemm_plan plan = lt_select_gemm_pair(h200, dense(LT_FP8, 6, 1536, 4096), dense(LT_BF16, 6, 2624, 4096));
+    assert_int_equal(plan.kernel, LT_GEMM_SM90_SPLITK);
+    assert_int_equal(plan.tile_m, 8);
+    assert_int_equal(plan.k_splits, 6);
+}
+
 static void absorbed_projections_never_quantise(void **state) {
     (void)state;
-    assert_kernel(h200, batched(LT_FP8, 16, 32, 512, 128), LT_GEMM_SM80_MMA);
+    assert_kernel(h200, batched(LT_FP8, 16, 5, 512, 128), LT_GEMM_SM90_SPLITK);
     assert_kernel(h200, batched(LT_FP8, 16, 64, 512, 128), LT_GEMM_SM90_SPLITK);
     assert_kernel(h200, batched(LT_FP8, 128, 64, 512, 128), LT_GEMM_SM80_MMA);
     assert_kernel(h200, batched(LT_FP8, 16, 256, 512, 128), LT_GEMM_SM90_PERSISTENT);
@@ -252,6 +261,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(dense_plans),
         cmocka_unit_test(cublaslt_is_passed_over_for_a_bias_or_after_refusing),
+        cmocka_unit_test(two_gemms_of_one_input_share_a_plan),
         cmocka_unit_test(absorbed_projections_never_quantise),
         cmocka_unit_test(routers),
         cmocka_unit_test(fine_scales_stay_off_the_fp8_tensor_cores),

@@ -180,7 +180,7 @@ class Consumer {
         named_barrier_sync(1 + warpgroup, 2 * kWarpgroup);
     }
     __device__ __forceinline__ void pass_tensor_cores() const {
-        asm volatile("bar.arrive %0, %1;" ::"r"(2 - warpgroup), "n"(2 * kWarpgroup) : "memory");
+        named_barrier_arrive(2 - warpgroup, 2 * kWarpgroup);
     }
 
     __device__ __forceinline__ size_t pair(int r) const {

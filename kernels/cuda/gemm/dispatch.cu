@@ -89,7 +89,7 @@ void launch_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &p
     case LT_GEMM_DEQUANT:
         return dequant_gemm(ctx, problem);
     case LT_GEMM_SM90_SPLITK:
-        return splitk_gemm(ctx, problem, plan);
+        return splitk_gemm(ctx, plan, problem.p);
     case LT_GEMM_SM90_PERSISTENT:
         return persistent_gemm(ctx, problem, plan);
     case LT_GEMM_SM80_GEMV:

@@ -1,6 +1,7 @@
 // The GEMM kernels' launchers, and the dispatch among them. kernels/select/gemm.c chooses the kernel and its tiling.
 #pragma once
 
+#include "kernels/cuda/gemm/fused_work.cuh"
 #include "kernels/cuda/gemm/problem.cuh"
 #include "kernels/cuda/quant/activations.cuh"
 
@@ -38,7 +39,13 @@ constexpr int kNvfp4BatchRows = 2048;
 // ---- Kernels that read BF16 activations ----
 
 void dequant_gemm(Context &ctx, const GemmProblem &problem);
-void splitk_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan);
+// `second` is another GEMM of the same input, in BF16 or the same type. A norm after the first leaves
+// splitk_norm_parts() sums of squares.
+void splitk_gemm(Context &ctx, const lt_gemm_plan &plan, const lt_linear_params &p,
+                 const lt_linear_params *second = nullptr, const FusedWork &fused = {});
+constexpr int splitk_norm_parts(int dim) {
+    return 2 * LT_CEIL_DIV(dim, LT_SPLITK_TILE_N);
+}
 // With K splits, which only `linear` has, it uses the last LT_PERSISTENT_PARTIAL_BYTES of the scratch.
 void persistent_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan);
 void mma_gemv(Context &ctx, const GemmProblem &problem, const lt_gemm_plan &plan);

@@ -73,10 +73,10 @@ struct Tile {
     __device__ __forceinline__ void prefetch(int on) const {
 #pragma unroll
         for (int i = 0; i < 2 * kRowTiles; i++)
-            asm volatile("prefetch.global.L2 [%0];" ::"l"(values[i % 2] + i / 2 * values_apart + on * W::kStride));
+            prefetch_l2(values[i % 2] + i / 2 * values_apart + on * W::kStride);
 #pragma unroll
         for (int half = 0; half < 2; half++)
-            asm volatile("prefetch.global.L2 [%0];" ::"l"(scales[half] + on * W::kScaleStride));
+            prefetch_l2(scales[half] + on * W::kScaleStride);
     }
 
     __device__ __forceinline__ void multiply(const Step &step) {

@@ -15,6 +15,9 @@ __host__ __device__ inline int row_scale_bytes(lt_dtype type) {
     return type == LT_MXFP4 ? LT_SCALE_BLOCK / LT_MXFP4_GROUP : LT_SCALE_BLOCK / LT_NVFP4_GROUP;
 }
 
+// Experts' hidden rows are stored times this, since they may be small and MXFP4's sums are subnormal.
+constexpr float kHiddenLift = 0x1p16f;
+
 template <lt_dtype kType>
 struct Fragments;
 
@@ -59,16 +62,23 @@ struct Fragments<LT_MXFP4> {
             fragments[j / 4][j % 4] =
                 dequant_mx_pair<kByMultiply>(values[j % 2][i], j / 2, dequant_mx_scale(scales[j % 2], i));
     }
-    // The same without the scales, for a caller that multiplies each group's sums by scale(r, i). Those sums are 2^-126
-    // of the true ones, so float32 holds them to 2^-23 of an activation of 1.
+    // The same without the scales, for add_group().
     __device__ __forceinline__ void unscaled(int i, uint32_t (&fragments)[2][4]) const {
 #pragma unroll
         for (int j = 0; j < 8; j++)
             fragments[j / 4][j % 4] = unscaled_mx_pair<true>(values[j % 2][i], j / 2);
     }
-    __device__ __forceinline__ float scale(int r, int i) const {
-        // The next scale's lowest bit may land in the sign.
-        return fabsf(__uint_as_float(shifted_left<true>(i ? __byte_perm(scales[r], 0, 0x4440 + i) : scales[r], 23)));
+    // Two mma.sync take exactly one group, whose sums are fewer to scale than its weights. Until then they are 2^-126
+    // of the true ones, so float32 holds them to 2^-23 of an activation of 1.
+    __device__ __forceinline__ void add_group(float (&sum)[4], int i, const uint32_t (&a)[2][4],
+                                              const uint32_t (&b)[4]) const {
+        float group[4] = {};
+        mma_bf16(group, a[0], b[0], b[1]), mma_bf16(group, a[1], b[2], b[3]);
+#pragma unroll
+        for (int j = 0; j < 4; j++) { // the next scale's lowest bit may land in the sign
+            uint32_t scale = shifted_left<true>(i ? __byte_perm(scales[j / 2], 0, 0x4440 + i) : scales[j / 2], 23);
+            sum[j] = fmaf(group[j], fabsf(__uint_as_float(scale)), sum[j]);
+        }
     }
 };
 

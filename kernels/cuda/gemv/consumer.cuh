@@ -41,10 +41,11 @@ class Consumer {
 
   private:
     const Job &job;
-    int warp, lane = threadIdx.x % 32, tiles_done = 0, index = blockIdx.x;
+    int warp, tiles_done = 0, index = blockIdx.x;
     int stage = warp / kTeamWarps; // the team's next, counted from the start of the tile, or in kDown of the part
     Turn turn{stage};
-    uint32_t sums = hoisted(shared_base() + job.sums_at + (lane % 4 * 2 * kSumStride + 16 * warp + lane / 4) * 4);
+    uint32_t sums = hoisted(shared_base() + job.sums_at +
+                            (threadIdx.x % 4 * 2 * kSumStride + 16 * warp + threadIdx.x % 32 / 4) * 4);
     float sum[4] = {};
 
     // A warp's way through any stage of a part.
@@ -72,8 +73,9 @@ class Consumer {
                 own.values[half] = hoisted(own.values[half] + warp_k * rows * M::kRowBytes);
                 own.scales[half] += warp_k * rows * M::kGroupScaleBytes;
             }
-            own.x = hoisted(own.x + shared_base() + job.x_at + warp_k * kXBytes +
-                            (kMode == Mode::kDown ? 0 : min(own.token, job.tokens - 1) * job.x_row_bytes));
+            own.x = hoisted(
+                own.x + shared_base() + job.x_at + warp_k * kXBytes +
+                (kMode == Mode::kDown ? 0 : min(M::token_of(threadIdx.x % 32), job.tokens - 1) * job.x_row_bytes));
         }
     };
 
@@ -82,6 +84,8 @@ class Consumer {
         const Part &part = job.part[part_index];
         const Share<M> share(job, part, warp % kTeamWarps);
         int tile_stages = hoisted(part.tile_stages), matrices = matrices_of<kMode>(job, part_index);
+        if (kMode == Mode::kDown) // tells the compiler that the loop is uniform, which frees registers
+            matrices = __shfl_sync(kAllLanes, matrices, 0);
         int first_place = part_index * job.part[0].matrices; // in Routes
         if (kMode == Mode::kDown && job.are_parts_alike)
             matrices += first_place, first_place = 0;
@@ -94,13 +98,15 @@ class Consumer {
         }
         if constexpr (kMode == Mode::kDown) {
             // A token takes only the sums of its own experts, so a NaN in another token's stays there.
-            const auto *slots = routes(job).slot + first_place;
+            uint32_t slots = hoisted(shared_base() + job.routes_at + offsetof(Routes, slot) + first_place * kTokens);
 #pragma unroll 1
             for (; stage < end; stage += job.teams) {
                 int matrix = stage * part.inverse_tile_stages >> 20, own = stage - matrix * tile_stages;
+                uint32_t its = slots + matrix * kTokens;
                 take_stage(share,
-                           max(slots[matrix][share.own.token] - 1, 0) * job.x_row_bytes + own * share.stage_x_bytes,
-                           own == tile_stages - 1, reinterpret_cast<const uint16_t *>(slots[matrix])[lane % 4]);
+                           max(at<uint8_t>(its + M::token_of(threadIdx.x % 32)) - 1, 0) * job.x_row_bytes +
+                               own * share.stage_x_bytes,
+                           own == tile_stages - 1, at<uint16_t>(its + threadIdx.x % 4 * 2));
             }
             stage -= end;
         } else {
@@ -120,20 +126,34 @@ class Consumer {
     __device__ __forceinline__ void take_stage(const Share<M> &share, int x_offset, bool is_last, uint32_t takes) {
         uint32_t scales = turn.scales(job) + share.scale_offset;
         Step step{turn.weights(job), turn.weights(job), share.own.x + x_offset, {scales, scales + job.scale_bytes}};
-        control().full[turn.set].wait(turn.round);
-#pragma unroll 1
-        for (int left = is_last ? share.last_steps : share.steps; left > 0; left--) {
-            float factor[2] = {M::factor(step.scales[0]), M::factor(step.scales[1])}, products[2][4] = {};
-            M::multiply(products, share.own, step);
+        auto add_products = [&](const float(&products)[2][4], float2 factor) {
 #pragma unroll
             for (int i = 0; i < 4; i++)
                 if (takes & 0xFF << i % 2 * 8)
-                    sum[i] = fmaf(products[0][i] + products[1][i], factor[i / 2], sum[i]);
+                    sum[i] = fmaf(M::kChains > 1 ? products[0][i] + products[1][i] : products[0][i],
+                                  i < 2 ? factor.x : factor.y, sum[i]);
+        };
+        auto factors = [&] { return float2{M::factor(step.scales[0]), M::factor(step.scales[1])}; };
+        control().full[turn.set].wait(turn.round);
+        int steps = is_last ? share.last_steps : share.steps;
+        float of_stage[2][4] = {};
+#pragma unroll 1
+        for (int left = steps; left > 0; left--) {
+            if constexpr (M::kStepFactors) {
+                float products[2][4] = {};
+                float2 factor = factors();
+                M::multiply(products, share.own, step);
+                add_products(products, factor);
+            } else {
+                M::multiply(of_stage, share.own, step);
+            }
             step.weights += share.step_rows * M::kRowBytes, step.group_scales += share.step_rows * M::kGroupScaleBytes;
             step.x += share.step_x_bytes;
             if (M::kGroupScaleBytes == 0) // a 4-bit type's factor is the same in all K blocks
                 step.scales[0] += 2 * kTeamWarps * job.scale_bytes, step.scales[1] += 2 * kTeamWarps * job.scale_bytes;
         }
+        if (!M::kStepFactors && steps > 0)
+            add_products(of_stage, factors());
         control().empty[turn.set].arrive_warp();
         turn.advance(job, job.teams);
     }
@@ -144,7 +164,7 @@ class Consumer {
         tiles_done++;
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            if (lane % 4 * 2 + i % 2 < job.tokens)
+            if (threadIdx.x % 4 * 2 + i % 2 < job.tokens)
                 at<float>(sums + (i % 2 * kSumStride + i / 2 * 8) * 4) = sum[i];
             sum[i] = 0;
         }

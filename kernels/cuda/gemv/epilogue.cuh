@@ -3,6 +3,7 @@
 // each tile.
 #pragma once
 
+#include "kernels/cuda/gemm/sm90_dequant.cuh"
 #include "kernels/cuda/gemv/routes.cuh"
 #include "kernels/cuda/gemv/streams.cuh"
 
@@ -45,7 +46,7 @@ class Epilogue {
     const Mailbox mailbox;
     int place = threadIdx.x % 16, own_token = (threadIdx.x - kFirstEpilogueThread) / 16;
     int token = min(own_token, job.tokens - 1), tiles_done = 0;
-    float factor = 1;
+    float factor = kMode == Mode::kDown ? 1 / kHiddenLift : 1;
 
     __device__ __forceinline__ bool sums_over_ranks() const {
         return kMaySum && job.round.ranks;
@@ -99,7 +100,8 @@ class Epilogue {
         bool is_normed = has_norm && exists && column < norm.dim;
         bool updates_streams = kMode != Mode::kGateUp && Variant::kMayMix && job.streams.dim;
         float bias[4] = {}, scale = 1, value[4];
-        float4 norm_weight{}, residual{};
+        // A norm and the streams never both follow, so what each needs shares registers.
+        float4 kept[LT_STREAMS] = {}, &norm_weight = kept[0], &residual = kept[1];
 #pragma unroll
         for (int i = 0; i < 4; i++)
             if (kMode == Mode::kDense && part.bias && is_inside && i < columns_left)
@@ -113,7 +115,7 @@ class Epilogue {
                                   : nullptr;
         if (residual_at)
             residual = *residual_at;
-        NextStreams streams;
+        NextStreams streams(kept);
         if (takes_input)
             complete_norm();
         if (updates_streams)
@@ -122,7 +124,7 @@ class Epilogue {
         if (kMode == Mode::kGateUp) {
             out_row = routes(job).slot[part_index * job.part[0].matrices + tile.matrix][token] - 1;
             exists &= out_row >= 0;
-            scale = routes(job).weight[max(out_row, 0)];
+            scale = routes(job).weight[max(out_row, 0)] * kHiddenLift;
         }
         int offset = hoisted(out_row * part.out_stride +
                              (kMode == Mode::kDense ? tile.matrix * part.out_matrix_stride : 0) + column);

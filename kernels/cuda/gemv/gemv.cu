@@ -27,7 +27,7 @@ __device__ __forceinline__ void set_up_block(const Job &job, int warp) {
             for (int i = 0; i < 2; i++) {
                 if (job.part[i].matrices)
                     tma_prefetch_descriptor(&job.values[i]);
-                if (job.part[i].stage_bytes != job.part[i].value_bytes)
+                if (job.part[i].is_fp4())
                     tma_prefetch_descriptor(&job.group_scales[i]);
             }
         } else if (warp == kSideWarp) {
@@ -96,7 +96,7 @@ constexpr auto kGateUpKernel = gemv_kernel<Variant<Mode::kGateUp, false, true, k
 // A model's GEMVs share a kernel, whether or not they need all of it, which keeps it in the instruction cache.
 auto kernel_for(Context &ctx, const Call &call) {
     int experts = call.route.router.rows;
-    ctx.gemv.has_streams |= call.streams_after.dim > 0;
+    ctx.gemv.has_streams |= call.streams_after.dim > 0 || call.fused.sinkhorn.updates;
     return call.mode == Mode::kDense  ? kernel_with<Mode::kDense>(ctx.peers, ctx.gemv.has_streams)
            : call.mode == Mode::kDown ? kernel_with<Mode::kDown>(ctx.peers, ctx.gemv.has_streams)
            : experts <= 64            ? kGateUpKernel<2>
@@ -113,7 +113,7 @@ int launch_gemv(Context &ctx, const Call &call) {
     if (!plan_gemv(ctx, call, job, shape))
         return 0;
     launch(ctx, "GEMV", kernel_for(ctx, call), shape, job);
-    return LT_CEIL_DIV(call.norm_after.dim + call.streams_after.dim, job.part[0].tile_n);
+    return LT_CEIL_DIV(call.fused.norm_after.dim + call.streams_after.dim, job.part[0].tile_n);
 }
 
 } // namespace lt::gemv

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/cuda/comm/mailbox.cuh"
+#include "kernels/cuda/gemm/fused_work.cuh"
 #include "kernels/cuda/moe/router_gemv.cuh"
 #include "kernels/cuda/norm/mhc_split.cuh"
 
@@ -25,13 +26,14 @@ struct Operand {
     int first, count;
 };
 
+// runtime/fusion.cu keeps a dense one for split-K too.
 struct Call {
     Mode mode;
     // They share `rows` and x. In the experts' modes the first is the shared experts and the second the routed ones,
     // and the rows of gate_up's result and of down's x are routed slots.
     Operand operands[2];
-    SplitNorm norm_before, norm_after;
-    StreamUpdate streams_after; // instead of norm_after
+    FusedWork fused;            // only kDense takes a store
+    StreamUpdate streams_after; // instead of a norm after
 
     lt_route_params route;    // of the experts' modes
     const SplitLogit *logits; // of kGateUp
@@ -40,13 +42,6 @@ struct Call {
     // goes in one shot, and needs one GEMM.
     bf16 *combined;
     Round round;
-
-    // These run beside the GEMV.
-    lt_mla_store_params store; // of kDense, unless batch.rows is 0
-    SinkhornWork sinkhorn;
-
-    // Lets the next kernel read the results of earlier ones before its pdl_wait().
-    bool triggers_after_wait;
 };
 
 // Returns the number of parts in the sums of norm_after or streams_after.

@@ -51,6 +51,8 @@ struct Part {
     int out_stride, out_matrix_stride;
     float limit;
     bool out_f32;
+
+    __host__ __device__ bool is_fp4() const { return stage_bytes != value_bytes; }
 };
 
 // The barriers go round a ring of their own. Its length is a multiple of the teams, so a team sees every phase of its
@@ -119,41 +121,21 @@ __device__ __forceinline__ Routes &routes(const Job &job) {
     return at<Routes>(shared_base() + job.routes_at);
 }
 
-// Makes the compiler compute a value here, ahead of a wait, and keep it in a register.
-template <typename T>
-__device__ __forceinline__ T hoisted(T value) {
-    if constexpr (sizeof(T) == 8)
-        asm volatile("" : "+l"(value));
-    else
-        asm volatile("" : "+r"(value));
-    return value;
-}
+// A stage's barriers, their phase, and its place in the ring.
+struct Turn {
+    int set, round = 0, place;
 
-// A stage's barriers, and their phase. Those of the stages before the first are over from the start.
-struct Phase {
-    int set, round;
-
-    __device__ __forceinline__ explicit Phase(int stage)
-        : set(stage < 0 ? stage + kBarrierSets : stage), round(stage < 0) {}
-    __device__ __forceinline__ void advance(int by = 1) {
-        if ((set += by) >= kBarrierSets)
-            set -= kBarrierSets, round ^= 1;
-    }
-};
-
-// A stage and its place in the ring.
-struct Turn : Phase {
-    int place;
-
-    __device__ __forceinline__ explicit Turn(int stage) : Phase(stage), place(stage) {}
+    // For one of the first stages.
+    __device__ __forceinline__ explicit Turn(int stage) : set(stage), place(stage) {}
     __device__ __forceinline__ uint32_t weights(const Job &job) const {
         return shared_base() + sizeof(Control) + place * job.stage_stride;
     }
     __device__ __forceinline__ uint32_t scales(const Job &job) const {
         return shared_base() + job.scales_at + place * 32 * job.scale_bytes;
     }
-    __device__ __forceinline__ void advance(const Job &job, int by = 1) {
-        Phase::advance(by);
+    __device__ __forceinline__ void advance(const Job &job, int by) {
+        if ((set += by) >= kBarrierSets)
+            set -= kBarrierSets, round ^= 1;
         if ((place += by) >= job.stages)
             place -= job.stages;
     }

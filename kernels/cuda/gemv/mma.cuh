@@ -12,7 +12,6 @@ namespace lt::gemv {
 // Where a lane reads: for each half within a stage's first K block, and within its token's K block of x.
 struct LaneOffsets {
     uint32_t values[2], scales[2], x;
-    int token;
 };
 
 // The addresses for one K block.
@@ -32,17 +31,21 @@ __device__ __forceinline__ void mma_fp8(float (&sum)[4], uint32_t low, uint32_t 
     mma_bf16(sum, {dequant_fp8<0>(low), dequant_fp8<0>(high), dequant_fp8<1>(low), dequant_fp8<1>(high)}, b0, b1);
 }
 
-// Each format has the sizes of one row of a K block, offsets(), multiply(), and factor(): what the sums of multiply()
-// must be multiplied by, from the address of a half's scale. This one is for the 4-bit types.
+// Each format has the sizes of one row of a K block, the token whose x a lane reads, offsets(), multiply(), and
+// factor(): what the sums of multiply() must be multiplied by, from the address of a half's scale. Only with
+// kStepFactors does that differ between K blocks. multiply() adds to kChains sums. This one is for the 4-bit types.
 template <Format kFormat>
 struct Mma {
     static constexpr lt_dtype kType = kFormat == Format::kMxfp4 ? LT_MXFP4 : LT_NVFP4;
     static constexpr int kColumns = LT_SCALE_BLOCK, kRowBytes = kRowValueBytes;
+    static constexpr int kChains = 1;
+    static constexpr bool kStepFactors = false;
     static constexpr int kGroupScaleBytes = LT_SCALE_BLOCK / (kType == LT_MXFP4 ? LT_MXFP4_GROUP : LT_NVFP4_GROUP);
 
+    __device__ __forceinline__ static int token_of(int lane) { return lane % 8; }
     __device__ __forceinline__ static LaneOffsets offsets(const Part &part, int warp_n) {
         unsigned lane = threadIdx.x % 32;
-        LaneOffsets own{{}, {}, lane / 8 * 16, int(lane % 8)};
+        LaneOffsets own{{}, {}, lane / 8 * 16};
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             own.values[half] =
@@ -63,20 +66,27 @@ struct Mma {
         for (int i = 0; i < 4; i++) {
             uint32_t a[2][4], b[4];
             ldmatrix_x4(b, step.x + 64 * i);
-            weights.template dequant<true>(i, a);
-            mma_bf16(sum[0], a[0], b[0], b[1]), mma_bf16(sum[1], a[1], b[2], b[3]);
+            if constexpr (kType == LT_MXFP4) {
+                weights.unscaled(i, a);
+                weights.add_group(sum[0], i, a, b);
+            } else {
+                weights.template dequant<true>(i, a);
+                mma_bf16(sum[0], a[0], b[0], b[1]), mma_bf16(sum[0], a[1], b[2], b[3]);
+            }
         }
     }
 };
 
 template <>
 struct Mma<Format::kBf16> {
-    static constexpr int kColumns = 64, kRowBytes = LT_TILE_ROW_BYTES, kGroupScaleBytes = 0;
+    static constexpr int kColumns = 64, kRowBytes = LT_TILE_ROW_BYTES, kGroupScaleBytes = 0, kChains = 2;
+    static constexpr bool kStepFactors = false;
 
+    __device__ __forceinline__ static int token_of(int lane) { return lane % 8; }
     __device__ __forceinline__ static LaneOffsets offsets(const Part &part, int warp_n) {
         unsigned lane = threadIdx.x % 32;
         uint32_t values = lt_plane_offset(place_of(part, warp_n, lane / 8 % 2, lane % 8), lane / 16 * 16);
-        return {{values}, {}, lane / 8 * 16, int(lane % 8)};
+        return {{values}, {}, lane / 8 * 16};
     }
     __device__ __forceinline__ static float factor(uint32_t) { return 1; }
     __device__ __forceinline__ static void multiply(float (&sum)[2][4], const LaneOffsets &own, const Step &step) {
@@ -97,14 +107,16 @@ struct Mma<Format::kBf16> {
 // avoids bank conflicts in x. The step from one piece of x to the other has the place of a scale's offset.
 template <>
 struct Mma<Format::kFp8> {
-    static constexpr int kColumns = LT_SCALE_BLOCK, kRowBytes = LT_TILE_ROW_BYTES, kGroupScaleBytes = 0;
+    static constexpr int kColumns = LT_SCALE_BLOCK, kRowBytes = LT_TILE_ROW_BYTES, kGroupScaleBytes = 0, kChains = 2;
+    static constexpr bool kStepFactors = true;
 
+    __device__ __forceinline__ static int token_of(int lane) { return lane / 4; }
     __device__ __forceinline__ static LaneOffsets offsets(const Part &part, int warp_n) {
         unsigned lane = threadIdx.x % 32, first = lane % 4 * 32 + (lane & 2) * 8;
         auto values = [&](int half) -> uint32_t {
             return lt_plane_offset(place_of(part, warp_n, half, lane / 4), first);
         };
-        return {{values(0), values(1)}, {lane & 2 ? -32u : 32u}, 2 * first, int(lane / 4)};
+        return {{values(0), values(1)}, {lane & 2 ? -32u : 32u}, 2 * first};
     }
     __device__ __forceinline__ static float factor(uint32_t entry) { return at<float>(entry) * kFp8Factor; }
     __device__ __forceinline__ static void multiply(float (&sum)[2][4], const LaneOffsets &own, const Step &step) {
@@ -127,11 +139,12 @@ struct Mma<Format::kFp8> {
 // With fine scales an mma must stay within 32 columns, so a lane has four of every 16, which ldmatrix deals out.
 template <>
 struct Mma<Format::kFineFp8> : Mma<Format::kBf16> {
-    static constexpr int kColumns = LT_SCALE_BLOCK;
+    static constexpr int kColumns = LT_SCALE_BLOCK, kChains = 1;
 
+    __device__ __forceinline__ static int token_of(int lane) { return lane / 4; }
     __device__ __forceinline__ static LaneOffsets offsets(const Part &part, int warp_n) {
         LaneOffsets own = Mma<Format::kBf16>::offsets(part, warp_n);
-        own.x = threadIdx.x % 4 * 8, own.token = threadIdx.x % 32 / 4;
+        own.x = threadIdx.x % 4 * 8;
         return own;
     }
     __device__ __forceinline__ static void multiply(float (&sum)[2][4], const LaneOffsets &own, const Step &step) {

@@ -61,7 +61,7 @@ void select_tilings(const Context &ctx, const Call &call, lt_gemv_tiling (&tilin
         shapes[i].matrices = call.operands[i].count;
         shapes[i].layout = call.mode == Mode::kDense ? LT_GEMM_DENSE : LT_GEMM_ROUTED;
     }
-    lt_select_gemv_tilings(gpu_of(ctx), shapes, call.norm_after.dim + call.streams_after.dim, tilings);
+    lt_select_gemv_tilings(gpu_of(ctx), shapes, call.fused.norm_after.dim + call.streams_after.dim, tilings);
 }
 
 bool describe_part(Context &ctx, const Call &call, int index, const lt_gemv_tiling &tiling, Job &job) {
@@ -85,7 +85,7 @@ bool describe_part(Context &ctx, const Call &call, int index, const lt_gemv_tili
 // Returns the rows of x.
 int describe_input(const Call &call, Job &job) {
     const lt_linear_params &p = call.operands[1].p;
-    const SplitNorm &norm = call.norm_before;
+    const SplitNorm &norm = call.fused.norm_before;
     int cols = LT_MAX(p.weight.cols, call.operands[0].p.weight.cols);
     int rows = call.mode == Mode::kDown ? p.rows * call.route.routing.top_k : p.rows;
     job.x = norm.dim ? norm.weighted : static_cast<const bf16 *>(p.x);
@@ -102,8 +102,8 @@ int describe_input(const Call &call, Job &job) {
 int spread_tiles(const Context &ctx, const Call &call, Job &job) {
     const Part *part = job.part;
     int tiles = part[0].matrices * part[0].tiles + part[1].matrices * part[1].tiles;
-    job.norm_after.parts = LT_CEIL_DIV(call.norm_after.dim, part[0].tile_n);
-    int least = LT_CEIL_DIV(call.norm_after.dim + call.streams_after.dim, part[0].tile_n);
+    job.norm_after.parts = LT_CEIL_DIV(call.fused.norm_after.dim, part[0].tile_n);
+    int least = LT_CEIL_DIV(call.fused.norm_after.dim + call.streams_after.dim, part[0].tile_n);
     // Multiprocessors that would not save a round are left to the small kernels, which crowd there.
     int timed = call.mode == Mode::kGateUp ? part[1].matrices * part[1].tiles : tiles;
     job.blocks = LT_MAX(LT_CEIL_DIV(timed, LT_CEIL_DIV(timed, ctx.multiprocessors)), least);
@@ -119,9 +119,10 @@ int spread_tiles(const Context &ctx, const Call &call, Job &job) {
     return stages;
 }
 
-// The ring gets what is left of `share`, but no less than streaming needs.
+// The ring gets what is left of `share`, but no less than streaming needs. If x alone keeps the block from sharing its
+// multiprocessor, there is no reason to be sparing.
 int lay_out_shared(const Context &ctx, const Call &call, int all_stages, int share, Job &job) {
-    constexpr int kLeastStages = 4;
+    constexpr int kLeastStages = 4, kLoneRingBytes = 96 << 10;
     job.scale_bytes = sizeof(float);
     for (const Part &part : job.part) {
         job.stage_stride = LT_MAX(job.stage_stride, LT_ROUND_UP(part.stage_bytes, 1024));
@@ -140,8 +141,10 @@ int lay_out_shared(const Context &ctx, const Call &call, int all_stages, int sha
         job.fn_at = take(LT_MHC_NUMBERS * stream_values * sizeof(float));
         return int(used);
     };
+    job.stages = LT_MIN(all_stages, kLeastStages);
+    int least = LT_MAX(kLeastStages, lay_out() > kLargerShare ? kLoneRingBytes / job.stage_stride : 0);
     job.stages = LT_MIN(all_stages, kMaxStages);
-    while (lay_out() > (job.stages > kLeastStages ? share : ctx.max_shared_bytes))
+    while (lay_out() > (job.stages > least ? share : ctx.max_shared_bytes))
         job.stages--;
     return lay_out();
 }
@@ -175,7 +178,7 @@ void pace_loads(Mode mode, int all_stages, Job &job) {
     constexpr int kPrefetchBytes = 32 << 10, kLeadBytes = 64 << 10, kGateUpLeadBytes = 112 << 10;
     const Part &last = job.part[job.part[1].matrices > 0];
     auto stages_of = [&](int bytes) { return LT_MAX((bytes + last.stage_bytes / 2) / last.stage_bytes, 1); };
-    int streaming_bytes = (last.stage_bytes == last.value_bytes ? 64 : 44) << 10; // the latter in the 4-bit types
+    int streaming_bytes = (mode == Mode::kDense ? 64 : 48) << 10;
     bool streams = mode != Mode::kDense || all_stages > job.stages;
     int lead = stages_of(mode == Mode::kGateUp ? kGateUpLeadBytes : kLeadBytes);
     job.window = LT_MIN(stages_of(streams ? streaming_bytes : kPrefetchBytes), job.stages);
@@ -187,10 +190,11 @@ void pace_loads(Mode mode, int all_stages, Job &job) {
 } // namespace
 
 bool plan_gemv(Context &ctx, const Call &call, Job &job, Shape &shape) {
-    job.tokens = call.operands[0].p.rows, job.triggers_after_wait = call.triggers_after_wait;
-    job.norm_before = call.norm_before, job.norm_after = call.norm_after, job.streams = call.streams_after;
+    job.tokens = call.operands[0].p.rows, job.triggers_after_wait = call.fused.triggers_after_wait;
+    job.norm_before = call.fused.norm_before, job.norm_after = call.fused.norm_after, job.streams = call.streams_after;
     job.route = call.route, job.logits = call.logits;
-    job.combined = call.combined, job.round = call.round, job.store = call.store, job.sinkhorn = call.sinkhorn;
+    job.combined = call.combined, job.round = call.round, job.store = call.fused.store,
+    job.sinkhorn = call.fused.sinkhorn;
     lt_gemv_tiling tilings[2];
     select_tilings(ctx, call, tilings);
     if (!describe_part(ctx, call, 0, tilings[0], job) || !describe_part(ctx, call, 1, tilings[1], job))

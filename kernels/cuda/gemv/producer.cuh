@@ -1,5 +1,8 @@
 // The GEMV's producer warp. It streams the block's weights and their scales into the ring by TMA and never waits for an
 // earlier kernel, so the ring is full by the time the activations are ready.
+//
+// A lone warp takes longer to work out a stage's addresses than memory takes to deliver it. So its lanes work out 32
+// stages at once, and the loop that issues them only fetches each from its lane.
 #pragma once
 
 #include "kernels/cuda/gemv/job.cuh"
@@ -14,23 +17,10 @@ class Producer {
     __device__ __forceinline__ Producer(const Job &j, bool triggers) : job(j), holds_next_back(triggers) {}
 
     __device__ __forceinline__ void run() {
-        int index = blockIdx.x;
 #pragma unroll 1
-        for (int i = 0; i < 2; i++) {
-            const Part &part = job.part[i];
-            const Lane lane(part);
-            bool is_last = i == 1 || job.part[1].matrices == 0;
-            int end = matrices_of<kMode>(job, i) * part.tiles;
-#pragma unroll 1
-            for (; index < end; index += job.blocks) {
-                Tile tile(part, index);
-                int matrix =
-                    kMode != Mode::kDense && i == 1 ? routes(job).routed[tile.matrix] : part.first_matrix + tile.matrix;
-                bool may_trigger = is_last && index + job.trigger_tiles * job.blocks >= end;
-                load(i, lane, matrix, tile.first_row, may_trigger ? job.trigger_stage * part.stage_blocks : INT32_MAX);
-            }
-            index -= end;
-        }
+        for (int i = 0; i < 2; i++)
+            if (job.part[i].matrices)
+                load_part(i);
         let_next_load();
         // A thread must outlast the arrivals that follow its copies.
         cp_async_commit();
@@ -40,9 +30,9 @@ class Producer {
   private:
     const Job &job;
     bool holds_next_back;
+    int lane = threadIdx.x % 32, index = blockIdx.x,
+        issued = 0; // the last two: this part's first tile, and all stages so far
     uint64_t policy = cache_policy(true);
-    Turn turn{0};
-    Phase freed{-job.stages}, landed{-job.window};
 
     // The next kernel's loads start only when this one's are nearly all requested. They then follow each other in the
     // order of their use, and do not compete.
@@ -52,52 +42,126 @@ class Producer {
         holds_next_back = false;
     }
 
-    // A lane fetches the scale of eight rows in one K block: [K block][warp along N][the mma's two halves].
-    struct Lane {
-        int row, block;
+    // A stage's barrier in a ring of them, as its address plus the parity of its phase. Stages before the first have a
+    // phase that is over from the start.
+    __device__ __forceinline__ static uint32_t phase_of(const Barrier *ring, int stage) {
+        unsigned later = stage + 2 * kBarrierSets;
+        return shared_address(ring + later % kBarrierSets) + later / kBarrierSets % 2;
+    }
+    __device__ __forceinline__ static void await(uint32_t phase) {
+        at<Barrier>(phase & ~1).wait(phase);
+    }
 
-        __device__ __forceinline__ explicit Lane(const Part &part) {
-            int lane = threadIdx.x % 32, eight = lane & ((2 << part.warp_shift) - 1);
-            row = hoisted(part.gated ? eight % 2 * (part.rows >> 1) + eight / 2 * 8 : eight * 8);
-            block = lane >> (part.warp_shift + 1);
-            block = hoisted(block < part.stage_blocks && part.format != Format::kBf16 ? block : part.k_blocks);
+    struct Stage {
+        int4 box;                     // of the tensor maps
+        int first_row, first_scale;   // the latter of the matrix, in this stage's first K block
+        uint32_t weights, scales;     // in the ring
+        uint32_t full, landed, freed; // its barrier, and the phases that it waits for
+
+        // All but the matrix.
+        __device__ __forceinline__ static Stage of(const Job &job, const Part &part, int number, unsigned row,
+                                                   int block) {
+            Turn turn(number - small_quotient(number, job.stages) * job.stages);
+            return {{hoisted(int(part.is_fp4() ? row % LT_SCALE_BLOCK / 8 : row)), 0, hoisted(block),
+                     hoisted(int(part.is_fp4() ? row / LT_SCALE_BLOCK : 0))},
+                    int(row),
+                    hoisted(block * part.scale_step),
+                    hoisted(turn.weights(job)),
+                    hoisted(turn.scales(job)),
+                    hoisted(phase_of(control().full, number) & ~1),
+                    hoisted(phase_of(control().full, number - job.window)),
+                    hoisted(phase_of(control().empty, number - job.stages))};
+        }
+        __device__ __forceinline__ void set_matrix(const Part &part, int matrix) {
+            box.w += matrix * (part.is_fp4() ? part.scale_rows : 1);
+            first_scale += matrix * part.scale_rows * part.scale_stride;
+        }
+        __device__ __forceinline__ Stage of_lane(int lane) const {
+            auto its = [&](auto value) { return __shfl_sync(kAllLanes, value, lane); };
+            return {{its(box.x), 0, its(box.z), its(box.w)},
+                    its(first_row),
+                    its(first_scale),
+                    its(weights),
+                    its(scales),
+                    its(full),
+                    its(landed),
+                    its(freed)};
         }
     };
 
-    __device__ __forceinline__ void load(int index, const Lane &lane, int matrix, unsigned first_row,
-                                         int trigger_block) {
-        const Part &part = job.part[index];
-        bool is_fp4 = part.stage_bytes != part.value_bytes;
-        unsigned scale_row = matrix * part.scale_rows + (min(first_row + lane.row, part.rows - 1) >> part.scale_shift);
-        const float *scales = part.scales + (size_t)scale_row * part.scale_stride;
-        int4 box{int(is_fp4 ? first_row % LT_SCALE_BLOCK / 8 : first_row), 0, 0,
-                 is_fp4 ? matrix * part.scale_rows + int(first_row / LT_SCALE_BLOCK) : matrix};
+    // A lane fetches the scale of eight rows in one K block: [K block][warp along N][the mma's two halves].
+    class ScaleCopy {
+      public:
+        __device__ __forceinline__ ScaleCopy(const Job &job, const Part &part)
+            : last_row(hoisted(part.rows - 1)), shift(hoisted(part.scale_shift)), stride(hoisted(part.scale_stride)),
+              is_fine(part.scale_step > 1) {
+            int lane = threadIdx.x % 32, eight = lane & ((2 << part.warp_shift) - 1),
+                block = lane >> (part.warp_shift + 1);
+            row = hoisted(part.gated ? eight % 2 * (part.rows >> 1) + eight / 2 * 8 : eight * 8);
+            blocks_left =
+                hoisted(block < part.stage_blocks && part.format != Format::kBf16 ? part.k_blocks - block : 0);
+            scales = hoisted(part.scales + block * part.scale_step), entry = hoisted(lane * job.scale_bytes);
+        }
+
+        __device__ __forceinline__ void start(const Stage &stage) const {
+            const float *from = scales + (stage.first_scale + (min(stage.first_row + row, last_row) >> shift) * stride);
+            if (stage.box.z < blocks_left)
+                is_fine ? cp_async(stage.scales + entry, from) : cp_async_4(&at<char>(stage.scales + entry), from);
+        }
+
+      private:
+        int last_row, shift, stride;
+        bool is_fine;
+        int row, blocks_left, entry;
+        const float *scales;
+    };
+
+    __device__ __forceinline__ void load_part(int i) {
+        const Part &part = job.part[i];
+        const ScaleCopy scales(job, part);
+        int stage_bytes = hoisted(part.stage_bytes), value_bytes = hoisted(part.value_bytes);
+        bool is_last = i == 1 || job.part[1].matrices == 0;
 #pragma unroll 1
-        for (; box.z < part.k_blocks;
-             box.z += part.stage_blocks, turn.advance(job), freed.advance(), landed.advance()) {
-            // Few bytes in flight keep memory's queues short, in which other kernels' activations would wait.
-            control().full[landed.set].wait(landed.round);
-            control().empty[freed.set].wait(freed.round);
-            uint32_t to = turn.weights(job);
-            Barrier &full = control().full[turn.set];
-            if (elect_one()) {
-                full.arrive_expect_tx(part.stage_bytes);
-                tma_load_5d(&at<char>(to), &job.values[index], box, full, policy);
-                if (is_fp4)
-                    tma_load_5d(&at<char>(to + part.value_bytes), &job.group_scales[index], box, full, policy);
+        for (int own = lane;; own += 32) {
+            int round = small_quotient(own, part.tile_stages), in_tile = own - round * part.tile_stages;
+            int tile_index = index + round * job.blocks;
+            const Tile tile(part, tile_index);
+            Stage stages = Stage::of(job, part, issued + lane, tile.first_row, in_tile * part.stage_blocks);
+            int end = matrices_of<kMode>(job, i) * part.tiles;
+            stages.set_matrix(part, kMode != Mode::kDense && i == 1
+                                        ? routes(job).routed[tile_index < end ? tile.matrix : 0]
+                                        : part.first_matrix + tile.matrix);
+            int count = __popc(__ballot_sync(kAllLanes, tile_index < end));
+            uint32_t triggers =
+                __ballot_sync(kAllLanes, is_last && tile_index + job.trigger_tiles * job.blocks >= end &&
+                                             in_tile >= job.trigger_stage);
+            uint32_t fills = kMode == Mode::kDense
+                                 ? __ballot_sync(kAllLanes, stages.weights == Turn(job.stages - 1).weights(job))
+                                 : 0;
+#pragma unroll 1
+            for (int j = 0; j < count; j++, triggers >>= 1, fills >>= 1) {
+                const Stage stage = stages.of_lane(j);
+                Barrier &full = at<Barrier>(stage.full);
+                // Few bytes in flight keep memory's queues short, in which other kernels' activations would wait.
+                await(stage.landed), await(stage.freed);
+                if (elect_one()) {
+                    full.arrive_expect_tx(stage_bytes);
+                    tma_load_5d(&at<char>(stage.weights), &job.values[i], stage.box, full, policy);
+                    if (stage_bytes != value_bytes)
+                        tma_load_5d(&at<char>(stage.weights + value_bytes), &job.group_scales[i], stage.box, full,
+                                    policy);
+                }
+                scales.start(stage);
+                full.arrive_after_cp_async();
+                // A ring that is full before x has come would leave memory idle.
+                if (triggers & 1 || (fills & 1 && !__any_sync(kAllLanes, control().x_full.is_over(0))))
+                    let_next_load();
             }
-            if (int block = box.z + lane.block; block < part.k_blocks) {
-                uint32_t entry = turn.scales(job) + threadIdx.x % 32 * job.scale_bytes;
-                if (part.scale_step > 1)
-                    cp_async(entry, scales + block * part.scale_step);
-                else
-                    cp_async_4(&at<char>(entry), scales + block * part.scale_step);
+            issued += count;
+            if (count < 32) {
+                index = __shfl_sync(kAllLanes, tile_index, count) - end;
+                return;
             }
-            full.arrive_after_cp_async();
-            // A ring that is full before x has come would leave memory idle.
-            bool is_full = kMode == Mode::kDense && turn.place == job.stages - 1;
-            if (box.z >= trigger_block || (is_full && !__any_sync(kAllLanes, control().x_full.is_over(0))))
-                let_next_load();
         }
     }
 };

@@ -79,10 +79,10 @@ __device__ __forceinline__ void publish_routes(const Job &job) {
 
 __device__ __forceinline__ void read_published_routes(const Job &job, int token) {
     const lt_routing &routing = job.route.routing;
-    int lane = threadIdx.x % 32, expert = lane < routing.top_k ? kNotRouted : -1;
-    while (expert == kNotRouted)
-        expert = ld_relaxed(routing.expert + token * routing.top_k + lane);
-    __syncwarp();
+    int lane = threadIdx.x % 32, expert;
+    do
+        expert = lane < routing.top_k ? ld_relaxed(routing.expert + token * routing.top_k + lane) : -1;
+    while (__any_sync(kAllLanes, expert == kNotRouted));
     list_routes(job, token, expert);
 }
 

@@ -18,6 +18,8 @@ __device__ __forceinline__ int streams_threads(const Job &job) {
 // X' of four columns, in an epilogue thread.
 class NextStreams {
   public:
+    __device__ __forceinline__ explicit NextStreams(float4 (&registers)[LT_STREAMS]) : next(registers) {}
+
     // Does all that does not need the sublayer's output.
     __device__ __forceinline__ void carry(const Job &job, int token, int column, bool exists) {
         const StreamUpdate &s = job.streams;
@@ -56,7 +58,7 @@ class NextStreams {
                 at<uint2>(shared_base() + job.streams_at + ((token * LT_STREAMS + k) * tile_n + row) * sizeof(bf16)) =
                     bits[k];
         }
-        asm volatile("bar.arrive %0, %1;" ::"n"(kStreamsBarrier), "r"(streams_threads(job)) : "memory");
+        named_barrier_arrive(kStreamsBarrier, streams_threads(job));
         float squares[LT_STREAMS];
 #pragma unroll
         for (int k = 0; k < LT_STREAMS; k++) {
@@ -71,7 +73,7 @@ class NextStreams {
 
   private:
     float post[LT_STREAMS];
-    float4 next[LT_STREAMS];
+    float4 (&next)[LT_STREAMS];
 
     __device__ __forceinline__ static void add(float4 &sum, float factor, float4 more) {
         sum = {fmaf(factor, more.x, sum.x), fmaf(factor, more.y, sum.y), fmaf(factor, more.z, sum.z),

@@ -121,23 +121,21 @@ size_t experts_scratch_bytes(const Context &ctx, const lt_op_limits &limits) {
     return std::max({a16.used, w8a8.used, w4a8.used, w4a4.used, shared.used});
 }
 
-void experts(lt_backend *backend, const lt_experts_params *p) {
-    Context &ctx = context(backend);
-    lt_moe_plan plan = lt_select_moe(gpu_of(ctx), moe_shape(*p));
+void experts(Context &ctx, const lt_experts_params &p, const SinkhornWork &sinkhorn) {
+    lt_moe_plan plan = lt_select_moe(gpu_of(ctx), moe_shape(p));
     if (plan.path == LT_MOE_SM90_FUSED) {
-        fused_experts(ctx, *p, plan);
+        fused_experts(ctx, p, plan, sinkhorn);
     } else if (plan.path == LT_MOE_SPLIT_SHARED) {
-        lt_experts_params routed = lt_some_experts(*p, false);
-        experts(backend, &routed);
-        dense_shared_experts(ctx, *p);
-    } else if (plan.down.kernel == LT_GEMM_SM90_COOPERATIVE && p->down.dtype == LT_FP8) {
-        w8a8_experts(ctx, *p, plan);
+        experts(ctx, lt_some_experts(p, false));
+        dense_shared_experts(ctx, p);
+    } else if (plan.down.kernel == LT_GEMM_SM90_COOPERATIVE && p.down.dtype == LT_FP8) {
+        w8a8_experts(ctx, p, plan);
     } else if (plan.down.kernel == LT_GEMM_SM90_W4A8) {
-        w4a8_experts(ctx, *p, plan);
+        w4a8_experts(ctx, p, plan);
     } else if (plan.down.act_quant == LT_ACT_NVFP4) {
-        w4a4_experts(ctx, *p, plan);
+        w4a4_experts(ctx, p, plan);
     } else {
-        bf16_experts(ctx, *p, plan);
+        bf16_experts(ctx, p, plan);
     }
     ctx.workspace.quantised = {};
 }

@@ -11,14 +11,17 @@ namespace {
 constexpr int kMaxWarps = 16;
 
 // Returns whether the logits are SplitLogit.
-bool compute_logits(Context &ctx, const lt_route_params &p, void *logits) {
+bool compute_logits(Context &ctx, const lt_route_params &p, const SplitNorm &norm, void *logits) {
     int experts = p.router.rows, cols = p.router.cols;
     GemmProblem problem = dense_problem({p.rows, p.router, nullptr, false, p.x, cols, 0, logits, experts, 0, true});
     lt_gemm_shape shape = shape_of(problem);
     shape.layout = LT_GEMM_ROUTER;
-    lt_gemm_kernel kernel = lt_select_gemm(gpu_of(ctx), shape).kernel;
+    lt_gemm_plan plan = lt_select_gemm(gpu_of(ctx), shape);
+    lt_gemm_kernel kernel = plan.kernel;
     if (kernel == LT_GEMM_ROUTER_GEMV) {
-        router_gemv(ctx, p.rows, p.router, p.x, static_cast<SplitLogit *>(logits));
+        router_gemv(ctx, p.rows, p.router, p.x, static_cast<SplitLogit *>(logits), norm, norm.dim > 0);
+    } else if (kernel == LT_GEMM_SM90_SPLITK) {
+        splitk_gemm(ctx, plan, problem.p, nullptr, {norm});
     } else if (kernel != LT_GEMM_CUBLASLT ||
                !cublas_gemm(ctx, {p.rows, p.router, p.x, cols, nullptr, logits, experts, true})) {
         shape.excluded = 1u << LT_GEMM_CUBLASLT;
@@ -79,19 +82,24 @@ __global__ __launch_bounds__(32 * kMaxWarps, kEach <= 8 ? 2 : 1) void topk_kerne
         expert = top_k.expert, weight = top_k.weight();
     }
 
-    int *tally = p.counters ? p.counters : own_tally;
+    int *tally = own_tally;
 #if LT_HOPPER
     if (!p.counters && blockIdx.x > 0)
         tally = static_cast<int *>(__cluster_map_shared_rank(own_tally, 0));
 #endif
-    if (row < p.rows) {
-        int at = row * p.routing.top_k + lane;
-        if (lane < p.routing.top_k) {
-            p.routing.expert[at] = real ? expert : -1, p.routing.weight[at] = real ? weight : 0;
-            if (real)
-                p.routing.slots[expert * p.rows + atomicAdd(tally + expert, 1)] = at;
-        }
+    bool has_slot = row < p.rows && lane < p.routing.top_k;
+    int at = row * p.routing.top_k + lane, place = has_slot && real ? atomicAdd(tally + expert, 1) : 0;
+    if (has_slot)
+        p.routing.expert[at] = real ? expert : -1, p.routing.weight[at] = real ? weight : 0;
+    if (p.counters) { // a block reserves its places with one addition for each expert, since those to one address queue
+        __syncthreads();
+        for (int e = threadIdx.x; e < p.routing.experts; e += blockDim.x)
+            own_tally[e] = own_tally[e] ? atomicAdd(p.counters + e, own_tally[e]) : 0;
+        __syncthreads();
+        place += has_slot && real ? own_tally[expert] : 0, tally = p.counters;
     }
+    if (has_slot && real)
+        p.routing.slots[expert * p.rows + place] = at;
     // The counting is then over, for each addition has returned its place.
     meet(p, false);
     if (p.counters) {
@@ -112,12 +120,11 @@ size_t route_scratch_bytes(const Context &, const lt_op_limits &limits) {
     return logits ? fp8_rows_bytes(limits.rows, limits.hidden_dim) + logits : 0;
 }
 
-void route(lt_backend *backend, const lt_route_params *p) {
-    Context &ctx = context(backend);
+void route(Context &ctx, const lt_route_params &p, const SplitNorm &norm_before) {
     ScratchLease kept(ctx, fp8_rows_bytes(ctx.workspace.quantised.rows, ctx.workspace.quantised.cols));
     void *logits = ctx.workspace.scratch;
-    int experts = p->router.rows;
-    bool are_split = compute_logits(ctx, *p, logits);
+    int experts = p.router.rows;
+    bool are_split = compute_logits(ctx, p, norm_before, logits);
 
     auto kernel = experts <= 64    ? topk_kernel<2>
                   : experts <= 256 ? topk_kernel<8>
@@ -125,13 +132,12 @@ void route(lt_backend *backend, const lt_route_params *p) {
                                    : topk_kernel<LT_MAX_EXPERTS / 32>;
     // A warp is quickest alone on its scheduler, which is worth several blocks unless the experts are few.
     int lone_block_rows = experts <= 64 ? kMaxWarps : kMaxWarps / 2;
-    int warps = p->rows <= lone_block_rows ? LT_MAX(p->rows, 4) : p->rows <= 4 * ctx.multiprocessors ? 4 : kMaxWarps;
-    bool is_cluster = ctx.hopper && p->rows <= LT_MAX_CLUSTER_BLOCKS * kMaxWarps;
+    int warps = p.rows <= lone_block_rows ? LT_MAX(p.rows, 4) : p.rows <= 4 * ctx.multiprocessors ? 4 : kMaxWarps;
+    bool is_cluster = ctx.hopper && p.rows <= LT_MAX_CLUSTER_BLOCKS * kMaxWarps;
     if (is_cluster)
-        warps = LT_MAX(warps, LT_CEIL_DIV(p->rows, LT_MAX_CLUSTER_BLOCKS));
-    unsigned blocks = LT_CEIL_DIV(p->rows, warps);
-    Job job{*p, logits, are_split, is_cluster || blocks == 1 ? nullptr : ctx.workspace.counters,
-            is_cluster && !p->table};
+        warps = LT_MAX(warps, LT_CEIL_DIV(p.rows, LT_MAX_CLUSTER_BLOCKS));
+    unsigned blocks = LT_CEIL_DIV(p.rows, warps);
+    Job job{p, logits, are_split, is_cluster || blocks == 1 ? nullptr : ctx.workspace.counters, is_cluster && !p.table};
     launch(ctx, "route", kernel, {dim3(blocks), dim3(32 * warps), 0, is_cluster ? blocks : 1}, job);
 }
 

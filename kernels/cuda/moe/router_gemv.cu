@@ -2,6 +2,8 @@
 // so it reads little of x, and has its weights in registers before the previous kernel has ended.
 #include "kernels/cuda/moe/router_gemv.cuh"
 
+#include "kernels/cuda/gemm/fused_work.cuh"
+#include "kernels/cuda/ptx/sm90_tma.cuh"
 #include "kernels/select/gemm.h"
 
 namespace lt {
@@ -16,6 +18,7 @@ struct Job {
     const uint4 *weights, *x;
     SplitLogit *out;
     SplitNorm norm;
+    int main_threads; // a side warp may follow them
 };
 
 __device__ __forceinline__ void multiply(const Job &job, float (&sums)[kTile][kTile][kWarps]) {
@@ -48,6 +51,12 @@ __global__ __maxnreg__(80) void router_gemv_kernel(const __grid_constant__ Job j
     __shared__ __align__(16) float sums[kTile][kTile][kWarps]; // by token and expert
     __shared__ float factor[kTile];
     pdl_trigger();
+    if (threadIdx.x >= job.main_threads) {
+        const SideWarp side{job.tokens, int((blockIdx.z * kSplits + blockIdx.y) * gridDim.x + blockIdx.x),
+                            int(gridDim.x * kSplits * gridDim.z)};
+        pdl_wait();
+        return side.store_normed<2>(job.norm);
+    }
     int own = threadIdx.x / kTile, token = kTile * blockIdx.z + own, expert = kTile * blockIdx.x + threadIdx.x % kTile;
     if (int its = int(threadIdx.x / 16) - 2 * kWarps; its < 0) {
         multiply(job, sums);
@@ -55,7 +64,7 @@ __global__ __maxnreg__(80) void router_gemv_kernel(const __grid_constant__ Job j
         pdl_wait();
         factor[its] = job.norm.factor(min(int(kTile * blockIdx.z) + its, job.tokens - 1));
     }
-    __syncthreads();
+    named_barrier_sync(1, job.main_threads);
     if (own < kTile && token < job.tokens && expert < job.experts)
         job.out[token * job.experts + expert].of[blockIdx.y] =
             Eight::load(sums[own][threadIdx.x % kTile]).dot({{1, 1, 1, 1, 1, 1, 1, 1}}) *
@@ -64,8 +73,9 @@ __global__ __maxnreg__(80) void router_gemv_kernel(const __grid_constant__ Job j
 
 } // namespace
 
-void router_gemv(Context &ctx, int rows, const lt_matrix &router, const void *x, SplitLogit *out,
-                 const SplitNorm &norm) {
+void router_gemv(Context &ctx, int rows, const lt_matrix &router, const void *x, SplitLogit *out, const SplitNorm &norm,
+                 bool stores_normed) {
+    int norm_warps = norm.dim ? LT_CEIL_DIV(LT_MIN(rows, kTile), 2) : 0;
     Job job{rows,
             router.rows,
             router.cols / 8,
@@ -73,10 +83,11 @@ void router_gemv(Context &ctx, int rows, const lt_matrix &router, const void *x,
             static_cast<const uint4 *>(router.data),
             static_cast<const uint4 *>(norm.dim ? norm.weighted : x),
             out,
-            norm};
-    int norm_warps = norm.dim ? LT_CEIL_DIV(LT_MIN(rows, kTile), 2) : 0;
+            norm,
+            32 * (kWarps + norm_warps)};
     launch(ctx, "router GEMV", router_gemv_kernel,
-           {dim3(LT_CEIL_DIV(router.rows, kTile), kSplits, LT_CEIL_DIV(rows, kTile)), dim3(32 * (kWarps + norm_warps))},
+           {dim3(LT_CEIL_DIV(router.rows, kTile), kSplits, LT_CEIL_DIV(rows, kTile)),
+            dim3(job.main_threads + 32 * stores_normed)},
            job);
 }
 

@@ -60,7 +60,7 @@ __device__ __forceinline__ void cache_first_slots(const Job &job, Control &contr
         if (group < control.groups && token < control.group[group].size)
             control.slot[group][token] = *slot_address(job, control.group[group], token);
     }
-    asm volatile("bar.arrive 1, %0;" ::"n"(32 * kConsumers + 32) : "memory");
+    named_barrier_arrive(1, 32 * kConsumers + 32);
 }
 
 __device__ __forceinline__ int draw_ticket(const Job &job) {
@@ -259,8 +259,10 @@ __global__ __launch_bounds__(kTokens == kWide ? 896 : 1024, 1) void fused_kernel
         load_weights(job, pipe, ticket);
     else if (helper == 1)
         gather_x<kTokens>(job, pipe);
-    else
-        run_epilogue(job, pipe);
+    else // these warps are idle until the first tile is done
+        job.sinkhorn.finish(blockIdx.x * 32 * kEpilogueWarps + threadIdx.x % (32 * kEpilogueWarps),
+                            gridDim.x * 32 * kEpilogueWarps, job.rows),
+            run_epilogue(job, pipe);
 #endif
 }
 
@@ -312,7 +314,7 @@ bool map_part(Context &ctx, Part &part) {
 
 } // namespace
 
-void fused_experts(Context &ctx, const lt_experts_params &p, const lt_moe_plan &plan) {
+void fused_experts(Context &ctx, const lt_experts_params &p, const lt_moe_plan &plan, const SinkhornWork &sinkhorn) {
     int routed = p.down.count, width = p.gate_up.gated_width, shared_width = p.shared_gate_up.gated_width;
     Job job{{make_part(p.shared_gate_up, shared_width, plan.fused.shared_gate_up, true, routed),
              make_part(p.gate_up, width, plan.fused.gate_up, true, 0),
@@ -325,7 +327,8 @@ void fused_experts(Context &ctx, const lt_experts_params &p, const lt_moe_plan &
             static_cast<bf16 *>(ctx.workspace.scratch),
             static_cast<bf16 *>(p.out),
             std::max(p.down.cols, p.shared_down.count ? p.shared_down.cols : 0),
-            reinterpret_cast<Progress *>(ctx.workspace.counters)};
+            reinterpret_cast<Progress *>(ctx.workspace.counters),
+            sinkhorn};
     job.capacity = std::min(p.rows, plan.fused.tile_m);
     int x_bytes = 0, sum_bytes = 0;
     for (Part &part : job.part) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/gemm/sm90_dequant.cuh"
+#include "kernels/cuda/norm/sinkhorn.cuh"
 #include "kernels/cuda/ptx/tensor_map.cuh"
 #include "kernels/select/moe.h"
 
@@ -56,6 +57,7 @@ struct Job {
     bf16 *hidden, *out;
     int hidden_stride;
     Progress *progress;
+    SinkhornWork sinkhorn;
     int stages, stage_bytes, x_offset;
 };
 

@@ -44,23 +44,17 @@ struct Fp4Consumer {
             if (i > 0 && i >= groups)
                 break;
             uint32_t a[2][4], b[4];
-            // Two instructions take exactly one of MXFP4's groups, and its sums are fewer to scale than its weights.
-            constexpr bool kScalesSums = kType == LT_MXFP4;
-            if constexpr (kScalesSums)
+            if constexpr (kType == LT_MXFP4)
                 weights.unscaled(i, a);
             else
                 weights.template dequant<true>(i, a);
 #pragma unroll
             for (int n = 0; n < kTokenTiles; n++) {
-                float group[4] = {};
-                auto &into = kScalesSums ? group : sum[n];
                 ldmatrix_x4(b, stage + x[n] + 256 * second + 64 * i);
-                mma_bf16(into, a[0], b[0], b[1]), mma_bf16(into, a[1], b[2], b[3]);
-                if constexpr (kScalesSums) {
-#pragma unroll
-                    for (int j = 0; j < 4; j++)
-                        sum[n][j] = fmaf(group[j], weights.scale(j / 2, i), sum[n][j]);
-                }
+                if constexpr (kType == LT_MXFP4)
+                    weights.add_group(sum[n], i, a, b);
+                else
+                    mma_bf16(sum[n], a[0], b[0], b[1]), mma_bf16(sum[n], a[1], b[2], b[3]);
             }
         }
     }
@@ -208,9 +202,6 @@ __device__ __forceinline__ void clear_padding(const Job &job, const Part &part, 
         for (int token = thread / 8; token < size; token += 4 * kEpilogueWarps)
             *reinterpret_cast<uint4 *>(job.hidden + (size_t)entry.slot[token] * job.hidden_stride + column) = {};
 }
-
-// The hidden rows are stored times this, since they may be small and MXFP4's sums are subnormal.
-constexpr float kHiddenLift = 0x1p16f;
 
 // A thread takes eight of a token's results at a time.
 __device__ __forceinline__ void run_epilogue(const Job &job, Pipeline pipe) {

@@ -8,9 +8,11 @@
 namespace lt {
 
 void mhc_start(lt_backend *, const lt_mhc_start_params *);
-void mhc_mix(lt_backend *, const lt_mhc_mix_params *);
 void mhc_head(lt_backend *, const lt_mhc_head_params *);
 void mhc_draft(lt_backend *, const lt_mhc_draft_params *);
+
+// With `leaves_sinkhorn`, the caller must see to a SinkhornWork.
+void mhc_mix(Context &, const lt_mhc_mix_params &, bool leaves_sinkhorn = false);
 
 size_t mhc_scratch_bytes(const Context &, const lt_op_limits &);
 

@@ -37,8 +37,16 @@ __device__ __forceinline__ void take_pre(const lt_mhc_head_params &p, size_t row
 }
 
 __global__ __launch_bounds__(kMaxRowThreads) void head_kernel(lt_mhc_head_params p) {
-    pdl_trigger_and_wait();
     int dim = p.state.dim;
+    pdl_trigger();
+    if (blockIdx.x == 0) { // draws the weights into L2, since the loads below wait for each other
+        for (int at = 32 * threadIdx.x; !p.mean && !p.state.lags && at < LT_STREAMS * LT_STREAMS * dim;
+             at += 32 * blockDim.x)
+            prefetch_l2(p.weights.fn + at);
+        for (int at = 32 * threadIdx.x; p.out && at < dim; at += 32 * blockDim.x)
+            prefetch_l2(p.norm_weight + at);
+    }
+    pdl_wait();
     size_t row = p.gather ? p.gather[blockIdx.x] - p.first_row : blockIdx.x;
     float pre[LT_STREAMS] = {0.25f, 0.25f, 0.25f, 0.25f};
 #pragma unroll

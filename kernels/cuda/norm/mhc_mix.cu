@@ -31,6 +31,7 @@ struct alignas(16) Sums {
 constexpr int kSumPieces = sizeof(Sums) / 16, kUpdatePieces = sizeof(lt_mhc_update) / 16;
 
 struct Mix : lt_mhc_mix_params {
+    bool leaves_sinkhorn;
     int slices;        // of the columns
     int run_shift;     // a block takes runs of 2^run_shift tiles, each with a counter
     Sums *sums;        // [rows][slices]
@@ -341,7 +342,7 @@ __global__ __maxnreg__(kRows == 1 ? 96 : 56) void collapse_kernel(Mix p) {
 
     if (part == 0 && threadIdx.x < rows) {
         const auto &arguments = *reinterpret_cast<const lt_mhc_update *>(weights[threadIdx.x] + LT_STREAMS);
-        p.next[first + threadIdx.x] = sinkhorn(arguments, p.mhc_eps, p.iterations);
+        p.next[first + threadIdx.x] = p.leaves_sinkhorn ? arguments : sinkhorn(arguments, p.mhc_eps, p.iterations);
     }
 #pragma unroll
     for (int r = 0; r < kRows; r++) {
@@ -380,9 +381,8 @@ size_t mhc_scratch_bytes(const Context &ctx, const lt_op_limits &limits) {
            ((size_t)limits.rows * 2 * fewest_slices(limits.hidden_dim) + kTileRows * ctx.multiprocessors);
 }
 
-void mhc_mix(lt_backend *backend, const lt_mhc_mix_params *params) {
-    Context &ctx = context(backend);
-    Mix p{*params};
+void mhc_mix(Context &ctx, const lt_mhc_mix_params &params, bool leaves_sinkhorn) {
+    Mix p{params, leaves_sinkhorn};
     int dim = p.state.dim, tiles = LT_CEIL_DIV(p.rows, kTileRows), units = LT_CEIL_DIV(dim, kWarpColumns);
     if (tiles == 0)
         return;
@@ -402,8 +402,8 @@ void mhc_mix(lt_backend *backend, const lt_mhc_mix_params *params) {
 }
 
 // Each tile needs blocks of its own that run at once, or they would wait for the other ranks several times.
-bool sum_and_mhc_mix(Context &ctx, const lt_mhc_mix_params &params, Shots shots) {
-    Mix p{params, fewest_slices(params.state.dim), 0, static_cast<Sums *>(ctx.workspace.scratch)};
+bool sum_and_mhc_mix(Context &ctx, const lt_mhc_mix_params &params, Shots shots, bool leaves_sinkhorn) {
+    Mix p{params, leaves_sinkhorn, fewest_slices(params.state.dim), 0, static_cast<Sums *>(ctx.workspace.scratch)};
     int tiles = LT_CEIL_DIV(p.rows, kTileRows);
     auto launch_summed = shots == Shots::kOne ? launch_update<0, Shots::kOne> : launch_update<0, Shots::kTwo>;
     if (tiles * p.slices > ctx.multiprocessors || !launch_summed(ctx, p, tiles, kMaxWarps))

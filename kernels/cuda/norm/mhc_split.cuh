@@ -5,7 +5,7 @@
 //  - The second GEMV completes the norm, and takes the iterations in a spare warp, so that nothing waits for them.
 #pragma once
 
-#include "kernels/cuda/norm/mhc.cuh"
+#include "kernels/cuda/norm/sinkhorn.cuh"
 #include "kernels/cuda/norm/split_norm.cuh"
 
 namespace lt {
@@ -21,12 +21,6 @@ struct StreamUpdate {
     const lt_mhc_update *update;
     const float *fn;
     StreamSums *sums; // [tokens]
-};
-
-struct SinkhornWork {
-    lt_mhc_update *updates; // [tokens], or null
-    float eps;
-    int iterations;
 };
 
 // `parts` is that of the sums. Returns that of the norm's squares.

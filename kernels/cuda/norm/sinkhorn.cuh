@@ -52,4 +52,19 @@ __device__ __forceinline__ lt_mhc_update sinkhorn(lt_mhc_update u, float eps, in
     return u;
 }
 
+// Iterations that an mhc_mix has left to a spare warp of a later kernel, so that nothing waits for them.
+struct SinkhornWork {
+    lt_mhc_update *updates; // [tokens], or null; they hold the arguments until then
+    float eps;
+    int iterations;
+
+    // A thread takes every `stride`-th token.
+    __device__ __forceinline__ void finish(int first, int stride, int tokens) const {
+#pragma unroll 1
+        for (int token = first; updates && token < tokens; token += stride)
+            updates[token] = sinkhorn(updates[token], eps, iterations);
+        __syncwarp();
+    }
+};
+
 } // namespace lt

@@ -1,4 +1,4 @@
-// An RMSNorm that is split between two GEMVs, so that it needs no kernel of its own. The first one's epilogue adds the
+// An RMSNorm that is split between two GEMMs, so that it needs no kernel of its own. The first one's epilogue adds the
 // residual, multiplies by the norm's weights and sums the squares. The second multiplies its results by 1 / rms.
 #pragma once
 
@@ -18,10 +18,12 @@ struct LaneShare {
     static constexpr int kLoads = LT_GEMV_MAX_NORM_TILES / (4 * kLanes);
     float4 four[kLoads];
 
-    __device__ __forceinline__ explicit LaneShare(const PartialSums &sums) {
+    __device__ __forceinline__ explicit LaneShare(const PartialSums &sums, int parts = LT_GEMV_MAX_NORM_TILES) {
 #pragma unroll
         for (int i = 0; i < kLoads; i++)
-            four[i] = ld_relaxed_v4(sums.of + 4 * (kLanes * i + threadIdx.x % kLanes));
+            four[i] = i == 0 || 4 * kLanes * i < parts
+                          ? ld_relaxed_v4(sums.of + 4 * (kLanes * i + threadIdx.x % kLanes))
+                          : float4{};
     }
 
     // Of the first `parts`, over all the lanes.
@@ -41,7 +43,7 @@ struct SplitNorm {
     // `weighted` is lifted by this, since products with dequantised FP8 lie near the bottom of float's range.
     static constexpr float kLift = 0x1p16f;
 
-    int dim;   // of the first GEMV's first outputs; 0 for no norm
+    int dim;   // of the first GEMM's first outputs; 0 for no norm
     int parts; // of `squares`
     float eps;
     int stride;
@@ -49,12 +51,14 @@ struct SplitNorm {
     PartialSums *squares; // [tokens]
     float *residual;      // [tokens][dim], updated in place, or null
     const float *weight;
-    void *out; // where the second GEMV leaves the norm's own result
+    void *out; // where the second GEMM leaves the norm's own result
     int64_t out_stride;
 
-    // What products with a token's row of `weighted` must be multiplied by. Half a warp takes a token.
+    // What products with a token's row of `weighted` must be multiplied by. kLanes neighbours take a token.
+    template <int kLanes = 16>
     __device__ __forceinline__ float factor(int token) const {
-        return rsqrtf(__fdividef(LaneShare<16>(squares[token]).total(parts), dim) + eps) * (1 / kLift);
+        const LaneShare<kLanes> share(squares[token], kLanes < 16 ? parts : LT_GEMV_MAX_NORM_TILES);
+        return rsqrtf(__fdividef(share.total(parts), dim) + eps) * (1 / kLift);
     }
 };
 

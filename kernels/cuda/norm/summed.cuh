@@ -9,6 +9,6 @@
 namespace lt {
 
 bool sum_and_add_norm(Context &ctx, const lt_add_norm_params &p, Shots shots);
-bool sum_and_mhc_mix(Context &ctx, const lt_mhc_mix_params &p, Shots shots);
+bool sum_and_mhc_mix(Context &ctx, const lt_mhc_mix_params &p, Shots shots, bool leaves_sinkhorn);
 
 } // namespace lt

@@ -4,6 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
+#include <type_traits>
 
 #include "kernels/formats.h"
 
@@ -82,6 +83,11 @@ __device__ __forceinline__ float reciprocal(float x) {
     float result;
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
     return result;
+}
+
+// a / b for a from 0 to 2^20, in a fraction of an integer division's instructions.
+__device__ __forceinline__ int small_quotient(int a, int b) {
+    return (a + 0.5f) * reciprocal(b);
 }
 
 __device__ __forceinline__ float raise_to_power_of_two(float value) {
@@ -202,6 +208,25 @@ __device__ __forceinline__ float zero_after(float value) {
     return __uint_as_float(__float_as_uint(value) & (blockDim.z - 1));
 }
 
+// Makes the compiler compute a value here, ahead of a wait, and keep it in a register.
+template <typename T>
+__device__ __forceinline__ T hoisted(T value) {
+    if constexpr (sizeof(T) == 8)
+        asm volatile("" : "+l"(value));
+    else if constexpr (std::is_same_v<T, float>)
+        asm volatile("" : "+f"(value));
+    else
+        asm volatile("" : "+r"(value));
+    return value;
+}
+
+// threadIdx.x, read anew each time, so that the compiler keeps nothing derived from it in scarce registers.
+__device__ __forceinline__ unsigned fresh_thread_index() {
+    unsigned thread;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+    return thread;
+}
+
 // Loads that keep their order, and see other blocks' stores.
 __device__ __forceinline__ int ld_relaxed(const int *from) {
     int value;
@@ -216,6 +241,14 @@ __device__ __forceinline__ float4 ld_relaxed_v4(const void *from) {
                  : "l"(from)
                  : "memory");
     return v;
+}
+
+__device__ __forceinline__ void prefetch_l1(const void *address) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+__device__ __forceinline__ void prefetch_l2(const void *address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // Copies 16 bytes to shared memory asynchronously, or zeroes them if `valid` is false.

@@ -170,6 +170,10 @@ __device__ __forceinline__ void named_barrier_sync(int barrier_id, int threads) 
     asm volatile("bar.sync %0, %1;" ::"r"(barrier_id), "r"(threads) : "memory");
 }
 
+__device__ __forceinline__ void named_barrier_arrive(int barrier_id, int threads) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(barrier_id), "r"(threads) : "memory");
+}
+
 __device__ __forceinline__ void sync_warpgroup(int barrier_id) {
     asm volatile("bar.sync %0, 128;" ::"r"(barrier_id) : "memory");
 }

@@ -41,6 +41,7 @@ __device__ __forceinline__ void pin(float (&sum)[kCount]) {
 // clang-format off
 #define LT_SUM8(i) "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3]), \
                    "+f"(sum[i + 4]), "+f"(sum[i + 5]), "+f"(sum[i + 6]), "+f"(sum[i + 7])
+#define LT_SUMS_8 "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
 #define LT_SUMS_16 LT_SUM8(0)
 #define LT_SUMS_32 LT_SUMS_16, LT_SUM8(8)
 #define LT_SUMS_64 LT_SUMS_32, LT_SUM8(16), LT_SUM8(24)
@@ -48,7 +49,8 @@ __device__ __forceinline__ void pin(float (&sum)[kCount]) {
 #define LT_SUMS_128 LT_SUMS_96, LT_SUM8(48), LT_SUM8(56)
 #define LT_SUMS_256 LT_SUMS_128, LT_SUM8(64), LT_SUM8(72), LT_SUM8(80), LT_SUM8(88), \
                     LT_SUM8(96), LT_SUM8(104), LT_SUM8(112), LT_SUM8(120)
-#define LT_REGS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define LT_REGS_8 "%0, %1, %2, %3"
+#define LT_REGS_16 LT_REGS_8 ", %4, %5, %6, %7"
 #define LT_REGS_32 LT_REGS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define LT_REGS_64 LT_REGS_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define LT_REGS_96 LT_REGS_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
@@ -58,6 +60,7 @@ __device__ __forceinline__ void pin(float (&sum)[kCount]) {
     ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
     ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
     ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define LT_AFTER_8(form, ...) form(__VA_ARGS__, "%4", "%5", "%6", "%7", "%8", "%9")
 #define LT_AFTER_16(form, ...) form(__VA_ARGS__, "%8", "%9", "%10", "%11", "%12", "%13")
 #define LT_AFTER_32(form, ...) form(__VA_ARGS__, "%16", "%17", "%18", "%19", "%20", "%21")
 #define LT_AFTER_64(form, ...) form(__VA_ARGS__, "%32", "%33", "%34", "%35", "%36", "%37")
@@ -89,6 +92,7 @@ LT_DEFINE_WGMMA(wgmma_e4m3, LT_FROM_SHARED, 128, "k32.f32.e4m3.e4m3", "")
 LT_DEFINE_WGMMA(wgmma_bf16, LT_FROM_SHARED, 64, "k16.f32.bf16.bf16", ", 0, 0")
 LT_DEFINE_WGMMA(wgmma_bf16, LT_FROM_SHARED, 128, "k16.f32.bf16.bf16", ", 0, 0")
 LT_DEFINE_WGMMA(wgmma_bf16, LT_FROM_SHARED, 256, "k16.f32.bf16.bf16", ", 0, 0")
+LT_DEFINE_WGMMA(wgmma_bf16, LT_FROM_REGISTERS, 8, "k16.f32.bf16.bf16", ", 0")
 LT_DEFINE_WGMMA(wgmma_bf16, LT_FROM_REGISTERS, 16, "k16.f32.bf16.bf16", ", 0")
 LT_DEFINE_WGMMA(wgmma_bf16, LT_FROM_REGISTERS, 32, "k16.f32.bf16.bf16", ", 0")
 LT_DEFINE_WGMMA(wgmma_bf16, LT_FROM_REGISTERS, 64, "k16.f32.bf16.bf16", ", 0")

@@ -25,8 +25,10 @@ struct alignas(4) MxBlockRow {
     __device__ __forceinline__ static MxBlockRow at(const lt_matrix &weight, int block_row) {
         return reinterpret_cast<const MxBlockRow *>(weight.scales)[block_row];
     }
-    // What sums of weights dequantised to BF16 must be multiplied by.
-    __device__ __forceinline__ float factor() const { return lt_from_e8m0(top) / 2; }
+    // What sums of weights dequantised to BF16 must be multiplied by: lt_from_e8m0(top) / 2, in fewer instructions.
+    __device__ __forceinline__ float factor() const {
+        return top == LT_E8M0_NAN ? NAN : __uint_as_float(top ? top << 23 : 1 << 22) / 2;
+    }
 };
 
 // Within a chunk.

@@ -67,12 +67,14 @@ __global__ void __launch_bounds__(kThreads) embed_kernel(lt_embed_params p) {
 }
 
 __global__ void __launch_bounds__(kThreads) rope_angles_kernel(lt_rope_angles_params p) {
-    pdl_trigger_and_wait();
     int index = blockIdx.x * kThreads + threadIdx.x;
+    pdl_trigger();
+    float frequency = p.frequency[index % p.pairs];
+    pdl_wait();
     if (index >= p.rows * p.pairs)
         return;
     float sine, cosine;
-    sincosf(static_cast<float>(p.position[index / p.pairs]) * p.frequency[index % p.pairs], &sine, &cosine);
+    sincosf(static_cast<float>(p.position[index / p.pairs]) * frequency, &sine, &cosine);
     reinterpret_cast<float2 *>(p.angles)[index] = {p.factor * cosine, p.factor * sine};
 }
 

@@ -1,4 +1,4 @@
-// Operator fusion for steps of a few tokens. Operations that can be part of a GEMV are recorded instead of launched,
+// Operator fusion for steps of a few tokens. Operations that can be part of a GEMM are recorded instead of launched,
 // and the record is run, with as few kernels as it allows, when anything else needs the stream.
 #pragma once
 

@@ -1,6 +1,8 @@
 // The CUDA operations, and the workspace that each needs.
 #pragma once
 
+#include "kernels/cuda/norm/sinkhorn.cuh"
+#include "kernels/cuda/norm/split_norm.cuh"
 #include "kernels/cuda/runtime/context.cuh"
 #include "kernels/select/moe.h"
 
@@ -22,8 +24,6 @@ void index_choose(lt_backend *, const lt_index_choose_params *);
 void gqa_plan(lt_backend *, const lt_gqa_plan_params *);
 void gqa_store(lt_backend *, const lt_gqa_store_params *);
 void gqa_attention(lt_backend *, const lt_gqa_attention_params *);
-void route(lt_backend *, const lt_route_params *);
-void experts(lt_backend *, const lt_experts_params *);
 void sample(lt_backend *, const lt_sample_params *);
 void accept(lt_backend *, const lt_accept_params *);
 void draft_input(lt_backend *, const lt_draft_input_params *);
@@ -35,6 +35,11 @@ void quantise(lt_backend *, const lt_quantise_params *);
 void pack_fp4(lt_backend *, const lt_pack_fp4_params *);
 
 void mla_expanded(lt_backend *, const lt_mla_expanded_params *);
+
+// On Hopper, up to LT_FUSION_MAX_M rows may come from a norm that is still to be completed.
+void route(Context &, const lt_route_params &, const SplitNorm &norm_before = {});
+// Only LT_MOE_SM90_FUSED can take Sinkhorn's iterations.
+void experts(Context &, const lt_experts_params &, const SinkhornWork & = {});
 
 bool mla_store_fits(const lt_mla_store_params &);
 lt_moe_shape moe_shape(const lt_experts_params &);

@@ -74,7 +74,7 @@ __device__ void finish(const Row &row, Best drawn, Denominator denominator) {
     row.finish(token, row.p.logits[row.index * row.p.vocab + token], denominator);
 }
 
-__global__ void __launch_bounds__(kThreads, 4) survey_kernel(const __grid_constant__ lt_sample_params p, Wave wave) {
+__global__ void __launch_bounds__(kThreads, 3) survey_kernel(const __grid_constant__ lt_sample_params p, Wave wave) {
     pdl_trigger_and_wait();
     int64_t index = wave.first_row + blockIdx.y;
     lt_sample_row request = read_request(p, index);

@@ -235,7 +235,7 @@ __global__ __launch_bounds__(kThreads) void topk_kernel(const __grid_constant__ 
                                        : p.batch.pages + shared.first_page;
     int page_shift = __ffs(view.page_keys) - 1;
     if (int page = (first >> page_shift) + 8 * lane; !view.listed && 8 * lane < steps * kStep >> page_shift)
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(pages + page));
+        prefetch_l1(pages + page);
     pdl_wait();
 
     Threshold threshold{0, UINT32_MAX, p.choice.top_k};

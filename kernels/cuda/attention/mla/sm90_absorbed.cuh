@@ -97,13 +97,6 @@ struct Segment : KvSegment {
     }
 };
 
-// threadIdx.x, read anew each time, so that the compiler keeps nothing derived from it in the producer's few registers.
-__device__ __forceinline__ unsigned fresh_thread_index() {
-    unsigned thread;
-    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-    return thread;
-}
-
 __device__ __forceinline__ void copy_scale(uint32_t stage, int token, const char *from) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(stage + kMlaScaleOffset + token * 4), "l"(from)
                  : "memory");

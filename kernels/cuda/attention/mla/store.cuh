@@ -18,8 +18,7 @@ __device__ __forceinline__ Eight rotated(const bf16 *vector, int column, int dim
 // Draws what rotated() reads into L1, since its loads wait for each other.
 __device__ __forceinline__ void prefetch_rope(const bf16 *vector, const float *angles, int dim) {
     int column = min(8 * int(threadIdx.x % 32), dim - 8);
-    asm volatile("prefetch.global.L1 [%0];\nprefetch.global.L1 [%1];" ::"l"(vector + column), "l"(angles + column)
-                 : "memory");
+    prefetch_l1(vector + column), prefetch_l1(angles + column);
 }
 
 class MlaEntry {
@@ -40,7 +39,6 @@ class MlaEntry {
 #pragma unroll
         for (int i = 0; i < kEach; i++)
             value[i] = column(i) < cache.latent_dim ? Eight::load(kv + column(i)) : Eight{};
-        key = has_key() ? rotated(kv + cache.latent_dim, column(0), cache.rope_dim, interleaved, angles) : Eight{};
         float largest = 0;
 #pragma unroll
         for (int i = 0; i < kEach; i++) {
@@ -48,6 +46,7 @@ class MlaEntry {
             latent[i] = value[i] * latent[i];
             largest = fmaxf(largest, latent[i].largest_magnitude());
         }
+        key = has_key() ? rotated(kv + cache.latent_dim, column(0), cache.rope_dim, interleaved, angles) : Eight{};
         largest = __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(largest)));
         float inverse_rms = rsqrtf(__fdividef(warp_sum(squares), cache.latent_dim) + eps);
         scale = cache.dtype == LT_FP8 ? lt_fp8_scale(largest * inverse_rms) : 1;

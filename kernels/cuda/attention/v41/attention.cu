@@ -109,7 +109,7 @@ struct Heads {
     __device__ __forceinline__ void start(bool has_sinks) {
         int channel = first_channel();
         if (threadIdx.x * 8 < p.cache.rope_dim)
-            asm volatile("prefetch.global.L1 [%0];" ::"l"(angles() + threadIdx.x * 8));
+            prefetch_l1(angles() + threadIdx.x * 8);
 #pragma unroll
         for (int tile = 0; tile < kTiles; tile++) {
             int head = min(first_head + 8 * tile + int(threadIdx.x % 32 / 4), p.heads - 1);
