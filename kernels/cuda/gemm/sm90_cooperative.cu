@@ -28,10 +28,32 @@ struct Job : GemmProblem {
     Fp8Rows x_fp8, out_fp8;
     uint32_t x_row_pieces; // the stride of x, in 16 bytes
     int experts, n_tiles, steps;
-    int cluster;       // 1 or 2 blocks
-    bool gathers;      // x is gathered by slot
-    bool ping_pong;    // if ungated; a gated kernel has no registers for it
-    unsigned *tickets; // or null, if the clusters take the work items in turn
+    int cluster;    // 1 or 2 blocks
+    bool gathers;   // x is gathered by slot
+    bool ping_pong; // if ungated; a gated kernel has no registers for it
+    unsigned *tickets;
+};
+
+// A block's tile.
+struct alignas(16) Tile {
+    int expert, n_tile;
+    int first, size; // tokens, counted within the expert; a size of 0 leaves this block idle
+    int sorted_row;  // of the first token, among all experts' rows
+    bool exists, multicast;
+
+#if LT_HOPPER
+    // Of a routed GEMM. Rows past the size repeat the last.
+    __device__ int slot(const Job &job, int row) const {
+        return size ? job.routing.slots[expert * job.p.rows + first + min(row, size - 1)] : 0;
+    }
+
+    // Within the matrix. A last block without a neighbour is taken twice.
+    template <bool kGated>
+    __device__ int weight_row(const Job &job, int half) const {
+        int rows = job.p.weight.rows;
+        return kGated ? n_tile * kSide + half * (rows / 2) : min(2 * n_tile + half, lt_scale_rows(rows) - 1) * kSide;
+    }
+#endif
 };
 
 struct Shared {
@@ -42,6 +64,7 @@ struct Shared {
     struct Scales {
         float x[kSide], weight[2];
     } scales[kStages];
+    Tile tile[kStages]; // comes with its first stage, which spares the consumers finding it
     Barrier full[kStages], empty[kStages];
     ExpertTable table;
     int item[kQueueDepth]; // from tickets
@@ -50,10 +73,11 @@ struct Shared {
 
 #if LT_HOPPER
 
-// The index of the cluster's work item in a turn.
+// The index of the cluster's work item in a turn. After the first, items are drawn from a counter, since experts' last
+// tiles differ in cost and a collective may hold a multiprocessor.
 __device__ __forceinline__ int item_in_turn(const Job &job, Shared &shared, int turn) {
-    if (!job.tickets || turn == 0)
-        return (turn * gridDim.x + blockIdx.x) >> (job.cluster - 1);
+    if (turn == 0)
+        return blockIdx.x >> (job.cluster - 1);
     shared.queued[(turn - 1) % kQueueDepth].wait((turn - 1) / kQueueDepth);
     return shared.item[(turn - 1) % kQueueDepth];
 }
@@ -73,46 +97,25 @@ __device__ __forceinline__ void draw_next_item(const Job &job, Shared &shared, i
 
 // A cluster's work items in one matrix. First come pairs of M tiles, in rasterisation groups that keep their x in L2
 // while the weights pass by. An M tile that is left over follows, and there the two blocks take different N tiles.
-struct Tile {
-    static constexpr int kGroupPairs = 8;
-    int expert, n_tile;
-    int first, size; // tokens, counted within the expert; a size of 0 leaves this block idle
-    int sorted_row;  // of the first token, among all experts' rows
-    bool exists, multicast;
+__device__ __forceinline__ int items_of(const Job &job, int rows) {
+    int m_tiles = LT_CEIL_DIV(rows, kSide), shift = job.cluster - 1;
+    return (m_tiles >> shift) * job.n_tiles + (m_tiles & shift) * LT_CEIL_DIV(job.n_tiles, 2);
+}
 
-    __device__ static int items(const Job &job, int rows) {
-        int m_tiles = LT_CEIL_DIV(rows, kSide), shift = job.cluster - 1;
-        return (m_tiles >> shift) * job.n_tiles + (m_tiles & shift) * LT_CEIL_DIV(job.n_tiles, 2);
+__device__ __forceinline__ Tile find_tile(const Job &job, Shared &shared, int turn) {
+    constexpr int kGroupPairs = 8;
+    int shift = job.cluster - 1, rank = blockIdx.x & shift;
+    ExpertTable::Entry entry = shared.table.find(job.experts, item_in_turn(job, shared, turn));
+    unsigned m_tiles = LT_CEIL_DIV(entry.rows, kSide), pairs = m_tiles >> shift, m_tile = m_tiles - 1;
+    int left_over = entry.item - pairs * job.n_tiles, n_tile = 2 * left_over + rank;
+    if (left_over < 0) {
+        unsigned group = small_quotient(entry.item, kGroupPairs * job.n_tiles) * kGroupPairs;
+        unsigned height = min(pairs - group, kGroupPairs), at = entry.item - group * job.n_tiles;
+        n_tile = small_quotient(at, height), m_tile = ((group + at - n_tile * height) << shift) + rank;
     }
-
-    __device__ __forceinline__ Tile(const Job &job, Shared &shared, int turn) {
-        int shift = job.cluster - 1, rank = blockIdx.x & shift;
-        ExpertTable::Entry entry = shared.table.find(job.experts, item_in_turn(job, shared, turn));
-        unsigned m_tiles = LT_CEIL_DIV(entry.rows, kSide), pairs = m_tiles >> shift, m_tile = m_tiles - 1;
-        int left_over = entry.item - pairs * job.n_tiles;
-        n_tile = 2 * left_over + rank;
-        if (left_over < 0) {
-            unsigned group = entry.item / unsigned(kGroupPairs * job.n_tiles) * kGroupPairs;
-            unsigned height = min(pairs - group, kGroupPairs), at = entry.item - group * job.n_tiles;
-            n_tile = at / height, m_tile = ((group + at - n_tile * height) << shift) + rank;
-        }
-        exists = entry.rows > 0, multicast = shift && left_over < 0;
-        expert = entry.expert, first = m_tile * kSide, sorted_row = entry.first_row + first;
-        size = exists && n_tile < job.n_tiles ? min(kSide, entry.rows - first) : 0;
-    }
-
-    // Of a routed GEMM. Rows past the size repeat the last.
-    __device__ int slot(const Job &job, int row) const {
-        return size ? job.routing.slots[expert * job.p.rows + first + min(row, size - 1)] : 0;
-    }
-
-    // Within the matrix. A last block without a neighbour is taken twice.
-    template <bool kGated>
-    __device__ int weight_row(const Job &job, int half) const {
-        int rows = job.p.weight.rows;
-        return kGated ? n_tile * kSide + half * (rows / 2) : min(2 * n_tile + half, lt_scale_rows(rows) - 1) * kSide;
-    }
-};
+    int first = m_tile * kSide, size = entry.rows > 0 && n_tile < job.n_tiles ? min(kSide, entry.rows - first) : 0;
+    return {entry.expert, n_tile, first, size, entry.first_row + first, entry.rows > 0, shift && left_over < 0};
+}
 
 // ---- The producer ----
 
@@ -143,9 +146,7 @@ __device__ __forceinline__ void run_producer(const Job &job, Shared &shared) {
     if (warp > 0 && !copies)
         return;
     for (int turn = 0, at = 0;; turn++) {
-        Tile tile(job, shared, turn);
-        if (!tile.exists)
-            return cp_async_commit(), cp_async_wait<0>();
+        const Tile tile = find_tile(job, shared, turn);
         int weight_row[2], own_row = gathers ? tile.slot(job, thread) / job.x_divisor : tile.sorted_row + thread;
 #pragma unroll
         for (int half = 0; half < 2; half++)
@@ -156,8 +157,12 @@ __device__ __forceinline__ void run_producer(const Job &job, Shared &shared) {
 #pragma unroll
         for (int i = 0; kGated && i < 8; i++)
             offset[i] = __shfl_sync(kAllLanes, own_row, first_row + 4 * i) * job.x_row_pieces + thread % 8;
+        shared.empty[at % kStages].wait(at / kStages - 1);
+        if (thread == 0)
+            shared.tile[at % kStages] = tile;
+        __syncwarp();
 #pragma unroll 1
-        for (int step = 0; step < job.steps; step++, at++) {
+        for (int step = 0; step < (tile.exists ? job.steps : 1); step++, at++) {
             int s = at % kStages;
             shared.empty[s].wait(at / kStages - 1);
             if (warp == 0 && elect_one())
@@ -174,7 +179,9 @@ __device__ __forceinline__ void run_producer(const Job &job, Shared &shared) {
             if (copies)
                 shared.full[s].arrive_after_cp_async();
         }
-        if (job.tickets && thread == 0)
+        if (!tile.exists)
+            return cp_async_commit(), cp_async_wait<0>();
+        if (thread == 0)
             draw_next_item(job, shared, turn);
         __syncwarp();
     }
@@ -192,43 +199,59 @@ __device__ __forceinline__ void await_turn(int warpgroup) {
 }
 
 __device__ __forceinline__ void pass_turn(int warpgroup) {
-    asm volatile("bar.arrive %0, %1;" ::"r"(2 - warpgroup), "n"(2 * kWarpgroup) : "memory");
+    named_barrier_arrive(2 - warpgroup, 2 * kWarpgroup);
 }
 
-// Each step's products leave the tensor cores to be scaled and added in float32, while the other warpgroup's run.
+// Each step's products leave the tensor cores to be scaled and added in float32, while the other warpgroup's run. The
+// first step's go straight to the sums.
 __device__ __forceinline__ void mainloop_fp8(const Job &job, Shared &shared, int warp, int at, bool in_turns,
                                              Sums &sum) {
+    using Half = float[64];
     int row = 16 * warp + threadIdx.x % 32 / 4;
+    auto &halves = reinterpret_cast<Half(&)[2]>(sum);
+    // Returns the scales of the thread's two rows.
+    auto issue = [&](Half &to, int s, int half) {
+        SmemDescriptor x(shared.stage[s].x + warp / 4 * 64 * kLine), weight(shared.stage[s].weight[half]);
+        const Shared::Scales &scales = shared.scales[s];
+        if (in_turns)
+            await_turn(warp / 4);
+        wgmma_fence();
 #pragma unroll
-    for (float &value : sum)
-        value = 0;
+        for (int k = 0; k < 4; k++)
+            wgmma_e4m3(to, x.at(32 * k), weight.at(32 * k), k > 0);
+        wgmma_commit();
+        if (in_turns)
+            pass_turn(warp / 4);
+        return float2{scales.x[row] * scales.weight[half], scales.x[row + 8] * scales.weight[half]};
+    };
+    auto scale_half = [&](Half &half, float2 scale) {
+        pin(half);
+#pragma unroll
+        for (int i = 0; i < 64; i++)
+            half[i] *= i / 2 % 2 ? scale.y : scale.x;
+        pin(half);
+    };
+    float2 first[2] = {issue(halves[0], at % kStages, 0), issue(halves[1], at % kStages, 1)};
+    wgmma_wait<1>();
+    scale_half(halves[0], first[0]);
+    wgmma_wait<0>();
+    shared.empty[at % kStages].arrive_warp_in_cluster(job.cluster);
+    scale_half(halves[1], first[1]);
 #pragma unroll 1
-    for (int end = at + job.steps; at < end; at++) {
+    for (int end = at + job.steps; ++at < end;) {
         int s = at % kStages;
         shared.full[s].wait(at / kStages);
-        SmemDescriptor x(shared.stage[s].x + warp / 4 * 64 * kLine);
-        const Shared::Scales &scales = shared.scales[s];
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            SmemDescriptor weight(shared.stage[s].weight[half]);
-            float block[64];
-            if (in_turns)
-                await_turn(warp / 4);
-            wgmma_fence();
-#pragma unroll
-            for (int k = 0; k < 4; k++)
-                wgmma_e4m3(block, x.at(32 * k), weight.at(32 * k), k > 0);
-            wgmma_commit();
-            if (in_turns)
-                pass_turn(warp / 4);
-            float scale[2] = {scales.x[row] * scales.weight[half], scales.x[row + 8] * scales.weight[half]};
+            Half block;
+            float2 scale = issue(block, s, half);
             wgmma_wait<0>();
             pin(block);
             if (half == 1)
                 shared.empty[s].arrive_warp_in_cluster(job.cluster);
 #pragma unroll
             for (int i = 0; i < 64; i++)
-                sum[64 * half + i] += block[i] * scale[i / 2 % 2];
+                halves[half][i] += block[i] * (i / 2 % 2 ? scale.y : scale.x);
             pin(sum);
         }
     }
@@ -366,8 +389,9 @@ __device__ __forceinline__ void run_consumer(const Job &job, Shared &shared) {
     int warp = __shfl_sync(kAllLanes, threadIdx.x / 32 - 4, 0);
     if (!kGated && job.ping_pong && warp >= 4)
         pass_turn(1);
-    for (int turn = 0, at = 0;; turn++, at += job.steps) {
-        Tile tile(job, shared, turn);
+    for (int at = 0;; at += job.steps) {
+        shared.full[at % kStages].wait(at / kStages);
+        const Tile tile = shared.tile[at % kStages];
         if (!__shfl_sync(kAllLanes, tile.exists, 0))
             return;
         int size = __shfl_sync(kAllLanes, tile.size, 0);
@@ -408,7 +432,7 @@ __global__ __launch_bounds__(3 * kWarpgroup, 1) void cooperative_gemm_kernel(con
     if (threadIdx.x < 32)
         shared.table.fill(
             job.experts, [&](int e) { return job.routing.count ? job.routing.count[e] : job.p.rows; },
-            [&](int rows) { return Tile::items(job, rows); });
+            [&](int rows) { return items_of(job, rows); });
     cluster_sync();
     pdl_wait();
     if (threadIdx.x < kWarpgroup) {
@@ -441,9 +465,7 @@ void cooperative_gemm(Context &ctx, const GemmProblem &problem, const lt_gemm_pl
         return;
     auto kernel = fp8 ? (p.gated ? cooperative_gemm_kernel<true, true> : cooperative_gemm_kernel<true, false>)
                       : (p.gated ? cooperative_gemm_kernel<false, true> : cooperative_gemm_kernel<false, false>);
-    // Experts' last tiles differ in cost, and a collective may hold a multiprocessor. So clusters draw their work from
-    // a counter if tiles last long enough.
-    job.tickets = job.steps >= 8 ? reinterpret_cast<unsigned *>(ctx.workspace.counters) : nullptr;
+    job.tickets = reinterpret_cast<unsigned *>(ctx.workspace.counters);
     job.ping_pong =
         fp8 && job.steps >= 8; // with a short K, one warpgroup's epilogue had better overlap the other's wgmmas
     unsigned cluster = job.cluster;
