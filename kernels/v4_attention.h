@@ -35,7 +35,7 @@ typedef struct lt_v4_compressor {
 typedef struct lt_v4_store_params {
     lt_batch batch;
     lt_v4_cache cache;
-    const void *key; /* [rows][head_dim] */
+    const void *key; /* [rows][head_dim]; NULL stores only the indexer's queries, and reads no sequences */
     int64_t key_stride;
     const float *norm_weight;
     float eps;

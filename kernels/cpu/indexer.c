@@ -91,10 +91,12 @@ static void store_row(const lt_index_store_params *p, int32_t row) {
     const lt_indexer *indexer = &p->indexer;
     int32_t dim = indexer->cache.dim;
     float x[MAX_DIM] = {0};
-    layer_norm(p, (const float *)p->key + row * p->key_stride, x);
-    transform(p, row, x);
-    lt_cpu_put_index_key(indexer->cache, p->batch.cache_row[row], x);
-    if (p->batch.position[row] < indexer->top_k)
+    if (p->key) {
+        layer_norm(p, (const float *)p->key + row * p->key_stride, x);
+        transform(p, row, x);
+        lt_cpu_put_index_key(indexer->cache, p->batch.cache_row[row], x);
+    }
+    if (!p->query || p->batch.position[row] < indexer->top_k)
         return;
     for (int32_t head = 0; head < indexer->heads; head++) {
         memcpy(x, (const float *)p->query + row * p->query_stride + head * dim, dim * sizeof(float));

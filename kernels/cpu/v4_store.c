@@ -135,13 +135,14 @@ void lt_cpu_v4_store(lt_backend *backend, const lt_v4_store_params *p) {
 #pragma omp for collapse(2) schedule(dynamic) nowait
         for (int32_t s = 0; s < batch->sequences; s++)
             for (int32_t i = 0; i < compressors; i++)
-                if (batch->sequence[s].rows > 0)
+                if (p->key && batch->sequence[s].rows > 0)
                     compress(p, i == 1, &batch->sequence[s]);
 #pragma omp for schedule(dynamic, 8)
         for (int32_t row = 0; row < batch->rows; row++) {
             if (batch->cache_row[row] < 0)
                 continue;
-            store_window_key(p, row);
+            if (p->key)
+                store_window_key(p, row);
             if (has_queries && lt_keys_seen(batch->position[row], p->cache.ratio) > p->indexer.top_k)
                 store_queries(p, row);
         }

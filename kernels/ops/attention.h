@@ -93,7 +93,8 @@ typedef struct lt_indexer {
 
 /* Takes the key through a LayerNorm. Then, for it and for each query: rotates the first rope_dim values, applies the
  * orthonormal Walsh-Hadamard matrix and rounds to the cache's type, in FP8 under lt_fp8_scale raised to a power of two.
- * Weights are divided by sqrt(heads * dim). Padding rows store nothing, and rows below top_k no queries. */
+ * Weights are divided by sqrt(heads * dim). Padding rows store nothing, and rows below top_k no queries.
+ * Either `key` or `query` may be NULL, which leaves those out. */
 typedef struct lt_index_store_params {
     lt_batch batch;
     lt_indexer indexer;
@@ -107,6 +108,11 @@ typedef struct lt_index_store_params {
     int32_t rope_dim; /* a multiple of 16 */
     bool interleaved; /* as in lt_mla_store_params */
 } lt_index_store_params;
+
+/* The first position that sees more than top_k keys. */
+LT_INLINE int32_t lt_first_listed(int32_t top_k, int32_t ratio) {
+    return ratio ? ratio * (top_k + 1) - 1 : top_k;
+}
 
 /* Scores for a run of the batch's rows, so that a long prefill can go through a buffer of bounded size. */
 typedef struct lt_index_window {

@@ -104,7 +104,7 @@ static void project_queries(const lt_pass *p, const lt_layer_weights *w) {
                                                .weight = w->q_norm,
                                                .eps = LT_LATENT_NORM_EPS,
                                                .feeds_fp8_gemm = lt_is_block_fp8(&w->q_b)});
-    lt_project(p, w->q_b, NULL, b->qkv, w->qkv.rows, b->query);
+    lt_project_queries(p, w, lt_defers_index_queries(p, w));
 }
 
 static void store(const lt_pass *p, const lt_layer_weights *w, int32_t layer) {

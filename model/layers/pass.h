@@ -99,8 +99,16 @@ static inline bool lt_is_sparse(const lt_pass *p) {
     return p->buffers->index.choice.top_k > 0;
 }
 
-/* Fills buffers->index.choice from an indexer whose queries have been stored. */
-void lt_choose_with(const lt_pass *p, lt_indexer indexer);
+/* Whether the ranks divide the indexer's rows. Its queries are then made only for each rank's own, as it chooses. */
+bool lt_defers_index_queries(const lt_pass *p, const lt_layer_weights *w);
+/* Projects the normalised latent in buffers->qkv to buffers->query, without any deferred queries. */
+void lt_project_queries(const lt_pass *p, const lt_layer_weights *w, bool defers);
+
+/* Stores the indexer's queries, and nothing else, for a slice of the pass that starts at its row `first`. */
+typedef void lt_store_index_queries(const lt_pass *slice, int32_t layer, int32_t first, lt_indexer indexer);
+
+/* Fills buffers->index.choice. `store` is called if the queries were deferred. */
+void lt_choose_with(const lt_pass *p, int32_t layer, lt_indexer indexer, lt_store_index_queries *store);
 
 /* From buffers->normed to buffers->inner. */
 void lt_project_gated(const lt_pass *p, lt_matrix gate_up, lt_matrix down);

@@ -62,7 +62,7 @@ void lt_v4_store_window(const lt_pass *p, int32_t layer) {
     p->ops->v4_store(p->backend, &store);
 }
 
-static void project_input(const lt_pass *p, const lt_layer_weights *w) {
+static void project_input(const lt_pass *p, const lt_layer_weights *w, bool defers_queries) {
     const lt_buffers *b = p->buffers;
     lt_project(p, w->qkv, NULL, b->normed, w->qkv.cols, b->qkv);
     if (lt_v4_layer_of(w)->compress.rows && !p->config->shares_entries)
@@ -73,7 +73,7 @@ static void project_input(const lt_pass *p, const lt_layer_weights *w) {
                                                .x_stride = w->qkv.rows,
                                                .weight = w->q_norm,
                                                .eps = p->config->rms_norm_eps});
-    lt_project(p, w->q_b, NULL, b->qkv, w->qkv.rows, b->query);
+    lt_project_queries(p, w, defers_queries);
 }
 
 /* Many rows are faster as a dense GEMM for each group, which a GPU may give to cuBLASLt. Where every dense
@@ -107,7 +107,11 @@ static void project_output(lt_pass *p, const lt_layer_weights *w) {
 
 void lt_v4_begin_attention(const lt_pass *p, int32_t layer) {
     lt_v4_store_params store = describe_store(p, layer);
-    project_input(p, &p->model->weights.layers[layer]);
+    const lt_layer_weights *w = &p->model->weights.layers[layer];
+    bool defers_queries = store.indexer.queries && lt_defers_index_queries(p, w);
+    project_input(p, w, defers_queries);
+    if (defers_queries)
+        store.indexer.queries = NULL;
     p->ops->v4_store(p->backend, &store);
 }
 
@@ -131,12 +135,21 @@ void lt_v4_finish_attention(lt_pass *p, int32_t layer, lt_v4_cache cache, lt_spa
     project_output(p, w);
 }
 
+static void store_index_queries(const lt_pass *slice, int32_t layer, int32_t first, lt_indexer indexer) {
+    lt_v4_store_params store = describe_store(slice, layer);
+    store.key = NULL;
+    store.indexer = indexer;
+    store.angles += (int64_t)first * store.cache.rope_dim;
+    store.head_weight += first * store.head_weight_stride;
+    slice->ops->v4_store(slice->backend, &store);
+}
+
 void lt_v4_attend(lt_pass *p, int32_t layer) {
     lt_v4_store_params store = describe_store(p, layer);
     bool chooses = store.indexer.queries != NULL;
     lt_v4_begin_attention(p, layer);
     if (chooses)
-        lt_choose_with(p, store.indexer);
+        lt_choose_with(p, layer, store.indexer, store_index_queries);
     lt_v4_finish_attention(p, layer, store.cache, chooses ? p->buffers->index.choice : (lt_sparse_indices){0});
 }
 

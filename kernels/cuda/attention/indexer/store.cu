@@ -25,7 +25,8 @@ __global__ __launch_bounds__(kThreads) void index_store_kernel(const __grid_cons
     int row = blockIdx.x, heads = p.indexer.heads, column = threadIdx.x % kLanes * 8;
     int head = (blockIdx.y * kThreads + threadIdx.x) / kLanes - 1;
     int cache_row = p.batch.cache_row[row];
-    bool is_key = head < 0, wanted = is_key ? cache_row >= 0 : head < heads && p.batch.position[row] >= p.indexer.top_k;
+    bool is_key = head < 0, wanted = is_key ? p.key && cache_row >= 0
+                                            : p.query && head < heads && p.batch.position[row] >= p.indexer.top_k;
     Eight weight = is_key ? Eight::load(p.norm_weight + column) : Eight{};
     Eight bias = is_key ? Eight::load(p.norm_bias + column) : Eight{};
     pdl_wait();
@@ -59,7 +60,7 @@ void index_store(lt_backend *backend, const lt_index_store_params *p) {
                   : dim == 64  ? index_store_kernel<8>
                   : dim == 128 ? index_store_kernel<16>
                                : index_store_kernel<32>;
-    dim3 grid(p->batch.rows, LT_CEIL_DIV((p->indexer.heads + 1) * dim / 8, kThreads));
+    dim3 grid(p->batch.rows, LT_CEIL_DIV(((p->query ? p->indexer.heads : 0) + 1) * dim / 8, kThreads));
     launch(context(backend), "index_store", kernel, {grid, kThreads}, *p);
 }
 

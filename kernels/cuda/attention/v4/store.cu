@@ -29,10 +29,6 @@ __device__ __forceinline__ void wait_for_keys(const Job &job) {
         pdl_wait();
 }
 
-__device__ __forceinline__ void prefetch(const void *address) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 // ---- Rounding ----
 
 __device__ __forceinline__ void put_key(const Vector &x, const lt_v4_cache &cache, char *to) {
@@ -198,7 +194,7 @@ struct Compressor {
         for (int position = from + kInFlight + threadIdx.x % 32; kOpen == 1 && position < to && has_channel();
              position += 32) {
             int64_t at = row_of(position) * inputs().stride + threadIdx.x;
-            prefetch(inputs().value + at), prefetch(inputs().gate + at), prefetch(bias(position, 0));
+            prefetch_l2(inputs().value + at), prefetch_l2(inputs().gate + at), prefetch_l2(bias(position, 0));
         }
 #pragma unroll 1
         for (; from < to && has_channel(); from += kInFlight) {
@@ -268,7 +264,7 @@ struct Compressor {
         if (sequence.rows > 0 && has_channel()) {
 #pragma unroll
             for (int i = 0; i < kOpen; i++)
-                prefetch(state(max(start - 1, 0)) + i * width()), prefetch(bias(start, i));
+                prefetch_l2(state(max(start - 1, 0)) + i * width()), prefetch_l2(bias(start, i));
         }
         if (int last = start | (kRatio - 1); last < end)
             prepare(last);
@@ -348,6 +344,8 @@ void v4_store(Context &ctx, const lt_v4_store_params &p, bool is_early) {
             entries * compressors,
             LT_CEIL_DIV(batch.rows, kWarps),
             is_early};
+    if (!p.key)
+        job.sequence_blocks = job.entry_blocks = job.key_blocks = 0;
     // With several rounds a thread has more loads in flight, but a few rows finish later.
     constexpr int kManyRounds = 4;
     int rounds = batch.rows > ctx.multiprocessors ? kManyRounds : 1;
