@@ -31,6 +31,7 @@ typedef struct staged_setup {
 
 typedef struct decode_graph {
     int32_t sequences;
+    bool is_short; /* as in lt_batch; a graph of the same size for any context follows it */
     lt_step_shape shape;
     lt_graph *graph;         /* NULL until a step of this size has run, which loads its kernels */
     lt_graph *layers, *rest; /* the same in two parts, captured when a step first needs them */
@@ -59,10 +60,11 @@ int lt_runner_copy_block(lt_runner *runner, const lt_block_copy *copy, lt_error 
 
 /* ---- Steps ---- */
 
-static lt_step_shape padded_to(lt_step_shape shape, int32_t sequences) {
-    shape.sequences = shape.checks = sequences;
+static lt_step_shape padded_to(lt_step_shape shape, const decode_graph *decode) {
+    shape.sequences = shape.checks = decode->sequences;
+    shape.is_short = decode->is_short;
     shape.max_sequence_rows = 1 + shape.asked_drafts;
-    shape.rows = shape.samples = sequences * shape.max_sequence_rows;
+    shape.rows = shape.samples = decode->sequences * shape.max_sequence_rows;
     shape.draft_rows = shape.draft_rows ? shape.rows : 0;
     shape.lead = (lt_lead){0};
     return shape;
@@ -174,7 +176,7 @@ static decode_graph *graph_for(lt_runner *runner, lt_step_shape shape) {
         return NULL;
     decode_graph *graphs = runner->graphs[shape.asked_drafts];
     for (int32_t i = 0; i < runner->graph_count[shape.asked_drafts]; i++)
-        if (graphs[i].sequences >= shape.sequences)
+        if (graphs[i].sequences >= shape.sequences && (shape.is_short || !graphs[i].is_short))
             return &graphs[i];
     return NULL;
 }
@@ -222,7 +224,7 @@ int lt_runner_submit(lt_runner *runner, const lt_step_sequence *sequences, int32
         lt_join_step(model->group, &runner->resident.info, shapes, &shape, &widest, &ranks);
     decode_graph *decode = graph_for(runner, widest);
     if (decode)
-        shape = padded_to(shape, decode->sequences);
+        shape = padded_to(shape, decode);
     bool has_graph = decode && decode->graph, is_cut = masker || needs_all_logits(model, sequences, count);
     interval between = {runner, masker, shape.masks, has_graph ? decode : NULL, .error = error};
     if (is_cut && has_graph && !decode->rest && (status = capture_parts(&between, shape)))
@@ -321,10 +323,10 @@ static int allocate_staging(lt_runner *runner, lt_error *error) {
 }
 
 /* Runs one throwaway sequence, so that the back end loads its kernels now and not in a capture or a user's request.
- * It writes only to the last page. With `padding` above 0, the step has the shape of that many decoding sequences.
+ * It writes only to the last page. With `padding`, the step has that graph's shape.
  * Without `runs` it only gives the shape. */
-static int warm_up(lt_runner *runner, int32_t rows, int32_t padding, int32_t drafts, bool runs, lt_step_shape *shape,
-                   lt_error *error) {
+static int warm_up(lt_runner *runner, int32_t rows, const decode_graph *padding, int32_t drafts, bool runs,
+                   lt_step_shape *shape, lt_error *error) {
     static const int32_t tokens[WARM_UP_ROWS];
     int32_t pages[WARM_UP_ROWS / LT_PAGE_TOKENS];
     for (int32_t i = 0; i < (int32_t)LT_COUNT(pages); i++)
@@ -349,11 +351,18 @@ static int warm_up(lt_runner *runner, int32_t rows, int32_t padding, int32_t dra
     return lt_runner_collect(runner, &results, error);
 }
 
-static int add_graph(lt_runner *runner, int32_t sequences, int32_t drafts, bool captures, lt_error *error) {
-    decode_graph *decode = &runner->graphs[drafts][runner->graph_count[drafts]++];
-    decode->sequences = sequences;
-    int status = warm_up(runner, 1, sequences, drafts, captures, &decode->shape, error);
-    return !status && captures ? capture(runner, decode, error) : status;
+static int add_graphs(lt_runner *runner, int32_t sequences, int32_t drafts, bool captures, lt_error *error) {
+    int status = 0;
+    for (int is_short = drafts > 0 && sequences * (1 + drafts) <= LT_SHORT_BATCH_ROWS; is_short >= 0 && !status;
+         is_short--) {
+        decode_graph *decode = &runner->graphs[drafts][runner->graph_count[drafts]++];
+        decode->sequences = sequences;
+        decode->is_short = is_short;
+        status = warm_up(runner, 1, decode, drafts, captures, &decode->shape, error);
+        if (!status && captures)
+            status = capture(runner, decode, error);
+    }
+    return status;
 }
 
 /* 1, 2, 4, 8, 16, 24, 32, 48, ... 128, 160, ... 512, 768, ...: 39 sizes up to LT_MAX_BATCH. */
@@ -366,7 +375,7 @@ static int report_left_out(lt_runner *runner, const lt_runner_options *options, 
     lt_group *group = runner->resident.model.group;
     memset(group->left_out, 0, sizeof group->left_out);
     lt_step_shape shape;
-    int status = warm_up(runner, 1, 1, options->fixed_drafts, true, &shape, error);
+    int status = warm_up(runner, 1, &(decode_graph){.sequences = 1}, options->fixed_drafts, true, &shape, error);
     for (lt_collective i = 0; i < LT_COLLECTIVES && !status; i++)
         if (group->left_out[i].calls)
             lt_report(&(lt_reporter){options->log, options->context},
@@ -382,7 +391,8 @@ static int prepare(lt_runner *runner, const lt_runner_options *options, lt_error
     int status = 0;
     if (runner->backend->is_gpu) {
         lt_step_shape shape;
-        status = warm_up(runner, LT_MIN(WARM_UP_ROWS, info->prefill_chunk), 0, info->max_drafts, true, &shape, error);
+        status =
+            warm_up(runner, LT_MIN(WARM_UP_ROWS, info->prefill_chunk), NULL, info->max_drafts, true, &shape, error);
     }
     if (!options->graphs || !runner->backend->device->begin_graph)
         return status;
@@ -394,9 +404,9 @@ static int prepare(lt_runner *runner, const lt_runner_options *options, lt_error
         lt_begin_stage(options, "capturing CUDA graphs");
     for (int32_t drafts = options->fixed_drafts; drafts <= info->max_drafts && !status; drafts++) {
         for (int32_t size = 1; size < info->slots && !status; size = next_graph_size(size))
-            status = add_graph(runner, size, drafts, !is_lazy, error);
+            status = add_graphs(runner, size, drafts, !is_lazy, error);
         if (!status)
-            status = add_graph(runner, info->slots, drafts, !is_lazy, error);
+            status = add_graphs(runner, info->slots, drafts, !is_lazy, error);
     }
     return status;
 }

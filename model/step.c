@@ -159,6 +159,7 @@ int lt_step_measure(const lt_runner_info *info, const lt_step_sequence *sequence
             return lt_fail(error, -EINVAL, "a step takes at most %d rows", info->step_rows);
         count_sequence(&sum, info, &sequences[i]);
     }
+    sum.is_short = sum.pages * info->page_tokens <= LT_SHORT_BATCH_TOKENS;
     *shape = sum;
     return 0;
 }

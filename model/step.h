@@ -18,6 +18,7 @@ struct lt_step_shape {
     int32_t asked_drafts; /* lt_runner_submit's `drafts`, from which the next three follow */
     int32_t drafts;       /* to be made for each check */
     int32_t block_rows;   /* of DSpark's pass, for each check; 0 if there is none */
+    bool is_short;        /* as in lt_batch */
     bool shares_drafts;   /* the step begins with share_drafts */
     int32_t restores, saves;
     lt_lead lead;

@@ -32,7 +32,11 @@ typedef struct lt_batch {
     int32_t *token;        /* [rows]: ids, or LT_FROM_SLOT until begin_step */
     int32_t *position;     /* [rows] */
     int32_t *cache_row;    /* [rows]: where the token goes in the KV cache (the slot mapping); -1 for padding */
+    bool is_short;         /* a hint that all contexts together have at most LT_SHORT_BATCH_TOKENS */
 } lt_batch;
+
+/* The hint matters only to a batch of at most so many rows, in which a sequence has several. */
+enum { LT_SHORT_BATCH_ROWS = 8, LT_SHORT_BATCH_TOKENS = 20480 };
 
 /* Resolves LT_FROM_SLOT and fills position and cache_row. Padding rows get token 0 and position 0. */
 typedef struct lt_begin_step_params {

@@ -52,6 +52,10 @@ static bool masking_pays(lt_attention_shape s) {
 static lt_kv_tiling absorbed_tiling(lt_gpu gpu, lt_attention_shape s) {
     bool sparse = s.top_k > 0;
     int32_t wanted = sparse ? s.heads : s.sequence_rows * s.heads;
+    /* With short contexts, a few drafts finish soonest if each reads the keys for itself in the small batches' kernel.
+     */
+    if (s.is_short && s.batch_rows <= LT_SHORT_BATCH_ROWS && s.heads <= 16)
+        wanted = s.heads;
     int32_t tile_rows = wanted <= 16 ? 16 : wanted <= 32 ? 32 : LT_SM90_MOST_TILE_ROWS;
     /* A few short lists cannot occupy the card, and narrow tiles start and finish sooner. */
     int32_t pages = s.batch_rows * LT_CEIL_DIV(s.top_k, LT_PAGE_TOKENS);
@@ -79,13 +83,16 @@ static lt_attention_plan select_shared_key(lt_gpu gpu, lt_attention_shape s) {
         return plan;
     if (takes_sparse_prefill(gpu, s)) {
         plan.kernel = LT_ATTENTION_SM80_SPARSE_PREFILL;
+        if (gpu.sm90 && s.heads % 4 == 0) /* a warp stages four heads of one token at a time */
+            plan.tiling =
+                (lt_kv_tiling){LT_SM90_MOST_TILE_ROWS, LT_SM90_MOST_TILE_ROWS / s.heads, 1, gpu.multiprocessors};
         return plan;
     }
     if (!gpu.sm90)
         return plan;
     plan.kernel = LT_ATTENTION_SM90_ABSORBED;
     /* The small kernel lets the next GEMM start early. */
-    plan.is_small_batch = plan.tiling.tile_rows == 16 && s.batch_rows <= 8;
+    plan.is_small_batch = plan.tiling.tile_rows == 16 && s.batch_rows <= (s.kind == LT_MLA ? LT_SHORT_BATCH_ROWS : 32);
     /* V4 keeps its queries in BF16, and rounding them to FP8 would move its results by some percent. */
     plan.rounds_queries = s.kind == LT_MLA && gpu.activations != LT_ACTIVATIONS_BF16;
     if (s.may_expand && s.kind == LT_MLA && (s.top_k == 0 || masking_pays(s)))

@@ -32,6 +32,7 @@ typedef struct lt_attention_shape {
     int32_t batch_rows;    /* query tokens of all sequences */
     int32_t sequence_rows; /* query tokens of the sequence in question, or the most of any */
     int32_t position;      /* of that sequence's first query token; only read with may_expand */
+    bool is_short;         /* as in lt_batch */
 } lt_attention_shape;
 
 typedef enum lt_attention_kernel {
@@ -53,7 +54,9 @@ typedef struct lt_kv_tiling {
 
 typedef struct lt_attention_plan {
     lt_attention_kernel kernel;
-    lt_kv_tiling tiling;   /* of the two split-KV kernels, GQA_DECODE and ABSORBED */
+    /* Of the two split-KV kernels, GQA_DECODE and ABSORBED. If V4 has several tokens in a tile, ABSORBED takes the rows
+     * without a list from SPARSE_PREFILL. */
+    lt_kv_tiling tiling;
     bool rounds_queries;   /* to one FP8 term instead of two */
     bool is_small_batch;   /* ABSORBED takes its mma.sync kernel, which has less latency and less throughput */
     int32_t expanded_rows; /* the fewest sequence_rows that take SM90_PREFILL at this position, or INT32_MAX */
@@ -62,9 +65,9 @@ typedef struct lt_attention_plan {
 lt_attention_plan lt_select_attention(lt_gpu gpu, lt_attention_shape shape);
 
 LT_INLINE lt_attention_shape lt_gqa_shape(lt_gqa_cache cache, int32_t heads, lt_batch batch) {
-    lt_attention_shape shape = {LT_GQA, cache.dtype, heads, cache.kv_heads, cache.head_dim,
-                                0,      0,           false, batch.rows,     batch.max_sequence_rows,
-                                0};
+    lt_attention_shape shape = {
+        LT_GQA, cache.dtype,   heads, cache.kv_heads, cache.head_dim, 0, 0, false, batch.rows, batch.max_sequence_rows,
+        0,      batch.is_short};
     return shape;
 }
 
@@ -79,7 +82,8 @@ LT_INLINE lt_attention_shape lt_mla_shape(lt_mla_cache cache, int32_t heads, int
                                 false,
                                 batch.rows,
                                 batch.max_sequence_rows,
-                                0};
+                                0,
+                                batch.is_short};
     return shape;
 }
 

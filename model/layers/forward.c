@@ -112,7 +112,8 @@ lt_pass lt_begin_main_pass(const lt_model *model, const lt_step *step) {
                             .max_sequence_rows = share_drafts(model, step),
                             .sequence = step->sequence,
                             .pages = step->pages,
-                            .token = step->token};
+                            .token = step->token,
+                            .is_short = step->shape.is_short};
     lt_pass p = begin_pass(model, batch, 0, step->repeats, NULL);
     p.rank_rows = step->ranks ? &step->ranks->rows : NULL;
     p.host_sequence = step->host_sequence;
@@ -127,7 +128,8 @@ lt_pass lt_begin_draft_pass(const lt_model *model, const lt_step *step, int32_t 
                             .max_sequence_rows = index ? 1 : shape->max_sequence_rows,
                             .sequence = step->draft[index].sequence,
                             .pages = step->pages,
-                            .token = step->draft[index].token};
+                            .token = step->draft[index].token,
+                            .is_short = shape->is_short};
     lt_pass p = begin_pass(model, batch, index, NULL, NULL);
     if (step->ranks)
         p.rank_rows = index ? &step->ranks->checks : &step->ranks->draft_rows;

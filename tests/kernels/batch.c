@@ -85,7 +85,7 @@ static void make_page_tables(kt_batch *b) {
 }
 
 kt_batch kt_make_batch(const kt_batch_shape *shape) {
-    kt_batch b = {.shape = *shape};
+    kt_batch b = {.shape = *shape, .host.is_short = shape->is_short};
     b.shape.page_tokens = shape->page_tokens ? shape->page_tokens : LT_PAGE_TOKENS;
     make_sequences(&b);
     make_page_tables(&b);

@@ -19,6 +19,7 @@ typedef struct kt_batch_shape {
     int32_t padding_rows, padding_sequences;
     kt_scores scores;
     bool junk;           /* the padding, unused cache rows and all of the second sequence must not matter */
+    bool is_short;       /* as in lt_batch */
     int32_t page_tokens; /* 0 for LT_PAGE_TOKENS */
 } kt_batch_shape;
 

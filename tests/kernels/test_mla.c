@@ -33,17 +33,18 @@ static void head_counts(void) {
         {"decodes", .runs = {{1, 1, 1}, {1, 1, 64}, {1, 1, 65}, {1, 1, 1100}}, .padding_rows = 4,
          .padding_sequences = 4},
         {"one-to-four-tokens", .runs = {{1, 4, 66}, {1, 3, 3}, {1, 1, 300}, {1, 2, 129}}},
+        {"short-drafts", .runs = {{1, 4, 66}, {1, 3, 1300}}, .padding_rows = 1, .is_short = true},
         {"chunk-and-decodes", .runs = {{1, 1, 200}, {1, 45, 150}, {1, 1, 63}}, .padding_rows = 1},
         {"growing", .runs = {{1, 2, 4100}}, .scores = KT_GROWING},
         {"junk", .runs = {{6, 1, 1, 200}}, .padding_rows = 2, .padding_sequences = 2, .junk = true},
     };
-    static const int32_t heads[] = {4, 20, 32, 64, MAX_HEADS};
+    static const int32_t heads[] = {4, 16, 20, 32, 64, MAX_HEADS};
     for (size_t i = 0; i < LT_COUNT(heads); i++)
         for (size_t j = 0; j < LT_COUNT(batches); j++)
             run_attention((kt_mla_shape){LT_FP8, 512, 64, .heads = heads[i]}, &batches[j]);
     run_attention((kt_mla_shape){LT_FP8, 512, 64, .heads = MAX_HEADS},
                   &(kt_batch_shape){"many", .runs = {{70, 1, 1, 400}}});
-    run_attention((kt_mla_shape){LT_BF16, 512, 64, .heads = 20}, &batches[2]);
+    run_attention((kt_mla_shape){LT_BF16, 512, 64, .heads = 20}, &batches[3]);
     run_attention((kt_mla_shape){LT_BF16, 512, 64, .heads = MAX_HEADS}, &batches[1]);
 }
 

@@ -289,9 +289,11 @@ static void long_chunks(void) {
     static const kt_batch_shape chunks[] = {
         {"long-chunks", .runs = {{3, 1, 1, 900}, {1, 300, 300}, {1, 310, 2300}}, .padding_rows = 3},
         {"junk", .runs = {{4, 150, 150, 600}}, .padding_rows = 2, .padding_sequences = 2, .junk = true},
+        {"split-runs", .runs = {{1, 403, 2100}, {1, 3, 60000}, {1, 6, 1025}}},
     };
     for (size_t j = 0; j < LT_COUNT(ratios); j++) {
         run((shape){LT_FP8, 512, 64, 128, 16, 512, false}, ratios[j], chunks[0]);
+        run((shape){LT_FP8, 512, 64, j ? 128 : 20, 12, 512, false}, ratios[j], chunks[2]);
         run((shape){LT_FP8, 512, 64, 128, j ? 8 : 24, 50, false}, ratios[j], chunks[1]);
     }
 }

@@ -56,6 +56,12 @@ static void mla_expands_long_chunks_unless_sparse_attention_is_cheaper(void **st
     assert_int_equal(plan_for(hopper, v4, 8192, 0).kernel, LT_ATTENTION_SM80_SPARSE_PREFILL);
     assert_int_equal(plan_for(hopper, v4, 256, 0).kernel, LT_ATTENTION_SM90_ABSORBED);
     assert_true(plan_for(hopper, v4, 1, 0).is_small_batch);
+    assert_int_equal(plan_for(hopper, v4, 8192, 0).tiling.unit_tokens, 4);
+    lt_attention_shape drafts = in_a_graph;
+    drafts.top_k = 0;
+    assert_false(plan_for(hopper, drafts, 4, 0).is_small_batch);
+    drafts.is_short = true;
+    assert_true(plan_for(hopper, drafts, 4, 0).is_small_batch);
     v4.heads = 64;
     assert_int_equal(plan_for(hopper, v4, 8192, 0).kernel, LT_ATTENTION_SM90_ABSORBED);
     assert_false(plan_for(hopper, v4, 1, 0).rounds_queries);

@@ -16,7 +16,8 @@ namespace lt::sparse_prefill {
 constexpr int kHeads = 16, kStepKeys = 16, kStages = 4, kThreads = 64;
 
 // A Kind describes one token's work, and lies in shared memory. It has:
-//  - Params, with `batch`, `heads`, `scale` and `out`; a constructor from those and the row, for a whole warp; `keys`.
+//  - Params, with `batch`, `heads`, `scale` and `out`; a constructor from those and the row, for a whole warp;
+//    and `keys`, which is 0 if another kernel takes the row.
 //  - kFp8Dim: the FP8 channels of a key, which kRopeDim BF16 ones and a scale follow.
 //  - kV4: whether queries are normalised and rotated here, the softmax has sinks, and the BF16 channels are values too.
 //  - list_entry(), which locate() needs the value of to give a key's place; copy(), for eight lanes to copy the key.
@@ -269,6 +270,8 @@ __global__ __launch_bounds__(kThreads, 4) void sparse_prefill_kernel(const __gri
 
     const Kind kind(p, row);
     int keys = kind.keys, steps = LT_CEIL_DIV(keys, kStepKeys);
+    if (keys == 0)
+        return;
     Gatherer<Kind> gatherer;
     int found = *kind.list_entry(gatherer.own_key(kind, 0));
     Queries<Kind> queries;

@@ -94,7 +94,7 @@ template <bool kSparse>
 struct Mla {
     using Params = lt_mla_attention_params;
     static constexpr const char *kName = kSparse ? "sparse mla_attention" : "mla_attention";
-    static constexpr bool kMayRound = true, kGathers = kSparse;
+    static constexpr bool kMayRound = true, kHasHoles = false, kGathers = kSparse;
 
 #if LT_HOPPER
     static constexpr int kNarrowDim = kLatentDim;
@@ -110,11 +110,6 @@ struct Mla {
         int pair = segment.first_pair(job) + row;
         return {static_cast<const bf16 *>(p.q_latent) + (size_t)pair * kLatentDim,
                 static_cast<const bf16 *>(p.q_rope) + pair / p.heads * p.q_stride + pair % p.heads * p.q_head_stride};
-    }
-
-    // mla_store has rotated them.
-    __device__ __forceinline__ static auto rotated_query(const MlaJob &, const Segment &) {
-        return [](float2 pair) { return pair; };
     }
 #endif
 };

@@ -23,11 +23,13 @@ namespace lt::latent {
 //  - kNarrowDim: the FP8 channels, which the BF16 ones follow in a page's rows. If they are fewer than kLatentDim, the
 //    BF16 channels are values too, and their sums are rotated back by the row's `angles`.
 //  - kGathers: whether a whole warpgroup runs fetch(), instead of one thread.
-//  - kSinks: whether the softmax has `sinks`. kNormalises: whether queries get an RMS norm with `eps`, unless
-//  `skips_norm`.
+//  - kSinks: whether the softmax has `sinks`.
+//  - kNormalises: whether queries get an RMS norm with `eps`, unless `skips_norm`.
 //  - kMayRound: whether queries are ever rounded to one FP8 term.
 //  - kHasUnusedRows: whether a last page may hold anything after its last token.
-//  - query_row(), and rotated_query(), which returns a function that finishes a lane's two rotated values.
+//  - kHasHoles: whether a unit of several tokens has keys, besides later ones, that a token does not see. hole() then
+//    gives those.
+//  - query_row().
 template <typename Params>
 struct Job {
     Params p;
@@ -70,9 +72,14 @@ struct Shared {
     }
 };
 
-// Where a query's FP8 and BF16 channels are.
+// Where a query's FP8 and BF16 channels are, and the angles for the latter if they are values too.
 struct QueryRow {
     const bf16 *narrow, *rope;
+    const float *angles;
+};
+
+struct KeyRange {
+    int first, count;
 };
 
 // One query row across a warp: 16 latent and 2 rotated values a lane. Lanes past the narrow channels hold zeros.
@@ -100,6 +107,12 @@ struct Segment : KvSegment {
 __device__ __forceinline__ void copy_scale(uint32_t stage, int token, const char *from) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(stage + kMlaScaleOffset + token * 4), "l"(from)
                  : "memory");
+}
+
+// RoPE on a pair of BF16 values.
+__device__ __forceinline__ float2 rotated_pair(uint32_t bits, float2 turn) {
+    float2 pair = unpack_bf16(bits);
+    return {pair.x * turn.x - pair.y * turn.y, pair.x * turn.y + pair.y * turn.x};
 }
 
 // Returns what the row's raw scores must be multiplied by. Its scale is a power of two, so that dividing loses nothing.
@@ -140,9 +153,11 @@ __device__ __forceinline__ float stage_query(const typename S::Job &job, const Q
 template <typename S>
 __device__ __forceinline__ void stage_queries(const typename S::Job &job, const Segment &segment, S &shared) {
     constexpr int kInFlight = 4;
-    auto rotated = S::Kind::rotated_query(job, segment);
+    constexpr bool kRotates = S::Kind::kNarrowDim < kLatentDim;
+    auto row_at = [&](int row) { return S::Kind::query_row(job, segment, min(row, segment.rows(job) - 1)); };
+    auto turn_of = [&](int row) { return reinterpret_cast<const float2 *>(row_at(row).angles) + threadIdx.x % 32; };
     auto load = [&](int row) {
-        QueryRow from = S::Kind::query_row(job, segment, min(row, segment.rows(job) - 1));
+        QueryRow from = row_at(row);
         int lane = threadIdx.x % 32;
         auto own = reinterpret_cast<const uint4 *>(from.narrow) + 2 * lane;
         bool narrow = S::Kind::kNarrowDim == kLatentDim || lane < S::Kind::kNarrowDim / 16;
@@ -154,18 +169,22 @@ __device__ __forceinline__ void stage_queries(const typename S::Job &job, const 
 #pragma unroll
     for (int i = 0; i < kInFlight; i++)
         query[i] = load(first + i);
+    float2 turn = kRotates ? *turn_of(first) : float2{}; // a round's rows are of one token
     sync_warpgroup(1);
 #pragma unroll 1
     for (; first < S::kRows; first += 4 * kInFlight) {
+        float2 next_turn = S::Kind::kHasHoles ? *turn_of(first + 4 * kInFlight) : turn;
 #pragma unroll
         for (int i = 0; i < kInFlight; i++) {
             Query current = query[i];
             if (S::kRows > 4 * kInFlight) // the last round reads its own rows again, which saves a branch
                 query[i] = load(min(first + 4 * kInFlight, first % (4 * kInFlight) + S::kRows - 4 * kInFlight) + i);
-            float factor = stage_query(job, current, rotated(unpack_bf16(current.rope)), shared, first + i);
+            float2 rope = kRotates ? rotated_pair(current.rope, turn) : unpack_bf16(current.rope);
+            float factor = stage_query(job, current, rope, shared, first + i);
             if (threadIdx.x % 32 == 0)
                 shared.to_log2[first + i] = factor;
         }
+        turn = next_turn;
     }
     fence_proxy_async();
     sync_warpgroup(1);
@@ -199,6 +218,8 @@ __device__ __forceinline__ float2 close_softmax(float sum, float reference, floa
     float log_weight = reference + __log2f(sum);
     if (!kSinks)
         return {sum == 0 ? 0 : __fdividef(1, sum), log_weight};
+    if (sum == 0 && sink == -INFINITY)
+        return {0, -INFINITY};
     sink *= kLog2e;
     log_weight = fmaxf(log_weight, sink) + __log2f(1 + fast_exp2(-fabsf(log_weight - sink)));
     return {fast_exp2(reference - log_weight), log_weight};
@@ -273,6 +294,11 @@ __device__ __forceinline__ void run_qk(const typename S::Job &job, S &shared) {
     for (int turn = 0; segment.exists(); segment.advance(job.plan)) {
         stage_queries(job, segment, shared);
         Softmax softmax{{shared.to_log2[row], shared.to_log2[row + 8]}};
+        KeyRange hole[2] = {};
+        if constexpr (S::Kind::kHasHoles)
+#pragma unroll
+            for (int r = 0; r < 2; r++)
+                hole[r] = S::Kind::hole(job.p, segment.unit, (row + 8 * r) / job.p.heads);
         float logit[32];
         auto take_page = [&](int at, bool last) {
             uint8_t *page = shared.page[turn % S::kStages];
@@ -281,9 +307,8 @@ __device__ __forceinline__ void run_qk(const typename S::Job &job, S &shared) {
             if constexpr (S::Kind::kSinks)
 #pragma unroll
                 for (int r = 0; r < 2; r++)
-                    if (int head = blockIdx.x * S::kRows + row + 8 * r;
-                        last && segment.begin == 0 && head < job.p.heads)
-                        sink[r] = job.p.sinks[head];
+                    if (last && segment.begin == 0)
+                        sink[r] = job.p.sinks[(blockIdx.x * S::kRows + row + 8 * r) % job.p.heads];
             if (!kLookAhead)
                 start_qk(logit, shared, turn);
             wgmma_wait<0>();
@@ -306,6 +331,15 @@ __device__ __forceinline__ void run_qk(const typename S::Job &job, S &shared) {
 #pragma unroll
                 for (int i = 0; i < 32; i++)
                     score[i] = i / 4 * 8 + i % 2 <= seen[i / 2 % 2] ? score[i] : -INFINITY;
+            }
+            if constexpr (S::Kind::kHasHoles) {
+                int from[2] = {hole[0].first - at * LT_PAGE_TOKENS, hole[1].first - at * LT_PAGE_TOKENS};
+                if (__any_sync(kAllLanes, from[0] < LT_PAGE_TOKENS && from[1] + hole[1].count > 0)) {
+#pragma unroll
+                    for (int i = 0, r = 0; i < 32; i++, r = i / 2 % 2)
+                        score[i] = unsigned(i / 4 * 8 + i % 2 + 2 * (lane % 4) - from[r]) < hole[r].count ? -INFINITY
+                                                                                                          : score[i];
+                }
             }
             if (has_rows)
                 softmax.update(score, token_scales, log2_scale, weights);
@@ -418,11 +452,14 @@ struct Sums {
     }
 
     // Neighbouring channels of the last run trade places first, so that a thread has both of a rotated pair.
-    __device__ __forceinline__ void rotate_back(const float *angles) {
-        float2 turn = *reinterpret_cast<const float2 *>(angles + own_channel(3) - kFirstWide);
+    // angles_of(row) gives a row's.
+    template <typename AnglesOf>
+    __device__ __forceinline__ void rotate_back(AnglesOf angles_of) {
         bool odd = threadIdx.x / 4 % 2;
 #pragma unroll
         for (int i = 0; i < kRows / 4; i++) {
+            float2 turn = *reinterpret_cast<const float2 *>(angles_of(i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2) +
+                                                            own_channel(3) - kFirstWide);
             float &low = sum[3][i / 2 * 4 + i % 2], &high = sum[3][i / 2 * 4 + 2 + i % 2];
             float other = __shfl_xor_sync(kAllLanes, odd ? low : high, 4);
             float a = odd ? other : low, b = odd ? high : other;
@@ -463,7 +500,8 @@ __device__ __forceinline__ void run_pv(const typename S::Job &job, S &shared) {
             shared.empty[turn % S::kStages].arrive_warp();
         }
         if constexpr (kWide)
-            sums.rotate_back(job.p.angles + segment.unit.first_row * kRopeDim);
+            sums.rotate_back(
+                [&](int row) { return S::Kind::query_row(job, segment, min(row, segment.rows(job) - 1)).angles; });
         bf16 *out = segment.is_partial()
                         ? job.partials.value + (size_t)segment.first_partial(job.tiling) * kLatentDim
                         : static_cast<bf16 *>(job.p.out) + (size_t)segment.first_pair(job) * kLatentDim;

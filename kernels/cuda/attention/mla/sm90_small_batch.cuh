@@ -99,8 +99,8 @@ class SmallAttention {
                             : uint4{};
         uint32_t rope = reinterpret_cast<const uint32_t *>(from.rope)[lane];
         if constexpr (kWide) {
-            float2 pair = unpack_bf16(rope), by = angles()[lane];
-            rope = pack_bf16(pair.x * by.x - pair.y * by.y, pair.x * by.y + pair.y * by.x);
+            float2 pair = rotated_pair(rope, angles()[lane]);
+            rope = pack_bf16(pair.x, pair.y);
         }
 #pragma unroll
         for (int i = 0; i < 2; i++)
@@ -255,7 +255,7 @@ class SmallAttention {
 #endif
 
 template <typename S>
-__global__ __maxnreg__(64) void small_batch_kernel(const __grid_constant__ typename S::Job job) {
+__global__ __maxnreg__(80) void small_batch_kernel(const __grid_constant__ typename S::Job job) {
 #if LT_HOPPER
     extern __shared__ __align__(1024) uint8_t memory[];
     auto &shared = *reinterpret_cast<S *>(memory);
@@ -287,7 +287,9 @@ void attend(Context &ctx, const typename Kind::Params &p, const lt_attention_pla
     Job<typename Kind::Params> job{p, chosen.tiling, plan, Partials(scratch, ctx)};
     int rows = chosen.tiling.tile_rows;
     dim3 grid(job.tiling.lanes, job.tiling.parts);
-    if (chosen.is_small_batch)
+    if constexpr (Kind::kHasHoles)
+        launch_rows<Kind, kMaxTileRows>(ctx, job, true);
+    else if (chosen.is_small_batch)
         launch(ctx, Kind::kName, small_batch_kernel<S>, {grid, S::kProducerThreads + 32 * S::kWarps, kLargerShare},
                job);
     else

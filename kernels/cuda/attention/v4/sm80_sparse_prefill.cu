@@ -8,10 +8,7 @@ namespace lt {
 namespace {
 
 struct V4 {
-    struct Params : lt_v4_attention_params {
-        const lt_sequence *sequence_of;
-        int page_shift; // a page has 2 to this power entries
-    };
+    using Params = V4AttentionParams;
     using Place = uint64_t; // the key's address
     static constexpr int kFp8Dim = kLatentDim - kRopeDim, kKeyBytes = kFp8Dim + 2 * kRopeDim + 16;
     static constexpr bool kV4 = true;
@@ -23,7 +20,8 @@ struct V4 {
     __device__ __forceinline__ V4(const Params &p, int row)
         : sequence(p.sequence_of[row]), position(p.batch.position[row]) {
         lt_v4_view view = lt_v4_view_at(p.cache, p.choice.top_k, position);
-        window_keys = view.window_keys, keys = view.window_keys + view.entries, shift = view.listed ? 0 : p.page_shift;
+        window_keys = view.window_keys, shift = view.listed ? 0 : p.page_shift;
+        keys = p.has_runs && !view.listed ? 0 : view.window_keys + view.entries;
         list = view.listed ? p.choice.cache_row + (size_t)row * p.choice.top_k : p.batch.pages + sequence.first_page;
     }
 
@@ -58,9 +56,8 @@ struct V4 {
 
 } // namespace
 
-void sparse_prefill_v4_attention(Context &ctx, const lt_v4_attention_params &p) {
-    sparse_prefill::attend<V4>(ctx, "v4_attention",
-                               {p, V4Plan::of(ctx).sequence_of, __builtin_ctz(lt_page_keys(p.cache.ratio))});
+void sparse_prefill_v4_attention(Context &ctx, const V4AttentionParams &p) {
+    sparse_prefill::attend<V4>(ctx, "v4_attention", p);
 }
 
 } // namespace lt

@@ -9,25 +9,39 @@ namespace {
 
 using namespace latent;
 
-struct V4 {
-    struct Params : lt_v4_attention_params {
-        const lt_sequence *sequence_of;
-        int page_shift; // a page has 2 to this power entries
-    };
+struct V4Traits {
+    using Params = V4AttentionParams;
     static constexpr const char *kName = "v4_attention";
     static constexpr bool kMayRound = false, kGathers = true;
+};
+
+// With kRuns a unit is a run of neighbouring tokens without lists, which share their keys: the last token's entries,
+// and then the union of their windows. Otherwise it is one token, with its window first.
+template <bool kRuns>
+struct V4 : V4Traits {
+    static constexpr bool kHasHoles = kRuns;
 
 #if LT_HOPPER
     static constexpr bool kSinks = true, kNormalises = true, kHasUnusedRows = false;
     static constexpr int kNarrowDim = kLatentDim - kRopeDim;
     static constexpr int kScaleByte = kNarrowDim + 2 * kRopeDim, kKeyBytes = kScaleByte + 16;
 
-    // The key of this page that this lane finds, counted from the row's first entry; so the window's are negative.
-    // Past the end, the last one repeats.
+    // The key of this page that this lane finds, counted from the first entry; so the window's are negative. Past
+    // the end, the last one repeats. `position` is that of the unit's last token.
     __device__ __forceinline__ static int own_key(const Params &p, const KvUnit &unit, int page, int position) {
         unsigned thread = fresh_thread_index();
         int key = page * LT_PAGE_TOKENS + thread / 32 * 16 + thread % 16;
-        return min(key, unit.position) - min(position + 1, p.cache.window);
+        if (!kRuns)
+            return min(key, unit.position) - min(position + 1, p.cache.window);
+        int entries = p.cache.ratio ? (position + 1) >> (__ffs(p.cache.ratio) - 1) : 0; // too few registers to divide
+        return key < entries ? key : min(key - unit.position - unit.tokens, -1);
+    }
+
+    // The entries that are still to come for a token, and the window's keys that it has left behind.
+    __device__ __forceinline__ static KeyRange hole(const Params &p, const KvUnit &unit, int token) {
+        token = min(token, unit.tokens - 1);
+        lt_v4_view view = lt_v4_view_at(p.cache, 0, p.batch.position[unit.first_row] + token);
+        return {view.entries, unit.position + token + 1 - view.window_keys - view.entries};
     }
 
     // An entry's number if it is listed, and otherwise its page.
@@ -93,9 +107,10 @@ struct V4 {
 #pragma unroll 1
         for (int turn = 0; segment.exists(); segment.advance(job.plan)) {
             const KvUnit &unit = segment.unit;
-            if (turn > 0 && threadIdx.x == 0)
-                tma_prefetch_l2(queries(job, segment), segment.rows(job) * kLatentDim * sizeof(bf16));
-            int position = p.batch.position[unit.first_row];
+            if (turn > 0 && threadIdx.x < (kRuns ? unit.tokens : 1))
+                tma_prefetch_l2(query_row(job, segment, threadIdx.x * p.heads).narrow,
+                                min(segment.rows(job), p.heads) * kLatentDim * sizeof(bf16));
+            int position = p.batch.position[unit.first_row] + (kRuns ? unit.tokens - 1 : 0);
             bool is_listed = unit.first_page == kFromList &&
                              (segment.begin + 1) * LT_PAGE_TOKENS > min(position + 1, p.cache.window);
             if (is_listed)
@@ -126,21 +141,12 @@ struct V4 {
         cp_async_wait<0>();
     }
 
-    __device__ __forceinline__ static const bf16 *queries(const Job<Params> &job, const Segment &segment) {
-        return static_cast<const bf16 *>(job.p.q) + segment.unit.first_row * job.p.q_stride +
-               blockIdx.x * job.tiling.tile_rows * kLatentDim;
-    }
-
     __device__ __forceinline__ static QueryRow query_row(const Job<Params> &job, const Segment &segment, int row) {
-        const bf16 *head = queries(job, segment) + row * kLatentDim;
-        return {head, head + kNarrowDim};
-    }
-
-    __device__ __forceinline__ static auto rotated_query(const Job<Params> &job, const Segment &segment) {
-        auto turns = reinterpret_cast<const float2 *>(job.p.angles + segment.unit.first_row * kRopeDim);
-        return [turn = turns[threadIdx.x % 32]](float2 pair) {
-            return float2{pair.x * turn.x - pair.y * turn.y, pair.x * turn.y + pair.y * turn.x};
-        };
+        const Params &p = job.p;
+        int token = kRuns ? small_quotient(row, p.heads) : 0, batch_row = segment.unit.first_row + token;
+        int head = blockIdx.x * job.tiling.tile_rows + row - token * p.heads;
+        const bf16 *query = static_cast<const bf16 *>(p.q) + batch_row * p.q_stride + head * kLatentDim;
+        return {query, query + kNarrowDim, p.angles + batch_row * kRopeDim};
     }
 #endif
 };
@@ -154,13 +160,18 @@ void v4_attention(lt_backend *backend, const lt_v4_attention_params *p) {
     lt_attention_plan chosen = select_v4_attention(ctx, p->cache, p->heads, p->batch);
     if (chosen.kernel == LT_ATTENTION_SM80_PAGED)
         return portable_v4_attention(ctx, *p);
-    if (chosen.kernel == LT_ATTENTION_SM80_SPARSE_PREFILL)
-        return sparse_prefill_v4_attention(ctx, *p);
     if (chosen.kernel == LT_ATTENTION_SM80_FP4_ENTRIES)
         return fp4_entry_attention(ctx, *p);
-    V4Plan plan = V4Plan::of(ctx);
-    V4::Params params{*p, plan.sequence_of, __builtin_ctz(lt_page_keys(p->cache.ratio))};
-    attend<V4>(ctx, params, chosen, plan.at_ratio(p->cache.ratio));
+    V4Plan plans = V4Plan::of(ctx);
+    const KvPlan &plan = plans.at_ratio(p->cache.ratio);
+    bool has_runs = chosen.tiling.unit_tokens > 1;
+    V4AttentionParams params{*p, plans.sequence_of, __builtin_ctz(lt_page_keys(p->cache.ratio)), has_runs};
+    if (chosen.kernel == LT_ATTENTION_SM90_ABSORBED)
+        return attend<V4<false>>(ctx, params, chosen, plan);
+    if (has_runs)
+        attend<V4<true>>(ctx, params, chosen, plan);
+    if (!has_runs || p->choice.top_k > 0)
+        sparse_prefill_v4_attention(ctx, params);
 }
 
 } // namespace lt

@@ -13,11 +13,17 @@ void v4_snapshots(lt_backend *, const lt_v4_snapshots_params *);
 // With `is_early`, only the indexer's queries depend on the previous kernel, which triggers after its pdl_wait().
 void v4_store(Context &, const lt_v4_store_params &, bool is_early = false);
 
+struct V4AttentionParams : lt_v4_attention_params {
+    const lt_sequence *sequence_of; // [rows]
+    int page_shift;                 // a page has 2 to this power entries
+    bool has_runs;                  // rows without a list are taken in runs, and so not by the sparse prefill kernel
+};
+
 void portable_v4_attention(Context &, const lt_v4_attention_params &);
-void sparse_prefill_v4_attention(Context &, const lt_v4_attention_params &);
+void sparse_prefill_v4_attention(Context &, const V4AttentionParams &);
 size_t v4_plan_bytes(const Context &, const lt_op_limits &);
 
-// It takes the place of mla_plan's. Every row is a unit, and its keys, 64 at a time, are its pages.
+// It takes the place of mla_plan's. Every row or run of rows is a unit, and its keys, 64 at a time, are its pages.
 struct V4Plan {
     lt_sequence *sequence_of; // [rows]
     KvPlan window_only, indexed, dense;
