@@ -1,5 +1,5 @@
-/* A layer's operations in a row on a few tokens. Hopper fuses them into six to eight kernels. Each result is held
- * to a formula of the results before it, so an error names its operation. */
+/* A layer's operations in a row on a few tokens. Hopper fuses them into six GEMVs for up to four, and in part
+ * beyond. Each result is held to a formula of the results before it, so an error names its operation. */
 #include <math.h>
 
 #include "kernels/comm/group.h"
@@ -196,11 +196,10 @@ static void check_row(const row_check *r) {
     expect_row(r, "the gated projection", c->out, x);
 }
 
-/* The most that Hopper may take. Split-K leaves the top-k, `combine` and the norm after the experts on their own. */
-static uint64_t most_kernels(const layer_case *c) {
-    enum { GEMVS = 6, WITH_FUSED_MOE = 7 };
-    if (c->rows <= LT_GEMV_MAX_DENSE_M)
-        return GEMVS;
+/* The most kernels that Hopper may launch with split-K, which leaves the top-k, `combine` and the norm after the
+ * experts on their own. */
+static uint64_t most_split_k_kernels(const layer_case *c) {
+    enum { WITH_FUSED_MOE = 7 };
     if (c->s.dtype == LT_NVFP4) /* which split-K cannot read */
         return UINT64_MAX;
     bool has_fused_moe = c->s.expert_dtype != LT_BF16 && (c->s.dtype != LT_BF16 || !c->s.shared) &&
@@ -209,6 +208,7 @@ static uint64_t most_kernels(const layer_case *c) {
 }
 
 static void check(const void *context, const lt_backend *backend) {
+    enum { GEMVS = 6 };
     const layer_case *c = context;
     for (int32_t row = 0; row < c->rows; row++)
         if (row != c->nan_row && row != c->padding_row)
@@ -217,7 +217,9 @@ static void check(const void *context, const lt_backend *backend) {
         kt_expect(((const int32_t *)c->expert->got)[(size_t)c->padding_row * c->top_k] == -1,
                   "a padding row was routed");
     if (backend->device->describe(backend).sm90)
-        kt_expect(kernels_launched <= most_kernels(c), "it took %d kernels", (int)kernels_launched);
+        kt_expect(c->rows <= LT_GEMV_MAX_DENSE_M ? kernels_launched == GEMVS
+                                                 : kernels_launched <= most_split_k_kernels(c),
+                  "it took %d kernels", (int)kernels_launched);
 }
 
 /* ---- Cases ---- */
